@@ -1,0 +1,139 @@
+//! `memtrace record`: the daemon's tracer and store, for one process or command, into one file.
+
+mod file;
+
+use std::ffi::OsString;
+use std::os::unix::process::ExitStatusExt;
+use std::path::{Path, PathBuf};
+use std::process::{ExitCode, ExitStatus};
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::sync::{Arc, mpsc};
+use std::thread;
+
+use anyhow::{Context, Result};
+use memtrace_tracer::launch::{Command, Launched};
+use memtrace_tracer::{Budget, Options, Pid, Process, Remote, Tracer};
+use nix::sys::signal::{SigSet, Signal, kill};
+use nix::sys::signalfd::SignalFd;
+use tracing::Level;
+
+use self::file::Recording;
+
+/// As `env` and `timeout` do, so that it is not taken for the command's own status.
+const OWN_FAILURE: u8 = 125;
+
+#[derive(clap::Args)]
+#[command(after_help = "\
+Examples:
+  sudo memtrace record --pid 1234 --duration 5m
+  sudo memtrace record -o test.memtrace -- make test")]
+pub(crate) struct Record {
+    /// Trace this running process, until it ends or you press Ctrl-C
+    #[arg(
+        long,
+        value_name = "PID",
+        required_unless_present = "command",
+        conflicts_with = "command"
+    )]
+    pid: Option<Pid>,
+    /// Run the command as this user [default: whoever ran sudo]
+    #[arg(long, conflicts_with = "pid")]
+    user: Option<String>,
+    /// The recording [default: NAME-PID.memtrace]
+    #[arg(short, long, value_name = "FILE")]
+    output: Option<PathBuf>,
+    /// The command to trace from its start
+    #[arg(trailing_var_arg = true)]
+    command: Vec<OsString>,
+    #[command(flatten)]
+    tracing: Options,
+}
+
+impl Record {
+    pub(crate) fn run(self) -> ExitCode {
+        let (recorded, failure) = match self.pid {
+            Some(pid) => (self.attach(pid).map(|()| 0), 1),
+            None => (self.launch(), OWN_FAILURE),
+        };
+        recorded.inspect_err(|error| eprintln!("memtrace: {error:#}")).unwrap_or(failure).into()
+    }
+
+    fn attach(self, pid: Pid) -> Result<()> {
+        memtrace_tracer::log::init(Level::INFO);
+        let process = Process::select(pid)?;
+        let recording = Recording::plan(self.output, &process.name()?, pid)?;
+        let signals = block_signals()?;
+        let mut tracer = Tracer::new(self.tracing, Budget::FOR_PID)?;
+        tracer.follow(process)?;
+        let remote = tracer.remote();
+        thread::spawn(move || signals.read_signal().map(|_| remote.stop()));
+        recording.fill(tracer)
+    }
+
+    fn launch(self) -> Result<u8> {
+        memtrace_tracer::log::init(Level::WARN);
+        let launched = Command::new(&self.command, self.user.as_deref())?.fork()?;
+        let name = Path::new(&self.command[0]).file_name().unwrap_or_default().to_string_lossy();
+        let recording = Recording::plan(self.output, &name, launched.pid)?;
+        let signals = block_signals()?;
+        let with_children = !self.tracing.no_children;
+        let mut tracer = Tracer::new(self.tracing, Budget::NONE)?;
+        tracer.await_command();
+        let outcome = supervise(launched, tracer.remote(), signals, with_children);
+        // Tracing may end first, by `--duration` or by failing. The command is waited for anyway.
+        let recorded = recording.fill(tracer);
+        let status = outcome.recv().context("lost track of the command")??;
+        recorded?;
+        Ok(status.code().or(status.signal().map(|signal| 128 + signal)).unwrap_or(0) as u8)
+    }
+}
+
+/// Call this before any thread starts, so that all inherit the mask.
+fn block_signals() -> Result<SignalFd> {
+    let signals = Signal::SIGINT | Signal::SIGTERM | Signal::SIGHUP | Signal::SIGQUIT;
+    SigSet::thread_block(&signals)?;
+    Ok(SignalFd::new(&signals)?)
+}
+
+/// Runs the command, and gives its status when it has ended. The tracer is stopped when its last
+/// descendant has ended too, or once there has been a signal.
+fn supervise(
+    launched: Launched,
+    tracer: Remote,
+    signals: SignalFd,
+    with_children: bool,
+) -> mpsc::Receiver<Result<ExitStatus>> {
+    let (has_exited, was_signalled) =
+        (Arc::new(AtomicBool::new(false)), Arc::new(AtomicBool::new(false)));
+    let command = nix::unistd::Pid::from_raw(launched.pid.0 as i32);
+    thread::spawn({
+        let (has_exited, was_signalled, tracer) =
+            (has_exited.clone(), was_signalled.clone(), tracer.clone());
+        move || {
+            while let Ok(Some(info)) = signals.read_signal() {
+                was_signalled.store(true, SeqCst);
+                if has_exited.load(SeqCst) {
+                    tracer.stop();
+                // A signal from the terminal has reached the command already.
+                } else if info.ssi_code != nix::libc::SI_KERNEL {
+                    let _ = kill(command, Signal::try_from(info.ssi_signo as i32).ok());
+                }
+            }
+        }
+    });
+    let (sender, outcome) = mpsc::channel();
+    thread::spawn(move || {
+        let supervised = launched.supervise(&tracer, with_children, |status, has_descendants| {
+            has_exited.store(true, SeqCst);
+            let _ = sender.send(Ok(status));
+            if was_signalled.load(SeqCst) {
+                tracer.stop();
+            } else if has_descendants {
+                tracing::warn!("the command has ended, and its descendants are still traced. Press Ctrl-C to stop");
+            }
+        });
+        supervised.err().map(|error| sender.send(Err(error)));
+        tracer.stop();
+    });
+    outcome
+}

@@ -1,0 +1,76 @@
+//! Facts about the running kernel, which userspace finds and the programs take as constants.
+//! rustc cannot emit CO-RE relocations, so this is how one object fits every kernel.
+
+use bytemuck::{Pod, Zeroable};
+
+/// Declares [`Offsets`] together with the path of each field through the kernel's types.
+macro_rules! offsets {
+    ($($field:ident: $path:literal,)*) => {
+        /// Byte offsets of fields in the kernel's structures.
+        #[repr(C)]
+        #[derive(Clone, Copy, Pod, Zeroable)]
+        pub struct Offsets {
+            $(#[doc = $path] pub $field: u32,)*
+        }
+
+        impl Offsets {
+            /// Asks `find` for each `struct.field`.
+            pub fn resolve<E>(
+                mut find: impl FnMut(&'static str) -> Result<u32, E>,
+            ) -> Result<Self, E> {
+                Ok(Self { $($field: find($path)?,)* })
+            }
+        }
+    };
+}
+
+offsets! {
+    task_blocked: "task_struct.blocked",
+    task_exit_code: "task_struct.exit_code",
+    task_files: "task_struct.files",
+    task_fs: "task_struct.fs",
+    task_fsbase: "task_struct.thread.fsbase",
+    task_leader: "task_struct.group_leader",
+    task_mm: "task_struct.mm",
+    task_pid: "task_struct.thread_pid",
+    task_signal: "task_struct.signal",
+    task_utask: "task_struct.utask",
+    pid_level: "pid.level",
+    pid_numbers: "pid.numbers",
+    pid_namespace_inode: "pid_namespace.ns.inum",
+    signal_exit_code: "signal_struct.group_exit_code",
+    signal_flags: "signal_struct.flags",
+    signal_live: "signal_struct.live",
+    mm_stack_start: "mm_struct.start_stack",
+    utask_active: "uprobe_task.active_uprobe",
+    utask_address: "uprobe_task.vaddr",
+    utask_returns: "uprobe_task.return_instances",
+    return_address: "return_instance.orig_ret_vaddr",
+    return_next: "return_instance.next",
+    return_slot: "return_instance.stack",
+    files_table: "files_struct.fdt",
+    table_files: "fdtable.fd",
+    file_dentry: "file.f_path.dentry",
+    file_inode: "file.f_inode",
+    file_mount: "file.f_path.mnt",
+    fs_root: "fs_struct.root.dentry",
+    inode_number: "inode.i_ino",
+    dentry_name: "dentry.d_name.name",
+    dentry_parent: "dentry.d_parent",
+    mount_parent: "mount.mnt_parent",
+    mount_point: "mount.mnt_mountpoint",
+    mount_root: "mount.mnt.mnt_root",
+    mount_vfsmount: "mount.mnt",
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct Settings {
+    pub offsets: Offsets,
+    /// The inode of the tracer's PID namespace, in which all process IDs are given; 0 for the
+    /// initial one.
+    pub pid_namespace: u32,
+    pub follow_children: u32,
+    /// Nonzero if user memory may be read from an interrupt that arrived in kernel mode.
+    pub reads_in_interrupts: u32,
+}

@@ -1,0 +1,97 @@
+//! What a probe means. Each probe carries this as its 64-bit cookie, so one program serves every
+//! function of every allocator.
+
+use bytemuck::{Pod, Zeroable};
+
+use crate::trace::Slot;
+
+/// What is happening when a probe fires.
+#[repr(transparent)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
+pub struct Role(u8);
+
+impl Role {
+    /// A call that frees `pointer`.
+    pub const FREE: Self = Self(0);
+    /// A call that returns a new block, in place of `pointer` if it has one.
+    pub const ALLOCATE: Self = Self(1);
+    /// A call that stores a new block at `pointer`, and returns zero if it did.
+    pub const ALLOCATE_INTO: Self = Self(2);
+    /// A call that resizes `pointer` where it lies, by up to `count` more than `size`, and returns
+    /// the usable size.
+    pub const RESIZE_IN_PLACE: Self = Self(3);
+    /// The kernel's return probe: the function has just returned.
+    pub const RETURNED: Self = Self(4);
+    /// A `ret` instruction: the function is about to return.
+    pub const RET: Self = Self(5);
+}
+
+#[repr(transparent)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
+pub struct Flags(u8);
+
+impl Flags {
+    /// The function calls no other probed function, so an unsampled call needs no more watching.
+    pub const LEAF: Self = Self(1);
+    /// Its result is seen at its `ret` instructions, not by a return probe.
+    pub const ENDS_AT_RET: Self = Self(2);
+    /// The kernel must single-step the probed instruction, at the price of a second trap.
+    pub const STEPPED: Self = Self(4);
+
+    #[inline(always)]
+    pub fn has(self, flag: Self) -> bool {
+        self.0 & flag.0 != 0
+    }
+
+    #[must_use]
+    pub fn with(self, flag: Self, present: bool) -> Self {
+        Self(if present { self.0 | flag.0 } else { self.0 & !flag.0 })
+    }
+}
+
+/// Where an argument is when the probe fires: a byte offset into the kernel's `pt_regs`.
+#[repr(transparent)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
+pub struct Argument(pub u8);
+
+impl Argument {
+    pub const ABSENT: Self = Self(u8::MAX);
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
+pub struct Probe {
+    pub slot: Slot,
+    pub role: Role,
+    pub flags: Flags,
+    pub pointer: Argument,
+    pub size: Argument,
+    /// What `size` is multiplied by.
+    pub count: Argument,
+    _padding: u8,
+}
+
+impl Probe {
+    /// A probe with no arguments, which belongs to no trace yet.
+    pub const fn new(role: Role, flags: Flags) -> Self {
+        Self {
+            slot: Slot(0),
+            role,
+            flags,
+            pointer: Argument::ABSENT,
+            size: Argument::ABSENT,
+            count: Argument::ABSENT,
+            _padding: 0,
+        }
+    }
+
+    #[inline(always)]
+    pub fn from_cookie(cookie: u64) -> Self {
+        bytemuck::cast(cookie)
+    }
+
+    pub fn cookie(mut self, slot: Slot) -> u64 {
+        self.slot = slot;
+        bytemuck::cast(self)
+    }
+}

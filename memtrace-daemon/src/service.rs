@@ -1,0 +1,81 @@
+//! Answers gRPC calls from the store.
+
+use std::path::PathBuf;
+use std::time::Duration;
+use std::vec::IntoIter;
+
+use memtrace_api::v1::{self, memtrace_server::Memtrace};
+use memtrace_api::{profile_chunks, status_of};
+use memtrace_profile::store::Reader;
+use memtrace_profile::{Result, Source};
+use memtrace_tracer::Remote;
+use tokio_stream::Iter;
+use tokio_stream::wrappers::ReceiverStream;
+use tonic::{Request, Response, Status};
+
+use crate::watch::Feed;
+
+/// A query waits this long for the present tick, and then makes do with the last.
+const FRESHNESS_WAIT: Duration = Duration::from_secs(3);
+
+type Answer<T> = Result<Response<T>, Status>;
+type Messages<T> = Iter<IntoIter<Result<T, Status>>>;
+
+pub(crate) struct Service {
+    pub(crate) store: PathBuf,
+    pub(crate) tracer: Remote,
+    pub(crate) feed: Feed,
+}
+
+impl Service {
+    /// The store is let go before the answer is sent, so a slow client pins nothing in it.
+    async fn ask<T: Send + 'static>(
+        &self,
+        question: impl FnOnce(&Reader) -> Result<T> + Send + 'static,
+    ) -> Answer<T> {
+        let (store, tracer) = (self.store.clone(), self.tracer.clone());
+        let answer = tokio::task::spawn_blocking(move || {
+            tracer.flush(FRESHNESS_WAIT);
+            question(&Reader::beside_writer(&store)?)
+        });
+        answer
+            .await
+            .map_err(|error| Status::internal(error.to_string()))?
+            .map(Response::new)
+            .map_err(status_of)
+    }
+}
+
+fn messages<T>(all: impl IntoIterator<Item = impl Into<T>>) -> Messages<T> {
+    tokio_stream::iter(all.into_iter().map(|message| Ok(message.into())).collect::<Vec<_>>())
+}
+
+#[tonic::async_trait]
+impl Memtrace for Service {
+    type GetProfileStream = Messages<v1::Profile>;
+    type GetTimelineStream = Messages<v1::Timeline>;
+    type WatchStream = ReceiverStream<Result<v1::Tick, Status>>;
+
+    async fn get_status(&self, filter: Request<v1::Filter>) -> Answer<v1::Status> {
+        self.ask(|store| {
+            let summaries = store.status(&filter.into_inner().into())?;
+            Ok(v1::Status { traces: summaries.into_iter().map(Into::into).collect() })
+        })
+        .await
+    }
+
+    async fn get_profile(&self, query: Request<v1::Query>) -> Answer<Self::GetProfileStream> {
+        self.ask(|store| {
+            Ok(messages(profile_chunks(store.profile(&query.into_inner().try_into()?)?)))
+        })
+        .await
+    }
+
+    async fn get_timeline(&self, query: Request<v1::Query>) -> Answer<Self::GetTimelineStream> {
+        self.ask(|store| Ok(messages(store.timelines(&query.into_inner().try_into()?)?))).await
+    }
+
+    async fn watch(&self, filter: Request<v1::Filter>) -> Answer<Self::WatchStream> {
+        self.feed.subscribe(&filter.into_inner().into(), self.store.clone()).map(Response::new)
+    }
+}

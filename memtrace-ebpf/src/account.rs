@@ -1,0 +1,126 @@
+//! Keeps the live blocks, each stack's total and the tick's changes in step.
+
+use aya_ebpf::bindings::BPF_NOEXIST;
+use memtrace_common::ledger::{
+    Block, BlockKey, Change, ChangeKey, Clock, StackHash, StackKey, TraceId,
+};
+use memtrace_common::period::{Tick, period_of};
+use memtrace_common::sampling::{MAX_INTERVAL, MIN_INTERVAL, Weight, floor_for_occupancy};
+
+use crate::maps::{BLOCKS, CHANGES_0, CHANGES_1, STACKS, Trace, clock, find};
+
+/// How many samples are taken at each interval while it is doubling.
+const SAMPLES_PER_DOUBLING: u64 = 128;
+
+#[inline(always)]
+pub(crate) fn allocate(trace: Trace, address: u64, stack: StackHash, weight: Weight) {
+    // A block still listed here was freed in some way that no probe saw.
+    free(trace, address);
+    if record(trace, address, stack, weight).is_none() {
+        trace.state.losses.allocations.add(1);
+    }
+    spend_credit(trace);
+}
+
+#[inline(always)]
+fn record(trace: Trace, address: u64, stack: StackHash, weight: Weight) -> Option<()> {
+    if trace.state.blocks.get() >= trace.state.quota.get() {
+        return None;
+    }
+    let clock = clock()?;
+    let change = change(trace, clock, stack, clock.tick())?;
+    insert(trace, address, &Block { stack, weight, born: clock.tick().into() })?;
+    change.allocated.add(weight);
+    if let Some(outstanding) = find(&STACKS, &StackKey { trace: trace.id, stack }) {
+        outstanding.add(weight);
+    }
+    Some(())
+}
+
+/// Raises the interval at once when a burst uses up the credit that userspace grants each tick.
+#[inline(always)]
+fn spend_credit(Trace { state, .. }: Trace) {
+    state.samples.add(1);
+    if state.adaptive.get() != 0 && state.credit.subtract(1) as i64 <= 0 {
+        state.credit.add(SAMPLES_PER_DOUBLING);
+        state.interval.set((state.interval.get() * 2).clamp(MIN_INTERVAL, MAX_INTERVAL));
+    }
+}
+
+#[inline(always)]
+pub(crate) fn free(trace: Trace, address: u64) {
+    if let Some(block) = take(trace, address) {
+        release(trace, &block);
+    }
+}
+
+/// Removes a block from the table, leaving it outstanding until it is released or put back.
+#[inline(always)]
+pub(crate) fn take(trace: Trace, address: u64) -> Option<Block> {
+    if address == 0 {
+        return None;
+    }
+    let key = BlockKey { trace: trace.id, address };
+    let block = *find(&BLOCKS, &key)?;
+    BLOCKS.remove(key).ok()?;
+    follow_occupancy(trace, trace.state.blocks.subtract(1));
+    Some(block)
+}
+
+#[inline(always)]
+pub(crate) fn put_back(trace: Trace, address: u64, block: &Block) {
+    if insert(trace, address, block).is_none() {
+        // Its free could not be seen, and it would pass for a leak.
+        release(trace, block);
+        trace.state.losses.allocations.add(1);
+    }
+}
+
+#[inline(always)]
+pub(crate) fn release(trace: Trace, block: &Block) {
+    if let Some(outstanding) = find(&STACKS, &StackKey { trace: trace.id, stack: block.stack }) {
+        outstanding.subtract(block.weight);
+    }
+    let change = clock().and_then(|clock| {
+        change(trace, clock, block.stack, period_of(block.born as Tick, clock.tick()).0)
+    });
+    match change {
+        Some(change) => change.freed.add(block.weight),
+        None => _ = trace.state.losses.frees.add(1),
+    }
+}
+
+#[inline(always)]
+fn insert(trace: Trace, address: u64, block: &Block) -> Option<()> {
+    BLOCKS.insert(BlockKey { trace: trace.id, address }, block, BPF_NOEXIST.into()).ok()?;
+    follow_occupancy(trace, trace.state.blocks.add(1));
+    Some(())
+}
+
+#[inline(always)]
+fn follow_occupancy(Trace { state, .. }: Trace, blocks: u64) {
+    if state.adaptive.get() != 0 {
+        let floor = floor_for_occupancy(blocks, state.quota.get());
+        // Every probe reads this cache line, so it is written only when it must be.
+        if floor != state.floor.get() {
+            state.floor.set(floor);
+        }
+    }
+}
+
+/// This tick's entry for a stack and a period of birth.
+#[inline(always)]
+pub(crate) fn change(
+    trace: Trace,
+    clock: Clock,
+    stack: StackHash,
+    born: Tick,
+) -> Option<&'static Change> {
+    let key = ChangeKey { stack, trace: trace.id as TraceId, born };
+    let changes = if clock.side() == 0 { &CHANGES_0 } else { &CHANGES_1 };
+    find(changes, &key).or_else(|| {
+        // If another CPU got there first, its entry is as good.
+        let _ = changes.insert(key, Change::default(), BPF_NOEXIST.into());
+        find(changes, &key)
+    })
+}

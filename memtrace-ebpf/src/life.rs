@@ -1,0 +1,80 @@
+//! Follows processes through fork, exec and exit.
+
+use aya_log_ebpf::warn;
+use memtrace_common::event::{Header, Kind, Life};
+use memtrace_common::trace::Slot;
+
+use crate::maps::{EVENTS, PROCESSES, Thread, Trace, find, setting};
+use crate::task::{Task, field};
+
+const SIGNAL_GROUP_EXIT: u32 = 4;
+
+/// The current process, if it is being followed, and its trace if it has one.
+#[inline(always)]
+fn followed() -> Option<(u32, Option<Trace>)> {
+    let pid = Task::current_pid()?;
+    Some((pid, Trace::in_slot(*find(&PROCESSES, &pid)?)))
+}
+
+#[inline(always)]
+fn report(kind: Kind, trace: Option<Trace>, pid: u32, detail: u32) {
+    let header = Header { kind, trace: trace.map_or(0, |trace| trace.id as u32) };
+    if EVENTS.output::<Life>(Life { header, pid, detail }, 0).is_err()
+        && let Some(trace) = trace
+    {
+        trace.state.losses.life_events.add(1);
+    }
+}
+
+#[inline(always)]
+pub(crate) fn forked(child: Task) -> Option<()> {
+    let (_, trace) = followed()?;
+    if child.leader().0 != child.0 {
+        return None;
+    }
+    let pid = child.id()?;
+    // From here its own children are followed too, even if it is never traced itself.
+    if setting!(follow_children) != 0 && PROCESSES.insert(pid, Slot::NONE, 0).is_err() {
+        warn!(&(), "cannot follow pid {}: too many processes are being followed", pid);
+        return None;
+    }
+    let memories: [u64; 2] = [field!(child.0, task_mm), field!(Task::current().0, task_mm)];
+    report(Kind::FORK, trace, pid, (memories[0] == memories[1]).into());
+    Some(())
+}
+
+#[inline(always)]
+pub(crate) fn executed() -> Option<()> {
+    let (pid, trace) = followed()?;
+    report(Kind::EXEC, trace, pid, 0);
+    // The probes survive exec, and would go on counting for an image that is gone.
+    trace?.state.id.set(0);
+    Some(())
+}
+
+#[inline(always)]
+pub(crate) fn thread_exited() -> Option<()> {
+    Thread::forget();
+    let (pid, trace) = followed()?;
+    let task = Task::current();
+    let signal: u64 = field!(task.0, task_signal);
+    let flags: u32 = field!(signal, signal_flags);
+    let is_group_exit = flags & SIGNAL_GROUP_EXIT != 0;
+    let live_threads: u32 = field!(signal, signal_live);
+    if live_threads != 0 {
+        if !is_group_exit && trace?.state.anchor.get() == u64::from(task.id()?) {
+            report(Kind::ANCHOR_EXIT, trace, pid, 0);
+        }
+        return None;
+    }
+    // Two threads may both see that none is left. The one that removes the entry reports.
+    PROCESSES.remove(pid).ok()?;
+    let status = if is_group_exit {
+        field!(signal, signal_exit_code)
+    } else {
+        field!(task.0, task_exit_code)
+    };
+    report(Kind::EXIT, trace, pid, status);
+    trace?.state.id.set(0);
+    Some(())
+}

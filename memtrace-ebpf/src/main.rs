@@ -1,0 +1,119 @@
+//! The programs that run in the kernel. `cargo xtask ebpf` compiles them.
+//!
+//! The verifier of Linux 6.1 sets the rules: no panics, constant loop bounds, 512 bytes of stack
+//! for all frames together, and loop state in map values, since it does not notice a `bpf_loop`
+//! callback changing the stack.
+
+#![no_std]
+#![no_main]
+
+mod account;
+mod code;
+mod cpu;
+mod heap;
+mod life;
+mod mapping;
+mod maps;
+mod snapshot;
+mod stack;
+mod task;
+
+use aya_ebpf::bindings::pt_regs;
+use aya_ebpf::cty::c_void;
+use aya_ebpf::helpers::generated::{bpf_get_attach_cookie, bpf_get_func_ip};
+use memtrace_common::probe::{Probe, Role};
+
+use crate::task::Task;
+
+/// Declares a program. aya's macros would discard the return value, which a session needs.
+macro_rules! program {
+    ($(#[$doc:meta])* $section:literal, fn $name:ident($context:ident: $type:ty) $body:block) => {
+        $(#[$doc])*
+        #[unsafe(no_mangle)]
+        #[unsafe(link_section = $section)]
+        extern "C" fn $name($context: &$type) -> u32 $body
+    };
+}
+
+#[inline(always)]
+fn context_pointer<T>(context: &T) -> *mut c_void {
+    core::ptr::from_ref(context).cast_mut().cast()
+}
+
+#[inline(always)]
+fn probe_of(registers: &pt_regs) -> Probe {
+    // SAFETY: `registers` is the program's context.
+    Probe::from_cookie(unsafe { bpf_get_attach_cookie(context_pointer(registers)) })
+}
+
+program! {
+    /// Any probe or return probe on an allocator.
+    "uprobe", fn probe(registers: pt_regs) {
+        heap::hit(probe_of(registers), registers);
+        0
+    }
+}
+
+program! {
+    /// Both ends of a call. Returning 1 from the entry spares the call its return probe.
+    "uprobe", fn session(registers: pt_regs) {
+        let mut probe = probe_of(registers);
+        // SAFETY: `registers` is the program's context.
+        if unsafe { bpf_get_func_ip(context_pointer(registers)) } != registers.rip {
+            probe.role = Role::RETURNED;
+        }
+        u32::from(heap::hit(probe, registers).is_none())
+    }
+}
+
+program! {
+    "perf_event", fn cpu_sample(registers: pt_regs) {
+        cpu::sample(registers);
+        0
+    }
+}
+
+/// The arguments of the `sys_exit` tracepoint.
+#[repr(C)]
+struct SyscallExit {
+    registers: &'static pt_regs,
+    result: u64,
+}
+
+program! {
+    "tp_btf/sys_exit", fn syscall_exit(exit: SyscallExit) {
+        mapping::syscall_exit(exit.registers, &exit.result);
+        0
+    }
+}
+
+program! {
+    "raw_tp/sched_process_fork", fn process_fork(parent_and_child: [Task; 2]) {
+        life::forked(parent_and_child[1]);
+        0
+    }
+}
+
+program! {
+    "raw_tp/sched_process_exec", fn process_exec(_arguments: [Task; 1]) {
+        life::executed();
+        0
+    }
+}
+
+program! {
+    "raw_tp/sched_process_exit", fn thread_exit(_arguments: [Task; 1]) {
+        life::thread_exited();
+        0
+    }
+}
+
+#[unsafe(no_mangle)]
+#[unsafe(link_section = "license")]
+static LICENSE: [u8; 13] = *b"Dual MIT/GPL\0";
+
+#[panic_handler]
+fn panic(_: &core::panic::PanicInfo) -> ! {
+    // Never linked in: the verifier would reject a program that could get here.
+    loop {}
+}

@@ -1,0 +1,82 @@
+//! Reading the kernel's structures, and the current thread's memory.
+
+use aya_ebpf::helpers::generated::bpf_get_current_task;
+use aya_ebpf::helpers::{bpf_get_current_pid_tgid, bpf_probe_read_kernel, bpf_probe_read_user};
+
+use crate::maps::setting;
+
+/// Follows a chain of fields: `field!(task, task_mm, mm_stack_start)`.
+macro_rules! field {
+    ($base:expr, $offset:ident) => {
+        $crate::task::read_kernel($base, $crate::maps::setting!(offsets.$offset))
+    };
+    ($base:expr, $offset:ident, $($rest:ident),+) => {
+        field!(field!($base, $offset), $($rest),+)
+    };
+}
+pub(crate) use field;
+
+/// Gives zero where the read fails, so that a chain of reads through a null pointer ends in zero.
+#[inline(always)]
+pub(crate) fn read_kernel<T: Default>(base: u64, offset: u32) -> T {
+    // SAFETY: the helper checks the address, and `T` is always an integer.
+    unsafe { bpf_probe_read_kernel(base.wrapping_add(offset.into()) as *const T) }
+        .unwrap_or_default()
+}
+
+#[inline(always)]
+pub(crate) fn read_user(address: u64) -> Option<u64> {
+    // SAFETY: the helper checks the address.
+    unsafe { bpf_probe_read_user(address as *const u64) }.ok()
+}
+
+/// The address of a `task_struct`.
+#[repr(transparent)]
+#[derive(Clone, Copy)]
+pub(crate) struct Task(pub(crate) u64);
+
+impl Task {
+    #[inline(always)]
+    pub(crate) fn current() -> Self {
+        // SAFETY: the helper has no preconditions.
+        Self(unsafe { bpf_get_current_task() })
+    }
+
+    #[inline(always)]
+    pub(crate) fn leader(self) -> Self {
+        Self(field!(self.0, task_leader))
+    }
+
+    /// The current process's ID, as the tracer sees it.
+    #[inline(always)]
+    pub(crate) fn current_pid() -> Option<u32> {
+        if setting!(pid_namespace) == 0 {
+            return Some((bpf_get_current_pid_tgid() >> 32) as u32);
+        }
+        Self::current().leader().id()
+    }
+
+    /// The thread's ID, as the tracer sees it.
+    #[inline(always)]
+    pub(crate) fn id(self) -> Option<u32> {
+        /// The size of a `struct upid`: a number, then its namespace.
+        const UPID_BYTES: u32 = 16;
+        /// How many nested PID namespaces the tracer may itself be inside.
+        const MAX_LEVEL: u32 = 8;
+
+        let wanted = setting!(pid_namespace);
+        let pid: u64 = field!(self.0, task_pid);
+        let innermost: u32 = field!(pid, pid_level);
+        for level in 0..=MAX_LEVEL {
+            let upid = setting!(offsets.pid_numbers) + level * UPID_BYTES;
+            let namespace: u32 = field!(read_kernel(pid, upid + 8), pid_namespace_inode);
+            if wanted == 0 || wanted == namespace {
+                return Some(read_kernel(pid, upid));
+            }
+            if level >= innermost {
+                break;
+            }
+        }
+        None
+    }
+}

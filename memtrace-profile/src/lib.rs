@@ -1,0 +1,17 @@
+//! History, and what can be asked of it. The tracer's [`record`]s go into a [`store`]; a [`query`]
+//! of any [`Source`] gives a [`profile`] or a timeline; [`render`] makes reports of those.
+//!
+//! Nothing here knows of BPF or `/proc`: a recording opens on any machine.
+
+mod error;
+pub mod profile;
+pub mod query;
+pub mod record;
+pub mod render;
+pub mod store;
+pub mod time;
+pub mod trace;
+pub mod units;
+
+pub use error::{Error, Result};
+pub use query::Source;

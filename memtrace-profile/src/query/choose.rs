@@ -1,0 +1,88 @@
+//! Which traces a query covers.
+
+use std::collections::HashMap;
+use std::path::Path;
+
+use globset::{Glob, GlobSetBuilder};
+
+use super::{Filter, Query};
+use crate::store::StoredTrace;
+use crate::time::{self, UnixMs, start_of};
+use crate::trace::Trace;
+use crate::{Error, Result};
+
+impl Filter {
+    pub fn matcher(&self) -> Result<impl Fn(&Trace) -> bool + use<>> {
+        let invalid = |error| Error::Invalid(format!("--name: {error}"));
+        let mut names = GlobSetBuilder::new();
+        for name in &self.names {
+            names.add(Glob::new(name).map_err(invalid)?);
+        }
+        let names = names.build().map_err(invalid)?;
+        let Self { pids, containers, trace: id, .. } = self.clone();
+        Ok(move |trace: &Trace| {
+            let program = Path::new(&trace.executable).file_name().unwrap_or_default();
+            let is_in =
+                |prefix: &String| trace.container.as_ref().is_some_and(|id| id.starts_with(prefix));
+            id.is_none_or(|id| id == trace.id)
+                && (pids.is_empty() || pids.contains(&trace.pid))
+                && (names.is_empty() || names.is_match(&trace.name) || names.is_match(program))
+                && (containers.is_empty() || containers.iter().any(is_in))
+        })
+    }
+}
+
+/// The traces that a query covers when it names no moment.
+pub(super) fn by_default<'a>(
+    matching: &[&'a StoredTrace],
+    query: &Query,
+    is_recording: bool,
+) -> Vec<&'a StoredTrace> {
+    let live: Vec<_> = matching.iter().copied().filter(|stored| stored.trace.is_live()).collect();
+    if query.previous || !is_recording && live.is_empty() {
+        last_to_end(matching)
+    } else if is_recording {
+        matching.to_vec()
+    } else {
+        live
+    }
+}
+
+/// The last to end of each container and process name.
+fn last_to_end<'a>(traces: &[&'a StoredTrace]) -> Vec<&'a StoredTrace> {
+    let mut ended: Vec<_> =
+        traces.iter().copied().filter(|stored| !stored.trace.is_live()).collect();
+    ended.sort_by_key(|stored| stored.trace.end.map(|end| end.at_ms));
+    let by_process =
+        ended.into_iter().map(|stored| ((&stored.trace.container, &stored.trace.name), stored));
+    let mut last: Vec<_> = by_process.collect::<HashMap<_, _>>().into_values().collect();
+    last.sort_by_key(|stored| stored.trace.id);
+    last
+}
+
+/// History knows whole ticks, so a trace is alive throughout its first and its last.
+pub(super) fn was_alive(stored: &StoredTrace, moment: UnixMs) -> bool {
+    start_of(stored.totals.start) < moment
+        && (stored.trace.is_live() || moment <= start_of(stored.totals.end))
+}
+
+/// An error that says what was asked for, and what there is.
+pub(super) fn not_covered<'a>(
+    problem: &str,
+    traces: impl DoubleEndedIterator<Item = &'a StoredTrace> + ExactSizeIterator,
+) -> Error {
+    const SHOWN: usize = 8;
+    if traces.len() == 0 {
+        return Error::NotCovered("nothing has been traced yet. See the tracer's log".to_owned());
+    }
+    let more = traces.len().saturating_sub(SHOWN);
+    let mut message = format!("{problem}. Choose with --trace or --at from what is covered:");
+    for StoredTrace { trace, totals, .. } in traces.rev().take(SHOWN) {
+        let covered = time::describe_range(start_of(totals.start), start_of(totals.end));
+        message += &format!("\n  trace {}: {trace}, {covered}", trace.id);
+    }
+    if more > 0 {
+        message += &format!("\n  and {more} more, which `memtrace status` lists");
+    }
+    Error::NotCovered(message)
+}

@@ -1,0 +1,88 @@
+//! Sums the ledger into a profile.
+
+use std::cmp::Reverse;
+use std::collections::HashMap;
+
+use memtrace_common::sampling::VARIANCE_UNIT;
+
+use super::Names;
+use super::plan::Plan;
+use crate::profile::{Metric, Profile, Sample, Unit, Window};
+use crate::record::{Account, StackId, Weight};
+use crate::render::printable;
+use crate::store::{Snapshot, StoredTrace};
+use crate::trace::Flows;
+use crate::{Error, Result};
+
+pub(super) fn profile(store: &Snapshot<'_>, plan: Plan, metric: Metric) -> Result<Profile> {
+    let Plan { parts, window, notices } = plan;
+    if metric.account() == Account::Heap
+        && parts.iter().all(|(stored, _)| stored.trace.allocators.is_empty())
+    {
+        // An empty profile would say that the process holds nothing.
+        let reasons = parts.iter().map(|(StoredTrace { trace, .. }, _)| {
+            format!("{trace}: {}", printable(&trace.notices.join("; ")))
+        });
+        return Err(Error::NotCovered(reasons.collect::<Vec<_>>().join("\n")));
+    }
+    let mut profile = Profile { metric, window, notices, ..Profile::default() };
+    let (mut names, mut until_at) = (Names::default(), Flows::default());
+    for (stored, window) in parts {
+        for (stack, value, variance) in values(store, &stored, window, metric)? {
+            let (frames, cut) = names.stack(store, stored.trace.id, stack)?;
+            profile.samples.push(Sample { trace: stored.trace.id, frames, cut, value, variance });
+        }
+        let mut in_window = Flows::default();
+        for point in store.points(&stored, window.since..window.at)? {
+            if point.start < window.until {
+                in_window.add(&point.flows);
+            }
+            until_at.add(&point.flows);
+        }
+        profile.watched_ms = profile.watched_ms.max(in_window.watched_ms);
+        if metric.account() == Account::Heap {
+            profile.sample_interval = profile.sample_interval.max(in_window.sample_interval);
+        }
+        profile.traces.push(stored.trace);
+    }
+    profile.losses = until_at.losses;
+    profile.frames = names.take_new_frames();
+    profile.samples.sort_by_key(|sample| Reverse(sample.value));
+    Ok(profile)
+}
+
+/// Each stack's value, where it is not zero, with its variance.
+fn values(
+    store: &Snapshot<'_>,
+    stored: &StoredTrace,
+    window: Window,
+    metric: Metric,
+) -> Result<Vec<(StackId, u64, f64)>> {
+    let mut sums: HashMap<StackId, [Weight; 2]> = HashMap::new();
+    let end = if metric.is_outstanding() { window.at } else { window.until };
+    store.replay(stored, metric.account(), window.since..end, |change| {
+        if change.born < window.until {
+            let [allocated, freed] = sums.entry(change.stack).or_default();
+            *allocated += change.allocated;
+            if metric.is_outstanding() {
+                *freed += change.freed;
+            }
+        }
+    })?;
+    let mut values: Vec<_> = (sums.into_iter())
+        .map(|(stack, [allocated, freed])| {
+            let value = match metric.unit() {
+                Unit::Objects => allocated.objects.saturating_sub(freed.objects),
+                _ => allocated.bytes.saturating_sub(freed.bytes),
+            };
+            (
+                stack,
+                value,
+                allocated.variance.wrapping_sub(freed.variance) as f64 * VARIANCE_UNIT as f64,
+            )
+        })
+        .filter(|&(_, value, _)| value != 0)
+        .collect();
+    values.sort_unstable_by_key(|&(stack, ..)| stack);
+    Ok(values)
+}

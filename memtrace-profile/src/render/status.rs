@@ -1,0 +1,96 @@
+//! Each trace's state, for a person: what it holds, what it costs, and where the growth has gone.
+
+use std::io::{self, Write};
+
+use super::{caption, printable};
+use crate::time::{self, start_of};
+use crate::trace::{Levels, Summary};
+use crate::units::{self, bytes, signed_bytes};
+
+/// Differences smaller than this need no explaining.
+const NOISE_BYTES: i64 = 4 << 20;
+
+pub fn write(summaries: &[Summary], out: &mut dyn Write) -> io::Result<()> {
+    for (index, summary) in summaries.iter().enumerate() {
+        let Summary { trace, totals } = summary;
+        let state = match trace.end {
+            Some(end) => format!("{} at {}", end.reason, time::describe(end.at_ms)),
+            None => "live".to_owned(),
+        };
+        writeln!(out, "{}trace {}: {trace}, {state}", if index > 0 { "\n" } else { "" }, trace.id)?;
+        let covered = time::describe_range(trace.started_ms, start_of(totals.end));
+        let watched = format!("{covered} ({})", units::duration(totals.flows.watched_ms));
+        for (label, text) in [("watched", watched)].into_iter().chain(details(summary)) {
+            writeln!(out, "  {label:<10} {}", printable(&text))?;
+        }
+    }
+    Ok(())
+}
+
+fn details(Summary { trace, totals }: &Summary) -> Vec<(&'static str, String)> {
+    let (levels, flows) = (&totals.levels, &totals.flows);
+    let mut rows = vec![("program", trace.executable.clone())];
+    rows.extend(trace.container.clone().map(|id| ("container", id)));
+    if trace.allocators.is_empty() {
+        rows.push(("heap", "unknown: no allocator is visible".to_owned()));
+    } else {
+        rows.push((
+            "allocator",
+            format!("{}, through {}", trace.allocators.join(" and "), trace.probes),
+        ));
+        let accuracy = match flows.sample_interval {
+            0 => "exact".to_owned(),
+            interval => format!("estimated from samples up to {} apart", bytes(interval)),
+        };
+        rows.push((
+            "heap",
+            format!("+{} in {} blocks, {accuracy}", bytes(levels.heap_bytes), levels.heap_objects),
+        ));
+    }
+    rows.push(("mappings", format!("+{}", bytes(levels.mapped_bytes))));
+    let growth = levels.resident_bytes.wrapping_sub(trace.resident_at_attach) as i64;
+    rows.push(("resident", format!("{}, to {}", signed_bytes(growth), resident(levels))));
+    rows.extend(explain_the_rest(growth, levels).map(|text| ("the rest", text)));
+    rows.push((
+        "overhead",
+        format!(
+            "{} {}; {:.2} s of CPU for {} probe hits in all",
+            units::percent(levels.overhead),
+            if trace.is_live() { "now" } else { "at the end" },
+            flows.overhead_ns as f64 / 1e9,
+            flows.probe_hits
+        ),
+    ));
+    rows.extend(caption::losses(&flows.losses).map(|text| ("note", text)));
+    rows.extend(trace.notices.iter().map(|notice| ("note", notice.clone())));
+    rows
+}
+
+fn resident(levels: &Levels) -> String {
+    let limit = levels.limit_bytes.map(|limit| format!(", limit {}", bytes(limit)));
+    format!(
+        "{} ({} anonymous, {} swapped{})",
+        bytes(levels.resident_bytes),
+        bytes(levels.anonymous_bytes),
+        bytes(levels.swapped_bytes),
+        limit.unwrap_or_default()
+    )
+}
+
+/// The commonest false trail: resident memory and allocated memory are different things.
+fn explain_the_rest(resident_growth: i64, levels: &Levels) -> Option<String> {
+    let traced = levels.heap_bytes.saturating_add(levels.mapped_bytes) as i64;
+    let rest = resident_growth.saturating_sub(traced);
+    if rest.saturating_abs() < NOISE_BYTES.max(traced / 10) {
+        return None;
+    }
+    let from_files = levels.resident_bytes.saturating_sub(levels.anonymous_bytes);
+    let cause = if rest < 0 {
+        "allocated but not touched yet, swapped out, or in the place of older memory that was freed"
+    } else if from_files >= rest.unsigned_abs() {
+        "pages of files, memory that the allocator keeps after free, or pages touched late"
+    } else {
+        "memory that the allocator keeps after free, or pages allocated before tracing and touched late"
+    };
+    Some(format!("{}, likely {cause}", signed_bytes(rest)))
+}

@@ -1,0 +1,151 @@
+//! One account of one trace: its buckets of changes, and the checkpoints that sum them.
+
+use std::ops::Range;
+
+use rusqlite::{Connection, params};
+
+use super::Grid;
+use super::encoding::{decode_changes, encode_changes};
+use crate::record::{Account, Change};
+use crate::time::Tick;
+use crate::trace::TraceId;
+use crate::{Error, Result};
+
+/// Replaying less than this is quicker than a checkpoint is worth.
+const MIN_BYTES_PER_CHECKPOINT: u64 = 64 << 10;
+
+pub(super) struct Ledger<'a> {
+    pub(super) db: &'a Connection,
+    pub(super) trace: TraceId,
+    pub(super) account: Account,
+}
+
+#[derive(Clone, Copy)]
+enum Table {
+    /// A row holds what happened in the period that starts at its tick.
+    Buckets,
+    /// A row holds all that happened before its tick.
+    Checkpoints,
+}
+
+impl Table {
+    fn name(self) -> &'static str {
+        match self {
+            Self::Buckets => "buckets",
+            Self::Checkpoints => "checkpoints",
+        }
+    }
+
+    fn rows(self) -> String {
+        format!("{} WHERE trace = ? AND account = ? AND tick >= ? AND tick < ?", self.name())
+    }
+}
+
+impl Ledger<'_> {
+    /// Visits all that happened before `at` to what was allocated from `since` on.
+    pub(super) fn replay(
+        &self,
+        since: Tick,
+        at: Tick,
+        mut visit: impl FnMut(Change),
+    ) -> Result<()> {
+        let checkpoint =
+            self.ticks(Table::Checkpoints, since.saturating_add(1)..at.saturating_add(1))?.pop();
+        if let Some(tick) = checkpoint {
+            self.read(Table::Checkpoints, tick..tick + 1, since, &mut visit)?;
+        }
+        self.read(Table::Buckets, checkpoint.unwrap_or(since)..at, since, &mut visit)
+    }
+
+    /// Makes one bucket of a period: of those that it holds already, and of `changes`.
+    pub(super) fn merge(
+        &self,
+        period: Range<Tick>,
+        mut changes: Vec<Change>,
+        grid: Grid,
+    ) -> Result<()> {
+        self.read(Table::Buckets, period.clone(), 0, &mut |change| changes.push(change))?;
+        self.delete(Table::Buckets, period.clone())?;
+        self.insert(Table::Buckets, period.start, &encode_changes(changes, grid))
+    }
+
+    /// Brings the buckets and checkpoints into line with the grid.
+    pub(super) fn compact(&self, grid: Grid) -> Result<()> {
+        let ticks = self.ticks(Table::Buckets, 0..Tick::MAX)?;
+        for group in ticks.chunk_by(|&a, &b| grid.floor(a) == grid.floor(b)) {
+            if group.len() > 1 {
+                self.merge(grid.period(group[0]), Vec::new(), grid)?;
+            }
+        }
+        // One checkpoint for each doubling of age is kept, and none inside a period.
+        let mut is_newest = true;
+        for tick in self.ticks(Table::Checkpoints, 0..Tick::MAX)?.into_iter().rev() {
+            let age = grid.last.saturating_sub(tick);
+            let is_round = tick.is_multiple_of((age / 2).next_power_of_two());
+            if grid.floor(tick) == tick && (is_newest || is_round) {
+                is_newest = false;
+            } else {
+                self.delete(Table::Checkpoints, tick..tick + 1)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Sums all that happened before `tick`, if enough has since the last checkpoint.
+    pub(super) fn checkpoint(&self, tick: Tick, grid: Grid) -> Result<()> {
+        let last = self.ticks(Table::Checkpoints, 0..Tick::MAX)?.pop().unwrap_or(0);
+        let sql = format!("SELECT sum(length(changes)) FROM {}", Table::Buckets.rows());
+        let bytes: Option<u64> =
+            (self.db.prepare_cached(&sql)?).query_row(self.key(last..tick), |row| row.get(0))?;
+        if bytes.unwrap_or(0) < MIN_BYTES_PER_CHECKPOINT {
+            return Ok(());
+        }
+        let mut changes = Vec::new();
+        self.replay(0, tick, |change| changes.push(change))?;
+        self.insert(Table::Checkpoints, tick, &encode_changes(changes, grid))
+    }
+
+    pub(super) fn drop_checkpoints(&self) -> Result<()> {
+        self.delete(Table::Checkpoints, 0..Tick::MAX)
+    }
+
+    fn key(&self, ticks: Range<Tick>) -> [u32; 4] {
+        [self.trace, self.account as u32, ticks.start, ticks.end]
+    }
+
+    fn ticks(&self, table: Table, within: Range<Tick>) -> Result<Vec<Tick>> {
+        let mut select =
+            self.db.prepare_cached(&format!("SELECT tick FROM {} ORDER BY tick", table.rows()))?;
+        Ok(select.query_map(self.key(within), |row| row.get(0))?.collect::<Result<_, _>>()?)
+    }
+
+    fn read(
+        &self,
+        table: Table,
+        ticks: Range<Tick>,
+        since: Tick,
+        visit: &mut impl FnMut(Change),
+    ) -> Result<()> {
+        let mut select =
+            self.db.prepare_cached(&format!("SELECT changes FROM {}", table.rows()))?;
+        let mut rows = select.query(self.key(ticks))?;
+        while let Some(row) = rows.next()? {
+            decode_changes(row.get_ref(0)?.as_blob().map_err(Error::damaged)?, since, visit)?;
+        }
+        Ok(())
+    }
+
+    fn delete(&self, table: Table, ticks: Range<Tick>) -> Result<()> {
+        self.db
+            .prepare_cached(&format!("DELETE FROM {}", table.rows()))?
+            .execute(self.key(ticks))?;
+        Ok(())
+    }
+
+    fn insert(&self, table: Table, tick: Tick, changes: &[u8]) -> Result<()> {
+        let mut insert =
+            self.db.prepare_cached(&format!("INSERT INTO {} VALUES (?, ?, ?, ?)", table.name()))?;
+        insert.execute(params![self.trace, self.account as u32, tick, changes])?;
+        Ok(())
+    }
+}

@@ -1,0 +1,98 @@
+//! Opens a store for queries, while it is being written or after.
+
+use std::fs::File;
+use std::io::ErrorKind;
+use std::ops::Range;
+use std::path::Path;
+
+use rusqlite::{Connection, OpenFlags, Transaction};
+
+use super::{FILE_NAME, StoredTrace, names, schema};
+use crate::record::{Account, Change, Location, LocationId, Stack, StackId};
+use crate::time::Tick;
+use crate::trace::{Point, TraceId};
+use crate::{Error, Result};
+
+pub struct Reader {
+    db: Connection,
+    has_writer: bool,
+}
+
+impl Reader {
+    /// Opens a recording or a data directory.
+    pub fn open(path: &Path) -> Result<Self> {
+        let path = if path.is_dir() { path.join(FILE_NAME) } else { path.to_owned() };
+        let opened = path.metadata().and_then(|metadata| match metadata.is_file() {
+            true => File::open(&path),
+            false => Err(std::io::Error::other("it is not a regular file")),
+        });
+        let file = opened.map_err(|error| {
+            let remedy = match error.kind() {
+                ErrorKind::PermissionDenied => "Use sudo, or join the memtrace group",
+                _ => "Name a recording, or a daemon's data directory",
+            };
+            Error::Unavailable(format!("cannot read {}: {error}. {remedy}", path.display()))
+        })?;
+        let has_writer = file.try_lock_shared().is_err();
+        drop(file);
+        Self::connect(&path, has_writer)
+    }
+
+    /// Opens a store that this very process is writing. [`Self::open`] would cost it its locks.
+    pub fn beside_writer(path: &Path) -> Result<Self> {
+        Self::connect(path, true)
+    }
+
+    fn connect(path: &Path, has_writer: bool) -> Result<Self> {
+        let db = Connection::open_with_flags(path, OpenFlags::SQLITE_OPEN_READ_ONLY)?;
+        schema::check(&db, path)?;
+        Ok(Self { db, has_writer })
+    }
+
+    pub(crate) fn snapshot(&self) -> Result<Snapshot<'_>> {
+        Ok(Snapshot { db: self.db.unchecked_transaction()?, has_writer: self.has_writer })
+    }
+}
+
+/// The store as it stood at one moment.
+pub(crate) struct Snapshot<'a> {
+    db: Transaction<'a>,
+    has_writer: bool,
+}
+
+impl Snapshot<'_> {
+    pub(crate) fn is_recording(&self) -> Result<bool> {
+        Ok(self.db.query_row("SELECT is_recording FROM store", [], |row| row.get(0))?)
+    }
+
+    pub(crate) fn traces(&self) -> Result<Vec<StoredTrace>> {
+        let mut traces = StoredTrace::load(&self.db, "true")?;
+        if !self.has_writer {
+            traces.iter_mut().for_each(StoredTrace::abandon);
+        }
+        Ok(traces)
+    }
+
+    pub(crate) fn points(&self, trace: &StoredTrace, ticks: Range<Tick>) -> Result<Vec<Point>> {
+        trace.points(&self.db, ticks)
+    }
+
+    /// Visits all that happened in `ticks` to what was allocated in them.
+    pub(crate) fn replay(
+        &self,
+        trace: &StoredTrace,
+        account: Account,
+        ticks: Range<Tick>,
+        visit: impl FnMut(Change),
+    ) -> Result<()> {
+        trace.ledger(&self.db, account).replay(ticks.start, ticks.end, visit)
+    }
+
+    pub(crate) fn stack(&self, trace: TraceId, id: StackId) -> Result<Stack> {
+        names::stack(&self.db, trace, id)
+    }
+
+    pub(crate) fn location(&self, trace: TraceId, id: LocationId) -> Result<Location> {
+        names::location(&self.db, trace, id)
+    }
+}

@@ -1,0 +1,79 @@
+//! Keeps a daemon's store within `--retain` and `--max-disk`.
+
+use std::collections::HashMap;
+use std::time::Duration;
+
+use rusqlite::Connection;
+
+use super::{StoredTrace, traces};
+use crate::Result;
+use crate::record::Account;
+use crate::time::{Tick, start_of};
+use crate::trace::TraceId;
+
+/// For want of room, a trace is not deleted so soon after its end that nobody could have looked.
+const GRACE_TICKS: Tick = 60;
+
+#[derive(Clone, Copy, Debug)]
+pub struct Retention {
+    pub retain: Duration,
+    pub max_disk: u64,
+}
+
+impl Retention {
+    /// The share of the disk that is left to the write-ahead log.
+    pub(super) fn log_bytes(self) -> u64 {
+        (self.max_disk / 8).min(4 << 20)
+    }
+
+    /// Returns whether the store fits its disk.
+    pub(super) fn enforce(
+        self,
+        db: &Connection,
+        live: &mut HashMap<TraceId, StoredTrace>,
+        now: Tick,
+    ) -> Result<bool> {
+        let retained = Tick::try_from(self.retain.as_secs()).unwrap_or(Tick::MAX);
+        let oldest = now.saturating_sub(retained);
+        while delete_one_ended_before(db, oldest)? {}
+        // Folding rewrites the baseline, so a little is let pile up first.
+        for trace in live.values_mut() {
+            if oldest.saturating_sub(trace.horizon.max(trace.totals.start)) > retained / 16 {
+                trace.fold_before(db, oldest)?;
+            }
+        }
+        while bytes_used(db)? > self.max_disk - 2 * self.log_bytes() {
+            if !delete_one_ended_before(db, now.saturating_sub(GRACE_TICKS))? && !halve(db, live)? {
+                return Ok(false);
+            }
+        }
+        Ok(true)
+    }
+}
+
+fn delete_one_ended_before(db: &Connection, tick: Tick) -> Result<bool> {
+    match traces::first_ended(db)? {
+        Some((trace, ended_ms)) if ended_ms < start_of(tick) => {
+            traces::delete(db, trace).map(|()| true)
+        }
+        _ => Ok(false),
+    }
+}
+
+/// Folds the older half of each live trace's history. Returns whether any had some to fold.
+fn halve(db: &Connection, live: &mut HashMap<TraceId, StoredTrace>) -> Result<bool> {
+    let mut has_folded = false;
+    for trace in live.values_mut() {
+        let middle = trace.horizon.max(trace.totals.start).midpoint(trace.totals.end);
+        has_folded |= trace.fold_before(db, middle)?;
+        for account in Account::ALL {
+            trace.ledger(db, account).drop_checkpoints()?;
+        }
+    }
+    Ok(has_folded)
+}
+
+fn bytes_used(db: &Connection) -> Result<u64> {
+    let pragma = |name| db.pragma_query_value(None, name, |row| row.get::<_, u64>(0));
+    Ok((pragma("page_count")? - pragma("freelist_count")?) * pragma("page_size")?)
+}

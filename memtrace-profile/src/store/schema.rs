@@ -1,0 +1,81 @@
+//! The tables, and the marks by which a store is known.
+
+use std::fs::File;
+use std::io::Read;
+use std::path::Path;
+
+use rusqlite::Connection;
+
+use crate::{Error, Result};
+
+/// "MTRC", in SQLite's header.
+const APPLICATION_ID: i32 = 0x4d54_5243;
+const FORMAT_VERSION: i32 = 1;
+
+const TABLES: &str = "
+    CREATE TABLE store (is_recording INTEGER NOT NULL, last_trace INTEGER NOT NULL);
+    CREATE TABLE traces (
+        id INTEGER PRIMARY KEY, ended_ms INTEGER, horizon INTEGER NOT NULL DEFAULT 0,
+        description TEXT NOT NULL, totals TEXT NOT NULL);
+    CREATE TABLE locations (
+        trace INTEGER, id INTEGER, location TEXT NOT NULL,
+        PRIMARY KEY (trace, id)) WITHOUT ROWID;
+    CREATE TABLE stacks (
+        trace INTEGER, id INTEGER, cut TEXT, locations BLOB NOT NULL,
+        PRIMARY KEY (trace, id)) WITHOUT ROWID;
+    CREATE TABLE points (
+        trace INTEGER, start INTEGER, point TEXT NOT NULL,
+        PRIMARY KEY (trace, start)) WITHOUT ROWID;
+    CREATE TABLE buckets (
+        trace INTEGER, account INTEGER, tick INTEGER, changes BLOB NOT NULL,
+        UNIQUE (trace, account, tick));
+    CREATE TABLE checkpoints (
+        trace INTEGER, account INTEGER, tick INTEGER, changes BLOB NOT NULL,
+        UNIQUE (trace, account, tick));
+";
+
+/// The tables that have a `trace` column.
+pub(super) const PER_TRACE: [&str; 5] = ["locations", "stacks", "points", "buckets", "checkpoints"];
+
+pub(super) fn create(db: &Connection, is_recording: bool) -> Result<()> {
+    Ok(db.execute_batch(&format!(
+        "PRAGMA auto_vacuum = FULL;
+         BEGIN;
+         PRAGMA application_id = {APPLICATION_ID};
+         PRAGMA user_version = {FORMAT_VERSION};
+         {TABLES}
+         INSERT INTO store VALUES ({is_recording}, 0);
+         COMMIT;"
+    ))?)
+}
+
+pub(super) fn check(db: &Connection, path: &Path) -> Result<()> {
+    let pragma = |name| db.pragma_query_value(None, name, |row| row.get::<_, i32>(0));
+    let path = path.display();
+    match pragma("application_id") {
+        Ok(APPLICATION_ID) => {}
+        Err(error) if error.sqlite_error_code() != Some(rusqlite::ErrorCode::NotADatabase) => {
+            return Err(Error::Unavailable(format!("{path}: {}", Error::from(error))));
+        }
+        _ => {
+            return Err(Error::Unavailable(format!(
+                "{path} is not a memtrace recording. Make one with `memtrace record`"
+            )));
+        }
+    }
+    match pragma("user_version")? {
+        FORMAT_VERSION => Ok(()),
+        version => Err(Error::Unavailable(format!(
+            "{path} has format version {version}, and this memtrace reads version \
+             {FORMAT_VERSION}. Use a newer memtrace"
+        ))),
+    }
+}
+
+/// Whether the file at `path` is a recording or a daemon's history.
+pub fn is_store(path: &Path) -> bool {
+    let mut header = [0; 72];
+    path.is_file()
+        && File::open(path).and_then(|mut file| file.read_exact(&mut header)).is_ok()
+        && header.ends_with(&APPLICATION_ID.to_be_bytes())
+}

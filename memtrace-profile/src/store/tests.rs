@@ -1,0 +1,269 @@
+//! The store against a naive model of every block, through merging, checkpoints and retention.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use memtrace_common::period::period_of;
+use tempfile::NamedTempFile;
+
+use super::*;
+use crate::profile::{Metric, Profile};
+use crate::query::{At, Filter, Query};
+use crate::record::{Account, Change, Location, LocationId, Stack, StackId, Update, Weight};
+use crate::time::{Tick, Time, start_of};
+use crate::trace::{End, EndReason, Point, Trace};
+use crate::{Error, Source};
+
+const START: Tick = 1_700_000_013;
+const STACKS: u32 = 400;
+
+struct Random(u64);
+
+impl Random {
+    fn below(&mut self, bound: u32) -> u32 {
+        self.0 =
+            self.0.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1_442_695_040_888_963_407);
+        (self.0 >> 33) as u32 % bound
+    }
+}
+
+struct Block {
+    stack: u32,
+    bytes: u64,
+    born: Tick,
+    freed: Tick,
+}
+
+fn history(retain_seconds: u64, max_disk: u64) -> Purpose {
+    Purpose::History(Retention { retain: Duration::from_secs(retain_seconds), max_disk })
+}
+
+fn update(id: u32, name: &str, tick: Tick, ends: bool) -> Update {
+    let end = ends.then_some(End { at_ms: start_of(tick + 1), reason: EndReason::Detached });
+    Update {
+        trace: Trace {
+            id,
+            pid: id,
+            name: name.into(),
+            started_ms: start_of(tick),
+            end,
+            allocators: vec!["glibc".into()],
+            ..Trace::default()
+        },
+        point: Some(Point { start: tick, end: tick + 1, ..Point::default() }),
+        ..Update::default()
+    }
+}
+
+/// Writes a trace of blocks with mixed lifetimes, filing births as the kernel does.
+fn simulate(purpose: Purpose, seconds: u32) -> (NamedTempFile, Vec<Block>) {
+    let file = NamedTempFile::new().unwrap();
+    let mut writer = Writer::open(file.path(), purpose).unwrap();
+    let (mut random, mut blocks) = (Random(7), Vec::<Block>::new());
+    let mut deaths: BTreeMap<Tick, Vec<usize>> = BTreeMap::new();
+    for tick in START..START + seconds {
+        let mut update = update(1, "p", tick, tick == START + seconds - 1);
+        if tick == START {
+            for id in 0..STACKS {
+                update
+                    .locations
+                    .push((LocationId(id), Location { offset: id.into(), ..Location::default() }));
+                update
+                    .stacks
+                    .push((StackId(id), Stack { locations: vec![LocationId(id)], cut: None }));
+            }
+        }
+        for _ in 0..60 {
+            let lifetime = 1 << random.below(14);
+            let freed = tick + random.below(lifetime);
+            let block = Block {
+                stack: random.below(STACKS),
+                bytes: random.below(9999).into(),
+                born: tick,
+                freed,
+            };
+            let change =
+                Change::allocated(StackId(block.stack), tick, Weight::exact(block.bytes, 1));
+            update.changes.push((Account::Heap, change));
+            deaths.entry(freed).or_default().push(blocks.len());
+            blocks.push(block);
+        }
+        for index in deaths.remove(&tick).unwrap_or_default() {
+            let Block { stack, bytes, born, .. } = blocks[index];
+            let change =
+                Change::freed(StackId(stack), period_of(born, tick).0, Weight::exact(bytes, 1));
+            update.changes.push((Account::Heap, change));
+        }
+        writer.append(&[update]).unwrap();
+        assert!(writer.fits_disk());
+    }
+    writer.close().unwrap();
+    (file, blocks)
+}
+
+fn at(tick: Tick) -> Option<Time> {
+    Some(Time::Absolute(start_of(tick)))
+}
+
+fn assert_agrees(profile: &Profile, blocks: &[Block]) {
+    let window = profile.window;
+    let mut expected: BTreeMap<u64, u64> = BTreeMap::new();
+    for block in blocks.iter().filter(|block| (window.since..window.until).contains(&block.born)) {
+        if block.bytes > 0 && (block.freed >= window.at || profile.metric == Metric::AllocSpace) {
+            *expected.entry(block.stack.into()).or_default() += block.bytes;
+        }
+    }
+    let found =
+        profile.samples.iter().map(|s| (profile.frames_of(s).next().unwrap().offset, s.value));
+    assert_eq!(found.collect::<BTreeMap<_, _>>(), expected, "{window:?}");
+}
+
+fn assert_any_window_agrees(file: &NamedTempFile, blocks: &[Block], seconds: u32) {
+    let (reader, mut random) = (Reader::open(file.path()).unwrap(), Random(11));
+    assert_agrees(&reader.profile(&Query::default()).unwrap(), blocks);
+    for metric in [Metric::InuseSpace, Metric::AllocSpace].repeat(30) {
+        let mut ticks = [(); 3].map(|()| START + random.below(seconds));
+        ticks.sort_unstable();
+        let [since, until, moment] = [ticks[0], ticks[1] + 1, ticks[2] + 1];
+        let query = Query {
+            metric,
+            since: at(since),
+            until: at(until),
+            at: at(moment).map(At::Time),
+            ..Query::default()
+        };
+        let profile = reader.profile(&query).unwrap();
+        assert!(
+            profile.window.since <= since
+                && profile.window.until >= until
+                && profile.window.at >= moment
+        );
+        assert_agrees(&profile, blocks);
+    }
+}
+
+fn count(file: &NamedTempFile, table: &str) -> u32 {
+    let db = rusqlite::Connection::open(file.path()).unwrap();
+    db.query_row(&format!("SELECT count(*) FROM {table}"), [], |row| row.get(0)).unwrap()
+}
+
+#[test]
+fn every_window_is_exact_through_merging_and_checkpoints() {
+    let (file, blocks) = simulate(Purpose::Recording, 2500);
+    assert_any_window_agrees(&file, &blocks, 2500);
+    assert!(count(&file, "buckets") < 420 && count(&file, "points") < 420);
+    assert!((1..10).contains(&count(&file, "checkpoints")));
+
+    let last_minute = Query { since: Some(Time::Ago(60_000)), ..Query::default() };
+    let window = Reader::open(file.path()).unwrap().profile(&last_minute).unwrap().window;
+    assert_eq!((window.since, window.at), (START + 2440, START + 2500));
+}
+
+#[test]
+fn history_past_retention_folds_into_a_baseline_that_keeps_its_totals() {
+    for retain in [50, 600] {
+        let (file, blocks) = simulate(history(retain, 1 << 30), 1500);
+        assert_any_window_agrees(&file, &blocks, 1500);
+        let timeline =
+            Reader::open(file.path()).unwrap().timelines(&Query::default()).unwrap().remove(0);
+        let kept = u64::from(START + 1500 - timeline.points[0].end);
+        assert!(kept.abs_diff(retain) <= retain / 4, "{kept} s kept");
+    }
+}
+
+#[test]
+fn the_store_stays_under_max_disk() {
+    let (file, blocks) = simulate(history(86_400, 400_000), 1000);
+    assert!(file.as_file().metadata().unwrap().len() <= 400_000);
+    assert_any_window_agrees(&file, &blocks, 1000);
+}
+
+/// Traces 1 and 2 are lives of `a` that have ended, 3 is `b`, ended, and 4 is `a`, still open.
+fn four_traces(purpose: Purpose) -> (NamedTempFile, Writer) {
+    let file = NamedTempFile::new().unwrap();
+    let mut writer = Writer::open(file.path(), purpose).unwrap();
+    for (id, name, heap_bytes) in [(1, "a", 9), (2, "a", 9), (3, "b", 5), (4, "a", 1)] {
+        let mut update = update(id, name, START + id * 10, id != 4);
+        update.point.as_mut().unwrap().levels.heap_bytes = heap_bytes;
+        writer.append(&[update]).unwrap();
+    }
+    (file, writer)
+}
+
+fn covered(reader: &Reader, query: Query) -> Vec<u32> {
+    reader.profile(&query).unwrap().traces.iter().map(|trace| trace.id).collect()
+}
+
+#[test]
+fn a_query_covers_the_live_traces_unless_it_asks_otherwise() {
+    let (file, _writer) = four_traces(history(86_400, 1 << 30));
+    let reader = Reader::beside_writer(file.path()).unwrap();
+    let named = |name: &str| Filter { names: vec![name.into()], ..Filter::default() };
+    assert_eq!(covered(&reader, Query::default()), [4]);
+    assert_eq!(covered(&reader, Query { previous: true, ..Query::default() }), [2, 3]);
+    assert_eq!(covered(&reader, Query { filter: named("b*"), ..Query::default() }), [3]);
+    assert_eq!(
+        covered(&reader, Query { at: at(START + 11).map(At::Time), ..Query::default() }),
+        [1]
+    );
+    let by_id = Filter { trace: Some(2), ..Filter::default() };
+    assert_eq!(covered(&reader, Query { filter: by_id, ..Query::default() }), [2]);
+
+    let notices =
+        reader.profile(&Query { since: at(START + 15), ..Query::default() }).unwrap().notices;
+    assert!(matches!(&notices[..], [notice] if notice.contains("--trace 2")), "{notices:?}");
+}
+
+#[test]
+fn a_recording_covers_all_and_peak_is_the_latest_largest() {
+    let (file, writer) = four_traces(Purpose::Recording);
+    writer.close().unwrap();
+    let reader = Reader::open(file.path()).unwrap();
+    assert_eq!(covered(&reader, Query::default()), [1, 2, 3, 4]);
+    assert_eq!(covered(&reader, Query { at: Some(At::Peak), ..Query::default() }), [2]);
+}
+
+#[test]
+fn a_window_that_no_trace_covers_says_what_is_covered() {
+    let (file, writer) = four_traces(Purpose::Recording);
+    writer.close().unwrap();
+    for query in [
+        Query { until: at(START), ..Query::default() },
+        Query { since: at(START + 99), ..Query::default() },
+        Query { at: at(START + 15).map(At::Time), ..Query::default() },
+    ] {
+        let error = Reader::open(file.path()).unwrap().profile(&query).unwrap_err();
+        assert!(
+            matches!(&error, Error::NotCovered(text) if text.contains("trace 3: b (pid 3)")),
+            "{error}"
+        );
+    }
+}
+
+#[test]
+fn a_trace_left_open_ends_as_lost_and_old_traces_are_deleted() {
+    let (file, writer) = four_traces(history(15, 1 << 30));
+    drop(writer);
+    let left = Reader::open(file.path()).unwrap().status(&Filter::default()).unwrap();
+    let ends: Vec<_> =
+        left.iter().map(|summary| (summary.trace.id, summary.trace.end.unwrap().reason)).collect();
+    assert_eq!(ends, [(3, EndReason::Detached), (4, EndReason::Lost)]);
+    assert_eq!(Writer::open(file.path(), Purpose::Recording).unwrap().next_trace_id().unwrap(), 5);
+}
+
+#[test]
+fn a_second_writer_a_foreign_file_and_a_newer_format_are_refused() {
+    let message = |result: crate::Result<Writer>| result.err().unwrap().to_string();
+    let (file, writer) = four_traces(Purpose::Recording);
+    assert!(message(Writer::open(file.path(), Purpose::Recording)).contains("another memtraced"));
+    writer.close().unwrap();
+    rusqlite::Connection::open(file.path())
+        .unwrap()
+        .pragma_update(None, "user_version", 99)
+        .unwrap();
+    assert!(message(Writer::open(file.path(), Purpose::Recording)).contains("format version 99"));
+    std::fs::write(file.path(), "some other program's file").unwrap();
+    assert!(
+        message(Writer::open(file.path(), Purpose::Recording)).contains("not a memtrace recording")
+    );
+}

@@ -1,0 +1,117 @@
+//! The rows of traces and of their points.
+
+use std::ops::Range;
+
+use rusqlite::{Connection, OptionalExtension, params};
+
+use super::{Grid, schema};
+use crate::Result;
+use crate::time::{Tick, start_of};
+use crate::trace::{End, EndReason, Point, Trace, TraceId};
+
+#[derive(Clone, Debug)]
+pub(crate) struct StoredTrace {
+    pub(crate) trace: Trace,
+    pub(crate) totals: Point,
+    pub(crate) horizon: Tick,
+}
+
+impl StoredTrace {
+    pub(crate) fn grid(&self) -> Grid {
+        Grid { last: self.totals.end.saturating_sub(1), horizon: self.horizon }
+    }
+
+    /// Ends, at its last stored tick, a trace that a dead tracer left open.
+    pub(super) fn abandon(&mut self) {
+        let at_ms = start_of(self.totals.end);
+        self.trace.end.get_or_insert(End { at_ms, reason: EndReason::Lost });
+    }
+
+    /// Those for which the SQL `condition` holds, oldest first.
+    pub(super) fn load(db: &Connection, condition: &str) -> Result<Vec<Self>> {
+        let sql = format!(
+            "SELECT description, totals, horizon FROM traces WHERE {condition} ORDER BY id"
+        );
+        let mut select = db.prepare(&sql)?;
+        let rows = select.query_and_then([], |row| {
+            Ok(Self {
+                trace: serde_json::from_str(&row.get::<_, String>(0)?)?,
+                totals: serde_json::from_str(&row.get::<_, String>(1)?)?,
+                horizon: row.get(2)?,
+            })
+        })?;
+        rows.collect()
+    }
+
+    pub(super) fn save(&self, db: &Connection) -> Result<()> {
+        db.prepare_cached("REPLACE INTO traces VALUES (?, ?, ?, ?, ?)")?.execute(params![
+            self.trace.id,
+            self.trace.end.map(|end| end.at_ms),
+            self.horizon,
+            serde_json::to_string(&self.trace)?,
+            serde_json::to_string(&self.totals)?,
+        ])?;
+        Ok(())
+    }
+
+    /// The points that start within `ticks`, one for each period of the grid.
+    pub(super) fn points(&self, db: &Connection, ticks: Range<Tick>) -> Result<Vec<Point>> {
+        let mut select = db.prepare_cached(
+            "SELECT point FROM points WHERE trace = ? AND start >= ? AND start < ? ORDER BY start",
+        )?;
+        let mut rows = select.query([self.trace.id, ticks.start, ticks.end])?;
+        let (mut points, grid) = (Vec::<Point>::new(), self.grid());
+        while let Some(row) = rows.next()? {
+            let point: Point = serde_json::from_str(&row.get::<_, String>(0)?)?;
+            match points.last_mut() {
+                Some(last) if grid.floor(last.start) == grid.floor(point.start) => {
+                    last.extend(&point)
+                }
+                _ => points.push(point),
+            }
+        }
+        Ok(points)
+    }
+
+    pub(super) fn point_starts(&self, db: &Connection) -> Result<Vec<Tick>> {
+        let mut select =
+            db.prepare_cached("SELECT start FROM points WHERE trace = ? ORDER BY start")?;
+        Ok(select.query_map([self.trace.id], |row| row.get(0))?.collect::<Result<_, _>>()?)
+    }
+
+    /// Makes one point of a period: of those that it holds already, and of `latest`.
+    pub(super) fn merge_points(
+        &self,
+        db: &Connection,
+        period: Range<Tick>,
+        latest: Option<&Point>,
+    ) -> Result<()> {
+        let mut points = self.points(db, period.clone())?.into_iter().chain(latest.cloned());
+        let Some(mut merged) = points.next() else {
+            return Ok(());
+        };
+        points.for_each(|point| merged.extend(&point));
+        db.prepare_cached("DELETE FROM points WHERE trace = ? AND start >= ? AND start < ?")?
+            .execute([self.trace.id, period.start, period.end])?;
+        db.prepare_cached("INSERT INTO points VALUES (?, ?, ?)")?.execute(params![
+            self.trace.id,
+            merged.start,
+            serde_json::to_string(&merged)?
+        ])?;
+        Ok(())
+    }
+}
+
+/// The trace that ended first, with the time of its end.
+pub(super) fn first_ended(db: &Connection) -> Result<Option<(TraceId, u64)>> {
+    let sql = "SELECT id, ended_ms FROM traces WHERE ended_ms NOT NULL ORDER BY ended_ms LIMIT 1";
+    Ok(db.prepare_cached(sql)?.query_row([], |row| row.try_into()).optional()?)
+}
+
+pub(super) fn delete(db: &Connection, trace: TraceId) -> Result<()> {
+    for table in schema::PER_TRACE {
+        db.prepare_cached(&format!("DELETE FROM {table} WHERE trace = ?"))?.execute([trace])?;
+    }
+    db.prepare_cached("DELETE FROM traces WHERE id = ?")?.execute([trace])?;
+    Ok(())
+}

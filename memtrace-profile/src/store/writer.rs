@@ -1,0 +1,151 @@
+//! Appends ticks to a store. There is one writer at a time, and it holds a lock on the file.
+
+use std::collections::HashMap;
+use std::fs::{File, TryLockError};
+use std::path::Path;
+use std::thread::sleep;
+use std::time::Duration;
+
+use rusqlite::Connection;
+
+use super::{Retention, StoredTrace, compact, names, schema};
+use crate::record::{Account, Update};
+use crate::trace::{Point, TraceId};
+use crate::{Error, Result};
+
+#[derive(Clone, Copy, Debug)]
+pub enum Purpose {
+    /// Everything is kept, and a query covers every trace in it.
+    Recording,
+    History(Retention),
+}
+
+pub struct Writer {
+    db: Connection,
+    purpose: Purpose,
+    live: HashMap<TraceId, StoredTrace>,
+    fits_disk: bool,
+    /// Declared after `db`, so as to be closed after it: closing any descriptor of a file drops the
+    /// locks that SQLite holds on it.
+    _lock: File,
+}
+
+impl Writer {
+    /// Opens the store at `path`, which must exist; an empty file becomes a new store. Traces that
+    /// were left open are ended, as lost.
+    pub fn open(path: &Path, purpose: Purpose) -> Result<Self> {
+        let lock = lock(path)?;
+        let db = Connection::open(path)?;
+        db.set_prepared_statement_cache_capacity(64);
+        if lock.metadata().is_ok_and(|metadata| metadata.len() == 0) {
+            schema::create(&db, matches!(purpose, Purpose::Recording))?;
+        }
+        schema::check(&db, path)?;
+        // In WAL mode this syncs only at checkpoints: a crash of the machine may lose the last
+        // ticks, and never the store.
+        db.execute_batch("PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL;")?;
+        if let Purpose::History(retention) = purpose {
+            db.pragma_update(None, "wal_autocheckpoint", (retention.log_bytes() / 4096).max(1))?;
+            db.pragma_update(None, "journal_size_limit", retention.log_bytes())?;
+        }
+        for mut trace in StoredTrace::load(&db, "ended_ms IS NULL")? {
+            trace.abandon();
+            trace.save(&db)?;
+        }
+        Ok(Self { db, purpose, live: HashMap::new(), fits_disk: true, _lock: lock })
+    }
+
+    /// An ID that no trace in this store has had.
+    pub fn next_trace_id(&self) -> Result<TraceId> {
+        Ok(self.db.query_row("SELECT last_trace + 1 FROM store", [], |row| row.get(0))?)
+    }
+
+    /// False when there is nothing left to fold or delete, and the store is still too large.
+    pub fn fits_disk(&self) -> bool {
+        self.fits_disk
+    }
+
+    /// Stores the updates, all or none.
+    pub fn append(&mut self, updates: &[Update]) -> Result<()> {
+        let db = self.db.transaction()?;
+        for update in updates {
+            names::save(&db, update)?;
+            if let Some(point) = &update.point {
+                append_point(&db, &mut self.live, update, point)?;
+            }
+        }
+        let now = updates.iter().filter_map(|update| Some(update.point.as_ref()?.start)).max();
+        if let (Purpose::History(retention), Some(now)) = (self.purpose, now) {
+            self.fits_disk = retention.enforce(&db, &mut self.live, now)?;
+        }
+        Ok(db.commit()?)
+    }
+
+    /// Leaves the store as one file, which needs no write access to be read.
+    pub fn close(self) -> Result<()> {
+        match self.db.execute_batch("PRAGMA journal_mode = DELETE") {
+            // A reader is still at it. The log then stays, which is as good.
+            Err(error) if error.sqlite_error_code() == Some(rusqlite::ErrorCode::DatabaseBusy) => {
+                Ok(())
+            }
+            result => Ok(result?),
+        }
+    }
+}
+
+fn append_point(
+    db: &Connection,
+    live: &mut HashMap<TraceId, StoredTrace>,
+    update: &Update,
+    point: &Point,
+) -> Result<()> {
+    let id = update.trace.id;
+    let mut stored = match live.remove(&id) {
+        Some(stored) => stored,
+        None => {
+            db.execute("UPDATE store SET last_trace = max(last_trace, ?)", [id])?;
+            let totals = Point { start: point.start, end: point.end, ..Point::default() };
+            StoredTrace { trace: update.trace.clone(), totals, horizon: 0 }
+        }
+    };
+    let epoch_before = stored.grid().last / compact::EVERY_TICKS;
+    stored.trace.clone_from(&update.trace);
+    stored.totals.extend(point);
+    stored.save(db)?;
+
+    let period = point.start..point.end;
+    stored.merge_points(db, period.clone(), Some(point))?;
+    for account in Account::ALL {
+        let of_account = update.changes.iter().filter(|change| change.0 == account);
+        let changes: Vec<_> = of_account.map(|change| change.1).collect();
+        if !changes.is_empty() {
+            stored.ledger(db, account).merge(period.clone(), changes, stored.grid())?;
+        }
+    }
+    if stored.grid().last / compact::EVERY_TICKS != epoch_before {
+        stored.checkpoint(db)?;
+        stored.compact(db)?;
+    }
+    if stored.trace.is_live() {
+        live.insert(id, stored);
+    }
+    Ok(())
+}
+
+fn lock(path: &Path) -> Result<File> {
+    let unavailable =
+        |error| Error::Unavailable(format!("cannot open {}: {error}", path.display()));
+    let file = File::options().read(true).write(true).open(path).map_err(unavailable)?;
+    // A reader takes the lock for an instant, to see whether anyone is writing.
+    for _ in 0..20 {
+        match file.try_lock() {
+            Ok(()) => return Ok(file),
+            Err(TryLockError::WouldBlock) => sleep(Duration::from_millis(10)),
+            Err(TryLockError::Error(error)) => return Err(unavailable(error)),
+        }
+    }
+    Err(Error::Unavailable(format!(
+        "another memtraced is already using {}. Stop it, or give this one its own --data-dir",
+        path.parent().unwrap_or(path).display()
+    )))
+}

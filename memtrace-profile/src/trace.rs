@@ -1,0 +1,157 @@
+//! A trace, which is one process image from attach to its end, and its figures over time.
+
+use std::collections::BTreeMap;
+use std::fmt;
+
+pub use memtrace_common::ledger::TraceId;
+use serde::{Deserialize, Serialize};
+
+use crate::render::printable;
+use crate::time::{Tick, UnixMs};
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Trace {
+    pub id: TraceId,
+    pub pid: u32,
+    pub name: String,
+    pub executable: String,
+    pub container: Option<String>,
+    pub started_ms: UnixMs,
+    pub end: Option<End>,
+    /// What the process held already. A trace sees none of it.
+    pub resident_at_attach: u64,
+    /// Those whose functions are probed.
+    pub allocators: Vec<String>,
+    /// How they are probed.
+    pub probes: String,
+    /// What every report of this trace should say.
+    pub notices: Vec<String>,
+}
+
+impl Trace {
+    pub fn is_live(&self) -> bool {
+        self.end.is_none()
+    }
+}
+
+impl fmt::Display for Trace {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} (pid {})", printable(&self.name), self.pid)
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct End {
+    pub at_ms: UnixMs,
+    #[serde(flatten)]
+    pub reason: EndReason,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(tag = "reason", rename_all = "snake_case")]
+pub enum EndReason {
+    Exited {
+        status: i32,
+    },
+    Killed {
+        signal: i32,
+    },
+    Exec,
+    Detached,
+    OverBudget,
+    /// The tracer died, or missed the end of the process.
+    Lost,
+}
+
+impl fmt::Display for EndReason {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Exited { status } => write!(f, "exited with status {status}"),
+            Self::Killed { signal } => write!(f, "was killed by signal {signal}"),
+            Self::Exec => f.write_str("called exec"),
+            Self::Detached => f.write_str("was detached from"),
+            Self::OverBudget => f.write_str("was detached from, over the overhead budget"),
+            Self::Lost => f.write_str("was lost track of"),
+        }
+    }
+}
+
+/// How many of each thing could not be recorded, by the thing's name.
+pub type Losses = BTreeMap<String, u64>;
+
+/// One period of a trace. Levels are those at its end; flows are sums over it.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Point {
+    pub start: Tick,
+    pub end: Tick,
+    pub levels: Levels,
+    pub flows: Flows,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Levels {
+    pub heap_bytes: u64,
+    pub heap_objects: u64,
+    pub mapped_bytes: u64,
+    pub resident_bytes: u64,
+    pub anonymous_bytes: u64,
+    pub swapped_bytes: u64,
+    /// The tightest limit of the process's cgroup and those above it.
+    pub limit_bytes: Option<u64>,
+    /// The CPU time that tracing adds, as a share of the process's own, or of one core if it uses
+    /// less.
+    pub overhead: f64,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Flows {
+    /// How long the probes were on.
+    pub watched_ms: u64,
+    pub allocated_bytes: u64,
+    pub probe_hits: u64,
+    /// The CPU time that tracing added.
+    pub overhead_ns: u64,
+    /// The largest mean distance between samples, in bytes; 0 if every allocation was recorded.
+    pub sample_interval: u64,
+    pub losses: Losses,
+}
+
+impl Flows {
+    pub fn add(&mut self, other: &Self) {
+        self.watched_ms = self.watched_ms.saturating_add(other.watched_ms);
+        self.allocated_bytes = self.allocated_bytes.saturating_add(other.allocated_bytes);
+        self.probe_hits = self.probe_hits.saturating_add(other.probe_hits);
+        self.overhead_ns = self.overhead_ns.saturating_add(other.overhead_ns);
+        self.sample_interval = self.sample_interval.max(other.sample_interval);
+        for (name, count) in &other.losses {
+            let total = self.losses.entry(name.clone()).or_default();
+            *total = total.saturating_add(*count);
+        }
+    }
+}
+
+impl Point {
+    /// Takes in the period that follows.
+    pub(crate) fn extend(&mut self, later: &Self) {
+        self.end = later.end;
+        self.levels = later.levels.clone();
+        self.flows.add(&later.flows);
+    }
+}
+
+/// A trace, with its whole life as one point.
+#[derive(Clone, Debug, PartialEq, Serialize)]
+pub struct Summary {
+    pub trace: Trace,
+    pub totals: Point,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize)]
+pub struct Timeline {
+    pub trace: Trace,
+    pub points: Vec<Point>,
+}

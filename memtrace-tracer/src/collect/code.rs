@@ -1,0 +1,148 @@
+//! Which module lies where in a process, kept in step with the kernel's copy.
+
+use std::collections::{BTreeSet, HashMap};
+use std::fs::File;
+use std::ops::Range;
+use std::rc::Rc;
+use std::sync::Arc;
+
+use anyhow::{Context, Result};
+use memtrace_common::unwind::{CodeRange, MAX_FRAMES, Memory, ModuleId, Outcome, Registers, Rule};
+
+use crate::inspect::{Module, Modules, Stamp};
+use crate::kernel::{Pages, RawStack, Table};
+use crate::process::{Mapping, Process, Root};
+use crate::range_map::RangeMap;
+
+/// A module, and the very file through which this process maps it. Probes bind to that file.
+pub(super) struct Library {
+    pub(super) module: Arc<Module>,
+    /// Kept only for an allocator.
+    pub(super) file: Option<File>,
+    pub(super) stamp: Stamp,
+}
+
+pub(super) struct Code {
+    root: Root,
+    ranges: RangeMap<(Rc<Library>, CodeRange)>,
+    /// Every module that was ever mapped, so that no ID changes its meaning during the trace.
+    modules: HashMap<ModuleId, Arc<Module>>,
+    /// Those of them that have not been passed on yet.
+    pub(super) new_modules: Vec<Arc<Module>>,
+    /// What could not be read, and why.
+    pub(super) problems: BTreeSet<String>,
+    pub(super) has_changed: bool,
+}
+
+impl Code {
+    pub(super) fn new(process: &Process) -> Result<Self> {
+        Ok(Self {
+            root: process
+                .root()
+                .context("cannot open its root directory, which takes CAP_SYS_PTRACE")?,
+            ranges: RangeMap::default(),
+            modules: HashMap::new(),
+            new_modules: Vec::new(),
+            problems: BTreeSet::new(),
+            has_changed: true,
+        })
+    }
+
+    pub(super) fn replace_all(
+        &mut self,
+        mappings: &[Mapping],
+        process: &Process,
+        modules: &mut Modules,
+    ) {
+        self.remove(0..u64::MAX);
+        for mapping in mappings.iter().filter(|mapping| mapping.is_executable) {
+            self.add(mapping, process, modules);
+        }
+    }
+
+    pub(super) fn add(&mut self, mapping: &Mapping, process: &Process, modules: &mut Modules) {
+        self.remove(mapping.range.clone());
+        self.has_changed = true;
+        let file = match mapping.inode {
+            0 if mapping.path.as_os_str() == "[vdso]" => modules.vdso(),
+            0 => return,
+            _ => process.open_mapped(mapping, &self.root).map_err(Into::into),
+        };
+        match file.and_then(|file| self.open(file, mapping, modules)) {
+            Ok(Some(code)) => _ = self.ranges.insert(mapping.range.clone(), code),
+            Ok(None) => {}
+            Err(error) => {
+                _ = self
+                    .problems
+                    .insert(format!("cannot read {}: {error:#}", mapping.path.display()))
+            }
+        }
+    }
+
+    /// `None` for what is no ELF file's code, such as a JIT's shared memory.
+    fn open(
+        &mut self,
+        file: File,
+        mapping: &Mapping,
+        modules: &mut Modules,
+    ) -> Result<Option<(Rc<Library>, CodeRange)>> {
+        let Some(module) = modules.get(&file, &mapping.path, &self.root)? else {
+            return Ok(None);
+        };
+        let Some(bias) = module.bias(&mapping.range, mapping.offset) else {
+            return Ok(None);
+        };
+        if self.modules.insert(module.id, Arc::clone(&module)).is_none() {
+            self.new_modules.push(Arc::clone(&module));
+        }
+        let (range, stamp) = (CodeRange::new(module.id, bias), Stamp::of(&file)?);
+        let file = Some(file).filter(|_| !module.plan.allocators.is_empty());
+        Ok(Some((Rc::new(Library { module, file, stamp }), range)))
+    }
+
+    pub(super) fn remove(&mut self, range: Range<u64>) {
+        self.has_changed |= !self.ranges.take(range).is_empty();
+    }
+
+    pub(super) fn libraries(&self) -> impl Iterator<Item = &Rc<Library>> {
+        self.ranges.iter().map(|(_, (library, _))| library)
+    }
+
+    pub(super) fn store(&self, pages: &Rc<Pages>) -> std::io::Result<Table> {
+        let mut entries = vec![(0, CodeRange::NONE.0)];
+        for (range, (_, code)) in self.ranges.iter() {
+            entries.pop_if(|last| last.0 == range.start);
+            entries.extend([(range.start, code.0), (range.end, CodeRange::NONE.0)]);
+        }
+        pages.store(None, entries.into_iter())
+    }
+
+    /// Finishes a walk that the kernel handed over, with `bytes` from the stack pointer up.
+    pub(super) fn walk(&self, mut registers: Registers, bytes: &[u8]) -> RawStack {
+        let stack = StackCopy { base: registers.sp, bytes };
+        let mut frames = Vec::new();
+        while frames.len() < MAX_FRAMES {
+            let code = self.ranges.get(registers.pc);
+            let frame = code.map_or(CodeRange::NONE, |code| code.1).frame(registers.pc);
+            frames.push(frame);
+            let rule =
+                code.map_or(Rule::UNKNOWN, |(library, _)| library.module.rule(frame.address()));
+            if let Err(outcome) = registers.step(rule, &stack) {
+                return RawStack { frames, outcome };
+            }
+        }
+        RawStack { frames, outcome: Outcome::TooDeep }
+    }
+}
+
+struct StackCopy<'a> {
+    base: u64,
+    bytes: &'a [u8],
+}
+
+impl Memory for StackCopy<'_> {
+    fn read(&self, address: u64) -> Option<u64> {
+        let from = self.bytes.get(address.checked_sub(self.base)? as usize..)?;
+        Some(u64::from_le_bytes(*from.first_chunk()?))
+    }
+}

@@ -1,0 +1,262 @@
+//! A model of a process's address space, from which each system call's effect on anonymous memory
+//! follows.
+
+use std::ops::Range;
+
+use memtrace_common::event::{Mapping as Call, syscall};
+use memtrace_common::ledger::StackHash;
+use memtrace_common::period::Tick;
+
+use crate::process::Mapping;
+use crate::range_map::RangeMap;
+
+const PAGE_BYTES: u64 = 4096;
+
+/// Who made some memory accessible, and when.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(super) struct Owner {
+    pub(super) stack: StackHash,
+    /// Who had done so first. Memory that an allocator mapped stays its own, whoever protects it.
+    pub(super) origin: StackHash,
+    pub(super) born: Tick,
+}
+
+#[derive(Clone, Copy, Debug)]
+enum Region {
+    File,
+    /// Anonymous and inaccessible.
+    Reserved {
+        origin: Option<StackHash>,
+    },
+    /// Anonymous and accessible; with no owner if it is older than the trace.
+    Anonymous(Option<Owner>),
+}
+
+/// Calls are reported as they return, so one thread's `munmap` may be reported after another's
+/// `mmap` of the addresses that it freed. The first is then applied early, and noted here.
+#[derive(Clone, Copy, Debug)]
+struct EarlyUnmap {
+    region: Region,
+    noticed_by: u64,
+    at: Tick,
+}
+
+#[derive(Default)]
+pub(super) struct AddressSpace {
+    regions: RangeMap<Region>,
+    early: RangeMap<EarlyUnmap>,
+    program_break: u64,
+    /// Bytes gained (positive) and lost since this was last emptied.
+    pub(super) changes: Vec<(Owner, i64)>,
+}
+
+fn pages(start: u64, length: u64) -> Range<u64> {
+    start..start.saturating_add(length).checked_next_multiple_of(PAGE_BYTES).unwrap_or(start)
+}
+
+impl AddressSpace {
+    pub(super) fn new(mappings: &[Mapping], heap_start: u64) -> Self {
+        let mut space = Self { program_break: pages(0, heap_start).end, ..Self::default() };
+        for mapping in mappings {
+            let is_anonymous = mapping.inode == 0 || mapping.path.as_os_str() == "/dev/zero";
+            let region = match (is_anonymous, mapping.is_accessible) {
+                (false, _) => Region::File,
+                (true, false) => Region::Reserved { origin: None },
+                (true, true) => Region::Anonymous(None),
+            };
+            space.regions.insert(mapping.range.clone(), region);
+            if mapping.path.as_os_str() == "[heap]" {
+                space.program_break = mapping.range.end;
+            }
+        }
+        space
+    }
+
+    /// Returns the addresses whose old contents are gone.
+    pub(super) fn apply(&mut self, call: &Call, now: Tick) -> Vec<Range<u64>> {
+        let [address, length, third, flags, _] = call.arguments;
+        let owned =
+            Region::Anonymous(Some(Owner { stack: call.stack, origin: call.stack, born: now }));
+        let has = |flag: i32| flags & flag as u64 != 0;
+        let is_accessible =
+            third & (libc::PROT_READ | libc::PROT_WRITE | libc::PROT_EXEC) as u64 != 0;
+        match call.number {
+            syscall::MMAP => {
+                let region = match (has(libc::MAP_ANONYMOUS), is_accessible) {
+                    (false, _) => Region::File,
+                    (true, false) => Region::Reserved { origin: None },
+                    (true, true) => owned,
+                };
+                let range = pages(call.result, length);
+                self.map(
+                    range.clone(),
+                    region,
+                    (!has(libc::MAP_FIXED)).then_some((call.thread, now)),
+                );
+                return vec![range];
+            }
+            syscall::MUNMAP => return self.unmap(pages(address, length), call.thread),
+            syscall::MREMAP => {
+                let early = self.early.get(address).filter(|early| early.noticed_by != call.thread);
+                let region = match early.map(|early| &early.region).or(self.regions.get(address)) {
+                    Some(Region::Anonymous(_)) => owned,
+                    other => other.copied().unwrap_or(Region::File),
+                };
+                if !has(libc::MREMAP_DONTUNMAP) {
+                    self.unmap(pages(address, length), call.thread);
+                }
+                self.map(
+                    pages(call.result, third),
+                    region,
+                    (!has(libc::MREMAP_FIXED)).then_some((call.thread, now)),
+                );
+            }
+            syscall::BRK => {
+                let new = pages(0, call.result).end;
+                let old = std::mem::replace(&mut self.program_break, new);
+                self.unmap(new..old, call.thread);
+                self.map(old..new, owned, None);
+            }
+            _ => self.protect(pages(address, length), is_accessible, call.stack, now),
+        }
+        Vec::new()
+    }
+
+    pub(super) fn is_file(&self, address: u64) -> bool {
+        matches!(self.regions.get(address), Some(Region::File))
+    }
+
+    /// An unmapping that has not been reported by now never will be.
+    pub(super) fn expire(&mut self, now: Tick) {
+        self.early.retain(|early| now <= early.at + 1);
+    }
+
+    /// `was_vacant` gives the thread and the time if the kernel chose the place.
+    fn map(&mut self, range: Range<u64>, region: Region, was_vacant: Option<(u64, Tick)>) {
+        for (piece, old) in self.regions.insert(range.clone(), region) {
+            self.count(&piece, old, -1);
+            if let Some((noticed_by, at)) = was_vacant {
+                self.early.insert(piece, EarlyUnmap { region: old, noticed_by, at });
+            }
+        }
+        self.count(&range, region, 1);
+    }
+
+    fn unmap(&mut self, range: Range<u64>, thread: u64) -> Vec<Range<u64>> {
+        let (mut due, mut position) = (Vec::new(), range.start);
+        for (piece, early) in self.early.take(range.clone()) {
+            if early.noticed_by == thread {
+                self.early.insert(piece, early);
+            } else {
+                due.push(position..piece.start);
+                position = piece.end;
+            }
+        }
+        due.push(position..range.end);
+        for range in &due {
+            for (piece, old) in self.regions.take(range.clone()) {
+                self.count(&piece, old, -1);
+            }
+        }
+        due
+    }
+
+    fn protect(&mut self, range: Range<u64>, is_accessible: bool, stack: StackHash, born: Tick) {
+        for (piece, old) in self.regions.take(range) {
+            let new = match old {
+                Region::Reserved { origin } if is_accessible => {
+                    Region::Anonymous(Some(Owner { stack, origin: origin.unwrap_or(stack), born }))
+                }
+                Region::Anonymous(owner) if !is_accessible => {
+                    Region::Reserved { origin: owner.map(|owner| owner.origin) }
+                }
+                unchanged => {
+                    self.regions.insert(piece, unchanged);
+                    continue;
+                }
+            };
+            self.count(&piece, old, -1);
+            self.map(piece, new, None);
+        }
+    }
+
+    fn count(&mut self, range: &Range<u64>, region: Region, sign: i64) {
+        if let (Region::Anonymous(Some(owner)), false) = (region, range.is_empty()) {
+            self.changes.push((owner, sign * (range.end - range.start) as i64));
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::BTreeMap;
+
+    use bytemuck::Zeroable;
+    use syscall::{BRK, MMAP, MPROTECT, MREMAP, MUNMAP};
+
+    use super::*;
+
+    const ANONYMOUS: u64 = 0x22;
+    const FIXED: u64 = 0x32;
+
+    /// Each call is a thread, a number, arguments and a result, with addresses and lengths in pages.
+    /// Returns the pages that each call, counted from 0, still owns.
+    fn owners(calls: &[(u64, u64, [u64; 4], u64)]) -> Vec<(u64, i64)> {
+        let mut space = AddressSpace::new(&[], 100 * PAGE_BYTES);
+        for (index, &(thread, number, [address, length, third, flags], result)) in
+            calls.iter().enumerate()
+        {
+            let third = if number == MREMAP { third * PAGE_BYTES } else { third };
+            let arguments = [address * PAGE_BYTES, length * PAGE_BYTES, third, flags, 0];
+            let (stack, result) = (StackHash(index as u64), result * PAGE_BYTES);
+            space.apply(&Call { stack, thread, number, arguments, result, ..Call::zeroed() }, 1);
+        }
+        let mut sums = BTreeMap::new();
+        for (owner, bytes) in space.changes {
+            *sums.entry(owner.stack.0).or_default() += bytes / PAGE_BYTES as i64;
+        }
+        sums.into_iter().filter(|&(_, pages)| pages != 0).collect()
+    }
+
+    #[test]
+    fn a_partial_unmap_and_an_overlapping_map_take_only_their_pages() {
+        let calls = [
+            (1, MMAP, [0, 10, 3, ANONYMOUS], 10),
+            (1, MUNMAP, [12, 2, 0, 0], 0),
+            (1, MMAP, [13, 3, 3, FIXED], 13),
+        ];
+        assert_eq!(owners(&calls), [(0, 6), (2, 3)]);
+    }
+
+    #[test]
+    fn a_reservation_counts_where_it_is_made_accessible() {
+        let calls = [
+            (1, MMAP, [0, 10, 0, ANONYMOUS], 10),
+            (1, MPROTECT, [10, 4, 3, 0], 0),
+            (1, MPROTECT, [12, 4, 1, 0], 0),
+            (1, MPROTECT, [10, 1, 0, 0], 0),
+        ];
+        assert_eq!(owners(&calls), [(1, 3), (2, 2)]);
+    }
+
+    #[test]
+    fn mremap_gives_all_to_its_caller_and_brk_moves_both_ways() {
+        let calls = [
+            (1, MMAP, [0, 2, 3, ANONYMOUS], 10),
+            (1, MREMAP, [10, 2, 5, 1], 30),
+            (1, BRK, [0; 4], 108),
+            (1, BRK, [0; 4], 103),
+        ];
+        assert_eq!(owners(&calls), [(1, 5), (2, 3)]);
+    }
+
+    #[test]
+    fn an_unmap_that_is_reported_late_spares_the_next_owner() {
+        let calls = [
+            (1, MMAP, [0, 4, 3, ANONYMOUS], 10),
+            (2, MMAP, [0, 2, 3, ANONYMOUS], 11),
+            (1, MUNMAP, [10, 4, 0, 0], 0),
+        ];
+        assert_eq!(owners(&calls), [(1, 2)]);
+    }
+}

@@ -1,0 +1,84 @@
+//! `--sample auto`: holds stack walking to about 1% of a core, and samples no more than it must.
+//!
+//! Samples are paid for from a bucket that refills at that rate. The kernel doubles the interval as
+//! soon as its credit runs out; lowering it again is decided here.
+
+use std::time::Duration;
+
+use memtrace_common::sampling::{EXACT_ALLOCATIONS, MIN_INTERVAL};
+
+const SHARE_OF_A_CORE: f64 = 0.01;
+const FULL: f64 = EXACT_ALLOCATIONS as f64;
+
+pub(super) struct Tuner {
+    /// In samples. Negative after a burst that the kernel had to throttle.
+    bucket: f64,
+    ns_per_sample: f64,
+}
+
+pub(super) struct Setting {
+    pub(super) interval: u64,
+    pub(super) credit: u64,
+}
+
+impl Tuner {
+    pub(super) fn new() -> Self {
+        Self { bucket: FULL, ns_per_sample: 5000.0 }
+    }
+
+    /// The next setting, given that `samples` took `busy_ns` in the time `elapsed`.
+    pub(super) fn retune(
+        &mut self,
+        interval: u64,
+        samples: u64,
+        busy_ns: u64,
+        elapsed: Duration,
+    ) -> Setting {
+        if samples >= 100 {
+            self.ns_per_sample = (busy_ns as f64 / samples as f64).max(500.0);
+        }
+        let per_second = SHARE_OF_A_CORE * 1e9 / self.ns_per_sample;
+        let allowance = per_second * elapsed.as_secs_f64();
+        self.bucket = (self.bucket + allowance - samples as f64).clamp(-FULL, FULL);
+        // The number of samples is about inversely proportional to the interval.
+        let lower = interval as f64 * (samples as f64 / allowance).max(1.0 / 64.0);
+        let interval = match lower as u64 {
+            lower if lower >= interval || self.bucket < 0.0 => interval,
+            ..MIN_INTERVAL => 0,
+            lower => lower,
+        };
+        Setting { interval, credit: (self.bucket.max(0.0) + per_second) as u64 }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Plays the kernel's part for a second of 100-byte allocations. Returns the samples taken.
+    fn second(tuner: &mut Tuner, setting: &mut Setting, allocations: u64) -> u64 {
+        let (mut bytes, mut samples) = (allocations * 100, 0);
+        while let Some(left) = bytes.checked_sub(setting.interval.max(100)) {
+            (bytes, samples, setting.credit) = (left, samples + 1, setting.credit - 1);
+            if setting.credit == 0 {
+                *setting =
+                    Setting { interval: (setting.interval * 2).max(MIN_INTERVAL), credit: 128 };
+            }
+        }
+        *setting = tuner.retune(setting.interval, samples, samples * 5000, Duration::from_secs(1));
+        samples
+    }
+
+    #[test]
+    fn a_busy_program_costs_about_a_percent_and_a_quiet_one_is_exact() {
+        let (mut tuner, mut setting) =
+            (Tuner::new(), Setting { interval: 0, credit: EXACT_ALLOCATIONS });
+        assert!((0..100).all(|_| second(&mut tuner, &mut setting, 1500) == 1500));
+        let busy: Vec<u64> =
+            (0..100).map(|_| second(&mut tuner, &mut setting, 1_000_000)).collect();
+        let per_second = busy[10..].iter().sum::<u64>() / 90;
+        assert!((1200..=2200).contains(&per_second), "{per_second} samples a second");
+        (0..20).for_each(|_| _ = second(&mut tuner, &mut setting, 500));
+        assert_eq!(setting.interval, 0);
+    }
+}

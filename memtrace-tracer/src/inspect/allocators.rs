@@ -1,0 +1,169 @@
+//! The allocators that memtrace knows, as data. To add one, add a row.
+
+use memtrace_common::probe::Role;
+
+/// What a function does, and which of its arguments say how.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Signature {
+    pub(crate) role: Role,
+    pub(crate) pointer: Option<usize>,
+    pub(crate) size: Option<usize>,
+    pub(crate) count: Option<usize>,
+    pub(crate) may_throw: bool,
+}
+
+impl Signature {
+    /// Whether it takes a size and nothing else of interest, as the functions that matter for speed do.
+    pub(crate) fn is_plain(self) -> bool {
+        self == MALLOC
+    }
+}
+
+const MALLOC: Signature =
+    Signature { role: Role::ALLOCATE, pointer: None, size: Some(0), count: None, may_throw: false };
+const CALLOC: Signature = Signature { size: Some(1), count: Some(0), ..MALLOC };
+const MEMALIGN: Signature = Signature { size: Some(1), ..MALLOC };
+const REALLOC: Signature = Signature { pointer: Some(0), size: Some(1), ..MALLOC };
+const REALLOCARRAY: Signature = Signature { size: Some(2), count: Some(1), ..REALLOC };
+const POSIX_MEMALIGN: Signature = Signature { role: Role::ALLOCATE_INTO, size: Some(2), ..REALLOC };
+const XALLOCX: Signature = Signature { role: Role::RESIZE_IN_PLACE, count: Some(2), ..REALLOC };
+const FREE: Signature = Signature { role: Role::FREE, pointer: Some(0), size: None, ..MALLOC };
+/// The nothrow forms count too: they run the `new_handler`, which may do anything.
+const NEW: Signature = Signature { may_throw: true, ..MALLOC };
+
+/// Signatures, each with the names of its functions.
+type Functions = &'static [(Signature, &'static str)];
+
+const STANDARD: Functions = &[
+    (MALLOC, "malloc valloc pvalloc"),
+    (CALLOC, "calloc"),
+    (MEMALIGN, "memalign aligned_alloc"),
+    (POSIX_MEMALIGN, "posix_memalign"),
+    (REALLOC, "realloc"),
+    (REALLOCARRAY, "reallocarray"),
+    (FREE, "free cfree free_sized free_aligned_sized"),
+];
+
+/// libstdc++'s and libc++'s call `malloc`, and need no probes. An allocator's own do not.
+const OPERATORS: Functions = &[
+    (NEW, "_Znwm _ZnwmRKSt9nothrow_t _ZnwmSt11align_val_t _ZnwmSt11align_val_tRKSt9nothrow_t"),
+    (NEW, "_Znam _ZnamRKSt9nothrow_t _ZnamSt11align_val_t _ZnamSt11align_val_tRKSt9nothrow_t"),
+    (FREE, "_ZdlPv _ZdlPvRKSt9nothrow_t _ZdlPvSt11align_val_t _ZdlPvSt11align_val_tRKSt9nothrow_t"),
+    (FREE, "_ZdaPv _ZdaPvRKSt9nothrow_t _ZdaPvSt11align_val_t _ZdaPvSt11align_val_tRKSt9nothrow_t"),
+    (FREE, "_ZdlPvm _ZdlPvmSt11align_val_t _ZdaPvm _ZdaPvmSt11align_val_t"),
+];
+
+const JEMALLOC: Functions =
+    &[(MALLOC, "mallocx"), (REALLOC, "rallocx"), (XALLOCX, "xallocx"), (FREE, "dallocx sdallocx")];
+
+const TCMALLOC: Functions = &[
+    (MALLOC, "malloc_skip_new_handler"),
+    (NEW, "new new_nothrow new_aligned new_aligned_nothrow"),
+    (NEW, "newarray newarray_nothrow newarray_aligned newarray_aligned_nothrow"),
+    (
+        FREE,
+        "delete delete_nothrow delete_sized delete_aligned delete_aligned_nothrow delete_sized_aligned",
+    ),
+    (FREE, "deletearray deletearray_nothrow deletearray_sized deletearray_aligned"),
+    (FREE, "deletearray_aligned_nothrow deletearray_sized_aligned"),
+];
+
+const MIMALLOC: Functions = &[
+    (
+        MALLOC,
+        "zalloc malloc_small zalloc_small malloc_aligned malloc_aligned_at zalloc_aligned zalloc_aligned_at",
+    ),
+    (CALLOC, "mallocn calloc_aligned calloc_aligned_at"),
+    (REALLOC, "rezalloc realloc_aligned realloc_aligned_at rezalloc_aligned rezalloc_aligned_at"),
+    (REALLOCARRAY, "reallocn recalloc recalloc_aligned recalloc_aligned_at"),
+    (NEW, "new new_nothrow new_aligned new_aligned_nothrow"),
+    (FREE, "free_size free_aligned free_size_aligned"),
+];
+
+#[derive(Debug)]
+pub(crate) struct Allocator {
+    pub(crate) name: &'static str,
+    /// A file that defines one of these functions holds this allocator.
+    pub(super) markers: &'static [&'static str],
+    /// Its functions, each group under a prefix.
+    pub(super) functions: &'static [(&'static str, Functions)],
+    /// How the names of its internal functions begin.
+    pub(super) internals: &'static [&'static str],
+    /// How the name of a library begins that holds nothing else.
+    pub(super) library: Option<&'static str>,
+    /// A message of its own, which stripping leaves behind.
+    telltale: Option<&'static str>,
+}
+
+/// For any other file that exports `malloc` and `free`.
+pub(super) const UNKNOWN: Allocator = Allocator {
+    name: "an unknown allocator",
+    markers: &[],
+    functions: &[("", STANDARD)],
+    internals: &[],
+    library: None,
+    telltale: None,
+};
+
+const PLAIN_JEMALLOC: Allocator = Allocator {
+    name: "jemalloc",
+    markers: &["mallocx", "sdallocx"],
+    functions: &[("", STANDARD), ("", JEMALLOC), ("", OPERATORS)],
+    internals: &["je_", "_rjem_"],
+    library: Some("libjemalloc"),
+    telltale: Some("<jemalloc>: Error in "),
+};
+
+pub(super) const KNOWN: &[Allocator] = &[
+    Allocator { name: "glibc", markers: &["gnu_get_libc_version", "_int_malloc"], ..UNKNOWN },
+    Allocator {
+        name: "musl",
+        markers: &["__dls3", "__libc_malloc_impl", "__simple_malloc"],
+        ..UNKNOWN
+    },
+    PLAIN_JEMALLOC,
+    Allocator {
+        markers: &["je_malloc", "je_mallocx"],
+        functions: &[("je_", STANDARD), ("je_", JEMALLOC), ("", OPERATORS)],
+        ..PLAIN_JEMALLOC
+    },
+    Allocator {
+        markers: &["_rjem_malloc", "_rjem_mallocx"],
+        functions: &[("_rjem_", STANDARD), ("_rjem_", JEMALLOC)],
+        ..PLAIN_JEMALLOC
+    },
+    Allocator {
+        name: "tcmalloc",
+        markers: &["tc_malloc"],
+        functions: &[("", STANDARD), ("tc_", STANDARD), ("tc_", TCMALLOC), ("", OPERATORS)],
+        internals: &["tcmalloc::", "TCMalloc_"],
+        library: Some("libtcmalloc"),
+        telltale: Some("tcmalloc: large alloc "),
+    },
+    Allocator {
+        name: "mimalloc",
+        markers: &["mi_malloc", "mi_malloc_aligned"],
+        functions: &[("", STANDARD), ("mi_", STANDARD), ("mi_", MIMALLOC), ("", OPERATORS)],
+        internals: &["mi_", "_mi_"],
+        library: Some("libmimalloc"),
+        telltale: Some("mimalloc: error: "),
+    },
+];
+
+impl Allocator {
+    pub(super) fn signatures(&self) -> impl Iterator<Item = (String, Signature)> {
+        self.functions.iter().flat_map(|&(prefix, functions)| {
+            functions.iter().flat_map(move |&(signature, names)| {
+                names.split(' ').map(move |name| (format!("{prefix}{name}"), signature))
+            })
+        })
+    }
+}
+
+/// An allocator that left its mark in a file's constants, and is not among those `found` there.
+pub(super) fn stripped_allocator(constants: &[u8], found: &[&Allocator]) -> Option<&'static str> {
+    let is_marked = |text: &str| memchr::memmem::find(constants, text.as_bytes()).is_some();
+    let mut missing =
+        KNOWN.iter().filter(|known| found.iter().all(|found| found.name != known.name));
+    missing.find(|known| known.telltale.is_some_and(is_marked)).map(|known| known.name)
+}

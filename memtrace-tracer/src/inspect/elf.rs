@@ -1,0 +1,183 @@
+//! The few things that are read from an ELF file's headers and tables.
+
+use std::collections::HashMap;
+use std::fs::File;
+use std::io;
+use std::ops::Range;
+use std::os::unix::fs::MetadataExt;
+
+use anyhow::{Context, Result, ensure};
+use memmap2::Mmap;
+use nix::sys::memfd::{MFdFlags, memfd_create};
+use object::read::elf::{ElfFile64, ProgramHeader};
+use object::{
+    Architecture, LittleEndian, Object, ObjectSection, ObjectSymbol, ObjectSymbolTable,
+    RelocationTarget, SectionKind, SymbolKind, elf,
+};
+
+/// No address in a real file comes near this, and sums of those below it cannot overflow.
+pub(super) const MAX_ADDRESS: u64 = 1 << 47;
+
+/// Changes whenever a file's contents do.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Stamp {
+    device: u64,
+    inode: u64,
+    size: u64,
+    modified: (i64, i64),
+}
+
+impl Stamp {
+    pub(crate) fn of(file: &File) -> io::Result<Self> {
+        let metadata = file.metadata()?;
+        let modified = (metadata.mtime(), metadata.mtime_nsec());
+        Ok(Self { device: metadata.dev(), inode: metadata.ino(), size: metadata.size(), modified })
+    }
+}
+
+pub(super) fn memory_file() -> io::Result<File> {
+    Ok(memfd_create(c"memtrace", MFdFlags::MFD_CLOEXEC)?.into())
+}
+
+/// An open file and its bytes.
+pub(crate) struct Image {
+    pub(super) file: File,
+    pub(super) stamp: Stamp,
+    pub(super) bytes: Mmap,
+}
+
+impl Image {
+    pub(crate) fn map(file: File) -> io::Result<Self> {
+        // SAFETY: the file's owner may change it under us. The parsers check every index as they
+        // use it, so that can only give wrong values; `survive_truncated_files` covers shrinking.
+        let bytes = unsafe { Mmap::map(&file)? };
+        Ok(Self { stamp: Stamp::of(&file)?, file, bytes })
+    }
+
+    pub(super) fn parse(&self) -> Result<Elf<'_>> {
+        let file = ElfFile64::parse(&*self.bytes).context("it is not a 64-bit ELF file")?;
+        ensure!(file.architecture() == Architecture::X86_64, "it is not x86-64 code");
+        Ok(Elf(file))
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Segment {
+    pub(super) address: u64,
+    pub(super) offset: u64,
+    pub(super) size: u64,
+}
+
+pub(super) struct Function<'a> {
+    pub(super) name: &'a str,
+    pub(super) address: u64,
+    pub(super) is_global: bool,
+}
+
+pub(super) struct Elf<'a>(ElfFile64<'a, LittleEndian>);
+
+impl<'a> Elf<'a> {
+    pub(super) fn build_id(&self) -> Option<String> {
+        let id = self.0.build_id().ok()?.filter(|id| (2..=64).contains(&id.len()))?;
+        Some(id.iter().map(|byte| format!("{byte:02x}")).collect())
+    }
+
+    /// The name of the separate debug file, and its CRC.
+    pub(super) fn debug_link(&self) -> Option<(&'a [u8], u32)> {
+        self.0.gnu_debuglink().ok()?
+    }
+
+    /// The path of the file into which dwz has moved shared DWARF.
+    pub(super) fn supplement_link(&self) -> Option<&'a [u8]> {
+        Some(self.0.gnu_debugaltlink().ok()??.0)
+    }
+
+    /// 0 for most libraries.
+    pub(super) fn entry(&self) -> u64 {
+        self.0.entry()
+    }
+
+    pub(super) fn section(&self, name: &str) -> Option<&'a [u8]> {
+        self.section_with_address(name).map(|(_, bytes)| bytes)
+    }
+
+    pub(super) fn section_with_address(&self, name: &str) -> Option<(u64, &'a [u8])> {
+        let section = self.0.section_by_name(name)?;
+        Some((section.address(), section.data().ok().filter(|bytes| !bytes.is_empty())?))
+    }
+
+    pub(super) fn segments(&self, kind: u32, flags: u32) -> impl Iterator<Item = Segment> {
+        let headers = self.0.elf_program_headers().iter();
+        headers
+            .filter(move |header| {
+                header.p_type(LittleEndian) == kind && header.p_flags(LittleEndian) & flags == flags
+            })
+            .map(|header| Segment {
+                address: header.p_vaddr(LittleEndian),
+                offset: header.p_offset(LittleEndian),
+                size: header.p_filesz(LittleEndian),
+            })
+            .filter(|segment| segment.address.max(segment.offset).max(segment.size) < MAX_ADDRESS)
+    }
+
+    pub(super) fn code_segments(&self) -> Vec<Segment> {
+        self.segments(elf::PT_LOAD, elf::PF_X).collect()
+    }
+
+    /// Where the instructions are. A code segment may hold data too, so sections say it better.
+    pub(super) fn text(&self) -> Vec<Range<u64>> {
+        let sections = self.0.sections().filter(|section| section.kind() == SectionKind::Text);
+        let mut text: Vec<_> =
+            sections.map(|section| (section.address(), section.size())).collect();
+        if text.is_empty() {
+            text.extend(self.code_segments().iter().map(|segment| (segment.address, segment.size)));
+        }
+        text.retain(|&(address, size)| address.max(size) < MAX_ADDRESS);
+        text.sort_unstable();
+        text.into_iter().map(|(address, size)| address..address + size).collect()
+    }
+
+    fn segment_at(&self, address: u64) -> Option<Segment> {
+        self.segments(elf::PT_LOAD, 0)
+            .find(|segment| address.wrapping_sub(segment.address) < segment.size)
+    }
+
+    pub(super) fn file_offset(&self, address: u64) -> Option<u64> {
+        self.segment_at(address).map(|segment| address - segment.address + segment.offset)
+    }
+
+    /// What is loaded from `address` to the end of its segment.
+    pub(super) fn bytes_from(&self, address: u64) -> &'a [u8] {
+        let bytes = self.segment_at(address).and_then(|segment| {
+            let start = address - segment.address + segment.offset;
+            self.0.data().get(start as usize..(segment.offset + segment.size) as usize)
+        });
+        bytes.unwrap_or_default()
+    }
+
+    pub(super) fn functions(&self) -> impl Iterator<Item = Function<'a>> {
+        let symbols = self.0.dynamic_symbols().chain(self.0.symbols());
+        symbols
+            .filter(|symbol| symbol.kind() == SymbolKind::Text && symbol.is_definition())
+            .filter_map(|symbol| {
+                Some(Function {
+                    name: symbol.name().ok()?,
+                    address: symbol.address(),
+                    is_global: symbol.is_global(),
+                })
+            })
+    }
+
+    /// For each slot of the global offset table, this file's own function of that name, if any.
+    pub(super) fn linkage(&self) -> HashMap<u64, Option<u64>> {
+        let symbols = self.0.dynamic_symbol_table();
+        let relocations = self.0.dynamic_relocations().into_iter().flatten();
+        relocations
+            .filter_map(|(slot, relocation)| {
+                let RelocationTarget::Symbol(index) = relocation.target() else { return None };
+                let symbol = symbols.as_ref()?.symbol_by_index(index).ok()?;
+                Some((slot, symbol.is_definition().then(|| symbol.address())))
+            })
+            .collect()
+    }
+}

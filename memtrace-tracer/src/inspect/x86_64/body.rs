@@ -1,0 +1,118 @@
+//! All the code that runs as part of one call: the function, and whatever it jumps to.
+
+use std::collections::{BTreeSet, HashMap};
+use std::ops::Range;
+
+use iced_x86::{FlowControl, Instruction, Mnemonic};
+
+use super::{decode, target};
+use crate::inspect::elf::Elf;
+
+/// More than any allocator's entry point comes to.
+const MAX_PARTS: usize = 64;
+const MAX_PART_BYTES: u64 = 1 << 20;
+
+#[derive(Default)]
+pub(in crate::inspect) struct Body {
+    pub(in crate::inspect) parts: Vec<Range<u64>>,
+    pub(in crate::inspect) rets: BTreeSet<u64>,
+    pub(in crate::inspect) jump_targets: BTreeSet<u64>,
+    pub(in crate::inspect) call_targets: BTreeSet<u64>,
+    /// It may jump to code that is not here, and so return by some other `ret`.
+    pub(in crate::inspect) escapes: bool,
+}
+
+pub(in crate::inspect) struct Explorer<'a> {
+    elf: &'a Elf<'a>,
+    boundaries: &'a [u64],
+    linkage: HashMap<u64, Option<u64>>,
+}
+
+enum Destination {
+    Here(u64),
+    OtherFile,
+    /// Through a register, as for a jump table.
+    Unknown,
+}
+
+impl<'a> Explorer<'a> {
+    pub(in crate::inspect) fn new(elf: &'a Elf<'a>, boundaries: &'a [u64]) -> Self {
+        Self { elf, boundaries, linkage: elf.linkage() }
+    }
+
+    pub(in crate::inspect) fn body(&self, entry: u64) -> Body {
+        let (mut body, mut pending) = (Body::default(), vec![entry]);
+        while let Some(address) = pending.pop() {
+            if body.parts.iter().any(|part| part.contains(&address)) {
+                continue;
+            }
+            let Some(part) = self.function_at(address).filter(|_| body.parts.len() < MAX_PARTS)
+            else {
+                body.escapes = true;
+                continue;
+            };
+            for instruction in self.instructions(part.start).take_while(|next| next.ip() < part.end)
+            {
+                let flow = instruction.flow_control();
+                let is_call = matches!(flow, FlowControl::Call | FlowControl::IndirectCall);
+                match (flow, self.destination(&instruction)) {
+                    (FlowControl::Return, _) => _ = body.rets.insert(instruction.ip()),
+                    (_, Destination::Here(to)) if is_call => _ = body.call_targets.insert(to),
+                    (_, Destination::Here(to)) => {
+                        body.jump_targets.insert(to);
+                        pending.push(to);
+                    }
+                    (_, Destination::OtherFile) => body.escapes |= !is_call,
+                    (_, Destination::Unknown) => {}
+                }
+            }
+            body.parts.push(part);
+        }
+        body
+    }
+
+    /// Where a function leads that does nothing but jump.
+    pub(in crate::inspect) fn forwards_to(&self, entry: u64) -> Option<u64> {
+        match self.destination(&self.first_jump(entry)?) {
+            Destination::Here(to) => Some(to),
+            _ => None,
+        }
+    }
+
+    fn instructions(&self, address: u64) -> impl Iterator<Item = Instruction> {
+        decode(self.elf.bytes_from(address), address)
+    }
+
+    fn first_jump(&self, address: u64) -> Option<Instruction> {
+        let first =
+            self.instructions(address).find(|first| first.mnemonic() != Mnemonic::Endbr64)?;
+        (first.mnemonic() == Mnemonic::Jmp).then_some(first)
+    }
+
+    fn function_at(&self, address: u64) -> Option<Range<u64>> {
+        let after = self.boundaries.partition_point(|&boundary| boundary <= address);
+        let range = *self.boundaries.get(after.checked_sub(1)?)?..*self.boundaries.get(after)?;
+        (range.end - range.start <= MAX_PART_BYTES).then_some(range)
+    }
+
+    /// Sees through the PLT.
+    fn destination(&self, instruction: &Instruction) -> Destination {
+        let through_table = |branch: &Instruction| {
+            let is_indirect = matches!(
+                branch.flow_control(),
+                FlowControl::IndirectBranch | FlowControl::IndirectCall
+            );
+            (is_indirect && branch.is_ip_rel_memory_operand()).then(|| {
+                let function = self.linkage.get(&branch.ip_rel_memory_address()).copied().flatten();
+                function.map_or(Destination::OtherFile, Destination::Here)
+            })
+        };
+        match target(instruction) {
+            Some(to) => self
+                .first_jump(to)
+                .and_then(|stub| through_table(&stub))
+                .unwrap_or(Destination::Here(to)),
+            None => through_table(instruction).unwrap_or(Destination::Unknown),
+        }
+    }
+}

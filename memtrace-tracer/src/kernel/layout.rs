@@ -1,0 +1,65 @@
+//! Reads the layout of the kernel's structures from its BTF.
+
+use anyhow::{Context, Result, bail};
+use btf_rs::{Btf, Type};
+use memtrace_common::kernel::Offsets;
+
+const PATH: &str = "/sys/kernel/btf/vmlinux";
+
+pub(super) struct Layout {
+    pub(super) offsets: Offsets,
+    pub(super) sys_exit_type: u32,
+    /// Whether a return probe's trampoline makes a system call, as it does from Linux 6.11 on.
+    pub(super) has_uretprobe_syscall: bool,
+}
+
+impl Layout {
+    pub(super) fn read() -> Result<Self> {
+        let btf = Btf::from_file(PATH).with_context(|| {
+            format!("cannot read {PATH}. memtrace needs sysfs, and Linux 6.1 or later with CONFIG_DEBUG_INFO_BTF")
+        })?;
+        let id = |name: &str| btf.resolve_ids_by_name(name).ok()?.first().copied();
+        let offsets = Offsets::resolve(|path| {
+            offset(&btf, path).with_context(|| {
+                format!("this kernel has no {path}. memtrace needs Linux 6.1 or later with CONFIG_UPROBES")
+            })
+        })?;
+        Ok(Self {
+            offsets,
+            sys_exit_type: id("btf_trace_sys_exit").context("this kernel has no system call tracepoints. memtrace needs CONFIG_TRACEPOINTS and CONFIG_BPF_EVENTS")?,
+            has_uretprobe_syscall: ["__x64_sys_uretprobe", "__do_sys_uretprobe", "__ia32_sys_uretprobe"]
+                .into_iter()
+                .any(|name| id(name).is_some()),
+        })
+    }
+}
+
+/// The offset of `struct.field.subfield`.
+fn offset(btf: &Btf, path: &str) -> Result<u32> {
+    let mut names = path.split('.');
+    let candidates = btf.resolve_types_by_name(names.next().unwrap_or_default())?;
+    let Some(mut within) = candidates.into_iter().find(|found| matches!(found, Type::Struct(_)))
+    else {
+        bail!("no such structure");
+    };
+    let mut total = 0;
+    for name in names {
+        let (offset, member_type) = member(btf, &within, name).context("no such field")?;
+        (total, within) = (total + offset, member_type);
+    }
+    Ok(total)
+}
+
+/// Looks inside anonymous members and through qualifiers, as C does.
+fn member(btf: &Btf, within: &Type, name: &str) -> Option<(u32, Type)> {
+    let (Type::Struct(composite) | Type::Union(composite)) = within else {
+        return member(btf, &btf.resolve_chained_type(within.as_btf_type()?).ok()?, name);
+    };
+    composite.members.iter().find_map(|field| {
+        let (offset, field_type) = (field.bit_offset() / 8, btf.resolve_chained_type(field).ok()?);
+        match btf.resolve_name(field).unwrap_or_default().as_str() {
+            "" => member(btf, &field_type, name).map(|(inner, found)| (offset + inner, found)),
+            own => (own == name).then_some((offset, field_type)),
+        }
+    })
+}

@@ -1,0 +1,33 @@
+//! Everything privileged: from a process to named ticks.
+//!
+//! `process` reads what `/proc` says of a target, and `inspect` what its files hold. `kernel`
+//! attaches the probes; `collect` gathers what they saw, each tick; `symbolize` names it.
+
+#[cfg(not(all(target_os = "linux", target_arch = "x86_64")))]
+compile_error!(
+    "memtrace can trace only on x86-64 Linux. Elsewhere, build memtrace-cli alone, which reads recordings"
+);
+
+pub mod access;
+mod collect;
+mod inspect;
+mod kernel;
+pub mod launch;
+pub mod log;
+mod options;
+mod process;
+mod range_map;
+mod symbolize;
+
+pub use collect::{Remote, Tracer};
+pub use options::{Budget, Options, Sampling};
+pub use process::{Pid, Process};
+
+/// Gives back to the system what the allocator would otherwise keep after a passing need.
+fn return_free_memory() {
+    // SAFETY: it has no preconditions.
+    #[cfg(target_env = "gnu")]
+    unsafe {
+        libc::malloc_trim(0)
+    };
+}

@@ -1,0 +1,65 @@
+//! `/proc/PID/maps`.
+
+use std::ffi::OsStr;
+use std::ops::Range;
+use std::os::unix::ffi::OsStrExt;
+use std::path::PathBuf;
+use std::{fs, io};
+
+use super::Process;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct Mapping {
+    pub(crate) range: Range<u64>,
+    pub(crate) is_accessible: bool,
+    pub(crate) is_executable: bool,
+    pub(crate) offset: u64,
+    /// 0 for private anonymous memory.
+    pub(crate) inode: u64,
+    /// As the process sees it, or a name such as `[heap]`.
+    pub(crate) path: PathBuf,
+}
+
+impl Process {
+    pub(crate) fn mappings(&self) -> io::Result<Vec<Mapping>> {
+        Ok(fs::read(self.path("maps"))?.split(|&byte| byte == b'\n').filter_map(parse).collect())
+    }
+}
+
+pub(super) fn without_deleted(path: &OsStr) -> &OsStr {
+    path.as_bytes().strip_suffix(b" (deleted)").map_or(path, OsStr::from_bytes)
+}
+
+fn parse(line: &[u8]) -> Option<Mapping> {
+    let mut fields = line.splitn(6, |&byte| byte == b' ');
+    let mut text = || str::from_utf8(fields.next()?).ok();
+    let hex = |digits: &str| u64::from_str_radix(digits, 16).ok();
+    let ((start, end), permissions, offset) = (text()?.split_once('-')?, text()?, text()?);
+    let (_device, inode) = (text()?, text()?);
+    Some(Mapping {
+        range: hex(start)?..hex(end)?,
+        is_accessible: !permissions.starts_with("---"),
+        is_executable: permissions.contains('x'),
+        offset: hex(offset)?,
+        inode: inode.parse().ok()?,
+        path: without_deleted(OsStr::from_bytes(
+            fields.next().unwrap_or_default().trim_ascii_start(),
+        ))
+        .into(),
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_path_may_hold_spaces_or_be_missing() {
+        let file =
+            parse(b"7f00-7f80 r-xp 00026000 fe:00 42       /opt/my lib.so (deleted)").unwrap();
+        assert_eq!((file.range, file.offset, file.inode), (0x7f00..0x7f80, 0x26000, 42));
+        assert!(file.is_executable && file.path.as_os_str() == "/opt/my lib.so");
+        let reserved = parse(b"1000-2000 ---p 00000000 00:00 0 ").unwrap();
+        assert!(!reserved.is_accessible && reserved.path.as_os_str().is_empty());
+    }
+}

@@ -1,0 +1,75 @@
+//! Installs what a task lacks: Debian packages on the system, and everything else in a cache.
+
+use std::env;
+use std::path::PathBuf;
+use std::process::{Command, Stdio};
+
+use anyhow::{Context, Result};
+
+use crate::shell::{Run, as_root, cargo};
+
+/// Where tools and kernels are kept between runs.
+pub(crate) fn cache_dir() -> Result<PathBuf> {
+    let base = env::var_os("XDG_CACHE_HOME")
+        .map(PathBuf::from)
+        .or_else(|| Some(env::home_dir()?.join(".cache")))
+        .context("neither XDG_CACHE_HOME nor HOME is set")?;
+    Ok(base.join("memtrace-dev"))
+}
+
+pub(crate) fn has_program(name: &str) -> bool {
+    env::split_paths(&env::var_os("PATH").unwrap_or_default()).any(|dir| dir.join(name).is_file())
+}
+
+pub(crate) fn apt_update() -> Result<()> {
+    as_root(&[], "apt-get").args(["update", "-qq"]).run()
+}
+
+pub(crate) fn debian_packages(packages: &[&str]) -> Result<()> {
+    if !has_program("dpkg-query") {
+        eprintln!("this is not Debian: install the equivalents of {}", packages.join(", "));
+        return Ok(());
+    }
+    let is_installed = |package: &str| {
+        let mut query = Command::new("dpkg-query");
+        query.args(["-W", "-f=${db:Status-Status}", package]).stderr(Stdio::null());
+        query.output().is_ok_and(|output| output.stdout.starts_with(b"installed"))
+    };
+    let missing: Vec<&str> = packages.iter().copied().filter(|name| !is_installed(name)).collect();
+    if missing.is_empty() {
+        return Ok(());
+    }
+    apt_update()?;
+    as_root(&[("DEBIAN_FRONTEND", "noninteractive".as_ref())], "apt-get")
+        .args(["install", "-y", "-qq", "--no-install-recommends"])
+        .args(missing)
+        .run()
+}
+
+/// Installs one conda-forge package, such as `rust-src=1.95.0`, and returns its prefix.
+pub(crate) fn conda_package(package: &str, options: &[&str]) -> Result<PathBuf> {
+    let prefix = cache_dir()?.join(package.replace('=', "-"));
+    if !prefix.join("conda-meta/history").exists() {
+        let installer = ["micromamba", "mamba", "conda"]
+            .into_iter()
+            .find(|name| has_program(name))
+            .with_context(|| format!("{package} comes from conda-forge: install micromamba"))?;
+        Command::new(installer)
+            .args(["create", "-y", "-q", "-c", "conda-forge", "-p"])
+            .arg(&prefix)
+            .args(options)
+            .arg(package)
+            .run()?;
+    }
+    Ok(prefix)
+}
+
+/// Builds a tool from crates.io, and returns the directory that holds it.
+pub(crate) fn cargo_tool(name: &str, version: &str) -> Result<PathBuf> {
+    let prefix = cache_dir()?.join(format!("{name}-{version}"));
+    if !prefix.join("bin").join(name).exists() {
+        let package = format!("{name}@{version}");
+        cargo().args(["install", &package, "--locked", "--debug", "--root"]).arg(&prefix).run()?;
+    }
+    Ok(prefix.join("bin"))
+}
