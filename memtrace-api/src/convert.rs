@@ -78,7 +78,7 @@ message!(Levels {
 message!(Flows { watched_ms, allocated_bytes, probe_hits, overhead_ns, sample_interval, losses; });
 message!(Point { start, end; levels, flows });
 message!(Trace {
-    id, pid, name, executable, container, started_ms, resident_at_attach, allocators, probes, notices;
+    id, pid, name, executable, container, started_ms, resident_at_attach, anonymous_at_attach, allocators, probes, notices;
     end
 });
 message!(Summary { ; trace, totals });

@@ -22,7 +22,7 @@ impl Role {
     pub const RESIZE_IN_PLACE: Self = Self(3);
     /// The kernel's return probe: the function has just returned.
     pub const RETURNED: Self = Self(4);
-    /// A `ret` instruction: the function is about to return.
+    /// A `ret` instruction or a tail call: the function is about to return `pointer`.
     pub const RET: Self = Self(5);
 }
 

@@ -58,7 +58,7 @@ pub(crate) fn hit(probe: Probe, registers: &pt_regs) -> Option<()> {
     }
     match probe.role {
         Role::FREE => account::free(trace, argument(registers, probe.pointer)),
-        Role::RETURNED | Role::RET => _ = leave(trace, probe.role, registers, hits),
+        Role::RETURNED | Role::RET => _ = leave(trace, probe, registers, hits),
         _ => return enter(trace, probe, registers, hits),
     }
     None
@@ -158,9 +158,9 @@ impl Calls {
 }
 
 #[inline(always)]
-fn leave(trace: Trace, role: Role, registers: &pt_regs, hits: &mut Hits) -> Option<()> {
+fn leave(trace: Trace, probe: Probe, registers: &pt_regs, hits: &mut Hits) -> Option<()> {
     let Thread { calls, walk } = Thread::current()?;
-    let (call, slot) = match role {
+    let (call, slot) = match probe.role {
         Role::RET => (&mut calls.throwing, registers.rsp),
         _ => (&mut calls.returning, registers.rsp.wrapping_sub(8)),
     };
@@ -169,9 +169,10 @@ fn leave(trace: Trace, role: Role, registers: &pt_regs, hits: &mut Hits) -> Opti
     }
     call.trace = 0;
     let started = now_ns();
-    let mut return_address = registers.rip;
+    let (mut result, mut return_address) = (registers.rax, registers.rip);
     walk.stack.assume_intact();
-    if role == Role::RET {
+    if probe.role == Role::RET {
+        result = argument(registers, probe.pointer);
         walk.stack.find_return_probes();
         return_address = UserStack::read_return_address(&walk.stack, slot)?;
         if return_address != call.return_address {
@@ -180,7 +181,7 @@ fn leave(trace: Trace, role: Role, registers: &pt_regs, hits: &mut Hits) -> Opti
     }
     let caller =
         Registers::new(return_address.wrapping_sub(1), slot + 8, registers.rbp, registers.rbx);
-    finish(trace, call, registers.rax, caller, walk, hits);
+    finish(trace, call, result, caller, walk, hits);
     trace.state.busy_ns.add(now_ns().wrapping_sub(started));
     Some(())
 }

@@ -9,18 +9,18 @@ use crate::task::{Task, field};
 
 const SIGNAL_GROUP_EXIT: u32 = 4;
 
-/// The current process, if it is being followed, and its trace if it has one.
+/// The current process, if it is being followed, and its slot.
 #[inline(always)]
-fn followed() -> Option<(u32, Option<Trace>)> {
+fn followed() -> Option<(u32, Slot)> {
     let pid = Task::current_pid()?;
-    Some((pid, Trace::in_slot(*find(&PROCESSES, &pid)?)))
+    Some((pid, *find(&PROCESSES, &pid)?))
 }
 
 #[inline(always)]
-fn report(kind: Kind, trace: Option<Trace>, pid: u32, detail: u32) {
-    let header = Header { kind, trace: trace.map_or(0, |trace| trace.id as u32) };
+fn report(kind: Kind, slot: Slot, pid: u32, detail: u32) {
+    let header = Header { kind, trace: Trace::in_slot(slot).map_or(0, |trace| trace.id as u32) };
     if EVENTS.output::<Life>(Life { header, pid, detail }, 0).is_err()
-        && let Some(trace) = trace
+        && let Some(trace) = Trace::in_slot(slot)
     {
         trace.state.losses.life_events.add(1);
     }
@@ -28,7 +28,7 @@ fn report(kind: Kind, trace: Option<Trace>, pid: u32, detail: u32) {
 
 #[inline(always)]
 pub(crate) fn forked(child: Task) -> Option<()> {
-    let (_, trace) = followed()?;
+    let (_, slot) = followed()?;
     if child.leader().0 != child.0 {
         return None;
     }
@@ -39,31 +39,31 @@ pub(crate) fn forked(child: Task) -> Option<()> {
         return None;
     }
     let memories: [u64; 2] = [field!(child.0, task_mm), field!(Task::current().0, task_mm)];
-    report(Kind::FORK, trace, pid, (memories[0] == memories[1]).into());
+    report(Kind::FORK, slot, pid, (memories[0] == memories[1]).into());
     Some(())
 }
 
 #[inline(always)]
 pub(crate) fn executed() -> Option<()> {
-    let (pid, trace) = followed()?;
-    report(Kind::EXEC, trace, pid, 0);
+    let (pid, slot) = followed()?;
+    report(Kind::EXEC, slot, pid, 0);
     // The probes survive exec, and would go on counting for an image that is gone.
-    trace?.state.id.set(0);
+    Trace::in_slot(slot)?.state.id.set(0);
     Some(())
 }
 
 #[inline(always)]
 pub(crate) fn thread_exited() -> Option<()> {
     Thread::forget();
-    let (pid, trace) = followed()?;
+    let (pid, slot) = followed()?;
     let task = Task::current();
     let signal: u64 = field!(task.0, task_signal);
     let flags: u32 = field!(signal, signal_flags);
     let is_group_exit = flags & SIGNAL_GROUP_EXIT != 0;
     let live_threads: u32 = field!(signal, signal_live);
     if live_threads != 0 {
-        if !is_group_exit && trace?.state.anchor.get() == u64::from(task.id()?) {
-            report(Kind::ANCHOR_EXIT, trace, pid, 0);
+        if !is_group_exit && Trace::in_slot(slot)?.state.anchor.get() == u64::from(task.id()?) {
+            report(Kind::ANCHOR_EXIT, slot, pid, 0);
         }
         return None;
     }
@@ -74,7 +74,7 @@ pub(crate) fn thread_exited() -> Option<()> {
     } else {
         field!(task.0, task_exit_code)
     };
-    report(Kind::EXIT, trace, pid, status);
-    trace?.state.id.set(0);
+    report(Kind::EXIT, slot, pid, status);
+    Trace::in_slot(slot)?.state.id.set(0);
     Some(())
 }

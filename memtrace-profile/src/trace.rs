@@ -21,6 +21,7 @@ pub struct Trace {
     pub end: Option<End>,
     /// What the process held already. A trace sees none of it.
     pub resident_at_attach: u64,
+    pub anonymous_at_attach: u64,
     /// Those whose functions are probed.
     pub allocators: Vec<String>,
     /// How they are probed.

@@ -1,1 +1,150 @@
+//! Drives the real binaries against programs that know what they hold. See `programs/truth.h`.
 
+mod daemon;
+mod report;
+mod running;
+
+use std::path::{Path, PathBuf};
+use std::process::{Command, Output, Stdio};
+
+pub use daemon::Daemon;
+pub use report::{Report, Sample};
+pub use running::{Running, Truth, wait_until};
+use tempfile::TempDir;
+
+/// Cargo's `target/debug`.
+fn profile_dir() -> PathBuf {
+    let test = std::env::current_exe().unwrap();
+    test.ancestors().nth(2).unwrap().to_owned()
+}
+
+fn existing(path: PathBuf) -> String {
+    assert!(path.exists(), "{} is missing: run the tests with `cargo xtask test`", path.display());
+    path.to_str().unwrap().to_owned()
+}
+
+/// The path of one of `programs/`, as its Makefile names them.
+pub fn program(name: &str) -> String {
+    existing(profile_dir().with_file_name("programs").join(name))
+}
+
+pub fn binary(name: &str) -> String {
+    existing(profile_dir().join(name))
+}
+
+/// A command whose environment says nothing to memtrace.
+pub fn command(words: &[&str]) -> Command {
+    let mut command = Command::new(words[0]);
+    command.args(&words[1..]).stdin(Stdio::null());
+    for name in ["SUDO_UID", "SUDO_GID", "DEBUGINFOD_URLS", "MEMTRACE_SERVER", "RUST_BACKTRACE"] {
+        command.env_remove(name);
+    }
+    command
+}
+
+pub fn memtrace(arguments: &[&str]) -> Command {
+    command(&[&[binary("memtrace").as_str()], arguments].concat())
+}
+
+pub fn text(bytes: &[u8]) -> String {
+    String::from_utf8_lossy(bytes).into_owned()
+}
+
+/// Runs a command that must succeed, and returns what it printed.
+pub fn stdout_of(command: &mut Command) -> String {
+    let output = command.output().unwrap();
+    assert!(output.status.success(), "{command:?}: {}\n{}", output.status, text(&output.stderr));
+    text(&output.stdout)
+}
+
+/// Runs a command that must fail with this status, and say all of `phrases`.
+pub fn assert_fails(command: &mut Command, status: i32, phrases: &[&str]) {
+    let output = command.output().unwrap();
+    let message = text(&output.stderr);
+    assert_eq!(output.status.code(), Some(status), "{command:?}: {message}");
+    assert!(phrases.iter().all(|phrase| message.contains(phrase)), "{command:?}: {message}");
+}
+
+pub struct Scratch(TempDir);
+
+impl Default for Scratch {
+    fn default() -> Self {
+        Self(TempDir::new().unwrap())
+    }
+}
+
+impl Scratch {
+    /// The path of `name`, whose parent directories exist.
+    pub fn path(&self, name: &str) -> String {
+        let path = self.0.path().join(name);
+        std::fs::create_dir_all(path.parent().unwrap()).unwrap();
+        path.to_str().unwrap().to_owned()
+    }
+
+    /// By another process: a descriptor open for writing here could leak into a fork on another
+    /// thread, and keep the copy from being run.
+    pub fn copy(&self, from: impl AsRef<Path>, name: &str) -> String {
+        let path = self.path(name);
+        stdout_of(command(&["cp"]).arg(from.as_ref()).arg(&path));
+        path
+    }
+}
+
+/// Something that reports can be made of.
+pub trait Source {
+    /// The options that name it.
+    fn options(&self) -> [String; 2];
+
+    fn ask(&self, arguments: &[&str]) -> Command {
+        let mut command = memtrace(arguments);
+        command.args(self.options());
+        command
+    }
+
+    fn report(&self, selection: &[&str]) -> Report {
+        serde_json::from_str(&stdout_of(self.ask(&["export", "--format", "json"]).args(selection)))
+            .unwrap()
+    }
+
+    fn status(&self) -> String {
+        stdout_of(&mut self.ask(&["status"]))
+    }
+}
+
+/// A file or a data directory.
+impl Source for String {
+    fn options(&self) -> [String; 2] {
+        ["-i".to_owned(), self.clone()]
+    }
+}
+
+pub struct Recording {
+    pub file: String,
+    pub truth: Truth,
+    pub output: Output,
+    _scratch: Scratch,
+}
+
+impl Recording {
+    /// Records a command exactly. It must succeed.
+    pub fn of(words: &[&str]) -> Self {
+        Self::with(&["--sample", "exact"], words, |_| {})
+    }
+
+    pub fn with(options: &[&str], words: &[&str], adjust: impl FnOnce(&mut Command)) -> Self {
+        let scratch = Scratch::default();
+        let file = scratch.path("test.memtrace");
+        let mut record = memtrace(&[&["record", "-o", &file], options, &["--"], words].concat());
+        adjust(&mut record);
+        let output = record.output().unwrap();
+        let (stdout, stderr) = (text(&output.stdout), text(&output.stderr));
+        assert!(output.status.success(), "{words:?}: {}\n{stdout}{stderr}", output.status);
+        Self { file, truth: Truth::parse(stdout.lines()), output, _scratch: scratch }
+    }
+}
+
+impl Source for Recording {
+    fn options(&self) -> [String; 2] {
+        self.file.options()
+    }
+}

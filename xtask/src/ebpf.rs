@@ -22,7 +22,7 @@ const OBJECT: &str = "memtrace-tracer/bpf/memtrace.bpf.o";
 pub(crate) struct Options {
     /// Change nothing: lint the programs, and fail if the committed object is not what they give
     #[arg(long)]
-    check: bool,
+    pub(crate) check: bool,
 }
 
 pub(crate) fn run(options: &Options) -> Result<()> {

@@ -1,13 +1,43 @@
+//! The project's own tasks. Each installs what it lacks, and uses sudo where it must.
+
+mod bench;
+mod demo;
 mod ebpf;
 mod install;
+mod programs;
+mod session;
 mod shell;
+mod test;
+mod vm;
+
+use std::process::ExitCode;
+
 use clap::Parser;
+
 #[derive(Parser)]
+#[command(bin_name = "cargo xtask")]
 enum Task {
+    /// Attach to a leaking program that is already running, and draw its flamegraph
+    Demo,
+    /// Run the tests
+    Test(test::Options),
+    /// Check the formatting, and lint all the code
+    Lint,
+    /// Rebuild the committed BPF object
     Ebpf(ebpf::Options),
+    /// Measure what tracing costs, beside other tools
+    Bench(bench::Options),
 }
-fn main() -> anyhow::Result<()> {
-    match Task::parse() {
-        Task::Ebpf(o) => ebpf::run(&o),
-    }
+
+fn main() -> ExitCode {
+    let result = match Task::parse() {
+        Task::Demo => demo::run(),
+        Task::Test(options) => test::run(&options),
+        Task::Lint => test::lint(),
+        Task::Ebpf(options) => ebpf::run(&options),
+        Task::Bench(options) => bench::run(&options),
+    };
+    result
+        .inspect_err(|error| eprintln!("xtask: {error:#}"))
+        .map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS)
 }

@@ -53,8 +53,8 @@ pub(crate) trait Run {
 
 impl Run for Command {
     fn run(&mut self) -> Result<()> {
-        let status = self.status().with_context(|| format!("cannot run {self:?}"))?;
-        ensure!(status.success(), "{self:?} failed: {status}");
+        let status = self.status().with_context(|| format!("cannot run `{}`", describe(self)))?;
+        ensure!(status.success(), "`{}` failed: {status}", describe(self));
         Ok(())
     }
 
@@ -62,8 +62,13 @@ impl Run for Command {
         let output = self
             .stderr(Stdio::inherit())
             .output()
-            .with_context(|| format!("cannot run {self:?}"))?;
-        ensure!(output.status.success(), "{self:?} failed: {}", output.status);
+            .with_context(|| format!("cannot run `{}`", describe(self)))?;
+        ensure!(output.status.success(), "`{}` failed: {}", describe(self), output.status);
         Ok(String::from_utf8_lossy(&output.stdout).into_owned())
     }
+}
+
+fn describe(command: &Command) -> String {
+    let words = std::iter::once(command.get_program()).chain(command.get_args());
+    words.map(OsStr::to_string_lossy).collect::<Vec<_>>().join(" ")
 }

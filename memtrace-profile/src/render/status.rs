@@ -4,7 +4,7 @@ use std::io::{self, Write};
 
 use super::{caption, printable};
 use crate::time::{self, start_of};
-use crate::trace::{Levels, Summary};
+use crate::trace::{Levels, Summary, Trace};
 use crate::units::{self, bytes, signed_bytes};
 
 /// Differences smaller than this need no explaining.
@@ -50,7 +50,7 @@ fn details(Summary { trace, totals }: &Summary) -> Vec<(&'static str, String)> {
     rows.push(("mappings", format!("+{}", bytes(levels.mapped_bytes))));
     let growth = levels.resident_bytes.wrapping_sub(trace.resident_at_attach) as i64;
     rows.push(("resident", format!("{}, to {}", signed_bytes(growth), resident(levels))));
-    rows.extend(explain_the_rest(growth, levels).map(|text| ("the rest", text)));
+    rows.extend(explain_the_rest(growth, trace, levels).map(|text| ("the rest", text)));
     rows.push((
         "overhead",
         format!(
@@ -78,17 +78,17 @@ fn resident(levels: &Levels) -> String {
 }
 
 /// The commonest false trail: resident memory and allocated memory are different things.
-fn explain_the_rest(resident_growth: i64, levels: &Levels) -> Option<String> {
+fn explain_the_rest(resident_growth: i64, trace: &Trace, levels: &Levels) -> Option<String> {
     let traced = levels.heap_bytes.saturating_add(levels.mapped_bytes) as i64;
     let rest = resident_growth.saturating_sub(traced);
     if rest.saturating_abs() < NOISE_BYTES.max(traced / 10) {
         return None;
     }
-    let from_files = levels.resident_bytes.saturating_sub(levels.anonymous_bytes);
+    let anonymous_growth = levels.anonymous_bytes.wrapping_sub(trace.anonymous_at_attach) as i64;
     let cause = if rest < 0 {
         "allocated but not touched yet, swapped out, or in the place of older memory that was freed"
-    } else if from_files >= rest.unsigned_abs() {
-        "pages of files, memory that the allocator keeps after free, or pages touched late"
+    } else if resident_growth.saturating_sub(anonymous_growth) > rest / 2 {
+        "pages of files or of shared memory"
     } else {
         "memory that the allocator keeps after free, or pages allocated before tracing and touched late"
     };

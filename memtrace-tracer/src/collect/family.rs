@@ -36,10 +36,10 @@ impl Tracer {
         if self.tools.options.no_children {
             return Ok(());
         }
-        // The kernel reports the children of whatever is registered, so one more pass, which finds
-        // nothing new, shows that none slipped between the two.
-        loop {
-            let (tree, count) = (family_tree()?, self.followed.len());
+        // The kernel reports the children of whatever is registered, so a second pass finds any that
+        // were born between the first and their parent's registration.
+        for _ in 0..2 {
+            let tree = family_tree()?;
             let mut parents = vec![pid];
             while let Some(parent) = parents.pop() {
                 for &child in
@@ -54,10 +54,8 @@ impl Tracer {
                 }
             }
             self.handle_events();
-            if self.followed.len() <= count {
-                return Ok(());
-            }
         }
+        Ok(())
     }
 
     fn register(&mut self, process: Process) -> Result<()> {

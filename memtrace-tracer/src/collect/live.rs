@@ -112,6 +112,7 @@ impl LiveTrace {
         self.gauges.start(&self.process);
         if start != (Start::Held { is_fork: false }) {
             self.trace.resident_at_attach = self.gauges.levels.resident_bytes;
+            self.trace.anonymous_at_attach = self.gauges.levels.anonymous_bytes;
         }
         if let Start::Late { born } = start {
             let gap = units::duration(born.elapsed().as_millis() as u64);

@@ -168,15 +168,19 @@ impl<'a> Elf<'a> {
             })
     }
 
-    /// For each slot of the global offset table, this file's own function of that name, if any.
-    pub(super) fn linkage(&self) -> HashMap<u64, Option<u64>> {
+    /// For each slot of the global offset table, the name that it is bound to, and this file's own
+    /// function of that name, if any.
+    pub(super) fn linkage(&self) -> HashMap<u64, (&'a str, Option<u64>)> {
         let symbols = self.0.dynamic_symbol_table();
         let relocations = self.0.dynamic_relocations().into_iter().flatten();
         relocations
             .filter_map(|(slot, relocation)| {
                 let RelocationTarget::Symbol(index) = relocation.target() else { return None };
                 let symbol = symbols.as_ref()?.symbol_by_index(index).ok()?;
-                Some((slot, symbol.is_definition().then(|| symbol.address())))
+                Some((
+                    slot,
+                    (symbol.name().ok()?, symbol.is_definition().then(|| symbol.address())),
+                ))
             })
             .collect()
     }

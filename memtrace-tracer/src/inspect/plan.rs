@@ -1,6 +1,6 @@
 //! Which allocators a file holds, and which probes watch them.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::{BTreeMap, HashMap};
 use std::ops::Range;
 
 use memtrace_common::probe::{Flags, Probe, Role};
@@ -22,8 +22,8 @@ pub(crate) struct Plan {
 struct EntryPoint {
     signature: Signature,
     site: Site,
-    /// File offsets; `None` if it can also return from somewhere else.
-    rets: Option<Vec<u64>>,
+    /// Where its result can be seen; `None` if it can also return from somewhere else.
+    rets: Option<Vec<Site>>,
     code: Vec<Range<u64>>,
 }
 
@@ -64,7 +64,17 @@ impl Plan {
                 Flags::default().with(Flags::STEPPED, choice.is_stepped).with(Flags::LEAF, is_leaf);
             let mut probe = Probe::new(role, flags);
             [probe.pointer, probe.size, probe.count] = choice.arguments;
-            let rets = body.rets.iter().map(|&ret| elf.file_offset(ret)).collect::<Option<_>>();
+            let ret = |&address: &u64, flags, result| {
+                let mut probe = Probe::new(Role::RET, flags);
+                probe.pointer = result;
+                Some(Site { offset: elf.file_offset(address)?, probe })
+            };
+            let rets = body.rets.iter().map(|address| ret(address, Flags::STEPPED, site::RESULT));
+            let fills = body
+                .fills
+                .iter()
+                .map(|address| ret(address, Flags::default(), site::FIRST_ARGUMENT));
+            let rets = rets.chain(fills).collect::<Option<_>>();
             Some(EntryPoint {
                 signature,
                 site: Site { offset: elf.file_offset(choice.address)?, probe },
@@ -84,7 +94,7 @@ impl Plan {
 
     /// The probes, those that end a call or a block's life before those that begin one.
     pub(crate) fn sites(&self, may_probe_returns: bool) -> Vec<Site> {
-        let (mut sites, mut rets) = (Vec::new(), BTreeSet::new());
+        let (mut sites, mut rets) = (Vec::new(), BTreeMap::new());
         for entry_point in &self.entry_points {
             let mut site = entry_point.site;
             // An exception cannot unwind through a return probe.
@@ -93,7 +103,7 @@ impl Plan {
             {
                 // One that escapes has handed the work to another file, whose probes will see it.
                 let Some(own_rets) = &entry_point.rets else { continue };
-                rets.extend(own_rets);
+                rets.extend(own_rets.iter().map(|&ret| (ret.offset, ret)));
                 // Every such call must be noted, or its `ret` would end one that had thrown.
                 site.probe.flags =
                     site.probe.flags.with(Flags::LEAF, false).with(Flags::ENDS_AT_RET, true);
@@ -101,10 +111,7 @@ impl Plan {
             sites.push(site);
         }
         sites.sort_by_key(|site| site.probe.role != Role::FREE);
-        let rets = rets
-            .into_iter()
-            .map(|&offset| Site { offset, probe: Probe::new(Role::RET, Flags::STEPPED) });
-        rets.chain(sites).collect()
+        rets.into_values().chain(sites).collect()
     }
 
     /// Whether the code at `address`, in the function so named, is an allocator's own.

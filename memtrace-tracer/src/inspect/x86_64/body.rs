@@ -16,6 +16,8 @@ const MAX_PART_BYTES: u64 = 1 << 20;
 pub(in crate::inspect) struct Body {
     pub(in crate::inspect) parts: Vec<Range<u64>>,
     pub(in crate::inspect) rets: BTreeSet<u64>,
+    /// Tail calls of `memset` and its kin, which return their first argument.
+    pub(in crate::inspect) fills: BTreeSet<u64>,
     pub(in crate::inspect) jump_targets: BTreeSet<u64>,
     pub(in crate::inspect) call_targets: BTreeSet<u64>,
     /// It may jump to code that is not here, and so return by some other `ret`.
@@ -25,11 +27,12 @@ pub(in crate::inspect) struct Body {
 pub(in crate::inspect) struct Explorer<'a> {
     elf: &'a Elf<'a>,
     boundaries: &'a [u64],
-    linkage: HashMap<u64, Option<u64>>,
+    linkage: HashMap<u64, (&'a str, Option<u64>)>,
 }
 
 enum Destination {
     Here(u64),
+    Fill,
     OtherFile,
     /// Through a register, as for a jump table.
     Unknown,
@@ -63,6 +66,10 @@ impl<'a> Explorer<'a> {
                         pending.push(to);
                     }
                     (_, Destination::OtherFile) => body.escapes |= !is_call,
+                    (FlowControl::UnconditionalBranch, Destination::Fill) => {
+                        _ = body.fills.insert(instruction.ip())
+                    }
+                    (_, Destination::Fill) => body.escapes |= !is_call,
                     (_, Destination::Unknown) => {}
                 }
             }
@@ -103,8 +110,13 @@ impl<'a> Explorer<'a> {
                 FlowControl::IndirectBranch | FlowControl::IndirectCall
             );
             (is_indirect && branch.is_ip_rel_memory_operand()).then(|| {
-                let function = self.linkage.get(&branch.ip_rel_memory_address()).copied().flatten();
-                function.map_or(Destination::OtherFile, Destination::Here)
+                match self.linkage.get(&branch.ip_rel_memory_address()) {
+                    Some(("memset" | "memcpy" | "memmove", _)) => Destination::Fill,
+                    Some(&(_, Some(function))) => Destination::Here(function),
+                    // A stub with no name leads to a function chosen for the CPU, as those are.
+                    None if branch.ip() != instruction.ip() => Destination::Fill,
+                    _ => Destination::OtherFile,
+                }
             })
         };
         match target(instruction) {

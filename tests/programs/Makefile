@@ -1,0 +1,87 @@
+# The programs that the tests trace. `cargo xtask test` runs this, with OUT set.
+#
+# All are built as a distribution would: optimized, and without frame pointers.
+
+FLAGS = -O2 -Wall -Wextra -Werror -D_GNU_SOURCE -pthread -fomit-frame-pointer -fno-builtin \
+	-fno-optimize-sibling-calls
+LIBRARIES = /usr/lib/x86_64-linux-gnu
+RUST = $(OUT)/rust-target/release
+
+# How to compile and link against each allocator.
+glibc = -DGLIBC
+glibc-static = -DGLIBC -static
+musl-static = -static
+jemalloc = -DJEMALLOC -ljemalloc
+jemalloc-static = -DJEMALLOC $(LIBRARIES)/libjemalloc.a -lstdc++ -lm
+jemalloc-prefixed = -DJEMALLOC -DPREFIX=je_ $(OUT)/libjemalloc-prefixed.a -lm
+tcmalloc = -ltcmalloc_minimal
+tcmalloc-static = $(LIBRARIES)/libtcmalloc_minimal.a -lstdc++ -lm
+tcmalloc-prefixed = -DPREFIX=tc_ -ltcmalloc_minimal
+mimalloc = -DMIMALLOC -lmimalloc
+mimalloc-static = -DMIMALLOC -DPREFIX=mi_ $(OUT)/libmimalloc.a
+
+CXX_ALLOCATORS = glibc glibc-static jemalloc jemalloc-static tcmalloc tcmalloc-static mimalloc
+ALLOCATORS = $(CXX_ALLOCATORS) musl musl-static jemalloc-prefixed tcmalloc-prefixed mimalloc-static
+PROGRAMS = $(ALLOCATORS:%=heap-%) $(ALLOCATORS:%=mappings-%) $(ALLOCATORS:%=volume-%) \
+	$(CXX_ALLOCATORS:%=operators-%) stacks-glibc stacks-musl life-glibc spin-glibc \
+	first-plugin.so second-plugin.so heap-stripped names-minidebug names-debuglink names-bare \
+	leaky i386 rust-system
+compiler = $(if $(findstring musl,$1),musl-gcc,$(CC))
+
+all: $(PROGRAMS:%=$(OUT)/%)
+.SECONDARY:
+
+define on_each_allocator
+$(OUT)/$1-%: $1.c truth.h Makefile
+	$$(call compiler,$$*) $(FLAGS) -o $$@ $$< $$($$*)
+endef
+$(foreach program,heap mappings volume life spin,$(eval $(call on_each_allocator,$(program))))
+
+$(OUT)/operators-%: operators.cpp truth.h Makefile
+	$(CXX) $(FLAGS) -o $@ $< $($*)
+
+$(OUT)/stacks-%: stacks.c plugin.c truth.h
+	$(call compiler,$*) $(FLAGS) -shared -fPIC -DNAME=in_library -o $@.so plugin.c
+	$(call compiler,$*) $(FLAGS) -o $@ $< $@.so
+
+$(OUT)/%-plugin.so: plugin.c truth.h
+	$(CC) $(FLAGS) -shared -fPIC -DNAME=in_$* -o $@ $<
+
+$(OUT)/i386: i386.s
+	$(CC) -m32 -nostdlib -static -o $@ $<
+
+$(OUT)/leaky: leaky.cpp truth.h
+	$(CXX) $(FLAGS) -g -o $@ $<
+
+$(OUT)/heap-stripped: $(OUT)/heap-glibc-static
+	objcopy --only-keep-debug $< $@.debug
+	strip -o $@ $<
+
+# The same program with its names in each place that they can be.
+$(OUT)/names: names.cpp truth.h
+	$(CXX) $(FLAGS) -g -o $@ $<
+	objcopy --only-keep-debug --compress-debug-sections $@ $@.debug
+
+$(OUT)/names-bare: $(OUT)/names
+	strip -o $@ $<
+
+$(OUT)/names-debuglink: $(OUT)/names
+	objcopy --strip-all --remove-section .note.gnu.build-id --add-gnu-debuglink=$<.debug $< $@
+
+$(OUT)/names-minidebug: $(OUT)/names
+	objcopy --strip-debug $<.debug $@.symbols && xz --force $@.symbols
+	objcopy --strip-all --add-section .gnu_debugdata=$@.symbols.xz $< $@
+
+# Debian has no jemalloc with a prefix, so its own is given one.
+$(OUT)/libjemalloc-prefixed.a:
+	objcopy $(foreach name,malloc calloc realloc free memalign posix_memalign aligned_alloc valloc \
+		mallocx rallocx xallocx dallocx sdallocx,--redefine-sym $(name)=je_$(name)) \
+		$(LIBRARIES)/libjemalloc.a $@
+$(filter %-jemalloc-prefixed,$(PROGRAMS:%=$(OUT)/%)): $(OUT)/libjemalloc-prefixed.a
+
+# Nor has it a static mimalloc, but the Rust crate builds one.
+$(OUT)/rust-system: $(wildcard rust/Cargo.* rust/src/*.rs rust/src/bin/*.rs)
+	env -u MAKEFLAGS -u MFLAGS cargo build --quiet --locked --release --manifest-path rust/Cargo.toml --target-dir $(OUT)/rust-target
+	cp $$(ls -t $(RUST)/build/libmimalloc-sys-*/out/libmimalloc.a | head -n 1) $(OUT)
+	cp $(RUST)/rust-jemalloc $(RUST)/rust-mimalloc $(RUST)/rust-system $(OUT)
+$(filter %-mimalloc-static,$(PROGRAMS:%=$(OUT)/%)): $(OUT)/rust-system

@@ -1,0 +1,136 @@
+/* The events of a process's life. The first argument chooses one. */
+#include <dlfcn.h>
+#include <fcntl.h>
+#include <linux/filter.h>
+#include <linux/seccomp.h>
+#include <sched.h>
+#include <signal.h>
+#include <sys/prctl.h>
+#include <sys/syscall.h>
+#include <sys/wait.h>
+
+#include "truth.h"
+
+#define LEAKS(name) \
+    SITE void name(size_t bytes) { keep(malloc(bytes)), HOLDS(bytes); }
+LEAKS(in_parent) LEAKS(in_child) LEAKS(after_exec) LEAKS(in_worker) LEAKS(in_survivor) LEAKS(under_filter)
+
+static char **arguments;
+
+static void reap(void) {
+    for (int status; wait(&status) > 0;) CHECK(status == 0);
+}
+
+/* Children of every kind, none of which lives for more than an instant. */
+static void descendants(void) {
+    char *again[] = {arguments[0], "executed", NULL};
+    in_parent(100);
+    for (int i = 0; i < 3; i++) {
+        if (fork() == 0) {
+            in_child(200);
+            if (i == 1) execv(again[0], again);
+            if (i == 2) CHECK(unshare(CLONE_NEWPID | CLONE_NEWNS) == 0);
+            if (i == 2 && fork() == 0) in_child(400), _exit(0);
+            reap(), _exit(0);
+        }
+    }
+    if (vfork() == 0) execv(again[0], again), _exit(1);
+    reap();
+}
+
+/* Two children, one after the other, with one pid. Only for a PID namespace of our own. */
+static void reuse_pid(void) {
+    for (int i = 0; i < 2; i++) {
+        int last = open("/proc/sys/kernel/ns_last_pid", O_WRONLY);
+        CHECK(write(last, "999", 3) == 3 && close(last) == 0);
+        if (fork() == 0) CHECK(getpid() == 1000), (i ? in_worker : in_child)(50 + i), _exit(0);
+        reap();
+    }
+}
+
+/* Two workers are there from the start, and two more come later. */
+static void prefork(void) {
+    int work[2], finished[2];
+    char byte = 0;
+    CHECK(pipe(work) == 0 && pipe(finished) == 0);
+    for (int i = 0; i < 4; i++) {
+        if (i == 2) ready();
+        if (fork() == 0) {
+            prctl(PR_SET_PDEATHSIG, SIGKILL);
+            CHECK(read(work[0], &byte, 1) == 1);
+            in_worker(1000 + i);
+            CHECK(write(finished[1], &byte, 1) == 1);
+            pause();
+        }
+    }
+    done();
+    CHECK(write(work[1], "1234", 4) == 4);
+    for (int i = 0; i < 4; i++) CHECK(read(finished[0], &byte, 1) == 1);
+    done();
+}
+
+/* Each library is used at once and unloaded, so that the next takes its addresses. */
+SITE void load_plugins(void) {
+    ready();
+    for (int round = 0; round < 10; round++) {
+        for (char **name = arguments + 2; *name; name += 2) {
+            void *library = dlopen(name[0], RTLD_NOW);
+            void *(*allocate)(void *(*)(size_t), size_t) = dlsym(library, "plugin_allocate");
+            for (int i = 0; i < 10; i++) allocate(malloc, strlen(name[1]));
+            truth(name[1], 10 * strlen(name[1]));
+            dlclose(library);
+        }
+    }
+    done();
+}
+
+SITE void by_late_allocator(void *library) {
+    void *(*allocate)(size_t) = dlsym(library, "mi_malloc");
+    keep(allocate(4321)), HOLDS(4321);
+}
+
+static void *survive(void *main_thread) {
+    pthread_join((pthread_t)main_thread, NULL);
+    done();
+    in_survivor(700);
+    done();
+    exit(0);
+}
+
+static void main_thread_leaves(void) {
+    pthread_t thread;
+    ready();
+    in_parent(600);
+    pthread_create(&thread, NULL, survive, (void *)pthread_self());
+    pthread_exit(NULL);
+}
+
+#define ALLOW(call) BPF_JUMP(BPF_JMP | BPF_JEQ, SYS_##call, 0, 1), BPF_STMT(BPF_RET, SECCOMP_RET_ALLOW)
+
+static void sandboxed(void) {
+    struct sock_filter filter[] = {
+        BPF_STMT(BPF_LD | BPF_W | BPF_ABS, 0), ALLOW(read), ALLOW(write), ALLOW(brk), ALLOW(exit_group),
+        ALLOW(restart_syscall), BPF_STMT(BPF_RET, SECCOMP_RET_KILL_PROCESS),
+    };
+    free(keep(malloc(1)));
+    prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0);
+    CHECK(prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &(struct sock_fprog){sizeof filter / sizeof *filter, filter}) == 0);
+    ready();
+    for (int i = 0; i < 10; i++) under_filter(800);
+    done();
+}
+
+int main(int count, char **values) {
+    const char *event = count > 1 ? values[1] : "";
+    arguments = values;
+    if (!strcmp(event, "descendants")) descendants();
+    else if (!strcmp(event, "executed")) after_exec(300);
+    else if (!strcmp(event, "reuse-pid")) reuse_pid();
+    else if (!strcmp(event, "prefork")) prefork();
+    else if (!strcmp(event, "plugins")) load_plugins();
+    else if (!strcmp(event, "late-allocator")) by_late_allocator(dlopen("libmimalloc.so.2", RTLD_NOW));
+    else if (!strcmp(event, "main-thread-leaves")) main_thread_leaves();
+    else if (!strcmp(event, "sandboxed")) sandboxed();
+    else if (!strcmp(event, "exec")) ready(), in_parent(100), execl(values[2], values[2], NULL);
+    else return 2;
+}

@@ -1,0 +1,48 @@
+/* Spends a known CPU time in each function, and reports it in nanoseconds. */
+#include <fcntl.h>
+#include <time.h>
+
+#include "truth.h"
+
+static double seconds;
+static pthread_barrier_t start;
+
+static long cpu_ns(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_THREAD_CPUTIME_ID, &now);
+    return now.tv_sec * 1000000000L + now.tv_nsec;
+}
+
+#define SPINS(name, times, work)                            \
+    SITE void *name(void *unused) {                         \
+        long begun = cpu_ns();                              \
+        while (cpu_ns() - begun < seconds * 1e9)            \
+            for (int i = 0; i < times; i++) work;           \
+        HOLDS(cpu_ns() - begun);                            \
+        return unused;                                      \
+    }
+
+static char buffer[1 << 20];
+static int zeros;
+/* Through the PLT, which takes a good share of so short a call. */
+SPINS(on_old_thread, 100000, keep((void *)(long)abs(i)))
+SPINS(on_new_thread, 100, free(keep(malloc(64))))
+SPINS(in_kernel, 1, CHECK(read(zeros, buffer, sizeof buffer) > 0))
+
+static void *wait_then_spin(void *unused) {
+    pthread_barrier_wait(&start);
+    return on_old_thread(unused);
+}
+
+int main(int count, char **arguments) {
+    pthread_t old;
+    seconds = atof(arguments[count - 1]);
+    zeros = open("/dev/zero", O_RDONLY);
+    pthread_barrier_init(&start, NULL, 2);
+    pthread_create(&old, NULL, wait_then_spin, NULL);
+    ready();
+    pthread_barrier_wait(&start);
+    pthread_join(old, NULL);
+    on_threads(1, on_new_thread), in_kernel(NULL);
+    done();
+}

@@ -1,0 +1,71 @@
+/* Many allocations: `volume MODE COUNT [THREADS]`. */
+#include <sys/syscall.h>
+#include <time.h>
+
+#include "truth.h"
+
+static long count;
+
+/* Each holds as many bytes as the others, in blocks of its own size, among as many that it frees. */
+#define FILLS(name, size, call)                                                      \
+    SITE void name(void) {                                                           \
+        for (long i = 0; i < count / size; i++) keep(call), free(keep(call));        \
+        HOLDS(count / size * size);                                                  \
+    }
+FILLS(small_blocks, 200, malloc(200))
+FILLS(zeroed_blocks, 1000, calloc(10, 100))
+FILLS(nested_calls, 3000, realloc(keep(NULL), 3000))
+FILLS(large_blocks, 100000, malloc(100000))
+
+SITE void many_blocks(void) {
+    for (long i = 0; i < count; i++) keep(malloc(100));
+    HOLDS(count * 100);
+}
+
+/* Each bit of `path` chooses a function, so every path is a stack of its own. */
+static void branch(long path, int depth);
+SITE void left(long path, int depth) { branch(path, depth); }
+SITE void right(long path, int depth) { branch(path, depth); }
+
+static void branch(long path, int depth) {
+    if (depth == 0) keep(malloc(10));
+    else (path & 1 ? left : right)(path >> 1, depth - 1);
+}
+
+SITE void many_stacks(void) {
+    for (long path = 0; path < count; path++) branch(path, 120), path % 64 || usleep(1000);
+    HOLDS(count * 10);
+}
+
+SITE void *pairs(void *unused) {
+    for (long i = 0; i < count; i++) free(keep(malloc(64)));
+    return unused;
+}
+
+SITE void *system_calls(void *unused) {
+    for (long i = 0; i < count; i++) syscall(SYS_getppid);
+    return unused;
+}
+
+/* Reports picoseconds of CPU for each repetition. */
+static void measure(void *(*work)(void *), int threads) {
+    clock_t begun = clock();
+    threads > 1 ? on_threads(threads, work) : (void)work(NULL);
+    truth("picoseconds", (clock() - begun) * 1e6 / count / threads);
+}
+
+int main(int length, char **arguments) {
+    const char *mode = arguments[1];
+    count = atol(arguments[2]);
+    int threads = length > 3 ? atoi(arguments[3]) : 1;
+    ready();
+    for (;;) {
+        if (!strcmp(mode, "sizes")) small_blocks(), zeroed_blocks(), nested_calls(), large_blocks();
+        if (!strcmp(mode, "blocks")) many_blocks();
+        if (!strcmp(mode, "stacks")) many_stacks();
+        if (!strcmp(mode, "pairs")) measure(pairs, threads);
+        if (!strcmp(mode, "system-calls")) measure(system_calls, threads);
+        say("done\n");
+        if (read(0, &(char){0}, 1) != 1) return 0;
+    }
+}

@@ -1,0 +1,91 @@
+//! `memtrace export --format json`, and what tests ask of it.
+
+use std::collections::BTreeMap;
+
+use serde::Deserialize;
+use serde_json::Value;
+
+use crate::Truth;
+
+#[derive(Debug, Deserialize)]
+pub struct Report {
+    pub total: u64,
+    pub exact: bool,
+    pub margin: Option<u64>,
+    pub losses: BTreeMap<String, u64>,
+    pub notices: Vec<String>,
+    pub traces: Vec<Value>,
+    pub samples: Vec<Sample>,
+}
+
+#[derive(Debug, Deserialize)]
+pub struct Sample {
+    pub value: u64,
+    pub pid: u32,
+    pub truncated: Option<String>,
+    /// Outermost first.
+    pub stack: Vec<String>,
+    pub frames: Vec<Value>,
+}
+
+impl Sample {
+    pub fn has(&self, function: &str) -> bool {
+        self.stack.iter().any(|name| name == function)
+    }
+
+    /// Whether these functions are on the stack, outermost first, with or without others between.
+    pub fn passes_through(&self, functions: &[&str]) -> bool {
+        let mut stack = self.stack.iter();
+        functions.iter().all(|function| stack.any(|name| name == function))
+    }
+}
+
+impl Report {
+    /// The sum of the stacks that pass through `function`.
+    pub fn under(&self, function: &str) -> u64 {
+        self.samples.iter().filter(|sample| sample.has(function)).map(|sample| sample.value).sum()
+    }
+
+    /// The share of the total whose stack reaches the entry of its program or thread.
+    pub fn whole_share(&self) -> f64 {
+        let whole = self.samples.iter().filter(|sample| sample.truncated.is_none());
+        whole.map(|sample| sample.value).sum::<u64>() as f64 / self.total as f64
+    }
+
+    /// Each stack counts for the innermost function on it that the program gave a figure for.
+    fn by_site(&self, truth: &Truth) -> BTreeMap<String, u64> {
+        assert!(!truth.0.is_empty(), "the program told nothing");
+        let mut found: BTreeMap<String, u64> =
+            truth.0.keys().map(|site| (site.clone(), 0)).collect();
+        for sample in &self.samples {
+            if let Some(site) = sample.stack.iter().rfind(|name| truth.0.contains_key(*name)) {
+                *found.get_mut(site).unwrap() += sample.value;
+            }
+        }
+        found
+    }
+
+    /// Asserts that every figure is the program's own, to the byte, and every stack whole.
+    #[track_caller]
+    pub fn assert_exact(&self, truth: &Truth) {
+        assert_eq!(self.by_site(truth), truth.0, "{:?}", self.notices);
+        assert!(self.exact && self.losses.is_empty(), "{:?}", self.notices);
+        let cut: Vec<_> = self
+            .samples
+            .iter()
+            .filter(|sample| sample.truncated.is_some())
+            .map(|sample| &sample.stack)
+            .collect();
+        assert!(cut.is_empty(), "{cut:?}");
+    }
+
+    /// Asserts that every figure is within this share of the program's own.
+    #[track_caller]
+    pub fn assert_near(&self, truth: &Truth, tolerance: f64) {
+        let found = self.by_site(truth);
+        let is_near = |(site, &value): (&String, &u64)| {
+            found[site].abs_diff(value) as f64 <= value as f64 * tolerance
+        };
+        assert!(truth.0.iter().all(is_near), "found {found:?}, expected {truth:?}");
+    }
+}

@@ -1,0 +1,118 @@
+//! A process that a test has started, and whose lines it reads. It dies with the test.
+
+use std::collections::BTreeMap;
+use std::io::{BufRead, BufReader, Write};
+use std::process::{Child, Command, ExitStatus, Stdio};
+use std::sync::mpsc::{self, Receiver};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
+
+/// Only a test that has failed waits this long, even under emulation.
+const PATIENCE: Duration = Duration::from_secs(300);
+
+pub fn wait_until(what: &str, mut condition: impl FnMut() -> bool) {
+    let deadline = Instant::now() + PATIENCE;
+    while !condition() {
+        assert!(Instant::now() < deadline, "timed out waiting until {what}");
+        thread::sleep(Duration::from_millis(20));
+    }
+}
+
+/// What each function holds, by the program's own account.
+#[derive(Debug, Default)]
+pub struct Truth(pub BTreeMap<String, u64>);
+
+impl Truth {
+    pub(crate) fn parse<'a>(lines: impl Iterator<Item = &'a str>) -> Self {
+        let mut truth = Self::default();
+        for (function, bytes) in
+            lines.filter_map(|line| line.strip_prefix("truth ")?.split_once(' '))
+        {
+            *truth.0.entry(function.to_owned()).or_default() += bytes.parse::<u64>().unwrap();
+        }
+        truth
+    }
+}
+
+pub struct Running {
+    child: Child,
+    incoming: Receiver<String>,
+    /// Standard output and standard error, as far as they have been read.
+    pub lines: Vec<String>,
+}
+
+impl Running {
+    pub fn start(mut command: Command) -> Self {
+        let (reader, writer) = std::io::pipe().unwrap();
+        let child = command
+            .stdin(Stdio::piped())
+            .stdout(writer.try_clone().unwrap())
+            .stderr(writer)
+            .spawn()
+            .unwrap();
+        let (sender, incoming) = mpsc::channel();
+        thread::spawn(move || {
+            BufReader::new(reader)
+                .lines()
+                .map_while(Result::ok)
+                .try_for_each(|line| sender.send(line))
+        });
+        Self { child, incoming, lines: Vec::new() }
+    }
+
+    /// Starts one of the test programs, and waits until it is ready.
+    pub fn target(words: &[&str]) -> Self {
+        let mut target = Self::start(crate::command(words));
+        target.read_until("ready");
+        target
+    }
+
+    pub fn pid(&self) -> String {
+        self.child.id().to_string()
+    }
+
+    /// Returns the next line that holds `phrase`.
+    pub fn read_until(&mut self, phrase: &str) -> String {
+        loop {
+            let Ok(line) = self.incoming.recv_timeout(PATIENCE) else {
+                panic!("`{phrase}` never came, after:\n{}", self.lines.join("\n"));
+            };
+            self.lines.push(line.clone());
+            if line.contains(phrase) {
+                return line;
+            }
+        }
+    }
+
+    /// Lets a target do its next piece of work. Returns all that it has told so far.
+    pub fn step(&mut self) -> Truth {
+        self.resume();
+        self.read_until("done");
+        Truth::parse(self.lines.iter().map(String::as_str))
+    }
+
+    pub fn resume(&mut self) {
+        self.child.stdin.as_mut().unwrap().write_all(b"\n").unwrap();
+    }
+
+    pub fn signal(&self, signal: Signal) {
+        kill(Pid::from_raw(self.child.id() as i32), signal).unwrap();
+    }
+
+    /// Ends its input, and waits for it to exit.
+    pub fn finish(&mut self) -> ExitStatus {
+        self.child.stdin = None;
+        wait_until("a process exits", || self.child.try_wait().unwrap().is_some());
+        self.child.wait().unwrap()
+    }
+}
+
+impl Drop for Running {
+    fn drop(&mut self) {
+        let _ = self.child.kill();
+        let _ = self.child.wait();
+    }
+}

@@ -1,0 +1,85 @@
+//! A process is followed through fork, exec and the exit of its threads.
+
+use std::collections::BTreeSet;
+
+use memtrace_tests::{
+    Daemon, Recording, Running, Scratch, Source, Truth, binary, command, program, stdout_of,
+    wait_until,
+};
+
+#[test]
+fn record_misses_nothing_in_any_descendant() {
+    let recording = Recording::of(&[&program("life-glibc"), "descendants"]);
+    recording.report(&[]).assert_exact(&recording.truth);
+}
+
+#[test]
+fn children_can_be_left_alone() {
+    let options = ["--sample", "exact", "--no-children"];
+    let report =
+        Recording::with(&options, &[&program("life-glibc"), "descendants"], |_| {}).report(&[]);
+    assert_eq!(
+        (report.traces.len(), report.under("in_parent"), report.under("in_child")),
+        (1, 100, 0)
+    );
+}
+
+#[test]
+fn a_reused_pid_gets_a_trace_of_its_own_inside_a_pid_namespace() {
+    let scratch = Scratch::default();
+    let file = scratch.path("test.memtrace");
+    let record = [&binary("memtrace"), "record", "-o", &file, &program("life-glibc"), "reuse-pid"];
+    stdout_of(command(&["unshare", "--pid", "--fork", "--mount-proc"]).args(record));
+    let report = file.report(&["--pid", "1000"]);
+    assert_eq!(
+        (report.traces.len(), report.under("in_child"), report.under("in_worker")),
+        (2, 50, 51)
+    );
+}
+
+#[test]
+fn a_preforking_server_shows_all_its_workers() {
+    let mut target = Running::target(&[&program("life-glibc"), "prefork"]);
+    let mut daemon = Daemon::exact(&target.pid());
+    (0..2).for_each(|_| _ = daemon.process.read_until("tracing pid"));
+    assert_eq!(daemon.report(&[]).traces.len(), 3);
+    target.step();
+    (0..2).for_each(|_| _ = daemon.process.read_until("tracing pid"));
+    let truth = target.step();
+    let report = daemon.report(&[]);
+    report.assert_exact(&truth);
+    assert_eq!(report.samples.iter().map(|sample| sample.pid).collect::<BTreeSet<_>>().len(), 4);
+    assert!(report.notices.iter().any(|notice| notice.contains("were not traced")));
+}
+
+#[test]
+fn exec_ends_one_trace_and_begins_another() {
+    let mut target = Running::target(&[&program("life-glibc"), "exec", &program("heap-glibc")]);
+    let daemon = Daemon::exact(&target.pid());
+    target.resume();
+    target.read_until("ready");
+    wait_until("the new image is probed", || {
+        daemon.status().matches("glibc, through").count() == 2
+    });
+    let mut truth = target.step();
+    let before = Truth(truth.0.remove_entry("in_parent").into_iter().collect());
+    daemon.report(&[]).assert_exact(&truth);
+    let previous = daemon.report(&["--previous"]);
+    previous.assert_exact(&before);
+    assert_eq!(previous.traces[0]["end"]["reason"], "exec");
+}
+
+#[test]
+fn the_main_thread_may_leave_first() {
+    let recording = Recording::of(&[&program("life-glibc"), "main-thread-leaves"]);
+    recording.report(&[]).assert_exact(&recording.truth);
+
+    let mut target = Running::target(&[&program("life-glibc"), "main-thread-leaves"]);
+    let early = Daemon::exact(&target.pid());
+    target.step();
+    assert!(early.status().contains(", live"));
+    let late = Daemon::exact(&target.pid());
+    let truth = target.step();
+    early.report(&[]).assert_exact(&truth);
+    assert_eq!(late.report(&[]).under("in_survivor"), truth.0["in_survivor"]);
+}

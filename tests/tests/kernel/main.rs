@@ -1,0 +1,8 @@
+//! Tests that need only the kernel and our own programs. They run on every kernel.
+
+mod allocators;
+mod cpu;
+mod life;
+mod mappings;
+mod sampling;
+mod stacks;

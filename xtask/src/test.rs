@@ -1,0 +1,87 @@
+//! The tests and the lints.
+
+use std::path::PathBuf;
+use std::{env, fs};
+
+use anyhow::{Context, Result};
+
+use crate::shell::{Run, cargo, is_root, target_dir};
+use crate::{ebpf, install, programs, vm};
+
+/// The programs that `tests/tests/host` drives.
+const PACKAGES: &[&str] = &["debuginfod", "perl", "python3", "redis-server", "runc", "sqlite3"];
+const RUST_PROGRAMS: [&str; 2] = ["--manifest-path", "tests/programs/rust/Cargo.toml"];
+
+#[derive(clap::Args)]
+pub(crate) struct Options {
+    /// Where to run: on the host's kernel, and on Debian's under QEMU
+    #[arg(long, value_name = "host|6.1|6.12", value_delimiter = ',', default_value = "host")]
+    kernels: Vec<String>,
+    /// Add the slow suites
+    #[arg(long)]
+    slow: bool,
+    /// Only the tests whose names hold one of these
+    filters: Vec<String>,
+}
+
+pub(crate) fn run(options: &Options) -> Result<()> {
+    install::debian_packages(&[programs::PACKAGES, PACKAGES].concat())?;
+    let programs = programs::build(&[])?;
+    let mut arguments = options.filters.clone();
+    arguments.extend(["--skip", "slow::"].into_iter().filter(|_| !options.slow).map(str::to_owned));
+    match install::conda_package("grpcurl", &[]) {
+        Ok(prefix) => _ = fs::copy(prefix.join("bin/grpcurl"), programs.join("grpcurl"))?,
+        Err(error) if env::var_os("CI").is_none() => {
+            eprintln!("SKIPPING the tests that need grpcurl: {error:#}");
+            arguments.extend(["--skip", "grpcurl"].map(str::to_owned));
+        }
+        Err(error) => return Err(error),
+    }
+    cargo().args(["build", "--workspace", "--bins", "--tests"]).run()?;
+
+    for kernel in &options.kernels {
+        if kernel == "host" {
+            let mut test = cargo();
+            if !is_root() {
+                test.env("CARGO_TARGET_X86_64_UNKNOWN_LINUX_GNU_RUNNER", "sudo");
+            }
+            test.args(["test", "--workspace", "--tests", "--no-fail-fast", "--"])
+                .args(&arguments)
+                .run()?;
+        } else {
+            vm::run_tests(kernel, &kernel_tests()?, &arguments)?;
+        }
+    }
+    Ok(())
+}
+
+/// The executable of the tests that run on every kernel.
+fn kernel_tests() -> Result<PathBuf> {
+    let messages = cargo()
+        .args(["build", "--quiet", "--workspace", "--bins", "--tests", "--message-format=json"])
+        .read()?;
+    let mut messages =
+        messages.lines().filter_map(|line| serde_json::from_str::<serde_json::Value>(line).ok());
+    let artifact = messages
+        .find(|message| message["target"]["name"] == "kernel" && message["executable"].is_string());
+    artifact
+        .and_then(|artifact| Some(artifact["executable"].as_str()?.into()))
+        .context("the kernel tests were not built")
+}
+
+pub(crate) fn lint() -> Result<()> {
+    let deny = ["--all-targets", "--locked", "--", "-D", "warnings"];
+    cargo().args(["fmt", "--all", "--check"]).run()?;
+    cargo().args(["fmt", "--check"]).args(RUST_PROGRAMS).run()?;
+    cargo().args(["check", "--workspace", "--locked"]).run()?;
+    cargo().args(["clippy", "--workspace"]).args(deny).run()?;
+    // Sharing the programs' directory and profile spares jemalloc a second build.
+    let shared = target_dir().join("programs/rust-target");
+    cargo()
+        .args(["clippy", "--release", "--target-dir"])
+        .arg(shared)
+        .args(RUST_PROGRAMS)
+        .args(deny)
+        .run()?;
+    ebpf::run(&ebpf::Options { check: true })
+}
