@@ -75,7 +75,7 @@ message!(Levels {
     heap_bytes, heap_objects, mapped_bytes, resident_bytes, anonymous_bytes, swapped_bytes, limit_bytes,
     overhead;
 });
-message!(Flows { watched_ms, allocated_bytes, probe_hits, overhead_ns, sample_interval, losses; });
+message!(Flows { watched_ms, skipped_ms, allocated_bytes, probe_hits, overhead_ns, sample_interval, losses; });
 message!(Point { start, end; levels, flows });
 message!(Trace {
     id, pid, name, executable, container, started_ms, resident_at_attach, anonymous_at_attach, allocators, probes, notices;
@@ -135,7 +135,6 @@ impl Wire for Option<End> {
             EndReason::Killed { signal } => (Reason::Killed, signal),
             EndReason::Exec => (Reason::Exec, 0),
             EndReason::Detached => (Reason::Detached, 0),
-            EndReason::OverBudget => (Reason::OverBudget, 0),
             EndReason::Lost => (Reason::Lost, 0),
         };
         Some(v1::End { at_ms, reason: reason.into(), code })
@@ -149,7 +148,6 @@ impl Wire for Option<End> {
             Reason::Killed => EndReason::Killed { signal: end.code },
             Reason::Exec => EndReason::Exec,
             Reason::Detached => EndReason::Detached,
-            Reason::OverBudget => EndReason::OverBudget,
             Reason::Lost => EndReason::Lost,
         };
         Some(End { at_ms: end.at_ms, reason })
@@ -226,6 +224,7 @@ impl From<&Profile> for v1::Header {
             until,
             at,
             watched_ms: profile.watched_ms,
+            in_bursts: profile.in_bursts,
             sample_interval: profile.sample_interval,
             losses: profile.losses.clone(),
             notices: profile.notices.clone(),
@@ -235,10 +234,28 @@ impl From<&Profile> for v1::Header {
 
 impl From<v1::Header> for Profile {
     fn from(header: v1::Header) -> Self {
-        let v1::Header { metric, since, until, at, watched_ms, sample_interval, losses, notices } =
-            header;
+        let v1::Header {
+            metric,
+            since,
+            until,
+            at,
+            watched_ms,
+            in_bursts,
+            sample_interval,
+            losses,
+            notices,
+        } = header;
         let (metric, window) = (Wire::decode(metric), Window { since, until, at });
-        Self { metric, window, watched_ms, sample_interval, losses, notices, ..Self::default() }
+        Self {
+            metric,
+            window,
+            watched_ms,
+            in_bursts,
+            sample_interval,
+            losses,
+            notices,
+            ..Self::default()
+        }
     }
 }
 

@@ -1,6 +1,8 @@
 //! `memtrace`: records native memory, and makes reports of recordings and of a daemon's history.
 
 #[cfg(all(target_os = "linux", target_arch = "x86_64"))]
+mod detach;
+#[cfg(all(target_os = "linux", target_arch = "x86_64"))]
 mod record;
 mod report;
 mod selection;
@@ -31,6 +33,9 @@ enum Command {
     Export(report::Export),
     /// List the traces: what each holds, and what it costs
     Status(report::Status),
+    /// Remove the gate that a killed memtrace left in a process
+    #[cfg(all(target_os = "linux", target_arch = "x86_64"))]
+    Detach(detach::Detach),
 }
 
 fn main() -> ExitCode {
@@ -40,6 +45,8 @@ fn main() -> ExitCode {
         Command::Flame(flame) => flame.run(),
         Command::Export(export) => export.run(),
         Command::Status(status) => status.run(),
+        #[cfg(all(target_os = "linux", target_arch = "x86_64"))]
+        Command::Detach(detach) => detach.run(),
     };
     match reported {
         Ok(()) => ExitCode::SUCCESS,

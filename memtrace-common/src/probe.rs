@@ -24,6 +24,20 @@ impl Role {
     pub const RETURNED: Self = Self(4);
     /// A `ret` instruction or a tail call: the function is about to return `pointer`.
     pub const RET: Self = Self(5);
+    /// The gate is about to have the sampled block `pointer` resized.
+    pub const GATE_TAKE: Self = Self(6);
+    /// The gate is about to return from a call. Its first four argument registers hold the new block
+    /// if that was sampled, its size, the interval, and an [`OldBlock`].
+    pub const GATE_SAMPLE: Self = Self(7);
+}
+
+/// What became of the block that the gate took; 0 if it took none.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct OldBlock(pub u64);
+
+impl OldBlock {
+    pub const RELEASED: Self = Self(1);
+    pub const KEPT: Self = Self(2);
 }
 
 #[repr(transparent)]
@@ -56,6 +70,10 @@ pub struct Argument(pub u8);
 
 impl Argument {
     pub const ABSENT: Self = Self(u8::MAX);
+    /// `rdi`.
+    pub const FIRST: Self = Self(14 * 8);
+    /// `rax`.
+    pub const RESULT: Self = Self(10 * 8);
 }
 
 #[repr(C)]

@@ -59,12 +59,37 @@ pub fn weigh(size: u64, interval: u64, random: u32) -> Weight {
     if is_certain(size, interval) {
         return Weight::exact(size, 1);
     }
+    scaled(size, if size == 0 { 0 } else { interval }, interval, random)
+}
+
+/// The weight of an allocation in which one of the gate's countdowns ran out, which happens with
+/// probability `1 - exp(-size / interval)`.
+#[inline(always)]
+pub fn weigh_countdown(size: u64, interval: u64, random: u32) -> Weight {
+    const ONE: u64 = 1 << 20;
+    // From here the probability is within one part in eight million of certain.
+    if size >= interval.wrapping_mul(16) || size == 0 {
+        return Weight::exact(size, 1);
+    }
+    // With z = size / 2 interval, the weight is size / 2 + interval z coth z; and z coth z is
+    // 1 + z² / (3 + z² / (5 + ...)).
+    let z = (size * ONE).checked_div(interval * 2).unwrap_or(0);
+    let mut fraction = 25 * ONE;
+    for term in (0..12).rev() {
+        fraction = (2 * term + 1) * ONE + (z * z).checked_div(fraction).unwrap_or(0);
+    }
+    let bytes = ((size * ONE / 2 + interval * fraction + u64::from(random) % ONE) / ONE).max(size);
+    scaled(size, bytes, bytes, random)
+}
+
+/// `each` is the bytes that a block of `size` stands for, were it not empty.
+#[inline(always)]
+fn scaled(size: u64, bytes: u64, each: u64, random: u32) -> Weight {
     let rounding = u64::from(random).wrapping_mul(size) >> 32;
-    let bytes = if size == 0 { 0 } else { interval };
     Weight {
         bytes,
-        variance: bytes.wrapping_mul(interval - size).div_ceil(VARIANCE_UNIT),
-        objects: (interval + rounding).checked_div(size).unwrap_or(interval),
+        objects: (each + rounding).checked_div(size).unwrap_or(each),
+        variance: bytes.wrapping_mul(each - size).div_ceil(VARIANCE_UNIT),
     }
 }
 
@@ -102,6 +127,19 @@ mod tests {
             };
             assert!((chance * mean(|w| w.bytes) - size as f64).abs() < 1e-6, "{size}");
             assert!((chance * mean(|w| w.objects) - 1.0).abs() < 1e-3, "{size}");
+        }
+    }
+
+    #[test]
+    fn a_countdowns_weight_is_the_size_over_its_probability() {
+        for interval in [32_u64, 4096, 512 << 10, MAX_INTERVAL] {
+            for size in (0..40).map(|power| 3 << power >> 1) {
+                let expected = size as f64 / -(-(size as f64) / interval as f64).exp_m1();
+                let weights =
+                    (0..1024).map(|r| weigh_countdown(size, interval, r << 10).bytes as f64);
+                let mean = weights.sum::<f64>() / 1024.0;
+                assert!((mean / expected - 1.0).abs() < 1e-4, "{size} at {interval}: {mean}");
+            }
         }
     }
 

@@ -36,19 +36,21 @@ pub struct TraceState {
     pub quota: Shared,
     /// The root page of the process's code ranges.
     pub code_ranges: Shared,
-    /// The thread that the probes are scoped by.
-    pub anchor: Shared,
+    /// Counts the changes between recording and, while it is odd, watching only frees.
+    pub epoch: Shared,
     /// Nonzero if a thread that maps code is to be stopped until userspace has seen it.
     pub held: Shared,
 
+    /// The thread that the probes are scoped by.
+    pub anchor: Shared,
     pub blocks: Shared,
     /// How many more samples may be taken before the interval doubles. Signed.
     pub credit: Shared,
     /// Blocks recorded since userspace last looked.
     pub samples: Shared,
-    /// Time spent in the programs' slow paths since then.
+    /// Time spent in the programs' slow paths, in all.
     pub busy_ns: Shared,
-    /// The largest interval that thinned a sample since then.
+    /// The largest interval that thinned a sample since userspace last looked.
     pub widest_interval: Shared,
     /// Counts the mappings of code.
     pub code_mapped: Shared,
@@ -60,6 +62,7 @@ pub struct TraceState {
     /// Stopping signals sent and not yet intercepted.
     pub holds: Shared,
     pub losses: Losses,
+    _padding: [Shared; 7],
 }
 
 /// One counter for each way in which the kernel can fail to record something.

@@ -16,7 +16,7 @@ use tonic::{Request, Response, Status};
 use crate::watch::Feed;
 
 /// A query waits this long for the present tick, and then makes do with the last.
-const FRESHNESS_WAIT: Duration = Duration::from_secs(3);
+const FRESHNESS_WAIT: Duration = Duration::from_secs(30);
 
 type Answer<T> = Result<Response<T>, Status>;
 type Messages<T> = Iter<IntoIter<Result<T, Status>>>;

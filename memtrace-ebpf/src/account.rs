@@ -37,6 +37,14 @@ fn record(trace: Trace, address: u64, stack: StackHash, weight: Weight) -> Optio
     Some(())
 }
 
+/// Marks the tick as one whose figures are estimates.
+#[inline(always)]
+pub(crate) fn note_interval(Trace { state, .. }: Trace, interval: u64) {
+    if interval > state.widest_interval.get() {
+        state.widest_interval.set(interval);
+    }
+}
+
 /// Raises the interval at once when a burst uses up the credit that userspace grants each tick.
 #[inline(always)]
 fn spend_credit(Trace { state, .. }: Trace) {

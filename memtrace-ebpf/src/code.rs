@@ -22,6 +22,10 @@ pub(crate) fn mapped(trace: Trace, start: u64, length: u64, descriptor: Option<u
         state.new_code_end.set(state.new_code_end.get().max(end));
     }
     let serial = state.code_mapped.add(1);
+    // Before the event, so that whoever reads that knows that a stop is coming.
+    if descriptor.is_some() && state.held.get() != 0 {
+        hold(trace);
+    }
     // Without this event, userspace sees the serial number run ahead, and reads /proc instead.
     if let Some(mut entry) = EVENTS.reserve::<Code>(0) {
         // SAFETY: the event is plain integers, in memory that the kernel has initialized.
@@ -37,9 +41,6 @@ pub(crate) fn mapped(trace: Trace, start: u64, length: u64, descriptor: Option<u
             describe_file(event, descriptor);
         }
         entry.submit(0);
-    }
-    if descriptor.is_some() && state.held.get() != 0 {
-        hold(trace);
     }
 }
 

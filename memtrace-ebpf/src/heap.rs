@@ -11,7 +11,7 @@ use memtrace_common::unwind::{Memory, Registers};
 use crate::maps::{HITS, Thread, Trace};
 use crate::stack::{UserStack, Walk};
 use crate::task::{read_kernel, read_user};
-use crate::{account, context_pointer, snapshot};
+use crate::{account, context_pointer, gate, snapshot};
 
 /// A call further down the stack than this is not taken to be nested in another.
 const MAX_NESTING_BYTES: u64 = 64 << 10;
@@ -28,6 +28,8 @@ pub(crate) struct Calls {
 struct Call {
     /// 0 if there is no call.
     trace: u64,
+    /// Between bursts, probes come off under calls, whose ends are then never seen.
+    epoch: u64,
     /// The stack pointer at entry, which is where the return address lies.
     slot: u64,
     /// Kept only for a call that ends at `ret`.
@@ -59,6 +61,8 @@ pub(crate) fn hit(probe: Probe, registers: &pt_regs) -> Option<()> {
     match probe.role {
         Role::FREE => account::free(trace, argument(registers, probe.pointer)),
         Role::RETURNED | Role::RET => _ = leave(trace, probe, registers, hits),
+        Role::GATE_TAKE => _ = gate::take(trace, registers),
+        Role::GATE_SAMPLE => _ = gate::sample(trace, registers),
         _ => return enter(trace, probe, registers, hits),
     }
     None
@@ -74,13 +78,13 @@ fn argument(registers: &pt_regs, argument: Argument) -> u64 {
 }
 
 #[inline(always)]
-fn random() -> u32 {
+pub(crate) fn random() -> u32 {
     // SAFETY: the helper has no preconditions.
     unsafe { bpf_get_prandom_u32() }
 }
 
 #[inline(always)]
-fn now_ns() -> u64 {
+pub(crate) fn now_ns() -> u64 {
     // SAFETY: the helper has no preconditions.
     unsafe { bpf_ktime_get_ns() }
 }
@@ -88,6 +92,9 @@ fn now_ns() -> u64 {
 /// The interval at which an allocation was drawn, if it was.
 #[inline(always)]
 fn draw(trace: Trace, size: u64, hits: &mut Hits) -> Option<u64> {
+    if trace.state.epoch.get() % 2 == 1 {
+        return None;
+    }
     let interval = trace.state.interval.get().max(trace.state.floor.get());
     if is_certain(size, interval) {
         return Some(interval);
@@ -117,11 +124,12 @@ fn enter(trace: Trace, probe: Probe, registers: &pt_regs, hits: &mut Hits) -> Op
     }
     let ends_at_ret = probe.flags.has(Flags::ENDS_AT_RET);
     let call = if ends_at_ret { &mut calls.throwing } else { &mut calls.returning };
-    if call.trace == trace.id && call.slot == slot && call.probe == probe && call.old.born != 0 {
+    if call.is_of(trace) && call.slot == slot && call.probe == probe && call.old.born != 0 {
         // The same hit again, through a second link while the probes move between threads.
         return Some(());
     }
     call.trace = trace.id;
+    call.epoch = trace.state.epoch.get();
     call.slot = slot;
     call.return_address = if ends_at_ret { read_user(slot).unwrap_or(0) } else { 0 };
     call.probe = probe;
@@ -138,13 +146,20 @@ fn enter(trace: Trace, probe: Probe, registers: &pt_regs, hits: &mut Hits) -> Op
     Some(())
 }
 
+impl Call {
+    #[inline(always)]
+    fn is_of(&self, trace: Trace) -> bool {
+        self.trace == trace.id && self.epoch == trace.state.epoch.get()
+    }
+}
+
 impl Calls {
     /// Whether a call entered at `slot` is the work of one that is under way, and so not to count.
     #[inline(always)]
     fn encloses(&self, trace: Trace, probe: Probe, slot: u64, size: u64) -> bool {
         // At the same slot, another function is a tail call; the same function is a fresh start.
         let lies_above = |call: &Call| {
-            call.trace == trace.id
+            call.is_of(trace)
                 && call.slot.wrapping_sub(slot) < MAX_NESTING_BYTES
                 && (call.slot != slot || call.probe != probe)
         };
@@ -159,7 +174,7 @@ impl Calls {
 
 #[inline(always)]
 fn leave(trace: Trace, probe: Probe, registers: &pt_regs, hits: &mut Hits) -> Option<()> {
-    let Thread { calls, walk } = Thread::current()?;
+    let Thread { calls, walk, .. } = Thread::current()?;
     let (call, slot) = match probe.role {
         Role::RET => (&mut calls.throwing, registers.rsp),
         _ => (&mut calls.returning, registers.rsp.wrapping_sub(8)),
@@ -216,8 +231,8 @@ fn finish(
     }
     let is_drawn = call.probe.flags.has(Flags::LEAF);
     let interval = if is_drawn { call.interval } else { draw(trace, size, hits)? };
-    if !is_certain(size, interval) && interval > trace.state.widest_interval.get() {
-        trace.state.widest_interval.set(interval);
+    if !is_certain(size, interval) {
+        account::note_interval(trace, interval);
     }
     let stack = snapshot::identify_or_hand_over(trace, walk, caller);
     account::allocate(trace, address, stack, weigh(size, interval, random()));

@@ -10,6 +10,7 @@
 mod account;
 mod code;
 mod cpu;
+mod gate;
 mod heap;
 mod life;
 mod mapping;

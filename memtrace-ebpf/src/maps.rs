@@ -15,6 +15,7 @@ use memtrace_common::table::{Page, PageId};
 use memtrace_common::trace::{Hits, MAX_STACKS, MAX_TRACES, Slot, TraceState};
 
 use crate::context_pointer;
+use crate::gate::Resizing;
 use crate::heap::Calls;
 use crate::stack::Walk;
 use crate::task::Task;
@@ -78,6 +79,7 @@ pub(crate) use setting;
 #[repr(C)]
 pub(crate) struct Thread {
     pub(crate) calls: Calls,
+    pub(crate) resizing: Resizing,
     pub(crate) walk: Walk,
 }
 

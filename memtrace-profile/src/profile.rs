@@ -43,7 +43,7 @@ impl Metric {
         }
     }
 
-    pub fn title(self) -> &'static str {
+    fn title(self) -> &'static str {
         match self {
             Self::InuseSpace => "Heap memory not freed",
             Self::InuseObjects => "Heap blocks not freed",
@@ -130,6 +130,9 @@ pub struct Profile {
     pub traces: Vec<Trace>,
     /// How much of `since..until` was watched.
     pub watched_ms: u64,
+    /// The heap was watched in bursts. What is outstanding has outlived its burst, and may have been
+    /// freed unseen since.
+    pub in_bursts: bool,
     /// The largest mean distance between heap samples, in bytes; 0 if the heap was not sampled.
     pub sample_interval: u64,
     pub losses: Losses,
@@ -194,8 +197,16 @@ impl Profile {
         self.samples.iter().fold(0, |total, sample| total.saturating_add(sample.value))
     }
 
+    pub fn title(&self) -> &'static str {
+        if self.in_bursts && self.metric.is_outstanding() {
+            "Survivors of bursts"
+        } else {
+            self.metric.title()
+        }
+    }
+
     pub fn is_exact(&self) -> bool {
-        self.sample_interval == 0 && self.metric != Metric::Cpu
+        self.sample_interval == 0 && !self.in_bursts && self.metric != Metric::Cpu
     }
 
     /// How far an estimate of bytes may lie from the truth, 95 times in 100.
@@ -204,7 +215,8 @@ impl Profile {
         let variance: f64 = self.samples.iter().map(|sample| sample.variance).sum();
         // The terms in `interval` cover a handful of samples, or none, whose variance says little.
         let margin = 1.96 * (variance + interval * interval).sqrt() + interval;
-        (!self.is_exact() && self.metric.unit() == Unit::Bytes).then_some(margin as u64)
+        (self.sample_interval != 0 && !self.in_bursts && self.metric.unit() == Unit::Bytes)
+            .then_some(margin as u64)
     }
 
     pub fn frames_of<'a>(&'a self, sample: &'a Sample) -> impl Iterator<Item = &'a Frame> {

@@ -60,7 +60,6 @@ pub enum EndReason {
     },
     Exec,
     Detached,
-    OverBudget,
     /// The tracer died, or missed the end of the process.
     Lost,
 }
@@ -72,7 +71,6 @@ impl fmt::Display for EndReason {
             Self::Killed { signal } => write!(f, "was killed by signal {signal}"),
             Self::Exec => f.write_str("called exec"),
             Self::Detached => f.write_str("was detached from"),
-            Self::OverBudget => f.write_str("was detached from, over the overhead budget"),
             Self::Lost => f.write_str("was lost track of"),
         }
     }
@@ -110,8 +108,10 @@ pub struct Levels {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Flows {
-    /// How long the probes were on.
+    /// How long the process was traced.
     pub watched_ms: u64,
+    /// The part of that, between bursts, in which allocations were not recorded.
+    pub skipped_ms: u64,
     pub allocated_bytes: u64,
     pub probe_hits: u64,
     /// The CPU time that tracing added.
@@ -124,6 +124,7 @@ pub struct Flows {
 impl Flows {
     pub fn add(&mut self, other: &Self) {
         self.watched_ms = self.watched_ms.saturating_add(other.watched_ms);
+        self.skipped_ms = self.skipped_ms.saturating_add(other.skipped_ms);
         self.allocated_bytes = self.allocated_bytes.saturating_add(other.allocated_bytes);
         self.probe_hits = self.probe_hits.saturating_add(other.probe_hits);
         self.overhead_ns = self.overhead_ns.saturating_add(other.overhead_ns);

@@ -1,7 +1,7 @@
 //! Everything privileged: from a process to named ticks.
 //!
 //! `process` reads what `/proc` says of a target, and `inspect` what its files hold. `kernel`
-//! attaches the probes; `collect` gathers what they saw, each tick; `symbolize` names it.
+//! attaches the probes, to the allocator or to a `gate` in front of it; `collect` gathers what they saw, each tick; `symbolize` names it.
 
 #[cfg(not(all(target_os = "linux", target_arch = "x86_64")))]
 compile_error!(
@@ -10,6 +10,7 @@ compile_error!(
 
 pub mod access;
 mod collect;
+mod gate;
 mod inspect;
 mod kernel;
 pub mod launch;
@@ -20,6 +21,7 @@ mod range_map;
 mod symbolize;
 
 pub use collect::{Remote, Tracer};
+pub use gate::detach;
 pub use options::{Budget, Options, Sampling};
 pub use process::{Pid, Process};
 

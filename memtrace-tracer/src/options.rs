@@ -14,6 +14,12 @@ pub struct Options {
     /// Which allocations to record: all while that is cheap, all always, or one in SIZE bytes
     #[arg(long, value_name = "auto|exact|SIZE", default_value = "auto")]
     pub sample: Sampling,
+    /// Sample inside the process, by patching its allocator: far cheaper [default for a command]
+    #[arg(long, overrides_with = "no_gate")]
+    pub gate: bool,
+    /// Never patch the process
+    #[arg(long)]
+    pub no_gate: bool,
     /// The most CPU time that tracing may add to a process [default: 25% for --pid, none for a command]
     #[arg(long, value_name = "PERCENT|none")]
     pub max_overhead: Option<Budget>,

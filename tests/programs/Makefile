@@ -25,7 +25,7 @@ ALLOCATORS = $(CXX_ALLOCATORS) musl musl-static jemalloc-prefixed tcmalloc-prefi
 PROGRAMS = $(ALLOCATORS:%=heap-%) $(ALLOCATORS:%=mappings-%) $(ALLOCATORS:%=volume-%) \
 	$(CXX_ALLOCATORS:%=operators-%) stacks-glibc stacks-musl life-glibc spin-glibc \
 	first-plugin.so second-plugin.so heap-stripped names-minidebug names-debuglink names-bare \
-	leaky i386 rust-system
+	storm-glibc storm-musl storm-jemalloc leaky i386 rust-system
 compiler = $(if $(findstring musl,$1),musl-gcc,$(CC))
 
 all: $(PROGRAMS:%=$(OUT)/%)
@@ -35,7 +35,7 @@ define on_each_allocator
 $(OUT)/$1-%: $1.c truth.h Makefile
 	$$(call compiler,$$*) $(FLAGS) -o $$@ $$< $$($$*)
 endef
-$(foreach program,heap mappings volume life spin,$(eval $(call on_each_allocator,$(program))))
+$(foreach program,heap mappings volume life spin storm,$(eval $(call on_each_allocator,$(program))))
 
 $(OUT)/operators-%: operators.cpp truth.h Makefile
 	$(CXX) $(FLAGS) -o $@ $< $($*)

@@ -1,5 +1,6 @@
-/* Many allocations: `volume MODE COUNT [THREADS]`. */
+/* Many allocations: `volume MODE COUNT [THREADS or CHILDREN]`. */
 #include <sys/syscall.h>
+#include <sys/wait.h>
 #include <time.h>
 
 #include "truth.h"
@@ -16,6 +17,32 @@ FILLS(small_blocks, 200, malloc(200))
 FILLS(zeroed_blocks, 1000, calloc(10, 100))
 FILLS(nested_calls, 3000, realloc(keep(NULL), 3000))
 FILLS(large_blocks, 100000, malloc(100000))
+
+FILLS(of_16_bytes, 16, malloc(16))
+FILLS(of_1_kib, 1024, calloc(1, 1024))
+FILLS(of_64_kib, 65536, aligned_alloc(16, 65536))
+FILLS(of_512_kib, 524288, realloc(keep(NULL), 524288))
+SITE void of_16_mib(void) { keep(malloc(16 << 20)), HOLDS(16 << 20); }
+
+/* The same work in many children, each of which is sampled with a seed of its own. */
+static void seeds(int children) {
+    for (int i = 0; i < children; i++, wait(NULL))
+        if (fork() == 0) of_16_bytes(), of_1_kib(), of_64_kib(), of_512_kib(), of_16_mib(), _exit(0);
+}
+
+SITE void *short_lived(void) { return keep(malloc(500)); }
+SITE void *leaked(void) { return keep(malloc(50)); }
+
+/* Too busy for direct probes, until it is killed. */
+static void busy(void) {
+    static void *ring[1000];
+    for (long i = 0;; i++) {
+        free(ring[i % 1000]), ring[i % 1000] = short_lived();
+        if (i % 1000 == 0) leaked();
+    }
+}
+
+static void *idle(void *unused) { return pause(), unused; }
 
 SITE void many_blocks(void) {
     for (long i = 0; i < count; i++) keep(malloc(100));
@@ -58,11 +85,15 @@ int main(int length, char **arguments) {
     const char *mode = arguments[1];
     count = atol(arguments[2]);
     int threads = length > 3 ? atoi(arguments[3]) : 1;
+    if (!strcmp(mode, "idle"))
+        for (int i = 1; i < threads; i++) pthread_create(&(pthread_t){0}, NULL, idle, NULL);
     ready();
     for (;;) {
         if (!strcmp(mode, "sizes")) small_blocks(), zeroed_blocks(), nested_calls(), large_blocks();
         if (!strcmp(mode, "blocks")) many_blocks();
         if (!strcmp(mode, "stacks")) many_stacks();
+        if (!strcmp(mode, "seeds")) seeds(threads);
+        if (!strcmp(mode, "busy")) busy();
         if (!strcmp(mode, "pairs")) measure(pairs, threads);
         if (!strcmp(mode, "system-calls")) measure(system_calls, threads);
         say("done\n");

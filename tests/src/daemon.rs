@@ -23,6 +23,13 @@ impl Daemon {
 
     /// Returns once the probes are live.
     pub fn with(pid: &str, adjust: impl FnOnce(&mut Command)) -> Self {
+        let mut daemon = Self::spawn(pid, adjust);
+        daemon.process.read_until(&format!("tracing pid {pid}"));
+        daemon
+    }
+
+    /// Returns at once.
+    pub fn spawn(pid: &str, adjust: impl FnOnce(&mut Command)) -> Self {
         let scratch = Scratch::default();
         let (socket, data_dir) = (scratch.path("socket"), scratch.path("data"));
         let listen = format!("unix:{socket}");
@@ -36,9 +43,7 @@ impl Daemon {
             &data_dir,
         ]);
         adjust(&mut daemon);
-        let mut process = Running::start(daemon);
-        process.read_until(&format!("tracing pid {pid}"));
-        Self { process, socket, data_dir, _scratch: scratch }
+        Self { process: Running::start(daemon), socket, data_dir, _scratch: scratch }
     }
 }
 

@@ -11,6 +11,8 @@ use crate::Truth;
 pub struct Report {
     pub total: u64,
     pub exact: bool,
+    pub in_bursts: bool,
+    pub watched_ms: u64,
     pub margin: Option<u64>,
     pub losses: BTreeMap<String, u64>,
     pub notices: Vec<String>,

@@ -1,7 +1,9 @@
 //! A process that a test has started, and whose lines it reads. It dies with the test.
 
 use std::collections::BTreeMap;
+use std::fs::{self, File};
 use std::io::{BufRead, BufReader, Write};
+use std::os::unix::fs::FileExt;
 use std::process::{Child, Command, ExitStatus, Stdio};
 use std::sync::mpsc::{self, Receiver};
 use std::thread;
@@ -100,6 +102,24 @@ impl Running {
 
     pub fn signal(&self, signal: Signal) {
         kill(Pid::from_raw(self.child.id() as i32), signal).unwrap();
+    }
+
+    /// The bytes of all its code that comes from files.
+    pub fn code(&self) -> Vec<u8> {
+        let memory = File::open(format!("/proc/{}/mem", self.pid())).unwrap();
+        let maps = fs::read_to_string(format!("/proc/{}/maps", self.pid())).unwrap();
+        let ranges = maps.lines().filter(|line| {
+            line.contains(" r-xp ") && line.contains('/') && !line.contains("memtrace-gate")
+        });
+        let read = |line: &str| {
+            let [start, end] = [0, 1].map(|part| {
+                u64::from_str_radix(line.split(['-', ' ']).nth(part).unwrap(), 16).unwrap()
+            });
+            let mut bytes = vec![0; (end - start) as usize];
+            memory.read_exact_at(&mut bytes, start).unwrap();
+            bytes
+        };
+        ranges.flat_map(read).collect()
     }
 
     /// Ends its input, and waits for it to exit.

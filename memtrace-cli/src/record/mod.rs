@@ -12,7 +12,7 @@ use std::thread;
 
 use anyhow::{Context, Result};
 use memtrace_tracer::launch::{Command, Launched};
-use memtrace_tracer::{Budget, Options, Pid, Process, Remote, Tracer};
+use memtrace_tracer::{Budget, Options, Pid, Process, Tracer};
 use nix::sys::signal::{SigSet, Signal, kill};
 use nix::sys::signalfd::SignalFd;
 use tracing::Level;
@@ -76,10 +76,8 @@ impl Record {
         let name = Path::new(&self.command[0]).file_name().unwrap_or_default().to_string_lossy();
         let recording = Recording::plan(self.output, &name, launched.pid)?;
         let signals = block_signals()?;
-        let with_children = !self.tracing.no_children;
         let mut tracer = Tracer::new(self.tracing, Budget::NONE)?;
-        tracer.await_command();
-        let outcome = supervise(launched, tracer.remote(), signals, with_children);
+        let outcome = start(launched, &mut tracer, signals)?;
         // Tracing may end first, by `--duration` or by failing. The command is waited for anyway.
         let recorded = recording.fill(tracer);
         let status = outcome.recv().context("lost track of the command")??;
@@ -97,18 +95,17 @@ fn block_signals() -> Result<SignalFd> {
 
 /// Runs the command, and gives its status when it has ended. The tracer is stopped when its last
 /// descendant has ended too, or once there has been a signal.
-fn supervise(
+fn start(
     launched: Launched,
-    tracer: Remote,
+    tracer: &mut Tracer,
     signals: SignalFd,
-    with_children: bool,
-) -> mpsc::Receiver<Result<ExitStatus>> {
+) -> Result<mpsc::Receiver<Result<ExitStatus>>> {
     let (has_exited, was_signalled) =
         (Arc::new(AtomicBool::new(false)), Arc::new(AtomicBool::new(false)));
     let command = nix::unistd::Pid::from_raw(launched.pid.0 as i32);
     thread::spawn({
         let (has_exited, was_signalled, tracer) =
-            (has_exited.clone(), was_signalled.clone(), tracer.clone());
+            (has_exited.clone(), was_signalled.clone(), tracer.remote());
         move || {
             while let Ok(Some(info)) = signals.read_signal() {
                 was_signalled.store(true, SeqCst);
@@ -121,19 +118,18 @@ fn supervise(
             }
         }
     });
-    let (sender, outcome) = mpsc::channel();
-    thread::spawn(move || {
-        let supervised = launched.supervise(&tracer, with_children, |status, has_descendants| {
-            has_exited.store(true, SeqCst);
-            let _ = sender.send(Ok(status));
-            if was_signalled.load(SeqCst) {
-                tracer.stop();
-            } else if has_descendants {
-                tracing::warn!("the command has ended, and its descendants are still traced. Press Ctrl-C to stop");
-            }
-        });
-        supervised.err().map(|error| sender.send(Err(error)));
-        tracer.stop();
-    });
-    outcome
+    let ((sender, outcome), remote) = (mpsc::channel(), tracer.remote());
+    let on_exit = move |status, has_descendants| {
+        has_exited.store(true, SeqCst);
+        let _ = sender.send(status);
+        if was_signalled.load(SeqCst) {
+            remote.stop();
+        } else if has_descendants {
+            tracing::warn!(
+                "the command has ended, and its descendants are still traced. Press Ctrl-C to stop"
+            );
+        }
+    };
+    tracer.launch(launched, Box::new(on_exit))?;
+    Ok(outcome)
 }

@@ -12,6 +12,8 @@ pub struct ModuleId(pub u16);
 impl ModuleId {
     /// Code that no file backs, such as a JIT's. Its frames hold absolute addresses.
     pub const NONE: Self = Self(0);
+    /// A sampling gate. Its frames hold offsets from its start.
+    pub const GATE: Self = Self(u16::MAX - 1);
     /// The top bits of every kernel address.
     pub const KERNEL: Self = Self(u16::MAX);
 }

@@ -39,10 +39,13 @@ pub(super) fn profile(store: &Snapshot<'_>, plan: Plan, metric: Metric) -> Resul
             }
             until_at.add(&point.flows);
         }
-        profile.watched_ms = profile.watched_ms.max(in_window.watched_ms);
         if metric.account() == Account::Heap {
+            in_window.watched_ms = in_window.watched_ms.saturating_sub(in_window.skipped_ms);
+            profile.in_bursts |=
+                if metric.is_outstanding() { &until_at } else { &in_window }.skipped_ms > 0;
             profile.sample_interval = profile.sample_interval.max(in_window.sample_interval);
         }
+        profile.watched_ms = profile.watched_ms.max(in_window.watched_ms);
         profile.traces.push(stored.trace);
     }
     profile.losses = until_at.losses;

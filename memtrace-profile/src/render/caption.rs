@@ -21,13 +21,17 @@ pub fn headline(profile: &Profile) -> String {
         parts.push(format!("as of {}", time::describe(start_of(window.at))));
     }
     // Both ends of the window were rounded outward to whole seconds.
-    if profile.watched_ms + 2000 < until.saturating_sub(since) {
+    if profile.in_bursts || profile.watched_ms + 2000 < until.saturating_sub(since) {
         let watched = units::duration(profile.watched_ms);
         parts.push(format!("{watched} of {} watched", units::duration(until - since)));
     }
     let total = profile.metric.unit().format(profile.total());
     parts.push(match profile.margin() {
         Some(margin) => format!("{total} ± {}, estimated", units::bytes(margin)),
+        None if profile.in_bursts && profile.metric.is_outstanding() => {
+            format!("{total}, survivors of bursts")
+        }
+        None if profile.in_bursts => format!("{total}, in bursts"),
         None if !profile.is_exact() => format!("{total}, estimated"),
         None if profile.losses.is_empty() => format!("{total}, exact"),
         None => format!("{total}, exact but for losses"),
@@ -48,6 +52,9 @@ pub fn notices(profile: &Profile) -> Vec<String> {
     let mut notices: Vec<String> =
         losses(&profile.losses).into_iter().chain(cuts(profile)).collect();
     let is_heap = profile.metric.account() == Account::Heap;
+    if profile.in_bursts && profile.metric.is_outstanding() {
+        notices.push("these are survivors of bursts: blocks that outlived the burst that saw them. Frees between bursts were not watched, so this shows what is long-lived, and proves no leak".to_owned());
+    }
     if profile.sample_interval != 0 {
         let interval = units::bytes(profile.sample_interval);
         notices.push(format!("allocations were sampled, at most {interval} apart on average"));

@@ -24,7 +24,7 @@ pub fn write(profile: &Profile, reverse: bool, out: &mut dyn Write) -> io::Resul
         colors.insert(folded::frame_name(&frame.name()), KERNEL);
     }
     let mut options = Options::default();
-    options.title = profile.metric.title().to_owned();
+    options.title = profile.title().to_owned();
     options.subtitle = Some(caption::headline(profile));
     options.count_name = profile.metric.unit().name().to_owned();
     options.colors = Palette::Basic(if profile.metric == Metric::Cpu {
@@ -42,7 +42,7 @@ pub fn write(profile: &Profile, reverse: bool, out: &mut dyn Write) -> io::Resul
 
 /// inferno takes an empty profile for an error. Here it is an answer.
 fn write_empty(profile: &Profile, out: &mut dyn Write) -> io::Result<()> {
-    let lines = [profile.metric.title().to_owned(), caption::headline(profile)];
+    let lines = [profile.title().to_owned(), caption::headline(profile)];
     let lines: Vec<_> = lines.into_iter().chain(caption::notices(profile)).collect();
     writeln!(
         out,

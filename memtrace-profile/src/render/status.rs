@@ -39,6 +39,10 @@ fn details(Summary { trace, totals }: &Summary) -> Vec<(&'static str, String)> {
             format!("{}, through {}", trace.allocators.join(" and "), trace.probes),
         ));
         let accuracy = match flows.sample_interval {
+            _ if flows.skipped_ms > 0 => {
+                let watched = units::duration(flows.watched_ms.saturating_sub(flows.skipped_ms));
+                format!("survivors of bursts that took {watched} in all")
+            }
             0 => "exact".to_owned(),
             interval => format!("estimated from samples up to {} apart", bytes(interval)),
         };

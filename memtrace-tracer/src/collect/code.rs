@@ -9,6 +9,7 @@ use std::sync::Arc;
 use anyhow::{Context, Result};
 use memtrace_common::unwind::{CodeRange, MAX_FRAMES, Memory, ModuleId, Outcome, Registers, Rule};
 
+use crate::gate::is_gate;
 use crate::inspect::{Module, Modules, Stamp};
 use crate::kernel::{Pages, RawStack, Table};
 use crate::process::{Mapping, Process, Root};
@@ -20,11 +21,14 @@ pub(super) struct Library {
     /// Kept only for an allocator.
     pub(super) file: Option<File>,
     pub(super) stamp: Stamp,
+    pub(super) range: Range<u64>,
+    pub(super) bias: u64,
 }
 
 pub(super) struct Code {
     root: Root,
-    ranges: RangeMap<(Rc<Library>, CodeRange)>,
+    /// A gate is no library.
+    ranges: RangeMap<(Option<Rc<Library>>, CodeRange)>,
     /// Every module that was ever mapped, so that no ID changes its meaning during the trace.
     modules: HashMap<ModuleId, Arc<Module>>,
     /// Those of them that have not been passed on yet.
@@ -63,13 +67,23 @@ impl Code {
     pub(super) fn add(&mut self, mapping: &Mapping, process: &Process, modules: &mut Modules) {
         self.remove(mapping.range.clone());
         self.has_changed = true;
+        if is_gate(mapping) {
+            self.ranges.insert(
+                mapping.range.clone(),
+                (None, CodeRange::new(ModuleId::GATE, mapping.range.start)),
+            );
+            return;
+        }
         let file = match mapping.inode {
             0 if mapping.path.as_os_str() == "[vdso]" => modules.vdso(),
             0 => return,
             _ => process.open_mapped(mapping, &self.root).map_err(Into::into),
         };
         match file.and_then(|file| self.open(file, mapping, modules)) {
-            Ok(Some(code)) => _ = self.ranges.insert(mapping.range.clone(), code),
+            Ok(Some(library)) => {
+                let code = CodeRange::new(library.module.id, library.bias);
+                self.ranges.insert(mapping.range.clone(), (Some(Rc::new(library)), code));
+            }
             Ok(None) => {}
             Err(error) => {
                 _ = self
@@ -85,7 +99,7 @@ impl Code {
         file: File,
         mapping: &Mapping,
         modules: &mut Modules,
-    ) -> Result<Option<(Rc<Library>, CodeRange)>> {
+    ) -> Result<Option<Library>> {
         let Some(module) = modules.get(&file, &mapping.path, &self.root)? else {
             return Ok(None);
         };
@@ -95,9 +109,9 @@ impl Code {
         if self.modules.insert(module.id, Arc::clone(&module)).is_none() {
             self.new_modules.push(Arc::clone(&module));
         }
-        let (range, stamp) = (CodeRange::new(module.id, bias), Stamp::of(&file)?);
+        let stamp = Stamp::of(&file)?;
         let file = Some(file).filter(|_| !module.plan.allocators.is_empty());
-        Ok(Some((Rc::new(Library { module, file, stamp }), range)))
+        Ok(Some(Library { module, file, stamp, range: mapping.range.clone(), bias }))
     }
 
     pub(super) fn remove(&mut self, range: Range<u64>) {
@@ -105,7 +119,17 @@ impl Code {
     }
 
     pub(super) fn libraries(&self) -> impl Iterator<Item = &Rc<Library>> {
-        self.ranges.iter().map(|(_, (library, _))| library)
+        self.ranges.iter().filter_map(|(_, (library, _))| library.as_ref())
+    }
+
+    /// Executable memory that nothing uses.
+    pub(super) fn slack(&self) -> Vec<Range<u64>> {
+        let of = |library: &Rc<Library>| {
+            library.module.slack(library.bias).find(|slack| {
+                library.range.contains(&slack.start) && slack.end <= library.range.end
+            })
+        };
+        self.libraries().filter_map(of).collect()
     }
 
     pub(super) fn store(&self, pages: &Rc<Pages>) -> std::io::Result<Table> {
@@ -125,8 +149,9 @@ impl Code {
             let code = self.ranges.get(registers.pc);
             let frame = code.map_or(CodeRange::NONE, |code| code.1).frame(registers.pc);
             frames.push(frame);
-            let rule =
-                code.map_or(Rule::UNKNOWN, |(library, _)| library.module.rule(frame.address()));
+            let rule = code
+                .and_then(|code| code.0.as_ref())
+                .map_or(Rule::UNKNOWN, |library| library.module.rule(frame.address()));
             if let Err(outcome) = registers.step(rule, &stack) {
                 return RawStack { frames, outcome };
             }

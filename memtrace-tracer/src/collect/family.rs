@@ -7,7 +7,7 @@ use memtrace_common::trace::Slot;
 use memtrace_profile::trace::{EndReason, TraceId};
 
 use super::live::{LiveTrace, Start};
-use super::{Hold, Tracer};
+use super::{Hold, Tools, Tracer};
 use crate::kernel::LifeEvent;
 use crate::process::{Pid, Process, family_tree};
 
@@ -16,7 +16,7 @@ const SETTLE: Duration = Duration::from_millis(20);
 
 /// A process whose forks, execs and exit the kernel reports.
 pub(super) struct Followed {
-    process: Process,
+    pub(super) process: Process,
     trace: Option<TraceId>,
     /// It was made by `vfork`, and has no heap of its own until it calls exec.
     shares_memory: bool,
@@ -104,7 +104,7 @@ impl Tracer {
 
     pub(super) fn on_life_event(&mut self, pid: Pid, event: LifeEvent) {
         // A launched process is attached to while it is held.
-        let due = (!self.is_supervising).then(|| Instant::now() + SETTLE);
+        let due = self.supervisor.is_none().then(|| Instant::now() + SETTLE);
         match event {
             LifeEvent::Forked { parent, shares_memory } if self.tools.options.no_children => {
                 if let Some(parent) = self.traces.get(&parent).filter(|_| !shares_memory) {
@@ -138,8 +138,6 @@ impl Tracer {
 
     /// Returns whether the stop was our doing.
     pub(super) fn on_hold(&mut self, pid: Pid, reason: Hold) -> bool {
-        // The kernel reported the cause before the process stopped.
-        self.handle_events();
         match reason {
             Hold::Executed => {
                 if !self.followed.contains_key(&pid)
@@ -155,19 +153,20 @@ impl Tracer {
                 if self.followed.get(&pid).is_some_and(|followed| followed.shares_memory) => {}
             Hold::Forked => self.attach_or_warn(pid, Start::Held { is_fork: true }),
             Hold::Exiting(thread) => self.move_anchor(pid, Some(thread)),
-            Hold::MappedCode => return self.trace_of(pid).is_some_and(|trace| trace.take_hold()),
+            Hold::MappedCode => {
+                return self.traced(pid).is_some_and(|(trace, tools)| trace.on_code_hold(tools));
+            }
         }
         true
     }
 
-    fn trace_of(&self, pid: Pid) -> Option<&LiveTrace> {
-        self.traces.get(&self.followed.get(&pid)?.trace?)
+    fn traced(&mut self, pid: Pid) -> Option<(&mut LiveTrace, &mut Tools)> {
+        Some((self.traces.get_mut(&self.followed.get(&pid)?.trace?)?, &mut self.tools))
     }
 
     fn move_anchor(&mut self, pid: Pid, leaving: Option<Pid>) {
-        let id = self.followed.get(&pid).and_then(|followed| followed.trace);
-        if let Some(trace) = id.and_then(|id| self.traces.get_mut(&id)) {
-            trace.move_anchor(leaving, &mut self.tools);
+        if let Some((trace, tools)) = self.traced(pid) {
+            trace.move_anchor(leaving, tools);
         }
     }
 

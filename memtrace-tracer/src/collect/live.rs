@@ -4,21 +4,21 @@ use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::time::Instant;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, anyhow, bail};
 use memtrace_common::ledger::StackHash;
-use memtrace_common::sampling::EXACT_ALLOCATIONS;
 use memtrace_profile::render::printable;
 use memtrace_profile::trace::{End, EndReason, Trace, TraceId};
 use memtrace_profile::{time, units};
 
 use super::Tools;
 use super::code::Code;
+use super::gauges::Gauges;
 use super::mappings::AddressSpace;
-use super::probes::{Probes, link_kind};
-use super::tick::Gauges;
+use super::probes::{Approach, Probes, Target};
+use crate::gate::Stopper;
 use crate::inspect::BlindSpot;
 use crate::kernel::{Lease, LinkKind, RawStack, Table, TraceEvent};
-use crate::options::Sampling;
+use crate::options::{Options, Sampling};
 use crate::process::{Cgroup, Mapping, Pid, Process};
 
 /// How the process stood when we came to it.
@@ -48,7 +48,9 @@ pub(super) struct LiveTrace {
     pub(super) code_tables: Vec<Table>,
     /// How many mappings of code `code` reflects.
     code_serial: u64,
-    probes: Probes,
+    /// How many of the kernel's reports of new code have arrived.
+    pub(super) code_events: u64,
+    pub(super) probes: Probes,
     cpu_links: Vec<OwnedFd>,
 }
 
@@ -78,14 +80,16 @@ impl LiveTrace {
             lease: tools.kernel.slots.lease()?,
             code: Code::new(&process)?,
             space: AddressSpace::default(),
-            gauges: Gauges::new(cgroup),
+            gauges: Gauges::new(&process, cgroup, &tools.options),
             stacks: Vec::new(),
             code_tables: Vec::new(),
             code_serial: 0,
+            code_events: 0,
             probes: Probes::default(),
             cpu_links: Vec::new(),
             process,
         };
+        live.lease.held.set(matches!(start, Start::Held { .. }).into());
         let mappings = live.process.mappings()?;
         live.code.replace_all(&mappings, &live.process, &mut tools.modules);
         live.publish_code(tools)?;
@@ -97,15 +101,8 @@ impl LiveTrace {
     /// Starts recording, through probes that are all in place.
     fn begin(&mut self, start: Start, inspected: &[Mapping], tools: &mut Tools) -> Result<()> {
         let state = &self.lease;
-        match tools.options.sample {
-            Sampling::Auto => state.adaptive.set(1),
-            Sampling::Exact => {}
-            Sampling::Every(bytes) => state.interval.set(bytes),
-        }
-        state.credit.set(EXACT_ALLOCATIONS);
-        state.quota.set(tools.options.max_blocks.into());
+        self.gauges.steering.apply(state, self.probes.gates());
         state.anchor.set(self.process.thread.0.into());
-        state.held.set(matches!(start, Start::Held { .. }).into());
         tools.kernel.processes.replace(&self.trace.pid, &state.slot).context("it has exited")?;
         state.id.set(self.trace.id.into());
         self.trace.started_ms = time::now();
@@ -144,7 +141,11 @@ impl LiveTrace {
             TraceEvent::Snapshot { hash, registers, bytes } => {
                 self.stacks.push((hash, self.code.walk(registers, &bytes)))
             }
-            TraceEvent::Mapping(call) => {
+            TraceEvent::Mapping(mut call) => {
+                if self.probes.gates().any(|gate| gate.range().contains(&call.result)) {
+                    // That memory is ours, and counts no more than a file does.
+                    call.arguments[3] &= !(libc::MAP_ANONYMOUS as u64);
+                }
                 for range in self.space.apply(&call, tools.kernel.tick()) {
                     self.code.remove(range);
                 }
@@ -152,7 +153,7 @@ impl LiveTrace {
             TraceEvent::Code { serial, mapping } => {
                 self.code.add(&mapping, &self.process, &mut tools.modules);
                 self.code_serial = self.code_serial.max(serial);
-                self.gauges.code_events += 1;
+                self.code_events += 1;
             }
         }
     }
@@ -162,9 +163,20 @@ impl LiveTrace {
         if self.code.has_changed
             && self.trace.is_live()
             && let Err(error) = self.publish_code(tools)
-            && Process::open(self.process.pid()).is_ok()
         {
-            self.warn(format!("{error:#}"));
+            self.warn_unless_gone(&error);
+        }
+    }
+
+    fn approach(&self, tools: &Tools) -> Approach {
+        let is_launched = self.lease.held.get() != 0;
+        let Options { gate, no_gate, sample, .. } = tools.options;
+        match &tools.hold {
+            _ if no_gate || sample == Sampling::Exact || !gate && !is_launched => Approach::Direct,
+            _ if !is_launched => Approach::Gate(Stopper::Seize),
+            Some((pid, stopper)) if *pid == self.process.pid() => Approach::Gate(stopper.clone()),
+            _ if self.lease.holds.get() > 0 => Approach::Wait,
+            _ => Approach::Direct,
         }
     }
 
@@ -177,8 +189,17 @@ impl LiveTrace {
         self.lease.code_ranges.set(table.root().into());
         self.lease.code_known.set(self.code_serial);
         self.code_tables.push(table);
-        self.probes.cover(self.code.libraries(), &self.process, &self.lease, &mut tools.kernel)?;
-        self.trace.probes = link_kind(&self.process, &tools.kernel).to_string();
+        let approach = self.approach(tools);
+        let mut target =
+            Target { process: &self.process, lease: &self.lease, kernel: &mut tools.kernel };
+        if self.probes.cover(&self.code, &approach, self.gauges.pacer.phase, &mut target)? {
+            self.gauges.steering.apply(&self.lease, self.probes.gates());
+        }
+        self.trace.probes = self.probes.describe(&target);
+        tools.has_used_gates |= matches!(approach, Approach::Gate(_));
+        for refusal in std::mem::take(&mut self.probes.refusals) {
+            self.warn_unless_gone(&anyhow!(refusal));
+        }
         for allocator in self.code.libraries().flat_map(|library| &library.module.plan.allocators) {
             if !self.trace.allocators.iter().any(|name| name == allocator.name) {
                 self.trace.allocators.push(allocator.name.to_owned());
@@ -202,33 +223,42 @@ impl LiveTrace {
     pub(super) fn move_anchor(&mut self, leaving: Option<Pid>, tools: &mut Tools) {
         let old = self.process.thread;
         self.gauges.read_memory(&self.process);
-        let were_classic = link_kind(&self.process, &tools.kernel) == LinkKind::Classic;
+        let were_classic = old != self.process.pid() || tools.kernel.link_kind == LinkKind::Classic;
         let is_needed = leaving.is_none_or(|thread| thread == old);
         if !is_needed || !self.trace.is_live() || self.process.find_live_thread(Some(old)).is_err()
         {
             return;
         }
         self.lease.anchor.set(self.process.thread.0.into());
-        // While both sets are on, each call is seen twice, and the programs count it once.
-        let mut moved = Probes::default();
-        if moved.cover(self.code.libraries(), &self.process, &self.lease, &mut tools.kernel).is_ok()
-        {
-            self.probes = moved;
-            self.trace.probes = LinkKind::Classic.to_string();
+        let mut target =
+            Target { process: &self.process, lease: &self.lease, kernel: &mut tools.kernel };
+        if self.probes.relink(self.gauges.pacer.phase, &mut target).is_ok() {
+            self.trace.probes = self.probes.describe(&target);
             if were_classic && leaving.is_none() {
                 self.warn("calls were missed for a moment when the thread that the probes were tied to exited".to_owned());
             }
         }
     }
 
-    /// Whether the kernel has sent this process a signal to hold it, which is now accounted for.
-    pub(super) fn take_hold(&self) -> bool {
-        self.lease.holds.get() > 0 && self.lease.holds.subtract(1) < u64::MAX
+    /// Deals with a stop for new code. Returns false if the kernel had sent no signal for one.
+    pub(super) fn on_code_hold(&mut self, tools: &mut Tools) -> bool {
+        let is_ours = self.lease.holds.get() > 0;
+        if is_ours {
+            self.lease.holds.subtract(1);
+            self.code.has_changed = true;
+            self.catch_up(tools);
+        }
+        is_ours
     }
 
+    /// Rids a child that is not to be traced of what it has inherited.
     pub(super) fn release_child(&self, child: Pid, tools: &mut Tools) {
-        if let Err(error) = self.probes.clear_from(child, &mut tools.kernel) {
-            tracing::debug!("pid {child} keeps its parent's breakpoints: {error:#}");
+        let mut clear = || {
+            let (process, lease) = (&Process::open(child)?, &tools.kernel.slots.lease()?);
+            self.probes.clear_from(&mut Target { process, lease, kernel: &mut tools.kernel })
+        };
+        if let Err(error) = clear() {
+            tracing::debug!("pid {child} keeps its parent's probes: {error:#}");
         }
     }
 
@@ -257,6 +287,13 @@ impl LiveTrace {
         }
         notices.extend(std::mem::take(&mut self.code.problems));
         notices.into_iter().for_each(|notice| self.warn(notice));
+    }
+
+    /// Whatever is being done to a process fails when it exits, and that is no news.
+    pub(super) fn warn_unless_gone(&mut self, error: &anyhow::Error) {
+        if Process::open(self.process.pid()).is_ok() {
+            self.warn(format!("{error:#}"));
+        }
     }
 
     pub(super) fn warn(&mut self, notice: String) {

@@ -2,9 +2,10 @@
 
 mod code;
 mod family;
+mod gauges;
 mod live;
 mod mappings;
-mod overhead;
+mod pacing;
 mod probes;
 mod remote;
 mod tick;
@@ -12,7 +13,7 @@ mod tuning;
 
 use std::collections::HashMap;
 use std::os::fd::AsFd;
-use std::sync::mpsc::{self, Receiver, SyncSender};
+use std::sync::mpsc::{self, Receiver, Sender, SyncSender};
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -27,12 +28,14 @@ use self::family::Followed;
 use self::live::LiveTrace;
 pub(crate) use self::remote::Hold;
 pub use self::remote::Remote;
-use self::remote::Request;
+use self::remote::{Answer, Request};
 pub(crate) use self::tick::{RawChange, RawTick, RawUpdate};
+use crate::gate::{self, Stopper};
 use crate::inspect::{Modules, survive_truncated_files};
 use crate::kernel::{Event, Kernel};
+use crate::launch::{Launched, OnExit, Supervisor};
 use crate::options::{Budget, Options};
-use crate::process::Pid;
+use crate::process::{Pid, Process};
 use crate::symbolize;
 
 /// How many ticks naming and storing may fall behind before tracing waits for them.
@@ -44,6 +47,9 @@ struct Tools {
     kernel: Kernel,
     options: Options,
     budget: Budget,
+    /// The launched process that is being held at this moment.
+    hold: Option<(Pid, Stopper)>,
+    has_used_gates: bool,
 }
 
 pub struct Tracer {
@@ -53,8 +59,8 @@ pub struct Tracer {
     followed: HashMap<Pid, Followed>,
     tools: Tools,
     next_id: TraceId,
-    /// A launched command is on its way, or has descendants left.
-    is_supervising: bool,
+    /// Of a launched command. It says when the last of that has ended.
+    supervisor: Option<Supervisor>,
     sweeper: tick::Sweeper,
     remote: Remote,
     requests: Receiver<Request>,
@@ -73,13 +79,15 @@ impl Tracer {
             traces: HashMap::new(),
             followed: HashMap::new(),
             tools: Tools {
-                modules: Modules::new(kernel.pages.clone(), options.debug_dir.clone()),
+                modules: Modules::new(kernel.pages.clone(), options.debug_dir.clone())?,
+                hold: None,
+                has_used_gates: false,
                 kernel,
                 budget: options.max_overhead.unwrap_or(default_budget),
                 options,
             },
             next_id: 1,
-            is_supervising: false,
+            supervisor: None,
             sweeper: tick::Sweeper::default(),
             remote,
             requests,
@@ -90,9 +98,12 @@ impl Tracer {
         self.next_id = first;
     }
 
-    /// Keeps [`Self::run`] going with nothing to trace, until [`Remote::stop`].
-    pub fn await_command(&mut self) {
-        self.is_supervising = true;
+    /// Starts a command, and traces it and its descendants until all have ended. `on_exit` is told how
+    /// the command ended, and whether descendants are still being traced.
+    pub fn launch(&mut self, command: Launched, on_exit: OnExit) -> Result<()> {
+        self.supervisor =
+            Some(command.supervise(self.remote(), !self.tools.options.no_children, on_exit)?);
+        Ok(())
     }
 
     pub fn remote(&self) -> Remote {
@@ -108,30 +119,65 @@ impl Tracer {
             let naming = thread::Builder::new().name("symbolize".into());
             let naming = naming.spawn_scoped(scope, || symbolize::run(backlog, store))?;
             let traced = self.trace(ticks);
-            // Whoever waits for an answer learns from this that none will come.
-            drop(self);
+            self.let_go();
             naming.join().map_err(|_| anyhow!("naming stacks failed"))?.and(traced)
         })
+    }
+
+    /// Leaves every process as it was found.
+    fn let_go(mut self) {
+        self.handle_events();
+        let Self { traces, followed, tools, supervisor, requests, .. } = self;
+        // Whoever waits for an answer learns from this that none will come.
+        drop((traces, requests));
+        // A process can be stopped for its patches to come out only once nobody else holds it.
+        supervisor.into_iter().for_each(Supervisor::release);
+        let alive = followed
+            .into_values()
+            .filter(|followed| tools.has_used_gates && !followed.process.has_exited());
+        for (pid, outcome) in gate::detach(
+            alive.filter_map(|followed| Process::open(followed.process.pid()).ok()).collect(),
+        ) {
+            if let Err(error) = outcome {
+                tracing::warn!(
+                    "pid {pid} keeps its gate: {error:#}. Try `memtrace detach --pid {pid}` later"
+                );
+            }
+        }
+    }
+
+    fn answer_hold(&mut self, pid: Pid, reason: Hold, reply: &Sender<Answer>) {
+        // The kernel reported the cause before the process stopped.
+        self.handle_events();
+        self.tools.hold =
+            (!matches!(reason, Hold::Exiting(_))).then(|| (pid, remote::stopper(reply.clone())));
+        let was_ours = self.on_hold(pid, reason);
+        self.tools.hold = None;
+        let _ = reply.send(Answer::GoOn { was_ours });
     }
 
     fn trace(&mut self, ticks: SyncSender<RawTick>) -> Result<()> {
         let deadline =
             self.tools.options.duration.and_then(|duration| Instant::now().checked_add(duration));
-        let mut last_turn = Instant::now();
+        let (mut last_turn, mut next_step) = (Instant::now(), Instant::now() + pacing::STEP);
         loop {
-            self.wait(deadline)?;
+            self.wait(deadline.map_or(next_step, |deadline| deadline.min(next_step)))?;
             self.handle_events();
             self.attach_those_due();
+            if Instant::now() >= next_step {
+                next_step = Instant::now() + pacing::STEP;
+                self.traces.values_mut().for_each(|trace| trace.pace(&mut self.tools));
+            }
             let mut is_done = deadline.is_some_and(|deadline| Instant::now() >= deadline);
             let mut waiting = Vec::new();
             while let Ok(request) = self.requests.try_recv() {
                 match request {
                     Request::Stop => is_done = true,
                     Request::Flush(reply) => waiting.push(reply),
-                    Request::Hold(pid, reason, reply) => _ = reply.send(self.on_hold(pid, reason)),
+                    Request::Hold(pid, reason, reply) => self.answer_hold(pid, reason, &reply),
                 }
             }
-            is_done |= self.followed.is_empty() && !self.is_supervising;
+            is_done |= self.followed.is_empty() && self.supervisor.is_none();
             if is_done {
                 self.traces.values_mut().for_each(|trace| trace.end(EndReason::Detached));
             }
@@ -148,10 +194,10 @@ impl Tracer {
         }
     }
 
-    fn wait(&self, deadline: Option<Instant>) -> Result<()> {
+    fn wait(&self, alarm: Instant) -> Result<()> {
         let next_tick =
             start_of(self.tools.kernel.tick() + 1).saturating_sub(time::now()).min(1000);
-        let alarms = self.followed.values().filter_map(|followed| followed.due).chain(deadline);
+        let alarms = self.followed.values().filter_map(|followed| followed.due).chain([alarm]);
         let timeout = alarms
             .map(|alarm| alarm.saturating_duration_since(Instant::now()) + Duration::from_millis(1))
             .fold(Duration::from_millis(next_tick), Duration::min);

@@ -1,11 +1,14 @@
 //! Asking things of the tracer from other threads.
 
+use std::rc::Rc;
 use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver, Sender};
 use std::time::Duration;
 
+use anyhow::{Context, Result};
 use nix::sys::eventfd::{EfdFlags, EventFd};
 
+use crate::gate::{Job, Stopper};
 use crate::process::Pid;
 
 /// Why a launched process stands still.
@@ -21,7 +24,24 @@ pub(super) enum Request {
     Stop,
     /// The sender is dropped once the store is up to date.
     Flush(Sender<()>),
-    Hold(Pid, Hold, Sender<bool>),
+    Hold(Pid, Hold, Sender<Answer>),
+}
+
+pub(super) enum Answer {
+    /// Only the thread that has a process under ptrace can work on it.
+    Run(Job, Sender<Result<()>>),
+    GoOn {
+        was_ours: bool,
+    },
+}
+
+/// Has jobs done by whoever is waiting for answers through `reply`.
+pub(super) fn stopper(reply: Sender<Answer>) -> Stopper {
+    Stopper::Held(Rc::new(move |job| {
+        let (done, outcome) = mpsc::channel();
+        let _ = reply.send(Answer::Run(job, done));
+        outcome.recv().context("it is no longer held")?
+    }))
 }
 
 /// Once the tracer has stopped, every request returns at once.
@@ -51,10 +71,16 @@ impl Remote {
     }
 
     /// Waits until the process may go on. Returns false if the stop was none of our doing.
-    pub(crate) fn hold(&self, pid: Pid, reason: Hold) -> bool {
+    pub(crate) fn hold(&self, pid: Pid, thread: Pid, reason: Hold) -> bool {
         let (reply, answer) = mpsc::channel();
         self.send(Request::Hold(pid, reason, reply));
-        answer.recv().unwrap_or(false)
+        for answer in answer {
+            match answer {
+                Answer::Run(job, done) => _ = done.send(job(thread)),
+                Answer::GoOn { was_ours } => return was_ours,
+            }
+        }
+        false
     }
 
     fn send(&self, request: Request) {

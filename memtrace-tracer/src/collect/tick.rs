@@ -3,26 +3,22 @@
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 use std::sync::mpsc::Sender;
-use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use memtrace_common::ledger::{ChangeKey, StackHash};
 use memtrace_common::period::Tick;
 use memtrace_common::sampling::Weight;
-use memtrace_common::trace::{Hits, MAX_STACKS};
+use memtrace_common::trace::MAX_STACKS;
+use memtrace_common::unwind::ModuleId;
 use memtrace_profile::record::Account;
 use memtrace_profile::time;
-use memtrace_profile::trace::{EndReason, Flows, Levels, Losses, Point, Trace, TraceId};
-use memtrace_profile::units::percent;
+use memtrace_profile::trace::{Point, Trace, TraceId};
 
 use super::live::LiveTrace;
-use super::overhead::Meter;
-use super::tuning::Tuner;
 use super::{Tools, Tracer};
 use crate::inspect::Module;
 use crate::kernel::{Kernel, RawStack};
-use crate::options::Sampling;
-use crate::process::{Cgroup, Process, is_readable};
+use crate::process::is_readable;
 
 pub(crate) struct RawTick {
     pub(crate) updates: Vec<RawUpdate>,
@@ -89,7 +85,7 @@ impl Tracer {
         for live in ended.iter().filter_map(|id| self.traces.remove(id)) {
             self.sweeper.blocks += live.lease.blocks.get();
         }
-        if !self.traces.is_empty() || self.is_supervising {
+        if !self.traces.is_empty() || self.supervisor.is_some() {
             self.sweeper
                 .sweep(&self.tools.kernel, |id| self.traces.contains_key(&(id as TraceId)))?;
         }
@@ -143,48 +139,6 @@ impl Sweeper {
     }
 }
 
-/// What is measured of a process each tick, as it stood at the last.
-pub(super) struct Gauges {
-    pub(super) levels: Levels,
-    /// How many of the kernel's reports of new code have arrived.
-    pub(super) code_events: u64,
-    cgroup: Cgroup,
-    meter: Meter,
-    tuner: Tuner,
-    hits: Hits,
-    read_at: Instant,
-}
-
-impl Gauges {
-    pub(super) fn new(cgroup: Cgroup) -> Self {
-        Self {
-            levels: Levels::default(),
-            code_events: 0,
-            cgroup,
-            meter: Meter::new(Duration::ZERO),
-            tuner: Tuner::new(),
-            hits: Hits::default(),
-            read_at: Instant::now(),
-        }
-    }
-
-    pub(super) fn start(&mut self, process: &Process) {
-        self.read_at = Instant::now();
-        self.meter = Meter::new(process.cpu_time().unwrap_or_default());
-        self.read_memory(process);
-    }
-
-    /// Once the process has gone, the last figures stand.
-    pub(super) fn read_memory(&mut self, process: &Process) {
-        let Ok(status) = process.thread.status() else { return };
-        let Some(resident) = status.bytes("VmRSS") else { return };
-        self.levels.resident_bytes = resident;
-        self.levels.anonymous_bytes = status.bytes("RssAnon").unwrap_or(0);
-        self.levels.swapped_bytes = status.bytes("VmSwap").unwrap_or(0);
-        self.levels.limit_bytes = self.cgroup.memory_limit();
-    }
-}
-
 impl LiveTrace {
     fn update(
         &mut self,
@@ -195,8 +149,8 @@ impl LiveTrace {
         if self.trace.is_live() {
             self.gauges.read_memory(&self.process);
             let mapped = self.lease.code_mapped.get();
-            if self.gauges.code_events < mapped || self.has_stray_frames() {
-                self.gauges.code_events = mapped;
+            if self.code_events < mapped || self.has_stray_frames() {
+                self.code_events = mapped;
                 self.reread_code(tools);
             }
         }
@@ -228,74 +182,6 @@ impl LiveTrace {
     /// does not report as new code.
     fn has_stray_frames(&self) -> bool {
         let mut frames = self.stacks.iter().flat_map(|(_, stack)| &stack.frames);
-        frames.any(|frame| {
-            frame.module() == memtrace_common::unwind::ModuleId::NONE
-                && self.space.is_file(frame.address())
-        })
+        frames.any(|frame| frame.module() == ModuleId::NONE && self.space.is_file(frame.address()))
     }
-
-    fn flows(&mut self, tools: &Tools) -> Result<Flows> {
-        let (state, gauges) = (&self.lease, &mut self.gauges);
-        let elapsed = std::mem::replace(&mut gauges.read_at, Instant::now()).elapsed();
-        let since_end = self.trace.end.map_or(0, |end| time::now().saturating_sub(end.at_ms));
-        let total = state.hits()?;
-        let hits = total.combine(std::mem::replace(&mut gauges.hits, total), u64::saturating_sub);
-        let (samples, busy_ns, widest) =
-            (state.samples.take(), state.busy_ns.take(), state.widest_interval.take());
-        let interval = state.interval.get();
-        let flows = Flows {
-            watched_ms: (elapsed.as_millis() as u64).saturating_sub(since_end),
-            allocated_bytes: 0,
-            probe_hits: hits.emulated + hits.stepped + hits.returns,
-            overhead_ns: tools.kernel.costs.of(hits) + busy_ns,
-            sample_interval: if hits.thinned > 0 {
-                widest.max(interval).max(state.floor.get()).max(2)
-            } else {
-                widest
-            },
-            losses: losses(&state.losses),
-        };
-        if tools.options.sample == Sampling::Auto {
-            let setting = gauges.tuner.retune(interval, samples, busy_ns, elapsed);
-            state.interval.set(setting.interval);
-            state.credit.set(setting.credit);
-        }
-        let process_cpu = self.process.cpu_time().ok().filter(|_| self.trace.is_live());
-        if gauges.meter.add(Duration::from_nanos(flows.overhead_ns), flows.probe_hits, process_cpu)
-        {
-            let reading = gauges.meter.last;
-            gauges.levels.overhead = reading.share;
-            if reading.share > tools.budget.0 {
-                self.warn(format!(
-                    "tracing added {} to its CPU time, at {:.0} probe hits a second, and the budget is {}. \
-                     The probes are off. To accept the cost, raise --max-overhead or set it to none",
-                    percent(reading.share),
-                    reading.hits_per_second,
-                    percent(tools.budget.0)
-                ));
-                self.end(EndReason::OverBudget);
-                let _ = tools
-                    .kernel
-                    .processes
-                    .replace(&self.trace.pid, &memtrace_common::trace::Slot::NONE);
-            }
-        }
-        Ok(flows)
-    }
-}
-
-fn losses(counters: &memtrace_common::trace::Losses) -> Losses {
-    let counts = [
-        ("allocations", counters.allocations.take()),
-        ("frees", counters.frees.take()),
-        ("stacks", counters.stacks.take()),
-        ("mapping_calls", counters.mappings.take()),
-        ("cpu_samples", counters.cpu_samples.take()),
-        ("process_events", counters.life_events.take()),
-    ];
-    counts
-        .into_iter()
-        .filter(|&(_, count)| count > 0)
-        .map(|(name, count)| (name.to_owned(), count))
-        .collect()
 }

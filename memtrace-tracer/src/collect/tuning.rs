@@ -1,39 +1,101 @@
-//! `--sample auto`: holds stack walking to about 1% of a core, and samples no more than it must.
+//! Sets the sampling interval. `--sample auto` holds stack walking to about 1% of a core, and samples no more than it must.
 //!
-//! Samples are paid for from a bucket that refills at that rate. The kernel doubles the interval as
-//! soon as its credit runs out; lowering it again is decided here.
+//! Samples are paid for from a bucket that refills at that rate. The kernel, or the gate, doubles the
+//! interval as soon as its credit runs out; lowering it again is decided here.
 
 use std::time::Duration;
 
-use memtrace_common::sampling::{EXACT_ALLOCATIONS, MIN_INTERVAL};
+use memtrace_common::sampling::{
+    EXACT_ALLOCATIONS, MAX_INTERVAL, MIN_INTERVAL, floor_for_occupancy,
+};
+use memtrace_common::trace::TraceState;
+use memtrace_gate::layout::CAPACITY;
+
+use crate::gate::Gate;
+use crate::options::Sampling;
 
 const SHARE_OF_A_CORE: f64 = 0.01;
 const FULL: f64 = EXACT_ALLOCATIONS as f64;
 
-pub(super) struct Tuner {
+pub(super) struct Steering {
+    /// `None` for a fixed interval.
+    tuner: Option<Tuner>,
+    setting: Setting,
+    quota: u64,
+    /// A gate that has gone over the budget samples no closer than this.
+    least_interval: u64,
+    /// What the gates were last told.
+    pub(super) gate_interval: u64,
+}
+
+impl Steering {
+    pub(super) fn new(sampling: Sampling, quota: u64) -> Self {
+        let (tuner, interval, credit) = match sampling {
+            Sampling::Auto => (Some(Tuner::new()), 0, EXACT_ALLOCATIONS),
+            Sampling::Exact => (None, 0, i64::MAX as u64),
+            Sampling::Every(bytes) => (None, bytes, i64::MAX as u64),
+        };
+        Self {
+            tuner,
+            setting: Setting { interval, credit },
+            quota,
+            least_interval: 0,
+            gate_interval: 0,
+        }
+    }
+
+    pub(super) fn retune(&mut self, interval: u64, samples: u64, spent_ns: u64, elapsed: Duration) {
+        if let Some(tuner) = &mut self.tuner {
+            self.setting = tuner.retune(interval, samples, spent_ns, elapsed);
+        }
+    }
+
+    /// Returns the new least interval.
+    pub(super) fn back_off(&mut self) -> u64 {
+        self.least_interval = (self.gate_interval * 4).clamp(4096, MAX_INTERVAL);
+        self.least_interval
+    }
+
+    pub(super) fn apply<'a>(&mut self, state: &TraceState, gates: impl Iterator<Item = &'a Gate>) {
+        let Setting { mut interval, mut credit } = self.setting;
+        state.adaptive.set(self.tuner.is_some().into());
+        state.quota.set(self.quota);
+        state.interval.set(interval);
+        state.credit.set(credit);
+        // A gate cannot see how full its set is. It is given no more credit than there is room.
+        let (room, blocks) = (self.quota.min(CAPACITY), state.blocks.get());
+        if self.tuner.is_some() {
+            interval = interval.max(floor_for_occupancy(blocks, room));
+            credit = credit.min((room / 2).saturating_sub(blocks).max(room / 56));
+        }
+        self.gate_interval = 0;
+        for gate in gates {
+            self.gate_interval = interval.max(self.least_interval);
+            // It fails only once the process has gone.
+            let _ = gate.steer(self.gate_interval, credit, (room / 128).clamp(1, 128));
+        }
+    }
+}
+
+struct Tuner {
     /// In samples. Negative after a burst that the kernel had to throttle.
     bucket: f64,
     ns_per_sample: f64,
 }
 
-pub(super) struct Setting {
-    pub(super) interval: u64,
-    pub(super) credit: u64,
+#[derive(Clone, Copy)]
+struct Setting {
+    interval: u64,
+    credit: u64,
 }
 
 impl Tuner {
-    pub(super) fn new() -> Self {
+    fn new() -> Self {
         Self { bucket: FULL, ns_per_sample: 5000.0 }
     }
 
     /// The next setting, given that `samples` took `busy_ns` in the time `elapsed`.
-    pub(super) fn retune(
-        &mut self,
-        interval: u64,
-        samples: u64,
-        busy_ns: u64,
-        elapsed: Duration,
-    ) -> Setting {
+    fn retune(&mut self, interval: u64, samples: u64, busy_ns: u64, elapsed: Duration) -> Setting {
         if samples >= 100 {
             self.ns_per_sample = (busy_ns as f64 / samples as f64).max(500.0);
         }

@@ -10,6 +10,8 @@ pub(crate) struct Signature {
     pub(crate) size: Option<usize>,
     pub(crate) count: Option<usize>,
     pub(crate) may_throw: bool,
+    /// It is a form of `new` whose second argument is an alignment.
+    pub(crate) is_aligned: bool,
 }
 
 impl Signature {
@@ -17,10 +19,20 @@ impl Signature {
     pub(crate) fn is_plain(self) -> bool {
         self == MALLOC
     }
+
+    pub(crate) fn is_reallocarray(self) -> bool {
+        self == REALLOCARRAY
+    }
 }
 
-const MALLOC: Signature =
-    Signature { role: Role::ALLOCATE, pointer: None, size: Some(0), count: None, may_throw: false };
+const MALLOC: Signature = Signature {
+    role: Role::ALLOCATE,
+    pointer: None,
+    size: Some(0),
+    count: None,
+    may_throw: false,
+    is_aligned: false,
+};
 const CALLOC: Signature = Signature { size: Some(1), count: Some(0), ..MALLOC };
 const MEMALIGN: Signature = Signature { size: Some(1), ..MALLOC };
 const REALLOC: Signature = Signature { pointer: Some(0), size: Some(1), ..MALLOC };
@@ -30,6 +42,7 @@ const XALLOCX: Signature = Signature { role: Role::RESIZE_IN_PLACE, count: Some(
 const FREE: Signature = Signature { role: Role::FREE, pointer: Some(0), size: None, ..MALLOC };
 /// The nothrow forms count too: they run the `new_handler`, which may do anything.
 const NEW: Signature = Signature { may_throw: true, ..MALLOC };
+const NEW_ALIGNED: Signature = Signature { is_aligned: true, ..NEW };
 
 /// Signatures, each with the names of its functions.
 type Functions = &'static [(Signature, &'static str)];
@@ -46,8 +59,9 @@ const STANDARD: Functions = &[
 
 /// libstdc++'s and libc++'s call `malloc`, and need no probes. An allocator's own do not.
 const OPERATORS: Functions = &[
-    (NEW, "_Znwm _ZnwmRKSt9nothrow_t _ZnwmSt11align_val_t _ZnwmSt11align_val_tRKSt9nothrow_t"),
-    (NEW, "_Znam _ZnamRKSt9nothrow_t _ZnamSt11align_val_t _ZnamSt11align_val_tRKSt9nothrow_t"),
+    (NEW, "_Znwm _ZnwmRKSt9nothrow_t _Znam _ZnamRKSt9nothrow_t"),
+    (NEW_ALIGNED, "_ZnwmSt11align_val_t _ZnwmSt11align_val_tRKSt9nothrow_t"),
+    (NEW_ALIGNED, "_ZnamSt11align_val_t _ZnamSt11align_val_tRKSt9nothrow_t"),
     (FREE, "_ZdlPv _ZdlPvRKSt9nothrow_t _ZdlPvSt11align_val_t _ZdlPvSt11align_val_tRKSt9nothrow_t"),
     (FREE, "_ZdaPv _ZdaPvRKSt9nothrow_t _ZdaPvSt11align_val_t _ZdaPvSt11align_val_tRKSt9nothrow_t"),
     (FREE, "_ZdlPvm _ZdlPvmSt11align_val_t _ZdaPvm _ZdaPvmSt11align_val_t"),
@@ -58,8 +72,8 @@ const JEMALLOC: Functions =
 
 const TCMALLOC: Functions = &[
     (MALLOC, "malloc_skip_new_handler"),
-    (NEW, "new new_nothrow new_aligned new_aligned_nothrow"),
-    (NEW, "newarray newarray_nothrow newarray_aligned newarray_aligned_nothrow"),
+    (NEW, "new new_nothrow newarray newarray_nothrow"),
+    (NEW_ALIGNED, "new_aligned new_aligned_nothrow newarray_aligned newarray_aligned_nothrow"),
     (
         FREE,
         "delete delete_nothrow delete_sized delete_aligned delete_aligned_nothrow delete_sized_aligned",
@@ -76,7 +90,8 @@ const MIMALLOC: Functions = &[
     (CALLOC, "mallocn calloc_aligned calloc_aligned_at"),
     (REALLOC, "rezalloc realloc_aligned realloc_aligned_at rezalloc_aligned rezalloc_aligned_at"),
     (REALLOCARRAY, "reallocn recalloc recalloc_aligned recalloc_aligned_at"),
-    (NEW, "new new_nothrow new_aligned new_aligned_nothrow"),
+    (NEW, "new new_nothrow"),
+    (NEW_ALIGNED, "new_aligned new_aligned_nothrow"),
     (FREE, "free_size free_aligned free_size_aligned"),
 ];
 
@@ -85,12 +100,14 @@ pub(crate) struct Allocator {
     pub(crate) name: &'static str,
     /// A file that defines one of these functions holds this allocator.
     pub(super) markers: &'static [&'static str],
-    /// Its functions, each group under a prefix.
+    /// Its functions, each group under a prefix. The first prefix is surely its own.
     pub(super) functions: &'static [(&'static str, Functions)],
     /// How the names of its internal functions begin.
     pub(super) internals: &'static [&'static str],
     /// How the name of a library begins that holds nothing else.
     pub(super) library: Option<&'static str>,
+    /// A function that is linked in only together with its own `operator new`.
+    pub(super) operator_marker: Option<&'static str>,
     /// A message of its own, which stripping leaves behind.
     telltale: Option<&'static str>,
 }
@@ -102,6 +119,7 @@ pub(super) const UNKNOWN: Allocator = Allocator {
     functions: &[("", STANDARD)],
     internals: &[],
     library: None,
+    operator_marker: None,
     telltale: None,
 };
 
@@ -111,6 +129,7 @@ const PLAIN_JEMALLOC: Allocator = Allocator {
     functions: &[("", STANDARD), ("", JEMALLOC), ("", OPERATORS)],
     internals: &["je_", "_rjem_"],
     library: Some("libjemalloc"),
+    operator_marker: Some("_ZL9handleOOMmb"),
     telltale: Some("<jemalloc>: Error in "),
 };
 
@@ -135,26 +154,35 @@ pub(super) const KNOWN: &[Allocator] = &[
     Allocator {
         name: "tcmalloc",
         markers: &["tc_malloc"],
-        functions: &[("", STANDARD), ("tc_", STANDARD), ("tc_", TCMALLOC), ("", OPERATORS)],
+        functions: &[("tc_", STANDARD), ("", STANDARD), ("tc_", TCMALLOC), ("", OPERATORS)],
         internals: &["tcmalloc::", "TCMalloc_"],
         library: Some("libtcmalloc"),
+        operator_marker: None,
         telltale: Some("tcmalloc: large alloc "),
     },
     Allocator {
         name: "mimalloc",
         markers: &["mi_malloc", "mi_malloc_aligned"],
-        functions: &[("", STANDARD), ("mi_", STANDARD), ("mi_", MIMALLOC), ("", OPERATORS)],
+        functions: &[("mi_", STANDARD), ("", STANDARD), ("mi_", MIMALLOC), ("", OPERATORS)],
         internals: &["mi_", "_mi_"],
         library: Some("libmimalloc"),
+        operator_marker: None,
         telltale: Some("mimalloc: error: "),
     },
 ];
 
 impl Allocator {
-    pub(super) fn signatures(&self) -> impl Iterator<Item = (String, Signature)> {
+    pub(super) fn is_library(&self, file_name: &str) -> bool {
+        self.library.is_some_and(|library| file_name.starts_with(library))
+    }
+
+    /// Each function's prefix, name and signature.
+    pub(super) fn signatures(
+        &self,
+    ) -> impl Iterator<Item = (&'static str, &'static str, Signature)> {
         self.functions.iter().flat_map(|&(prefix, functions)| {
             functions.iter().flat_map(move |&(signature, names)| {
-                names.split(' ').map(move |name| (format!("{prefix}{name}"), signature))
+                names.split(' ').map(move |name| (prefix, name, signature))
             })
         })
     }

@@ -10,7 +10,8 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
-use memtrace_common::unwind::ModuleId;
+use memtrace_common::unwind::{Cfa, ModuleId, Rule};
+use memtrace_gate::layout::STUBS;
 
 use super::elf::memory_file;
 use super::{Image, Module, Stamp, debug_file};
@@ -47,17 +48,23 @@ pub(crate) struct Modules {
     /// Modules whose file was overwritten, and which some trace still names.
     retired: Vec<Entry>,
     vdso: Option<File>,
+    _gate_table: Table,
 }
 
 impl Modules {
-    pub(crate) fn new(pages: Rc<Pages>, debug_dirs: Vec<PathBuf>) -> Self {
-        Self {
+    pub(crate) fn new(pages: Rc<Pages>, debug_dirs: Vec<PathBuf>) -> Result<Self> {
+        // The gate's slow paths keep a frame pointer, and its stubs mostly have no frame.
+        let rows = [(0, Rule::UNKNOWN), (STUBS.start, Rule::new(Cfa::SP, 8))];
+        let rows = rows.into_iter().map(|(offset, rule)| (offset, rule.to_bits()));
+        let _gate_table = pages.store(Some(ModuleId::GATE.0.into()), rows)?;
+        Ok(Self {
             pages,
             debug_dirs,
             entries: HashMap::new(),
             retired: Vec::new(),
             vdso: own_vdso().ok(),
-        }
+            _gate_table,
+        })
     }
 
     pub(crate) fn vdso(&self) -> Result<File> {
@@ -105,7 +112,7 @@ impl Modules {
     fn unused_id(&self) -> Result<ModuleId> {
         let used: HashSet<_> =
             self.entries.values().chain(&self.retired).map(|entry| entry.module.id).collect();
-        let mut ids = (ModuleId::NONE.0 + 1..ModuleId::KERNEL.0).map(ModuleId);
+        let mut ids = (ModuleId::NONE.0 + 1..ModuleId::GATE.0).map(ModuleId);
         ids.find(|id| !used.contains(id)).context("too many libraries are loaded")
     }
 

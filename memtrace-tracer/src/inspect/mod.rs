@@ -1,11 +1,13 @@
 //! What tracing needs to know of an ELF file: its unwind table, its allocator and its debug files.
 
 mod allocators;
+mod blueprint;
 mod cache;
 mod debug_file;
 mod eh_frame;
 mod elf;
 mod plan;
+mod recognize;
 mod truncation;
 mod x86_64;
 
@@ -92,6 +94,15 @@ impl Module {
                 .wrapping_sub(file_offset)
                 .wrapping_sub(segment.address.wrapping_sub(segment.offset)),
         )
+    }
+
+    /// The rest of the last page of its code, which is executable and holds nothing.
+    pub(crate) fn slack(&self, bias: u64) -> impl Iterator<Item = Range<u64>> {
+        let ends = self
+            .segments
+            .iter()
+            .map(move |segment| bias.wrapping_add(segment.address + segment.size));
+        ends.filter_map(|end| Some(end..end.checked_next_multiple_of(4096)?))
     }
 
     pub(crate) fn rule(&self, address: u64) -> Rule {

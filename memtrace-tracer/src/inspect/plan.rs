@@ -1,12 +1,15 @@
-//! Which allocators a file holds, and which probes watch them.
+//! Which probes watch the allocators in a file.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::BTreeMap;
 use std::ops::Range;
 
-use memtrace_common::probe::{Flags, Probe, Role};
+use memtrace_common::probe::{Argument, Flags, Probe, Role};
+use memtrace_gate::Blueprint;
 
-use super::allocators::{self, Allocator, Signature};
+use super::allocators::{Allocator, Signature};
+use super::blueprint;
 use super::elf::{Elf, Function};
+use super::recognize::{Entry, recognize};
 use super::x86_64::body::Explorer;
 use super::x86_64::site;
 use crate::kernel::Site;
@@ -14,6 +17,8 @@ use crate::kernel::Site;
 #[derive(Default)]
 pub(crate) struct Plan {
     pub(crate) allocators: Vec<&'static Allocator>,
+    /// The gate for them, or why there can be none.
+    pub(crate) blueprint: Option<Result<Blueprint, String>>,
     entry_points: Vec<EntryPoint>,
     /// The file holds nothing but an allocator.
     is_dedicated: bool,
@@ -34,60 +39,71 @@ impl Plan {
         functions: &[Function<'_>],
         boundaries: &[u64],
     ) -> Self {
-        let (allocators, mut signatures) = recognize(functions);
+        let (allocators, mut entries) = recognize(name, functions);
         if allocators.is_empty() {
             return Self::default();
         }
         let explorer = Explorer::new(elf, boundaries);
         // A function that only jumps to another like it is one more alias.
-        let all = signatures.clone();
-        signatures.retain(|&entry, signature| {
-            explorer
-                .forwards_to(entry)
-                .is_none_or(|to| to == entry || all.get(&to) != Some(signature))
+        let all = entries.clone();
+        entries.retain(|&address, entry| {
+            let target = explorer
+                .forwards_to(address)
+                .filter(|&to| to != address)
+                .and_then(|to| all.get(&to));
+            target.is_none_or(|target| target.signature != entry.signature)
         });
         let is_known = allocators.iter().all(|allocator| !allocator.markers.is_empty());
-
-        let entry_points = signatures.iter().filter_map(|(&entry, &signature)| {
-            let body = explorer.body(entry);
-            let Signature { role, pointer, size, count, .. } = signature;
-            let choice = site::choose(
-                elf.bytes_from(entry),
-                entry,
-                [pointer, size, count],
-                &body.jump_targets,
-            )?;
-            let mut reached = body.jump_targets.union(&body.call_targets);
-            let nests = reached.any(|to| all.get(to).is_some_and(|other| other.role != Role::FREE));
-            let is_leaf = is_known && signature.is_plain() && !nests && !body.escapes;
-            let flags =
-                Flags::default().with(Flags::STEPPED, choice.is_stepped).with(Flags::LEAF, is_leaf);
-            let mut probe = Probe::new(role, flags);
-            [probe.pointer, probe.size, probe.count] = choice.arguments;
-            let ret = |&address: &u64, flags, result| {
-                let mut probe = Probe::new(Role::RET, flags);
-                probe.pointer = result;
-                Some(Site { offset: elf.file_offset(address)?, probe })
-            };
-            let rets = body.rets.iter().map(|address| ret(address, Flags::STEPPED, site::RESULT));
-            let fills = body
-                .fills
-                .iter()
-                .map(|address| ret(address, Flags::default(), site::FIRST_ARGUMENT));
-            let rets = rets.chain(fills).collect::<Option<_>>();
-            Some(EntryPoint {
-                signature,
-                site: Site { offset: elf.file_offset(choice.address)?, probe },
-                rets: rets.filter(|_| !body.escapes),
-                code: body.parts,
-            })
-        });
-        let is_library = |allocator: &&Allocator| {
-            allocator.library.is_some_and(|library| name.starts_with(library))
+        let bodies: Vec<_> = entries
+            .iter()
+            .map(|(&address, entry)| (address, entry, explorer.body(address)))
+            .collect();
+        let allocates = |address: &u64| {
+            all.get(address).is_some_and(|entry| entry.signature.role != Role::FREE)
         };
+
+        let entry_points =
+            bodies.iter().filter_map(|&(entry, &Entry { signature, .. }, ref body)| {
+                let Signature { role, pointer, size, count, .. } = signature;
+                let choice = site::choose(
+                    elf.bytes_from(entry),
+                    entry,
+                    [pointer, size, count],
+                    &body.jump_targets,
+                )?;
+                let nests = body.jump_targets.union(&body.call_targets).any(allocates);
+                let is_leaf = is_known && signature.is_plain() && !nests && !body.escapes;
+                let flags = Flags::default()
+                    .with(Flags::STEPPED, choice.is_stepped)
+                    .with(Flags::LEAF, is_leaf);
+                let mut probe = Probe::new(role, flags);
+                [probe.pointer, probe.size, probe.count] = choice.arguments;
+                let ret = |&address: &u64, flags, result| {
+                    let mut probe = Probe::new(Role::RET, flags);
+                    probe.pointer = result;
+                    Some(Site { offset: elf.file_offset(address)?, probe })
+                };
+                let rets =
+                    body.rets.iter().map(|address| ret(address, Flags::STEPPED, Argument::RESULT));
+                let fills = body
+                    .fills
+                    .iter()
+                    .map(|address| ret(address, Flags::default(), Argument::FIRST));
+                let rets = rets.chain(fills).collect::<Option<_>>();
+                Some(EntryPoint {
+                    signature,
+                    site: Site { offset: elf.file_offset(choice.address)?, probe },
+                    rets: rets.filter(|_| !body.escapes),
+                    code: body.parts.clone(),
+                })
+            });
         Self {
             entry_points: entry_points.collect(),
-            is_dedicated: allocators.iter().any(is_library),
+            blueprint: Some(match is_known {
+                true => blueprint::draw(elf, &explorer, &bodies, allocates),
+                false => Err("its allocator is not one that memtrace knows".to_owned()),
+            }),
+            is_dedicated: allocators.iter().any(|allocator| allocator.is_library(name)),
             allocators,
         }
     }
@@ -125,42 +141,4 @@ impl Plan {
                 .any(|code| code.contains(&address))
             || function.is_some_and(|name| internals.any(|prefix| name.starts_with(prefix)))
     }
-}
-
-/// The allocators among `functions`, and the signature at each of their addresses.
-fn recognize(functions: &[Function<'_>]) -> (Vec<&'static Allocator>, BTreeMap<u64, Signature>) {
-    let mut by_name: HashMap<&str, &Function<'_>> = HashMap::new();
-    for function in functions {
-        let kept = by_name.entry(function.name).or_insert(function);
-        if function.is_global && !kept.is_global {
-            *kept = function;
-        }
-    }
-    let is_marked = |allocator: &&Allocator| {
-        allocator.markers.iter().any(|marker| by_name.contains_key(marker))
-    };
-    let mut allocators: Vec<&'static Allocator> =
-        allocators::KNOWN.iter().filter(is_marked).collect();
-    let is_exported =
-        |name| by_name.get(name).is_some_and(|function: &&Function<'_>| function.is_global);
-    let claims_malloc =
-        |allocator: &&Allocator| allocator.signatures().any(|(name, _)| name == "malloc");
-    if is_exported("malloc") && is_exported("free") && !allocators.iter().any(claims_malloc) {
-        allocators.push(&allocators::UNKNOWN);
-    }
-
-    let mut signatures: BTreeMap<u64, Signature> = BTreeMap::new();
-    allocators.retain(|allocator| {
-        let defined = allocator
-            .signatures()
-            .filter_map(|(name, signature)| Some((by_name.get(&*name)?.address, signature)));
-        let defined: Vec<_> = defined.collect();
-        let allocates = defined.iter().any(|(_, signature)| signature.role != Role::FREE);
-        for (address, signature) in defined.into_iter().filter(|_| allocates) {
-            // Aliases of one address get one probe, which must suit the most dangerous of them.
-            signatures.entry(address).or_insert(signature).may_throw |= signature.may_throw;
-        }
-        allocates
-    });
-    (allocators, signatures)
 }

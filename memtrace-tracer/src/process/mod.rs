@@ -66,6 +66,10 @@ impl Status {
         self.text(field)?.trim_end_matches(" kB").parse().ok()
     }
 
+    pub(crate) fn has_shadow_stack(&self) -> bool {
+        self.text("x86_Thread_features").is_some_and(|features| features.contains("shstk"))
+    }
+
     pub(crate) fn bytes(&self, field: &str) -> Option<u64> {
         Some(self.number::<u64>(field)? * 1024)
     }

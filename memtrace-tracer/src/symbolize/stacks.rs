@@ -7,7 +7,7 @@ use std::sync::Arc;
 use memtrace_common::ledger::StackHash;
 use memtrace_common::unwind::{Frame, ModuleId, Outcome};
 use memtrace_profile::record::{
-    Account, Change, CodeKind, Cut, Location, LocationId, Stack, StackId, Update,
+    Account, Change, CodeKind, Cut, Function, Location, LocationId, Stack, StackId, Update,
 };
 use memtrace_profile::trace::{Levels, Trace};
 
@@ -193,6 +193,11 @@ impl TraceNames {
                 offset,
                 functions: symbols.functions(module, offset),
             },
+            None if frame.module() == ModuleId::GATE => {
+                let name = "[memtrace gate]".to_owned();
+                let functions = vec![Function { name: name.clone(), ..Function::default() }];
+                Location { library: name, offset, functions, ..Location::default() }
+            }
             None => Location { library: "[anonymous]".to_owned(), offset, ..Location::default() },
         }
     }

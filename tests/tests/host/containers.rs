@@ -23,6 +23,11 @@ impl Drop for Container {
 
 #[test]
 fn a_container_on_overlayfs_is_seen_through_its_own_root() {
+    assert_seen("--no-gate", "uprobe");
+    assert_seen("--gate", "the gate");
+}
+
+fn assert_seen(option: &str, probes: &str) {
     let scratch = Scratch::default();
     let service = scratch.copy(program("names-bare"), "image/opt/service");
     scratch
@@ -41,7 +46,11 @@ fn a_container_on_overlayfs_is_seen_through_its_own_root() {
         "root": { "path": "root" },
         "mounts": [{ "destination": "/proc", "type": "proc", "source": "proc" }],
         "process": { "args": ["/opt/service"], "cwd": "/", "user": { "uid": 1000, "gid": 1000 } },
-        "linux": { "namespaces": namespaces, "resources": { "memory": { "limit": LIMIT } } },
+        "linux": {
+            "namespaces": namespaces,
+            "seccomp": { "defaultAction": "SCMP_ACT_ALLOW", "syscalls": [{ "names": ["kexec_load"], "action": "SCMP_ACT_KILL" }] },
+            "resources": { "memory": { "limit": LIMIT } },
+        },
     });
     fs::write(scratch.path("config.json"), config.to_string()).unwrap();
     let script = "mkdir layers root && mount -t tmpfs none layers && mkdir layers/upper layers/work && \
@@ -56,11 +65,12 @@ fn a_container_on_overlayfs_is_seen_through_its_own_root() {
         fs::exists(scratch.path("pid")).unwrap()
     });
 
-    let daemon = Daemon::exact(&fs::read_to_string(scratch.path("pid")).unwrap());
+    let daemon = Daemon::start(&fs::read_to_string(scratch.path("pid")).unwrap(), &[option]);
     let truth = target.step();
     let report = daemon.report(&["--container", &container.id[..12]]);
     assert_fully_named(&report, &truth);
     assert_eq!(report.traces[0]["container"], container.id);
-    assert!(daemon.status().contains("limit 200.0 MiB"));
+    let status = daemon.status();
+    assert!(status.contains("limit 200.0 MiB") && status.contains(probes), "{status}");
     assert!(target.finish().success());
 }

@@ -3,6 +3,7 @@
 mod containers;
 mod daemon;
 mod errors;
+mod gate;
 mod grpc;
 mod names;
 mod real_programs;

@@ -2,14 +2,22 @@
 
 use memtrace_tests::{Daemon, Recording, Running, Source, program};
 
+/// With direct probes, and then through the gate, where so short a program is traced exactly too.
 fn assert_exact(name: &str, allocator: &str) {
-    let mut target = Running::target(&[&program(name)]);
-    let daemon = Daemon::exact(&target.pid());
-    let truth = target.step();
-    let report = daemon.report(&[]);
-    report.assert_exact(&truth);
-    assert!(report.traces[0]["allocators"].as_array().unwrap().contains(&allocator.into()));
-    assert!(target.finish().success());
+    for (options, probes) in [("--sample=exact", "uprobe"), ("--gate", "the gate")] {
+        let mut target = Running::target(&[&program(name)]);
+        let daemon = Daemon::start(&target.pid(), &[options, "--max-overhead", "none"]);
+        let truth = target.step();
+        let report = daemon.report(&[]);
+        let trace = &report.traces[0];
+        assert!(
+            trace["probes"].as_str().unwrap().contains(probes) && trace["notices"][0].is_null(),
+            "{trace}"
+        );
+        assert!(trace["allocators"].as_array().unwrap().contains(&allocator.into()));
+        report.assert_exact(&truth);
+        assert!(target.finish().success());
+    }
 }
 
 macro_rules! exact_on {
@@ -56,8 +64,11 @@ fn a_preloaded_allocator_is_found() {
 
 #[test]
 fn an_allocator_that_is_loaded_later_is_probed_before_its_first_call() {
-    let recording = Recording::of(&[&program("life-glibc"), "late-allocator"]);
-    recording.report(&[]).assert_exact(&recording.truth);
+    for options in ["--sample=exact", "--gate"] {
+        let recording =
+            Recording::with(&[options], &[&program("life-glibc"), "late-allocator"], |_| {});
+        recording.report(&[]).assert_exact(&recording.truth);
+    }
 }
 
 #[test]
@@ -71,9 +82,12 @@ fn rets_serve_where_return_probes_are_unsafe() {
 #[test]
 fn a_program_under_a_killing_seccomp_filter_survives() {
     let mut target = Running::target(&[&program("life-glibc"), "sandboxed"]);
-    let daemon = Daemon::exact(&target.pid());
+    let daemon = Daemon::start(&target.pid(), &["--gate"]);
     let truth = target.step();
     daemon.report(&[]).assert_exact(&truth);
+    assert!(
+        daemon.status().contains("its seccomp filter forbids memfd_create. Using direct probes")
+    );
     assert!(target.finish().success());
 }
 

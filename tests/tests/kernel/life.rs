@@ -9,8 +9,18 @@ use memtrace_tests::{
 
 #[test]
 fn record_misses_nothing_in_any_descendant() {
-    let recording = Recording::of(&[&program("life-glibc"), "descendants"]);
-    recording.report(&[]).assert_exact(&recording.truth);
+    for options in ["--no-gate", "--sample=auto"] {
+        let recording =
+            Recording::with(&[options], &[&program("life-glibc"), "descendants"], |_| {});
+        let report = recording.report(&[]);
+        report.assert_exact(&recording.truth);
+        assert!(
+            report
+                .traces
+                .iter()
+                .all(|trace| (trace["probes"] == "the gate") == (options != "--no-gate"))
+        );
+    }
 }
 
 #[test]

@@ -2,6 +2,7 @@
 
 mod allocators;
 mod cpu;
+mod gate;
 mod life;
 mod mappings;
 mod sampling;

@@ -1,6 +1,7 @@
 //! Estimates are near the truth, and the quota and the budget hold.
 
-use memtrace_tests::{Daemon, Running, Source, program};
+use memtrace_tests::{Daemon, Report, Running, Source, program, wait_until};
+use nix::sys::signal::Signal;
 
 fn run(name: &str, work: [&str; 2], options: &[&str]) -> (memtrace_tests::Truth, Daemon, Running) {
     let mut target = Running::target(&[&program(name), work[0], work[1]]);
@@ -45,14 +46,41 @@ fn exact_counts_what_passes_the_quota_as_lost() {
 }
 
 #[test]
-fn over_budget_the_probes_come_off_and_the_program_runs_on() {
-    let mut target = Running::target(&[&program("volume-glibc"), "pairs", "1000000000000"]);
-    let mut daemon = Daemon::start(&target.pid(), &["--max-overhead", "5%"]);
+fn through_the_gate_auto_outgrows_the_set_and_loses_nothing() {
+    let (truth, daemon, _target) = run("volume-glibc", ["blocks", "2000000"], &["--gate"]);
+    let report = daemon.report(&[]);
+    assert!(
+        report.losses.is_empty()
+            && report.total.abs_diff(truth.0["many_blocks"]) < 3 * report.margin.unwrap()
+    );
+}
+
+#[test]
+fn a_busy_process_is_watched_in_bursts_that_keep_only_survivors() {
+    let mut target = Running::target(&[&program("volume-glibc"), "busy", "1"]);
+    let mut daemon = Daemon::start(&target.pid(), &["--sample", "exact"]);
     target.resume();
     let message = daemon.process.read_until("budget");
     assert!(
-        message.contains("probe hits a second") && message.contains("--max-overhead"),
+        ["probe hits a second", "bursts", "--gate"].iter().all(|phrase| message.contains(phrase)),
         "{message}"
     );
-    assert!(daemon.status().contains("budget"));
+    let leaked =
+        |report: &Report| if report.under("short_lived") == 0 { report.under("leaked") } else { 0 };
+    let mut first = 0;
+    wait_until("a burst is over", || {
+        first = leaked(&daemon.report(&[]));
+        first > 0
+    });
+    wait_until("another burst is over", || leaked(&daemon.report(&[])) > first);
+
+    target.signal(Signal::SIGKILL);
+    daemon.process.finish();
+    let report = daemon.data_dir.report(&[]);
+    assert!(
+        report.in_bursts
+            && !report.exact
+            && report.notices.iter().any(|notice| notice.contains("survivors of bursts"))
+    );
+    assert!(report.traces.len() == 1 && report.traces[0]["end"]["reason"] == "killed");
 }

@@ -86,6 +86,31 @@ impl<'a> Explorer<'a> {
         }
     }
 
+    /// Places of five bytes, between functions, that nothing runs and that a short jump can reach.
+    pub(in crate::inspect) fn padding_near(&self, from: u64) -> impl Iterator<Item = u64> {
+        let reach = from.saturating_sub(128)..from + 128;
+        let first =
+            self.boundaries.partition_point(|&boundary| boundary <= reach.start).saturating_sub(1);
+        let pieces =
+            self.boundaries[first..].windows(2).take_while(move |piece| piece[0] < reach.end);
+        let places =
+            pieces.filter(|piece| piece[1] - piece[0] <= MAX_PART_BYTES).flat_map(|piece| {
+                let code = self.instructions(piece[0]).take_while(|next| next.ip() < piece[1]);
+                let start = match code
+                    .filter(|next| !matches!(next.mnemonic(), Mnemonic::Nop | Mnemonic::Int3))
+                    .last()
+                {
+                    None => piece[0],
+                    Some(last) if matches!(last.mnemonic(), Mnemonic::Ret | Mnemonic::Jmp) => {
+                        last.next_ip()
+                    }
+                    Some(_) => piece[1],
+                };
+                (start..piece[1].saturating_sub(4)).step_by(5)
+            });
+        places.filter(move |place| reach.contains(place))
+    }
+
     fn instructions(&self, address: u64) -> impl Iterator<Item = Instruction> {
         decode(self.elf.bytes_from(address), address)
     }

@@ -18,9 +18,6 @@ const SAVED_REGISTERS: [Register; 15] = {
     use Register::{R8, R9, R10, R11, R12, R13, R14, R15, RAX, RBP, RBX, RCX, RDI, RDX, RSI};
     [R15, R14, R13, R12, RBP, RBX, R11, R10, R9, R8, RAX, RCX, RDX, RSI, RDI]
 };
-/// `rax` and `rdi`, in that order of registers.
-pub(in crate::inspect) const RESULT: Argument = Argument(10 * 8);
-pub(in crate::inspect) const FIRST_ARGUMENT: Argument = Argument(14 * 8);
 const MAX_INSTRUCTIONS: usize = 32;
 
 #[derive(Debug, PartialEq, Eq)]
@@ -95,7 +92,7 @@ mod tests {
     use super::super::hex;
     use super::*;
 
-    const RDI: u8 = FIRST_ARGUMENT.0;
+    const RDI: u8 = Argument::FIRST.0;
     const RSI: u8 = 104;
 
     /// The offset chosen, whether it is stepped, and where the first argument is.

@@ -1,24 +1,20 @@
-//! Starts a command under ptrace, and holds it and its descendants at each fork, exec and library
-//! load until the probes are in place. If we die, the kernel lets them all go on.
+//! Starts a command so that it is traced from its first instruction.
 
-use std::collections::HashSet;
+mod supervisor;
+
 use std::ffi::{CString, OsString};
 use std::io::{PipeReader, PipeWriter, Read, Write};
 use std::os::unix::ffi::OsStringExt;
-use std::os::unix::process::ExitStatusExt;
-use std::process::ExitStatus;
 
-use anyhow::{Context, Result, bail};
-use memtrace_common::event::HOLD_SIGNAL;
-use nix::errno::Errno;
-use nix::sys::ptrace::{self, Options};
+use anyhow::{Context, Result};
 use nix::sys::signal::{SigHandler, Signal, signal};
 use nix::unistd::{
     ForkResult, Gid, Uid, User, execvpe, fork, getgrouplist, setgid, setgroups, setuid,
 };
 
+pub use self::supervisor::OnExit;
+pub(crate) use self::supervisor::Supervisor;
 use crate::access::sudo_user;
-use crate::collect::{Hold, Remote};
 use crate::process::Pid;
 
 /// A command, and who is to run it.
@@ -106,84 +102,4 @@ pub struct Launched {
     program: String,
     start: PipeWriter,
     failure: PipeReader,
-}
-
-impl Launched {
-    /// Lets the command run. Calls `on_exit` when it has ended, and returns when the last of its
-    /// descendants has.
-    pub fn supervise(
-        mut self,
-        tracer: &Remote,
-        with_children: bool,
-        mut on_exit: impl FnMut(ExitStatus, bool),
-    ) -> Result<()> {
-        let mut options = Options::PTRACE_O_TRACEEXEC
-            | Options::PTRACE_O_TRACECLONE
-            | Options::PTRACE_O_TRACEEXIT;
-        options.set(Options::PTRACE_O_TRACEFORK | Options::PTRACE_O_TRACEVFORK, with_children);
-        ptrace::seize(self.pid.for_nix(), options)
-            .context("cannot hold the command with ptrace. Is memtrace itself under a debugger?")?;
-        self.start.write_all(&[0])?;
-
-        let mut threads = HashSet::from([self.pid]);
-        while let Some((thread, status)) = wait_for_any()? {
-            if libc::WIFSTOPPED(status) {
-                on_stop(tracer, thread, status, threads.insert(thread));
-            } else if threads.remove(&thread) && thread == self.pid {
-                let mut errno = [0; 4];
-                if self.failure.read_exact(&mut errno).is_ok() {
-                    let error = Errno::from_raw(i32::from_ne_bytes(errno));
-                    bail!(
-                        "cannot run `{}`: {}. Check its path and permissions",
-                        self.program,
-                        error.desc()
-                    );
-                }
-                on_exit(ExitStatus::from_raw(status), !threads.is_empty());
-            }
-        }
-        Ok(())
-    }
-}
-
-/// nix cannot report real-time signals, which programs do use.
-fn wait_for_any() -> Result<Option<(Pid, i32)>> {
-    let mut status = 0;
-    loop {
-        // SAFETY: `status` is a valid place for the result.
-        match Errno::result(unsafe { libc::waitpid(-1, &mut status, libc::__WALL) }) {
-            Ok(thread) => return Ok(Some((Pid(thread as u32), status))),
-            Err(Errno::ECHILD) => return Ok(None),
-            Err(Errno::EINTR) => {}
-            Err(error) => return Err(error.into()),
-        }
-    }
-}
-
-fn on_stop(tracer: &Remote, thread: Pid, status: i32, is_new: bool) {
-    let signal = libc::WSTOPSIG(status);
-    let is_from_kernel =
-        || ptrace::getsiginfo(thread.for_nix()).is_ok_and(|info| info.si_code == libc::SI_KERNEL);
-    let process =
-        || thread.status().ok().and_then(|status| status.number::<Pid>("Tgid")).unwrap_or(thread);
-    let hold = |reason| tracer.hold(process(), reason);
-    let (mut request, mut deliver) = (libc::PTRACE_CONT, 0);
-    match status >> 16 {
-        libc::PTRACE_EVENT_EXEC => _ = hold(Hold::Executed),
-        libc::PTRACE_EVENT_EXIT => _ = hold(Hold::Exiting(thread)),
-        libc::PTRACE_EVENT_STOP => {
-            if is_new && process() == thread {
-                hold(Hold::Forked);
-            }
-            // Job control has stopped it, and it must stay so until it is continued.
-            if signal != libc::SIGTRAP {
-                request = libc::PTRACE_LISTEN;
-            }
-        }
-        0 if signal == HOLD_SIGNAL as i32 && is_from_kernel() && hold(Hold::MappedCode) => {}
-        0 => deliver = signal,
-        _ => {}
-    }
-    // SAFETY: the request takes no addresses. It fails only if the thread has been killed meanwhile.
-    unsafe { libc::ptrace(request, thread.0, 0_usize, deliver as usize) };
 }

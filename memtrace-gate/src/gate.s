@@ -1,0 +1,324 @@
+# The gate's slow paths. They use no vector register and make no system call, and rbp is always a
+# frame pointer while the allocator runs. Being shared between threads, the set and the filter change
+# only by atomic instructions.
+
+    .pushsection .rodata.memtrace_gate, "a"
+    .macro export name
+    .globl memtrace_gate_\name
+    .hidden memtrace_gate_\name
+memtrace_gate_\name:
+    .endm
+
+    export start
+.Lstart:
+
+# A call that has used up its countdown, or that resizes what may be a sampled block.
+#   rax: the countdown, or 0 if it has not run out; in the low bits, the function's flags
+#   r10: the size     r11: the function, past the gate     r9, if it throws: its substitute
+    export allocate
+    push rbp
+    mov rbp, rsp
+    push rdi                                # rbp - 8
+    push rsi                                # rbp - 16
+    push rdx                                # rbp - 24
+    push rcx                                # rbp - 32
+    push r8                                 # rbp - 40
+    push r9                                 # rbp - 48
+    push r10                                # rbp - 56: the size
+    push r11                                # rbp - 64: the function, and later its result
+    push rax                                # rbp - 72: the flags
+    push -1                                 # rbp - 80: the interval, if the call is sampled
+    push 0                                  # rbp - 88: what became of a sampled old block
+    push 0                                  # rbp - 96: the new block
+
+    and rax, -64
+    jz .Lold_block
+    mov rdi, rax
+    call .Lrewind
+    mov rdi, [rbp + 8]
+    call .Lis_allocator_code                # If so, the outer call has had its chance.
+    jc .Lold_block
+    mov [rbp - 80], rax
+    call .Lspend_credit
+
+.Lold_block:
+    test byte ptr [rbp - 72], {RESIZES}
+    jz .Lcall
+    mov rdi, [rbp - 8]
+    call .Lremove
+    jnc .Lcall
+    mov byte ptr [rbp - 88], {RELEASED}
+    call memtrace_gate_probe_take
+
+.Lcall:
+    call .Lrestore_arguments
+    test byte ptr [rbp - 72], {THROWS}
+    jz .Lcall_r11
+    # No exception can pass through here, so `new` is served by `malloc` or `memalign`. If that
+    # fails, the real one gets the call with no trace of us on the stack.
+    cmp qword ptr [rbp - 80], -1
+    je .Lstep_aside
+    test byte ptr [rbp - 72], {SWAPS}
+    jz 1f
+    xchg rdi, rsi
+1:  call r9
+    test rax, rax
+    jnz .Lreturned
+    call .Lrestore_arguments
+.Lstep_aside:
+    leave
+    jmp r11
+.Lcall_r11:
+    call r11
+
+.Lreturned:
+    mov [rbp - 64], rax
+    mov rdi, rax
+    test byte ptr [rbp - 72], {STORES}
+    jz 1f
+    xor edi, edi
+    test eax, eax
+    jnz 1f
+    mov rdi, [rbp - 8]
+    mov rdi, [rdi]
+1:  test byte ptr [rbp - 72], {IN_PLACE}
+    jz 2f
+    xor edi, edi
+    mov rcx, [rbp - 56]
+    cmp rax, rcx
+    jb 2f
+    mov rdi, [rbp - 8]
+    add rcx, [rbp - 24]                     # The size is what it gave, up to size + extra.
+    cmp rcx, rax
+    cmova rcx, rax
+    mov [rbp - 56], rcx
+2:  test rdi, rdi
+    jz .Lfailed
+    cmp qword ptr [rbp - 80], -1
+    je .Lreport
+    mov [rbp - 96], rdi
+    call .Linsert
+    jmp .Lreport
+
+.Lfailed:                                   # Unless it was resized to nothing, the old block lives.
+    cmp qword ptr [rbp - 56], 0
+    je .Lreport
+    cmp byte ptr [rbp - 88], 0
+    je .Lreport
+    mov byte ptr [rbp - 88], {KEPT}
+    mov rdi, [rbp - 8]
+    call .Linsert
+
+.Lreport:
+    mov rax, [rbp - 64]
+    mov rdi, [rbp - 96]
+    mov rsi, [rbp - 56]
+    mov rdx, [rbp - 80]
+    mov rcx, [rbp - 88]
+    leave
+    mov r8, rdi
+    or r8, rcx
+    jz 1f
+    export probe_sample                     # Each probe is on a jump, which the kernel emulates.
+    jmp 1f
+1:  ret
+
+.Lrestore_arguments:
+    mov rdi, [rbp - 8]
+    mov rsi, [rbp - 16]
+    mov rdx, [rbp - 24]
+    mov rcx, [rbp - 32]
+    mov r8, [rbp - 40]
+    mov r9, [rbp - 48]
+    mov r11, [rbp - 64]
+    ret
+
+    export probe_take
+    jmp 1f
+1:  ret
+
+# Calls r11, a function that may jump to another gated one. That one then sees us as its caller.
+    export wrap
+    push rbp
+    mov rbp, rsp
+    call r11
+    pop rbp
+    ret
+
+# A free of rdi, which has passed the filter. Keeps every argument.
+    export free
+    call .Lremove
+    jnc 1f
+    export probe_free
+    jmp 1f
+1:  ret
+
+# For the block at rdi, points r10 at its byte of the filter and r11 at its bucket.
+    .macro locate
+    imul eax, edi, {HASH_FACTOR}
+    shr eax, 32 - {FILTER_BITS}
+    lea r10, [rip + .Lstart + {FILTER}]
+    add r10, rax
+    shr eax, 2
+    shl eax, 6
+    lea r11, [rip + .Lstart + {SET}]
+    add r11, rax
+    .endm
+
+# Adds rdi to the set. If its bucket is full, the filter's top bit sends every free with that hash to
+# the probe from then on: slower, but nothing is missed.
+.Linsert:
+    locate
+1:  xor eax, eax
+    lock cmpxchg [r11], rdi
+    je 2f
+    add r11, 8
+    test r11b, 63
+    jnz 1b
+    lock or byte ptr [r10], 0x80
+    ret
+2:  lock inc byte ptr [r10]
+    ret
+
+# Takes rdi out of the set, and sets the carry if it was, or may have been, a sampled block.
+# Changes only rax, r10 and r11.
+.Lremove:
+    test rdi, rdi
+    jz 3f
+    locate
+1:  cmp [r11], rdi
+    je 2f
+    add r11, 8
+    test r11b, 63
+    jnz 1b
+    movzx eax, byte ptr [r10]
+    bt eax, 7
+    ret
+2:  mov qword ptr [r11], 0                  # A block has one owner, so nobody else is freeing it.
+    lock dec byte ptr [r10]
+    stc
+3:  ret
+
+# Sets the carry if the return address in rdi lies in the allocator or the gate. Keeps rax.
+.Lis_allocator_code:
+    lea rsi, [rip + .Lstart + {ALLOCATOR_CODE}]
+    mov rcx, [rsi]
+1:  cmp [rsi + 8], rdi
+    jae 2f
+    cmp rdi, [rsi + 16]
+    jb 3f
+2:  add rsi, 16
+    sub rcx, 1
+    jnz 1b
+3:  ret
+
+.Lspend_credit:
+    lock dec qword ptr [rip + .Lstart + {CREDIT}]
+    jg 1f
+    mov rax, [rip + .Lstart + {REFILL}]
+    mov [rip + .Lstart + {CREDIT}], rax
+    mov rax, [rip + .Lstart + {INTERVAL}]
+    add rax, rax
+    mov ecx, {MIN_INTERVAL}
+    cmp rax, rcx
+    cmovb rax, rcx
+    mov rcx, {MAX_INTERVAL}
+    cmp rax, rcx
+    cmova rax, rcx
+    mov [rip + .Lstart + {INTERVAL}], rax
+1:  ret
+
+# Winds up the countdown at rdi again, and returns the interval at which it was last wound.
+#
+# The distance is exponential, and so has no memory: threads may share a countdown, and one may be
+# reset, with no bias. Von Neumann's method draws it with comparisons alone: a uniform number is the
+# fraction if the falling run that it starts is odd in length, and each failure adds one.
+.Lrewind:
+    mov r8, [rip + .Lstart + {INTERVAL}]
+    xor r9d, r9d
+    test r8, r8
+    jz 4f
+    mov r9d, 1
+    sub r9, r8
+1:  add r9, r8
+    call .Lrandom
+    mov r10, rax
+    xor esi, esi
+2:  mov r11, rax
+    not esi
+    call .Lrandom
+    cmp rax, r11
+    jb 2b
+    test esi, esi
+    jz 1b
+    mov rax, r10
+    mul r8
+    add r9, rdx
+4:  mov [rdi], r9
+    mov rax, [rdi + 8]
+    mov [rdi + 8], r8
+    ret
+
+# SplitMix64. Changes only rax and rcx.
+.Lrandom:
+    mov rax, 0x9e3779b97f4a7c15
+    lock xadd [rip + .Lstart + {RANDOM_STATE}], rax
+    .irp shift, 30, 27, 31
+    mov rcx, rax
+    shr rcx, \shift
+    xor rax, rcx
+    .if \shift == 30
+    mov rcx, 0xbf58476d1ce4e5b9
+    imul rax, rcx
+    .elseif \shift == 27
+    mov rcx, 0x94d049bb133111eb
+    imul rax, rcx
+    .endif
+    .endr
+    ret
+    export end
+
+# Maps a gate. One thread of the target is sent here, with all signals blocked and this on its stack:
+# the gate's address, the signal mask, the name in two words, the registers below, and where to go on.
+# It needs nobody's help to get back, so its tracer may die at any moment.
+    export installer
+    lea rdi, [rsp + 16]
+    mov esi, 1                              # MFD_CLOEXEC
+    mov eax, 319                            # memfd_create
+    syscall
+    mov r8, rax
+    mov rdi, [rsp]
+    mov esi, {TOTAL_BYTES}
+    mov edx, 5                              # PROT_READ | PROT_EXEC
+    mov r10d, 0x100002                      # MAP_PRIVATE | MAP_FIXED_NOREPLACE
+    xor r9d, r9d
+    mov eax, 9                              # mmap
+    syscall
+    cmp rax, rdi
+    jne 1f
+    add rdi, {FILE_BYTES}
+    sub esi, {FILE_BYTES}
+    mov edx, 3                              # PROT_READ | PROT_WRITE
+    mov r10d, 0x32                          # MAP_PRIVATE | MAP_FIXED | MAP_ANONYMOUS
+    mov eax, 9
+    syscall
+1:  mov edi, r8d
+    mov eax, 3                              # close
+    syscall
+    mov edi, 2                              # SIG_SETMASK
+    lea rsi, [rsp + 8]
+    xor edx, edx
+    mov r10d, 8
+    mov eax, 14                             # rt_sigprocmask
+    syscall
+    add rsp, 32
+    .irp register, rax, rcx, rdx, rsi, rdi, r8, r9, r10, r11
+    pop \register
+    .endr
+    popfq
+    ret 128                                 # Back over the red zone.
+    export installer_end
+
+    .purgem export
+    .purgem locate
+    .popsection

@@ -1,0 +1,166 @@
+//! From what is known of a library's functions to a gate's file and its patches.
+
+use std::ops::Range;
+
+use bytemuck::{Pod, Zeroable};
+
+use crate::layout::{ALLOCATOR_CODE, FILE_BYTES, MANIFEST, STUBS};
+use crate::prologue::{LONG_JUMP, Prologue, SHORT_JUMP};
+use crate::{runtime, stub};
+
+/// Every later version must still be able to undo a manifest that begins with this.
+const MAGIC: [u8; 8] = *b"mtgate\x00\x01";
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Purpose {
+    Free,
+    Allocate,
+    AllocateInto,
+    Resize,
+    ResizeInPlace,
+    /// `operator new`, with the `malloc` or `memalign` of the same heap.
+    New {
+        substitute: u64,
+        is_aligned: bool,
+    },
+}
+
+#[derive(Clone, Debug)]
+pub struct Function {
+    pub prologue: Prologue,
+    pub purpose: Purpose,
+    /// The positions of the arguments whose product is the size.
+    pub size: usize,
+    pub count: Option<usize>,
+    /// It may hand the call to another gated function by a jump, which leaves no sign on the stack.
+    pub jumps_to_another: bool,
+}
+
+/// A library's gate, in the library's own addresses.
+#[derive(Clone, Debug, Default)]
+pub struct Blueprint {
+    pub functions: Vec<Function>,
+    /// The code of the functions that allocate.
+    pub allocator_code: Vec<Range<u64>>,
+}
+
+/// One jump, and the bytes that it replaces.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
+pub struct Patch {
+    pub address: u64,
+    length: u8,
+    original: [u8; LONG_JUMP],
+    jump: [u8; LONG_JUMP],
+    _padding: [u8; 5],
+}
+
+impl Patch {
+    pub fn original(&self) -> &[u8] {
+        &self.original[..LONG_JUMP.min(self.length.into())]
+    }
+
+    pub fn jump(&self) -> &[u8] {
+        &self.jump[..LONG_JUMP.min(self.length.into())]
+    }
+}
+
+pub struct Image {
+    pub file: Vec<u8>,
+    /// Long jumps for dead padding. They go in first and stay, since a thread may stand on one.
+    pub pads: Vec<(u64, [u8; LONG_JUMP])>,
+    /// Those for freeing come first, so that no sampled block's free is ever missed.
+    pub patches: Vec<Patch>,
+    /// What each function must begin with, once its patch is undone.
+    pub prologues: Vec<(u64, Vec<u8>)>,
+}
+
+impl Blueprint {
+    /// The gate at `gate`, for the library moved by `bias`. `None` if it is out of a jump's reach.
+    pub fn build(&self, bias: u64, gate: u64) -> Option<Image> {
+        let mut image = Image {
+            file: vec![0; FILE_BYTES as usize],
+            pads: Vec::new(),
+            patches: Vec::new(),
+            prologues: Vec::new(),
+        };
+        let (mut functions, mut stubs) = (Vec::from_iter(&self.functions), Vec::new());
+        functions.sort_by_key(|function| match function.purpose {
+            Purpose::Free => 0,
+            Purpose::Resize | Purpose::ResizeInPlace => 1,
+            _ => 2,
+        });
+        for function in functions {
+            let address = gate + STUBS.start + stubs.len() as u64;
+            image.patch(&function.prologue, bias, address)?;
+            stubs.extend(stub::assemble(function, bias, gate, address).ok()?);
+            stubs.resize(stubs.len().next_multiple_of(64), 0xcc);
+        }
+        let moved = self
+            .allocator_code
+            .iter()
+            .map(|code| [code.start, code.end].map(|address| address.wrapping_add(bias)));
+        let code: Vec<[u64; 2]> = moved.chain([[gate, gate + FILE_BYTES]]).collect();
+        let count = |length: usize| (length as u64).to_le_bytes();
+        let manifest =
+            [&MAGIC[..], &count(image.patches.len()), bytemuck::cast_slice(&image.patches)]
+                .concat();
+        for (section, bytes) in [
+            (0..ALLOCATOR_CODE.start, runtime::code()),
+            (ALLOCATOR_CODE, &[&count(code.len()), bytemuck::cast_slice::<_, u8>(&code)].concat()),
+            (STUBS, &stubs),
+            (MANIFEST, &manifest),
+        ] {
+            image.file[section.start as usize..section.end as usize]
+                .get_mut(..bytes.len())?
+                .copy_from_slice(bytes);
+        }
+        Some(image)
+    }
+}
+
+impl Image {
+    fn patch(&mut self, prologue: &Prologue, bias: u64, stub: u64) -> Option<()> {
+        let site = prologue.site.wrapping_add(bias);
+        let (length, jump) = match prologue.pad.map(|pad| pad.wrapping_add(bias)) {
+            None => (LONG_JUMP, long_jump(site, stub)?),
+            Some(pad) => {
+                self.pads.push((pad, long_jump(pad, stub)?));
+                let distance =
+                    i8::try_from(pad.wrapping_sub(site + SHORT_JUMP as u64) as i64).ok()?;
+                (SHORT_JUMP, [0xeb, distance as u8, 0, 0, 0])
+            }
+        };
+        let mut original = [0; LONG_JUMP];
+        original[..length].copy_from_slice(
+            &prologue.bytes[(prologue.site - prologue.entry) as usize..][..length],
+        );
+        self.patches.push(Patch {
+            address: site,
+            length: length as u8,
+            original,
+            jump,
+            _padding: [0; 5],
+        });
+        self.prologues.push((prologue.entry.wrapping_add(bias), prologue.bytes.clone()));
+        Some(())
+    }
+}
+
+fn long_jump(from: u64, to: u64) -> Option<[u8; LONG_JUMP]> {
+    let [a, b, c, d] =
+        i32::try_from(to.wrapping_sub(from + LONG_JUMP as u64) as i64).ok()?.to_le_bytes();
+    Some([0xe9, a, b, c, d])
+}
+
+/// The patches that a gate's file lists, whoever wrote it.
+pub fn patches_in(file: &[u8]) -> Vec<Patch> {
+    let listed = || {
+        let (count, patches) =
+            file.get(MANIFEST.start as usize..)?.strip_prefix(&MAGIC)?.split_first_chunk()?;
+        let patches =
+            patches.chunks_exact(size_of::<Patch>()).take(u64::from_le_bytes(*count) as usize);
+        Some(patches.map(bytemuck::pod_read_unaligned).collect())
+    };
+    listed().unwrap_or_default()
+}

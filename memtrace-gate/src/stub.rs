@@ -1,0 +1,145 @@
+//! The fast path, written for each function: a few instructions that need only the registers that no
+//! function expects anything in, `rax`, `r10` and `r11`.
+
+use iced_x86::code_asm::{
+    AsmRegister64, CodeAssembler, byte_ptr, eax, edi, get_gpr64, qword_ptr, r9, r10, r11, r11d,
+    rax, rsp,
+};
+use iced_x86::{Code, Decoder, DecoderOptions, IcedError, Instruction, MemoryOperand, Register};
+
+use crate::image::{Function, Purpose};
+use crate::layout::{COUNTDOWN_BITS, COUNTDOWNS, FILTER, FILTER_BITS, HASH_FACTOR, flags};
+use crate::prologue::{ARGUMENTS, Prologue};
+use crate::runtime::routines;
+
+type Result<T = ()> = std::result::Result<T, IcedError>;
+
+/// Writes the stub for a function that has been moved by `bias`, in the gate at `gate`.
+pub(crate) fn assemble(function: &Function, bias: u64, gate: u64, address: u64) -> Result<Vec<u8>> {
+    let mut stub = Stub { code: CodeAssembler::new(64)?, prologue: &function.prologue, bias, gate };
+    stub.undo_prologue()?;
+    match function.purpose {
+        Purpose::Free => stub.free()?,
+        _ => stub.allocate(function)?,
+    }
+    stub.code.assemble(address)
+}
+
+struct Stub<'a> {
+    code: CodeAssembler,
+    prologue: &'a Prologue,
+    bias: u64,
+    gate: u64,
+}
+
+fn general(register: Register) -> AsmRegister64 {
+    get_gpr64(register).expect("arguments and callee-saved registers are general ones")
+}
+
+impl Stub<'_> {
+    fn free(&mut self) -> Result {
+        let (mut slow, mut resume) = (self.code.create_label(), self.code.create_label());
+        self.test_filter()?;
+        self.code.jne(slow)?;
+        self.code.set_label(&mut resume)?;
+        self.resume_function()?;
+        self.code.set_label(&mut slow)?;
+        self.code.call(self.gate + routines().free)?;
+        self.code.jmp(resume)
+    }
+
+    fn allocate(&mut self, function: &Function) -> Result {
+        let [mut unsampled, mut slow, mut resume] = [(); 3].map(|()| self.code.create_label());
+        let size = self.size(function)?;
+        // Threads have stacks of their own, so the stack pointer spreads them over the countdowns.
+        self.code.mov(rax, rsp)?;
+        self.code.shr(rax, 16)?;
+        self.code.imul_3(eax, eax, HASH_FACTOR)?;
+        self.code.shr(eax, 32 - COUNTDOWN_BITS)?;
+        self.code.shl(eax, 6)?;
+        self.load_address(r11, self.gate + COUNTDOWNS.start)?;
+        self.code.add(rax, r11)?;
+        self.code.sub(qword_ptr(rax), size)?;
+        self.code.jbe(slow)?;
+        let flags = match function.purpose {
+            Purpose::Resize => flags::RESIZES,
+            Purpose::ResizeInPlace => flags::RESIZES | flags::IN_PLACE,
+            Purpose::AllocateInto => flags::STORES,
+            Purpose::New { is_aligned: false, .. } => flags::THROWS,
+            Purpose::New { is_aligned: true, .. } => flags::THROWS | flags::SWAPS,
+            Purpose::Allocate | Purpose::Free => 0,
+        };
+        if flags & flags::RESIZES != 0 {
+            self.test_filter()?;
+            self.code.jne(unsampled)?;
+        }
+        if function.jumps_to_another {
+            self.code.lea(r11, qword_ptr(resume))?;
+            self.code.jmp(self.gate + routines().wrap)?;
+        }
+        self.code.set_label(&mut resume)?;
+        self.resume_function()?;
+
+        self.code.set_label(&mut unsampled)?;
+        self.code.xor(eax, eax)?;
+        self.code.set_label(&mut slow)?;
+        self.code.or(rax, flags)?;
+        self.code.mov(r10, size)?;
+        self.code.lea(r11, qword_ptr(resume))?;
+        if let Purpose::New { substitute, .. } = function.purpose {
+            self.load_address(r9, substitute.wrapping_add(self.bias))?;
+        }
+        self.code.jmp(self.gate + routines().allocate)
+    }
+
+    /// Returns the register that holds the size. A product that overflows becomes too much to get.
+    fn size(&mut self, function: &Function) -> Result<AsmRegister64> {
+        let size = general(ARGUMENTS[function.size]);
+        let Some(count) = function.count else {
+            return Ok(size);
+        };
+        self.code.mov(r10, size)?;
+        self.code.mov(r11, -1_i64)?;
+        self.code.imul_2(r10, general(ARGUMENTS[count]))?;
+        self.code.cmovo(r10, r11)?;
+        Ok(r10)
+    }
+
+    /// Clears the zero flag if the first argument may be a sampled block.
+    fn test_filter(&mut self) -> Result {
+        self.code.imul_3(r11d, edi, HASH_FACTOR)?;
+        self.code.shr(r11d, 32 - FILTER_BITS)?;
+        self.load_address(rax, self.gate + FILTER)?;
+        self.code.cmp(byte_ptr(rax + r11), 0)
+    }
+
+    fn undo_prologue(&mut self) -> Result {
+        let undo = &self.prologue.undo;
+        for &(register, depth) in &undo.registers {
+            self.code.mov(general(register), qword_ptr(rsp + (undo.depth - depth)))?;
+        }
+        if undo.depth != 0 { self.code.add(rsp, undo.depth) } else { Ok(()) }
+    }
+
+    /// Runs the whole prologue, the replaced instruction with it, and jumps to what follows.
+    fn resume_function(&mut self) -> Result {
+        let entry = self.prologue.entry.wrapping_add(self.bias);
+        for mut instruction in
+            Decoder::with_ip(64, &self.prologue.bytes, entry, DecoderOptions::NONE)
+        {
+            // The assembler would take an address for a label.
+            instruction.set_ip(0);
+            self.code.add_instruction(instruction)?;
+        }
+        self.code.jmp(entry + self.prologue.bytes.len() as u64)
+    }
+
+    fn load_address(&mut self, register: AsmRegister64, address: u64) -> Result {
+        let relative = MemoryOperand::with_base_displ(Register::RIP, address as i64);
+        self.code.add_instruction(Instruction::with2(
+            Code::Lea_r64_m,
+            Register::from(register),
+            relative,
+        )?)
+    }
+}

@@ -1,0 +1,188 @@
+//! What is measured of a trace, and the steering that follows: of its sampling, and of its bursts.
+
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use memtrace_common::trace::{self, Hits};
+use memtrace_profile::time;
+use memtrace_profile::trace::{Flows, Levels, Losses};
+use memtrace_profile::units::{bytes, percent};
+
+use super::Tools;
+use super::live::LiveTrace;
+use super::pacing::{Pacer, Phase, Usage};
+use super::probes::Target;
+use super::tuning::Steering;
+use crate::options::Options;
+use crate::process::{Cgroup, Process};
+
+pub(super) struct Gauges {
+    pub(super) levels: Levels,
+    pub(super) pacer: Pacer,
+    pub(super) steering: Steering,
+    cgroup: Cgroup,
+    /// The totals at the last tick.
+    hits: Hits,
+    busy_ns: u64,
+    read_at: Instant,
+    /// Up to when time spent not recording has been counted.
+    counted_to: Instant,
+    skipped: Duration,
+}
+
+fn unused(process: &Process) -> Usage {
+    Usage {
+        at: Instant::now(),
+        cpu: process.cpu_time().unwrap_or_default(),
+        added: Duration::ZERO,
+        hits: 0,
+        blocks: 0,
+    }
+}
+
+impl Gauges {
+    pub(super) fn new(process: &Process, cgroup: Cgroup, options: &Options) -> Self {
+        Self {
+            levels: Levels::default(),
+            pacer: Pacer::new(unused(process)),
+            steering: Steering::new(options.sample, options.max_blocks.into()),
+            cgroup,
+            hits: Hits::default(),
+            busy_ns: 0,
+            read_at: Instant::now(),
+            counted_to: Instant::now(),
+            skipped: Duration::ZERO,
+        }
+    }
+
+    pub(super) fn start(&mut self, process: &Process) {
+        (self.read_at, self.pacer) = (Instant::now(), Pacer::new(unused(process)));
+        self.read_memory(process);
+    }
+
+    /// Once the process has gone, the last figures stand.
+    pub(super) fn read_memory(&mut self, process: &Process) {
+        let Ok(status) = process.thread.status() else { return };
+        let Some(resident) = status.bytes("VmRSS") else { return };
+        self.levels.resident_bytes = resident;
+        self.levels.anonymous_bytes = status.bytes("RssAnon").unwrap_or(0);
+        self.levels.swapped_bytes = status.bytes("VmSwap").unwrap_or(0);
+        self.levels.limit_bytes = self.cgroup.memory_limit();
+    }
+
+    fn count_skipped_time(&mut self) {
+        let elapsed = std::mem::replace(&mut self.counted_to, Instant::now()).elapsed();
+        if !self.pacer.phase.records() {
+            self.skipped += elapsed;
+        }
+    }
+}
+
+impl LiveTrace {
+    /// The flows since the last call. Sampling is retuned by them.
+    pub(super) fn flows(&mut self, tools: &Tools) -> Result<Flows> {
+        let (state, gauges) = (&self.lease, &mut self.gauges);
+        let elapsed = std::mem::replace(&mut gauges.read_at, Instant::now()).elapsed();
+        let since_end = self.trace.end.map_or(0, |end| time::now().saturating_sub(end.at_ms));
+        let (total, busy_total) = (state.hits()?, state.busy_ns.get());
+        let hits = total.combine(std::mem::replace(&mut gauges.hits, total), u64::saturating_sub);
+        let busy_ns = busy_total - std::mem::replace(&mut gauges.busy_ns, busy_total);
+        let overhead_ns = tools.kernel.costs.of(hits) + busy_ns;
+        gauges.count_skipped_time();
+        gauges.levels.overhead = gauges.pacer.overhead;
+
+        let direct =
+            if hits.thinned > 0 { state.interval.get().max(state.floor.get()).max(2) } else { 0 };
+        let gated = self
+            .probes
+            .gates()
+            .filter_map(|gate| gate.interval().ok())
+            .fold(gauges.steering.gate_interval, u64::max);
+        // Behind a gate only samples are trapped, so the traps are part of what a sample costs.
+        let (interval, spent_ns) = match self.probes.are_all_gated() {
+            true => (gated, overhead_ns),
+            false => (state.interval.get(), busy_ns),
+        };
+        gauges.steering.retune(interval, state.samples.take(), spent_ns, elapsed);
+        gauges.steering.apply(state, self.probes.gates());
+        Ok(Flows {
+            watched_ms: (elapsed.as_millis() as u64).saturating_sub(since_end),
+            skipped_ms: std::mem::take(&mut gauges.skipped).as_millis() as u64,
+            allocated_bytes: 0,
+            probe_hits: count(hits),
+            overhead_ns,
+            sample_interval: state.widest_interval.take().max(direct).max(gated),
+            losses: losses(&state.losses),
+        })
+    }
+
+    /// Measures the overhead, and acts on it.
+    pub(super) fn pace(&mut self, tools: &mut Tools) {
+        let (Ok(cpu), Ok(hits), true) =
+            (self.process.cpu_time(), self.lease.hits(), self.trace.is_live())
+        else {
+            return;
+        };
+        let added = Duration::from_nanos(tools.kernel.costs.of(hits) + self.lease.busy_ns.get());
+        let now = Usage {
+            at: Instant::now(),
+            cpu,
+            added,
+            hits: count(hits),
+            blocks: self.lease.blocks.get(),
+        };
+        self.gauges.count_skipped_time();
+        let before = self.gauges.pacer.phase;
+        self.gauges.pacer.step(now, tools.budget.0);
+        let Pacer { phase, overhead, hits_per_second, .. } = self.gauges.pacer;
+        if phase == before {
+            return;
+        }
+        if before == Phase::Continuous {
+            let (overhead, budget) = (percent(overhead), percent(tools.budget.0));
+            let cost = format!(
+                "tracing added {overhead} to its CPU time, at {hits_per_second:.0} probe hits a second, and the budget is {budget}"
+            );
+            if self.probes.are_all_gated() {
+                let interval = bytes(self.gauges.steering.back_off());
+                self.gauges.steering.apply(&self.lease, self.probes.gates());
+                self.gauges.pacer = Pacer::new(now);
+                return self.warn(format!("{cost}. It is now sampled at least {interval} apart. To accept the cost, raise --max-overhead"));
+            }
+            if self.lease.epoch.get() == 0 {
+                self.warn(format!(
+                    "{cost}. The probes come off, and it is watched in bursts while it is this busy. For continuous \
+                     figures use --gate, or raise --max-overhead"
+                ));
+            }
+        }
+        if phase.records() != before.records() {
+            self.lease.epoch.add(1);
+        }
+        let mut target =
+            Target { process: &self.process, lease: &self.lease, kernel: &mut tools.kernel };
+        if let Err(error) = self.probes.enter(phase, &mut target) {
+            self.warn_unless_gone(&error);
+        }
+    }
+}
+
+fn count(hits: Hits) -> u64 {
+    hits.emulated + hits.stepped + hits.returns
+}
+
+fn losses(counters: &trace::Losses) -> Losses {
+    let counts = [
+        ("allocations", counters.allocations.take()),
+        ("frees", counters.frees.take()),
+        ("stacks", counters.stacks.take()),
+        ("mapping_calls", counters.mappings.take()),
+        ("cpu_samples", counters.cpu_samples.take()),
+        ("process_events", counters.life_events.take()),
+    ];
+    counts
+        .into_iter()
+        .filter(|&(_, count)| count > 0)
+        .map(|(name, count)| (name.to_owned(), count))
+        .collect()
+}

@@ -1,0 +1,219 @@
+//! Stops a process's threads with ptrace, briefly, and leaves no mark.
+//!
+//! Stops are looked at and never collected. So if we die, the kernel lets every thread go on, with
+//! any signal that it was about to get.
+
+use std::collections::BTreeSet;
+use std::rc::Rc;
+use std::thread;
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, anyhow, bail};
+use nix::errno::Errno;
+use nix::sys::ptrace::{self, Options};
+
+use crate::process::{Pid, Process};
+
+/// A thread that waits in `vfork`, or for a disk, cannot stop, and the others are not kept waiting.
+const DEADLINE: Duration = Duration::from_millis(100);
+const ATTEMPTS: u32 = 4;
+
+pub(crate) const SYSCALL_STOP: i32 = libc::SIGTRAP | 0x80;
+pub(super) const ERESTARTNOHAND: i64 = 514;
+
+/// Work for a stopped thread, to be done on the thread that traces it.
+pub(crate) type Job = Box<dyn FnOnce(Pid) -> Result<()> + Send>;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Threads {
+    One,
+    All,
+}
+
+/// How a process can be made to stand still.
+#[derive(Clone)]
+pub(crate) enum Stopper {
+    /// Nobody has it under ptrace.
+    Seize,
+    /// We launched it, and hold the thread that has just mapped the code in question. No other
+    /// thread can be running that yet.
+    Held(Rc<dyn Fn(Job) -> Result<()>>),
+}
+
+#[derive(Debug)]
+pub(super) struct NotNow(pub(super) String);
+
+impl std::fmt::Display for NotNow {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(&self.0)
+    }
+}
+
+impl std::error::Error for NotNow {}
+
+impl Stopper {
+    /// Runs `job` with one of the stopped threads. A job that fails with [`NotNow`] is tried again.
+    pub(super) fn run(
+        &self,
+        process: &Process,
+        threads: Threads,
+        job: impl Fn(Pid) -> Result<()> + Send + Sync + 'static,
+    ) -> Result<()> {
+        if let Self::Held(run) = self {
+            return run(Box::new(job));
+        }
+        let mut attempt = 1;
+        loop {
+            // A thread that has not stopped cannot be detached from, except by its tracer's exit.
+            let stop = || Stopped::all(process, threads).and_then(|stopped| job(stopped.any()?));
+            match thread::scope(|scope| scope.spawn(stop).join())
+                .map_err(|_| anyhow!("stopping it failed"))?
+            {
+                Err(error) if error.is::<NotNow>() && attempt < ATTEMPTS => {
+                    thread::sleep(DEADLINE / 4 * attempt)
+                }
+                result => return result,
+            }
+            attempt += 1;
+        }
+    }
+}
+
+/// Lets the threads go when dropped.
+struct Stopped {
+    /// Each with the code of its stop.
+    threads: Vec<(Pid, i32)>,
+    since: Instant,
+}
+
+impl Stopped {
+    fn all(process: &Process, which: Threads) -> Result<Self> {
+        let (mut stopped, mut seen) =
+            (Self { threads: Vec::new(), since: Instant::now() }, BTreeSet::new());
+        // Until all stand still, any of them may start another.
+        loop {
+            let threads =
+                if which == Threads::All { process.threads()? } else { [process.thread].into() };
+            let mut new: Vec<Pid> = Vec::new();
+            for thread in threads.into_iter().filter(|&thread| seen.insert(thread)) {
+                match ptrace::seize(thread.for_nix(), Options::PTRACE_O_TRACESYSGOOD) {
+                    Ok(()) => new.push(thread),
+                    Err(_)
+                        if thread
+                            .status()
+                            .map_or(true, |status| status.text("VmRSS").is_none()) => {}
+                    Err(error) => {
+                        bail!(NotNow(format!("ptrace is refused ({error}): is it being debugged?")))
+                    }
+                }
+            }
+            if process.has_exited() {
+                bail!("it has exited");
+            }
+            new.iter().for_each(|thread| _ = ptrace::interrupt(thread.for_nix()));
+            if new.is_empty() {
+                return Ok(stopped);
+            }
+            // Past the deadline, those that have stopped are still noted, to be let go properly.
+            let codes: Vec<_> = new
+                .into_iter()
+                .map(|thread| (thread, next_stop(thread, stopped.since + DEADLINE)))
+                .collect();
+            stopped.threads.extend(
+                codes.iter().filter_map(|(thread, code)| Some((*thread, (*code.as_ref().ok()?)?))),
+            );
+            codes.into_iter().try_for_each(|(_, code)| code.map(drop))?;
+        }
+    }
+
+    fn any(&self) -> Result<Pid> {
+        Ok(self.threads.first().ok_or_else(|| NotNow("it has no thread left".to_owned()))?.0)
+    }
+}
+
+impl Drop for Stopped {
+    fn drop(&mut self) {
+        for &(thread, _) in &self.threads {
+            hide_interruption(thread);
+            let code = next_stop(thread, Instant::now()).ok().flatten().unwrap_or(0);
+            resume(libc::PTRACE_DETACH, thread, signal_of(code));
+        }
+        tracing::debug!("paused {} threads for {:?}", self.threads.len(), self.since.elapsed());
+    }
+}
+
+/// The signal that a thread in this stop is about to get, or 0.
+pub(super) fn signal_of(code: i32) -> i32 {
+    if code >> 8 == 0 && code != SYSCALL_STOP { code } else { 0 }
+}
+
+/// nix cannot pass on a real-time signal.
+pub(crate) fn resume(request: libc::c_uint, thread: Pid, signal: i32) {
+    // SAFETY: these requests take no addresses. They fail only if the thread has been killed.
+    unsafe { libc::ptrace(request, thread.0, 0_usize, signal as usize) };
+}
+
+/// Waits for a thread to stop, and returns the code of the stop; `None` if it exits.
+pub(super) fn next_stop(thread: Pid, deadline: Instant) -> Result<Option<i32>> {
+    loop {
+        let flags = libc::WSTOPPED | libc::WEXITED | libc::WNOHANG | libc::WNOWAIT | libc::__WALL;
+        // SAFETY: all zeros is a valid `siginfo_t`, which `waitid` fills in as for SIGCHLD.
+        let (result, pid, code, status) = unsafe {
+            let mut info: libc::siginfo_t = std::mem::zeroed();
+            (
+                libc::waitid(libc::P_PID, thread.0, &mut info, flags),
+                info.si_pid(),
+                info.si_code,
+                info.si_status(),
+            )
+        };
+        match Errno::result(result) {
+            Err(Errno::ECHILD) => return Ok(None),
+            Ok(_) if pid != 0 => return Ok((code == libc::CLD_TRAPPED).then_some(status)),
+            // A first thread that exits is not reported while others live.
+            _ if Instant::now() >= deadline => match thread.status() {
+                Ok(status) if status.text("VmRSS").is_some() => {
+                    return Err(NotNow(format!(
+                        "thread {thread} did not stop within {DEADLINE:?}"
+                    ))
+                    .into());
+                }
+                _ => return Ok(None),
+            },
+            _ => thread::sleep(Duration::from_micros(30)),
+        }
+    }
+}
+
+/// Most system calls start again by themselves after a stop. These fail with EINTR, unless told.
+pub(super) fn hide_interruption(thread: Pid) {
+    use libc::*;
+    const CALLS: [c_long; 19] = [
+        SYS_epoll_wait,
+        SYS_epoll_pwait,
+        SYS_epoll_pwait2,
+        SYS_rt_sigtimedwait,
+        SYS_semop,
+        SYS_semtimedop,
+        SYS_io_getevents,
+        SYS_io_uring_enter,
+        SYS_accept,
+        SYS_accept4,
+        SYS_read,
+        SYS_readv,
+        SYS_recvfrom,
+        SYS_recvmsg,
+        SYS_recvmmsg,
+        SYS_write,
+        SYS_writev,
+        SYS_sendto,
+        SYS_sendmsg,
+    ];
+    if let Ok(mut registers) = nix::sys::ptrace::getregs(thread.for_nix())
+        && registers.rax as i64 == -i64::from(EINTR)
+        && CALLS.contains(&(registers.orig_rax as c_long))
+    {
+        registers.rax = -ERESTARTNOHAND as u64;
+        let _ = nix::sys::ptrace::setregs(thread.for_nix(), registers);
+    }
+}
