@@ -80,11 +80,12 @@ impl Prologue {
     }
 }
 
-/// A call cannot move: its return address would be one that no unwinder knows.
+/// A direct call can, since the stub pushes the return address that it would have.
 fn can_move(instruction: &Instruction) -> bool {
     instruction.len() >= SHORT_JUMP
         && instruction.mnemonic() != Mnemonic::Endbr64
         && (instruction.is_jcc_short_or_near()
+            || instruction.is_call_near()
             || matches!(
                 instruction.flow_control(),
                 FlowControl::Next | FlowControl::UnconditionalBranch | FlowControl::IndirectBranch
@@ -201,7 +202,7 @@ mod tests {
     }
 
     #[test]
-    fn a_call_is_never_moved() {
-        assert_eq!(choose(&[0x50, 0xe8, 0, 0, 0, 0], &[], Some(40)), None);
+    fn an_indirect_call_is_never_moved() {
+        assert_eq!(choose(&[0x50, 0xff, 0x15, 0, 0, 0, 0], &[], Some(40)), None);
     }
 }

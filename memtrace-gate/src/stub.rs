@@ -127,6 +127,12 @@ impl Stub<'_> {
         for mut instruction in
             Decoder::with_ip(64, &self.prologue.bytes, entry, DecoderOptions::NONE)
         {
+            if instruction.is_call_near() {
+                // With a return address in here, no unwinder could go on.
+                self.load_address(r11, instruction.next_ip())?;
+                self.code.push(r11)?;
+                return self.code.jmp(instruction.near_branch64());
+            }
             // The assembler would take an address for a label.
             instruction.set_ip(0);
             self.code.add_instruction(instruction)?;

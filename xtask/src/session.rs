@@ -2,9 +2,13 @@
 
 use std::io::{BufRead, BufReader, PipeReader, Read, Write};
 use std::process::{Child, Command, Stdio};
+use std::time::Duration;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
+use nix::sys::resource::{UsageWho, getrusage};
 use nix::sys::signal::{Signal, kill};
+use nix::sys::time::TimeValLike;
+use nix::time::clock_getcpuclockid;
 use nix::unistd::Pid;
 
 pub(crate) struct Session {
@@ -36,6 +40,26 @@ impl Session {
         bail!("a process ended without saying `{phrase}`:\n{before}")
     }
 
+    /// Ends its input, waits for it to exit, and returns the CPU time of it and its children.
+    pub(crate) fn finish(mut self) -> Result<Duration> {
+        self.child.stdin = None;
+        std::io::copy(&mut self.output, &mut std::io::sink())?;
+        let reaped = || {
+            let usage = getrusage(UsageWho::RUSAGE_CHILDREN)?;
+            nix::Result::Ok(Duration::from_micros(
+                (usage.user_time() + usage.system_time()).num_microseconds() as u64,
+            ))
+        };
+        let before = reaped()?;
+        let status = self.child.wait()?;
+        ensure!(status.success(), "a process failed: {status}");
+        Ok(reaped()? - before)
+    }
+
+    pub(crate) fn cpu_time(&self) -> Result<Duration> {
+        Ok(clock_getcpuclockid(Pid::from_raw(self.pid() as i32))?.now()?.into())
+    }
+
     pub(crate) fn send(&mut self, line: &str) -> Result<()> {
         Ok(writeln!(self.child.stdin.as_mut().context("its input is closed")?, "{line}")?)
     }
@@ -43,7 +67,10 @@ impl Session {
 
 impl Drop for Session {
     fn drop(&mut self) {
-        let _ = kill(Pid::from_raw(self.pid() as i32), Signal::SIGTERM);
-        let _ = self.child.wait();
+        // Once it has been waited for, its ID may be another's.
+        if let Ok(None) = self.child.try_wait() {
+            let _ = kill(Pid::from_raw(self.pid() as i32), Signal::SIGTERM);
+            let _ = self.child.wait();
+        }
     }
 }

@@ -138,7 +138,11 @@ impl Drop for Stopped {
             let code = next_stop(thread, Instant::now()).ok().flatten().unwrap_or(0);
             resume(libc::PTRACE_DETACH, thread, signal_of(code));
         }
-        tracing::debug!("paused {} threads for {:?}", self.threads.len(), self.since.elapsed());
+        tracing::debug!(
+            "paused {} threads for {:.2} ms",
+            self.threads.len(),
+            self.since.elapsed().as_secs_f64() * 1e3
+        );
     }
 }
 

@@ -1,5 +1,95 @@
+//! Benchmarks. Each prints a table in Markdown, as docs/performance.md holds them.
+//!
+//! Every figure is CPU time, from runs that alternate with untraced ones, since a shared machine
+//! drifts by more than the smaller effects.
+
+mod attach;
+mod chart;
+mod micro;
+mod programs;
+mod tools;
+
+use std::path::PathBuf;
+use std::{env, fmt};
+
+use anyhow::Result;
+use clap::ValueEnum;
+
+use crate::install;
+use crate::shell::{Run, as_root, is_root, target_dir};
+
+const PACKAGES: &[&str] =
+    &["bpftrace", "heaptrack", "libjemalloc2", "python3", "redis-server", "sqlite3"];
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+enum Suite {
+    /// A malloc/free pair, and a system call in another process
+    Micro,
+    /// The time, the memory and the pause of attaching
+    Attach,
+    /// Real programs, under memtrace and its peers
+    Programs,
+}
+
 #[derive(clap::Args)]
-pub(crate) struct Options {}
-pub(crate) fn run(_: &Options) -> anyhow::Result<()> {
+pub(crate) struct Options {
+    /// [default: all]
+    suites: Vec<Suite>,
+    /// How many times to take each figure
+    #[arg(long, default_value_t = 5, value_parser = clap::value_parser!(u32).range(1..))]
+    runs: u32,
+    /// Everything has been built, under this directory
+    #[arg(long, hide = true)]
+    built: Option<PathBuf>,
+}
+
+pub(crate) fn run(options: &Options) -> Result<()> {
+    if options.built.is_none() {
+        install::debian_packages(PACKAGES)?;
+        crate::programs::build(&["volume-glibc"])?;
+        crate::programs::build_release()?;
+        if !is_root() {
+            return as_root(&[], env::current_exe()?)
+                .args(env::args_os().skip(1))
+                .arg("--built")
+                .arg(target_dir())
+                .run();
+        }
+    }
+    let lab = tools::Lab::new(options.built.clone().unwrap_or_else(target_dir), options.runs)?;
+    for suite in if options.suites.is_empty() { Suite::value_variants() } else { &options.suites } {
+        match suite {
+            Suite::Micro => micro::run(&lab)?,
+            Suite::Attach => attach::run(&lab)?,
+            Suite::Programs => programs::run(&lab)?,
+        }
+    }
     Ok(())
+}
+
+/// The figures of several runs. Shown as the median, with the least and the greatest.
+#[derive(Clone, Default)]
+struct Spread(Vec<f64>);
+
+impl Spread {
+    fn add(&mut self, figure: f64) {
+        self.0.insert(self.0.partition_point(|&other| other < figure), figure);
+    }
+
+    fn median(&self) -> f64 {
+        self.0[(self.0.len() - 1) / 2].midpoint(self.0[self.0.len() / 2])
+    }
+}
+
+impl fmt::Display for Spread {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let digits = [100.0, 10.0].into_iter().filter(|&limit| self.median().abs() < limit).count();
+        write!(
+            f,
+            "{:.digits$} ({:.digits$}–{:.digits$})",
+            self.median(),
+            self.0[0],
+            self.0[self.0.len() - 1]
+        )
+    }
 }

@@ -86,7 +86,7 @@ impl<'a> Explorer<'a> {
         }
     }
 
-    /// Places of five bytes, between functions, that nothing runs and that a short jump can reach.
+    /// Places of five bytes, in padding, that nothing runs and that a short jump can reach.
     pub(in crate::inspect) fn padding_near(&self, from: u64) -> impl Iterator<Item = u64> {
         let reach = from.saturating_sub(128)..from + 128;
         let first =
@@ -95,18 +95,11 @@ impl<'a> Explorer<'a> {
             self.boundaries[first..].windows(2).take_while(move |piece| piece[0] < reach.end);
         let places =
             pieces.filter(|piece| piece[1] - piece[0] <= MAX_PART_BYTES).flat_map(|piece| {
-                let code = self.instructions(piece[0]).take_while(|next| next.ip() < piece[1]);
-                let start = match code
-                    .filter(|next| !matches!(next.mnemonic(), Mnemonic::Nop | Mnemonic::Int3))
-                    .last()
-                {
-                    None => piece[0],
-                    Some(last) if matches!(last.mnemonic(), Mnemonic::Ret | Mnemonic::Jmp) => {
-                        last.next_ip()
-                    }
-                    Some(_) => piece[1],
-                };
-                (start..piece[1].saturating_sub(4)).step_by(5)
+                let code: Vec<_> =
+                    self.instructions(piece[0]).take_while(|next| next.ip() < piece[1]).collect();
+                dead_runs(&code)
+                    .into_iter()
+                    .flat_map(|run| (run.start..run.end.saturating_sub(4)).step_by(5))
             });
         places.filter(move |place| reach.contains(place))
     }
@@ -152,4 +145,27 @@ impl<'a> Explorer<'a> {
             None => through_table(instruction).unwrap_or(Destination::Unknown),
         }
     }
+}
+
+/// The runs of padding in one function, or in the gap after one, that nothing falls or jumps into.
+fn dead_runs(code: &[Instruction]) -> Vec<Range<u64>> {
+    let is_padding = |instruction: &Instruction| {
+        matches!(instruction.mnemonic(), Mnemonic::Nop | Mnemonic::Int3)
+    };
+    let targets: BTreeSet<u64> = code.iter().filter_map(target).collect();
+    let (mut runs, mut is_dead) = (Vec::new(), code.iter().all(is_padding));
+    for run in code.chunk_by(|a, b| is_padding(a) == is_padding(b)) {
+        let (first, last) = (&run[0], &run[run.len() - 1]);
+        let range = first.ip()..last.next_ip();
+        // Only alignment ends on a boundary. A lone `nop` may be a case of a jump table.
+        if is_dead
+            && is_padding(first)
+            && range.end % 8 == 0
+            && targets.range(range.clone()).next().is_none()
+        {
+            runs.push(range);
+        }
+        is_dead = matches!(last.mnemonic(), Mnemonic::Ret | Mnemonic::Jmp);
+    }
+    runs
 }

@@ -1,0 +1,73 @@
+//! What attaching takes: time, memory, and with the gate, a pause.
+
+use std::fs;
+use std::thread::sleep;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result};
+
+use super::tools::{Lab, Tool};
+use super::{Spread, micro};
+use crate::session::Session;
+
+const PYTHON: &str = "
+import json, time
+print('ready', flush=True)
+kept = []
+while True:
+    kept.append(json.dumps(list(range(300))))
+    time.sleep(0.01)";
+
+pub(super) fn run(lab: &Lab) -> Result<()> {
+    let [mut seconds, mut megabytes, mut idle_pause, mut busy_pause] =
+        [(); 4].map(|()| Spread::default());
+    for _ in 0..lab.runs {
+        let mut python =
+            Session::start(lab.command(Tool::Untraced, &["/usr/bin/python3", "-c", PYTHON]))?;
+        python.read_until("ready")?;
+        let begun = Instant::now();
+        let mut daemon = Session::start(lab.memtraced(python.pid(), ""))?;
+        daemon.read_until("tracing pid")?;
+        seconds.add(begun.elapsed().as_secs_f64());
+        sleep(Duration::from_secs(3));
+        megabytes.add(memory(daemon.pid())? as f64 / 1e6);
+        drop(daemon);
+
+        idle_pause.add(pause(lab, &["idle", "1", "32"])?);
+        busy_pause.add(pause(lab, &["pairs", "1000000000000", "32"])?);
+    }
+    println!("| Attaching | |\n|---|---|");
+    println!("| to python3, from the daemon's start, s | {seconds} |");
+    println!("| the daemon's memory then, BPF maps included, MB | {megabytes} |");
+    println!("| the gate's pause of 32 idle threads, ms | {idle_pause} |");
+    println!("| and of 32 that all want a CPU, ms | {busy_pause} |\n");
+    Ok(())
+}
+
+/// Resident memory, and what the kernel charges for each map. Mapped maps are counted twice.
+fn memory(pid: u32) -> Result<u64> {
+    let field = |text: &str, name: &str| {
+        text.lines().find_map(|line| {
+            line.strip_prefix(name)?.trim().trim_end_matches(" kB").parse::<u64>().ok()
+        })
+    };
+    let mut maps = std::collections::HashMap::new();
+    for entry in fs::read_dir(format!("/proc/{pid}/fdinfo"))? {
+        let info = fs::read_to_string(entry?.path()).unwrap_or_default();
+        maps.extend(field(&info, "map_id:").zip(field(&info, "memlock:")));
+    }
+    let resident =
+        field(&fs::read_to_string(format!("/proc/{pid}/status"))?, "VmRSS:").context("no VmRSS")?;
+    Ok(resident * 1024 + maps.values().sum::<u64>())
+}
+
+/// From the first thread's being seized until the last is let go, as the daemon logs it.
+fn pause(lab: &Lab, arguments: &[&str]) -> Result<f64> {
+    let mut target = micro::start(lab, Tool::Untraced, arguments)?;
+    target.send("")?;
+    let mut command = lab.memtraced(target.pid(), "--gate");
+    command.env("MEMTRACE_LOG", "debug");
+    let mut daemon = Session::start(command)?;
+    let line = daemon.read_until("paused 3")?;
+    Ok(line.rsplit(' ').nth(1).context("no figure")?.parse()?)
+}

@@ -1,0 +1,75 @@
+//! What one call costs, as the calling process measures it.
+
+use anyhow::{Context, Result};
+
+use super::Spread;
+use super::tools::{LIBC, Lab, Tool};
+use crate::session::Session;
+
+/// Each with the number of pairs that takes it a fraction of a second.
+const TOOLS: [(&str, Tool, u64); 10] = [
+    ("untraced", Tool::Untraced, 20_000_000),
+    ("gate, no samples", Tool::Memtrace("--gate --sample 4GiB"), 20_000_000),
+    ("gate, `--sample 512KiB`", Tool::Memtrace("--gate --sample 512KiB"), 20_000_000),
+    ("direct probes, empty programs", Tool::EmptyProbes, 200_000),
+    ("direct probes, `--sample 512KiB`", Tool::Memtrace("--sample 512KiB"), 200_000),
+    ("direct probes, `--sample exact`", Tool::Memtrace("--sample exact"), 100_000),
+    ("bpftrace, three probes", Tool::Bpftrace, 30_000),
+    ("heaptrack", Tool::Heaptrack, 300_000),
+    ("jemalloc", Tool::Jemalloc { profiles: false }, 20_000_000),
+    ("jemalloc, `prof:true`", Tool::Jemalloc { profiles: true }, 20_000_000),
+];
+
+pub(super) fn run(lab: &Lab) -> Result<()> {
+    let mut figures = vec![[Spread::default(), Spread::default()]; TOOLS.len()];
+    for _ in 0..lab.runs {
+        for ((_, tool, count), row) in TOOLS.into_iter().zip(&mut figures) {
+            for (threads, figure) in ["1", "2"].into_iter().zip(row) {
+                let mut target = start(lab, tool, &["pairs", &count.to_string(), threads])?;
+                let _tracer = lab.attach(tool, target.pid(), LIBC)?;
+                figure.add(nanoseconds(&mut target)?);
+                target.finish()?;
+            }
+        }
+    }
+    println!("| A malloc/free pair, ns | 1 thread | 2 threads |\n|---|---|---|");
+    for ((name, ..), [one, two]) in TOOLS.iter().zip(&figures) {
+        println!("| {name} | {one} | {two} |");
+    }
+    let median = |row: usize| figures[row][0].median();
+    println!("\nThe gate adds {:.1} ns to a pair.", median(1) - median(0));
+    println!(
+        "Sampled probes cost {:.2}× empty ones, and bpftrace {:.1}× as much.",
+        median(4) / median(3),
+        median(6) / median(4)
+    );
+    system_calls(lab)
+}
+
+/// The tracepoint that watches mappings runs for every process on the machine.
+fn system_calls(lab: &Lab) -> Result<()> {
+    let mut bystander = start(lab, Tool::Untraced, &["system-calls", "2000000"])?;
+    let traced = start(lab, Tool::Untraced, &["idle", "1"])?;
+    let (mut plain, mut added) = (Spread::default(), Spread::default());
+    for _ in 0..2 * lab.runs {
+        let before = nanoseconds(&mut bystander)?;
+        let _tracer = lab.attach(Tool::Memtrace(""), traced.pid(), LIBC)?;
+        added.add(nanoseconds(&mut bystander)? - before);
+        plain.add(before);
+    }
+    println!("A system call in another process takes {plain} ns, and tracing adds {added} ns.\n");
+    Ok(())
+}
+
+pub(super) fn start(lab: &Lab, tool: Tool, arguments: &[&str]) -> Result<Session> {
+    let mut target =
+        Session::start(lab.command(tool, &[&[lab.volume().as_str()], arguments].concat()))?;
+    target.read_until("ready")?;
+    Ok(target)
+}
+
+fn nanoseconds(target: &mut Session) -> Result<f64> {
+    target.send("")?;
+    let line = target.read_until("truth picoseconds")?;
+    Ok(line.rsplit(' ').next().context("no figure")?.parse::<f64>()? / 1000.0)
+}
