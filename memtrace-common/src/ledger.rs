@@ -26,6 +26,16 @@ pub struct BlockKey {
     pub address: u64,
 }
 
+pub const FILTER_ENTRIES: u32 = 1 << 15;
+
+impl BlockKey {
+    #[inline(always)]
+    pub fn filter_index(self) -> u32 {
+        ((self.address ^ self.trace).wrapping_mul(0x9e37_79b9_7f4a_7c15)
+            >> (64 - FILTER_ENTRIES.ilog2())) as u32
+    }
+}
+
 /// A recorded allocation that has not been freed.
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]

@@ -8,7 +8,7 @@ use crate::shared::Shared;
 pub const MAX_TRACES: usize = 4096;
 
 /// How many stacks the kernel remembers. Past that, it reports a stack each time that it sees it.
-pub const MAX_STACKS: u32 = 1 << 18;
+pub const MAX_STACKS: u32 = 1 << 17;
 
 /// A trace's place in the `TRACES` and `HITS` arrays. Slots are reused; trace IDs are not.
 #[repr(transparent)]

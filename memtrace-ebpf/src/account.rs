@@ -7,7 +7,7 @@ use memtrace_common::ledger::{
 use memtrace_common::period::{Tick, period_of};
 use memtrace_common::sampling::{MAX_INTERVAL, MIN_INTERVAL, Weight, floor_for_occupancy};
 
-use crate::maps::{BLOCKS, CHANGES_0, CHANGES_1, STACKS, Trace, clock, find};
+use crate::maps::{BLOCKS, CHANGES_0, CHANGES_1, FILTER, STACKS, Trace, clock, find};
 
 /// How many samples are taken at each interval while it is doubling.
 const SAMPLES_PER_DOUBLING: u64 = 128;
@@ -65,12 +65,11 @@ pub(crate) fn free(trace: Trace, address: u64) {
 /// Removes a block from the table, leaving it outstanding until it is released or put back.
 #[inline(always)]
 pub(crate) fn take(trace: Trace, address: u64) -> Option<Block> {
-    if address == 0 {
-        return None;
-    }
     let key = BlockKey { trace: trace.id, address };
+    let class = FILTER.get(key.filter_index()).filter(|class| class.get() != 0)?;
     let block = *find(&BLOCKS, &key)?;
     BLOCKS.remove(key).ok()?;
+    class.subtract(1);
     follow_occupancy(trace, trace.state.blocks.subtract(1));
     Some(block)
 }
@@ -100,7 +99,9 @@ pub(crate) fn release(trace: Trace, block: &Block) {
 
 #[inline(always)]
 fn insert(trace: Trace, address: u64, block: &Block) -> Option<()> {
-    BLOCKS.insert(BlockKey { trace: trace.id, address }, block, BPF_NOEXIST.into()).ok()?;
+    let key = BlockKey { trace: trace.id, address };
+    BLOCKS.insert(key, block, BPF_NOEXIST.into()).ok()?;
+    FILTER.get(key.filter_index())?.add(1);
     follow_occupancy(trace, trace.state.blocks.add(1));
     Some(())
 }

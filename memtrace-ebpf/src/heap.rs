@@ -70,11 +70,12 @@ pub(crate) fn hit(probe: Probe, registers: &pt_regs) -> Option<()> {
 
 #[inline(always)]
 fn argument(registers: &pt_regs, argument: Argument) -> u64 {
-    if argument == Argument::ABSENT {
-        return 0;
+    match argument {
+        Argument::FIRST => registers.rdi,
+        Argument::ABSENT => 0,
+        // The verifier allows only constant offsets into the context, so this takes a helper.
+        Argument(offset) => read_kernel(context_pointer(registers) as u64, offset.into()),
     }
-    // The verifier allows only constant offsets into the context, so this goes through a helper.
-    read_kernel(context_pointer(registers) as u64, argument.0.into())
 }
 
 #[inline(always)]

@@ -10,7 +10,10 @@ use aya_ebpf::macros::map;
 use aya_ebpf::maps::{Array, HashMap, PerCpuArray, RingBuf};
 use memtrace_common::event::RING_BYTES;
 use memtrace_common::kernel::Settings;
-use memtrace_common::ledger::{Block, BlockKey, Change, ChangeKey, Clock, StackKey, Tally};
+use memtrace_common::ledger::{
+    Block, BlockKey, Change, ChangeKey, Clock, FILTER_ENTRIES, StackKey, Tally,
+};
+use memtrace_common::shared::Shared;
 use memtrace_common::table::{Page, PageId};
 use memtrace_common::trace::{Hits, MAX_STACKS, MAX_TRACES, Slot, TraceState};
 
@@ -46,15 +49,19 @@ pub(crate) static CPU_WALK: PerCpuArray<Walk> = PerCpuArray::with_max_entries(1,
 /// Userspace sizes this to fit the quota.
 #[map]
 pub(crate) static BLOCKS: HashMap<BlockKey, Block> = on_demand(1);
+/// How many blocks fall in each class of [`BlockKey::filter_index`]. It is small enough to stay in the
+/// CPU's cache, and spares most frees of unsampled blocks a lookup in `BLOCKS`.
+#[map]
+pub(crate) static FILTER: Array<Shared> = Array::with_max_entries(FILTER_ENTRIES, BPF_F_MMAPABLE);
 /// What each stack has outstanding. Userspace has been told the frames of every stack in here.
 #[map]
 pub(crate) static STACKS: HashMap<StackKey, Tally> = on_demand(MAX_STACKS);
 #[map]
 static CLOCK: Array<Clock> = Array::with_max_entries(1, 0);
 #[map]
-pub(crate) static CHANGES_0: HashMap<ChangeKey, Change> = on_demand(1 << 18);
+pub(crate) static CHANGES_0: HashMap<ChangeKey, Change> = on_demand(1 << 17);
 #[map]
-pub(crate) static CHANGES_1: HashMap<ChangeKey, Change> = on_demand(1 << 18);
+pub(crate) static CHANGES_1: HashMap<ChangeKey, Change> = on_demand(1 << 17);
 
 #[map]
 pub(crate) static PAGES: HashMap<PageId, Page> = on_demand(1 << 16);

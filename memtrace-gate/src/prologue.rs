@@ -8,7 +8,7 @@ use std::collections::BTreeSet;
 
 use iced_x86::{
     Code, Decoder, DecoderOptions, FlowControl, Instruction, InstructionInfoFactory, Mnemonic,
-    OpAccess, Register,
+    OpAccess, Register, RflagsBits,
 };
 
 pub(crate) const LONG_JUMP: usize = 5;
@@ -17,6 +17,9 @@ pub(crate) const ARGUMENTS: [Register; 4] =
     [Register::RDI, Register::RSI, Register::RDX, Register::RCX];
 const CALLEE_SAVED: [Register; 6] =
     [Register::RBX, Register::RBP, Register::R12, Register::R13, Register::R14, Register::R15];
+const SCRATCH: [Register; 3] = [Register::RAX, Register::R10, Register::R11];
+const STATUS_FLAGS: u32 =
+    RflagsBits::OF | RflagsBits::SF | RflagsBits::ZF | RflagsBits::CF | RflagsBits::PF;
 const MAX_INSTRUCTIONS: usize = 24;
 const PAGE_BYTES: u64 = 4096;
 
@@ -30,6 +33,8 @@ pub struct Prologue {
     /// Dead padding for a long jump, if the site has room only for a short one.
     pub(crate) pad: Option<u64>,
     pub(crate) undo: Undo,
+    /// The stub's registers and the flags hold nothing at the site, so its fast path need undo nothing.
+    pub(crate) is_clear: bool,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -62,10 +67,13 @@ impl Prologue {
             }
             // A write that crosses pages could be cut in two by the writer's death.
             if can_move(&instruction) && site % PAGE_BYTES + LONG_JUMP as u64 <= PAGE_BYTES {
+                let is_clear = instruction.rflags_read() == 0
+                    && instruction.rflags_modified() & STATUS_FLAGS == STATUS_FLAGS
+                    && !SCRATCH.iter().any(|register| effects.written.contains(register));
                 let bytes = code[..(instruction.next_ip() - entry) as usize].to_vec();
                 candidates.push((
                     instruction.len(),
-                    Self { entry, bytes, site, pad: None, undo: effects.undo.clone() },
+                    Self { entry, bytes, site, pad: None, undo: effects.undo.clone(), is_clear },
                 ));
             }
             if effects.add(&instruction).is_none() {

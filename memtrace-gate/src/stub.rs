@@ -17,7 +17,6 @@ type Result<T = ()> = std::result::Result<T, IcedError>;
 /// Writes the stub for a function that has been moved by `bias`, in the gate at `gate`.
 pub(crate) fn assemble(function: &Function, bias: u64, gate: u64, address: u64) -> Result<Vec<u8>> {
     let mut stub = Stub { code: CodeAssembler::new(64)?, prologue: &function.prologue, bias, gate };
-    stub.undo_prologue()?;
     match function.purpose {
         Purpose::Free => stub.free()?,
         _ => stub.allocate(function)?,
@@ -39,10 +38,11 @@ fn general(register: Register) -> AsmRegister64 {
 impl Stub<'_> {
     fn free(&mut self) -> Result {
         let (mut slow, mut resume) = (self.code.create_label(), self.code.create_label());
+        self.undo_prologue()?;
         self.test_filter()?;
         self.code.jne(slow)?;
         self.code.set_label(&mut resume)?;
-        self.resume_function()?;
+        self.resume_function(self.prologue.entry)?;
         self.code.set_label(&mut slow)?;
         self.code.call(self.gate + routines().free)?;
         self.code.jmp(resume)
@@ -50,6 +50,10 @@ impl Stub<'_> {
 
     fn allocate(&mut self, function: &Function) -> Result {
         let [mut unsampled, mut slow, mut resume] = [(); 3].map(|()| self.code.create_label());
+        let undoes_late = self.prologue.is_clear && !function.jumps_to_another;
+        if !undoes_late {
+            self.undo_prologue()?;
+        }
         let size = self.size(function)?;
         // Threads have stacks of their own, so the stack pointer spreads them over the countdowns.
         self.code.mov(rax, rsp)?;
@@ -77,12 +81,18 @@ impl Stub<'_> {
             self.code.lea(r11, qword_ptr(resume))?;
             self.code.jmp(self.gate + routines().wrap)?;
         }
+        if undoes_late {
+            self.resume_function(self.prologue.site)?;
+        }
         self.code.set_label(&mut resume)?;
-        self.resume_function()?;
+        self.resume_function(self.prologue.entry)?;
 
         self.code.set_label(&mut unsampled)?;
         self.code.xor(eax, eax)?;
         self.code.set_label(&mut slow)?;
+        if undoes_late {
+            self.undo_prologue()?;
+        }
         self.code.or(rax, flags)?;
         self.code.mov(r10, size)?;
         self.code.lea(r11, qword_ptr(resume))?;
@@ -121,12 +131,13 @@ impl Stub<'_> {
         if undo.depth != 0 { self.code.add(rsp, undo.depth) } else { Ok(()) }
     }
 
-    /// Runs the whole prologue, the replaced instruction with it, and jumps to what follows.
-    fn resume_function(&mut self) -> Result {
-        let entry = self.prologue.entry.wrapping_add(self.bias);
-        for mut instruction in
-            Decoder::with_ip(64, &self.prologue.bytes, entry, DecoderOptions::NONE)
-        {
+    /// Runs the prologue from `start`, the replaced instruction with it, and jumps to what follows.
+    fn resume_function(&mut self, start: u64) -> Result {
+        let (bytes, start) = (
+            &self.prologue.bytes[(start - self.prologue.entry) as usize..],
+            start.wrapping_add(self.bias),
+        );
+        for mut instruction in Decoder::with_ip(64, bytes, start, DecoderOptions::NONE) {
             if instruction.is_call_near() {
                 // With a return address in here, no unwinder could go on.
                 self.load_address(r11, instruction.next_ip())?;
@@ -137,7 +148,7 @@ impl Stub<'_> {
             instruction.set_ip(0);
             self.code.add_instruction(instruction)?;
         }
-        self.code.jmp(entry + self.prologue.bytes.len() as u64)
+        self.code.jmp(start + bytes.len() as u64)
     }
 
     fn load_address(&mut self, register: AsmRegister64, address: u64) -> Result {

@@ -40,9 +40,13 @@ impl Session {
         bail!("a process ended without saying `{phrase}`:\n{before}")
     }
 
+    pub(crate) fn close_input(&mut self) {
+        self.child.stdin = None;
+    }
+
     /// Ends its input, waits for it to exit, and returns the CPU time of it and its children.
     pub(crate) fn finish(mut self) -> Result<Duration> {
-        self.child.stdin = None;
+        self.close_input();
         std::io::copy(&mut self.output, &mut std::io::sink())?;
         let reaped = || {
             let usage = getrusage(UsageWho::RUSAGE_CHILDREN)?;

@@ -126,7 +126,7 @@ impl Sweeper {
     fn sweep(&mut self, kernel: &Kernel, is_live: impl Fn(u64) -> bool) -> std::io::Result<()> {
         if self.blocks > 10_000 {
             self.blocks = 0;
-            kernel.blocks.retain(|key, _| is_live(key.trace))?;
+            kernel.retain_blocks(&is_live)?;
         }
         if self.stacks > u64::from(MAX_STACKS) / 2 {
             // A stack that holds nothing can be forgotten: it is reported again if it comes back.

@@ -37,9 +37,8 @@ impl CpuSampler {
     }
 
     fn attach_thread(&self, thread: Pid) -> std::io::Result<OwnedFd> {
-        let mut attributes = perf_event_attr::default();
-        attributes.type_ = PERF_TYPE_SOFTWARE;
-        attributes.config = PERF_COUNT_SW_CPU_CLOCK.into();
+        let (type_, config) = (PERF_TYPE_SOFTWARE, PERF_COUNT_SW_CPU_CLOCK.into());
+        let mut attributes = perf_event_attr { type_, config, ..perf_event_attr::default() };
         attributes.sample_period = self.period_ns;
         attributes.set_inherit(1);
         attributes.set_inherit_thread(1);

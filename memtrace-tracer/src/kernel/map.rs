@@ -8,6 +8,7 @@ use anyhow::{Context, Result, bail, ensure};
 use aya::maps::MapData;
 use aya_obj::generated::{BPF_ANY, BPF_EXIST, bpf_cmd};
 use bytemuck::Pod;
+use memmap2::{MmapOptions, MmapRaw};
 
 use super::sys;
 
@@ -104,6 +105,37 @@ impl<K: Pod, V: Pod> Map<K, V> {
             if is_last {
                 return Ok(());
             }
+        }
+    }
+}
+
+/// An array that both sides use in place.
+pub(super) struct SharedArray<T> {
+    memory: MmapRaw,
+    types: PhantomData<T>,
+}
+
+impl<T: Sync> SharedArray<T> {
+    /// # Safety
+    ///
+    /// The map's values must be `T`s, and those made of nothing but `Shared` words.
+    pub(super) unsafe fn open(ebpf: &aya::Ebpf, name: &str) -> Result<Self> {
+        let data =
+            data_of(ebpf.map(name).with_context(|| format!("the BPF object has no map {name}"))?)?;
+        let bytes = data.info()?.max_entries() as usize * size_of::<T>();
+        Ok(Self {
+            memory: MmapOptions::new().len(bytes).map_raw(&data.fd().as_fd())?,
+            types: PhantomData,
+        })
+    }
+
+    pub(super) fn as_slice(&self) -> &[T] {
+        // SAFETY: what `open` was promised; the mapping is page-aligned, and lives as long as `self`.
+        unsafe {
+            std::slice::from_raw_parts(
+                self.memory.as_ptr().cast(),
+                self.memory.len() / size_of::<T>(),
+            )
         }
     }
 }

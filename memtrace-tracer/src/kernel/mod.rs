@@ -29,6 +29,7 @@ use memtrace_common::kernel::Settings;
 use memtrace_common::ledger::{Block, BlockKey, ChangeKey, Clock, StackKey};
 use memtrace_common::period::Tick;
 use memtrace_common::sampling::Weight;
+use memtrace_common::shared::Shared;
 use memtrace_common::trace::Slot;
 use memtrace_profile::time;
 
@@ -36,7 +37,7 @@ pub(crate) use self::closer::Links;
 use self::cpu::CpuSampler;
 pub(crate) use self::events::{Event, LifeEvent, RawStack, TraceEvent};
 use self::layout::Layout;
-use self::map::{GracePeriod, Map};
+use self::map::{GracePeriod, Map, SharedArray};
 use self::programs::Programs;
 pub(crate) use self::selftest::Costs;
 pub(crate) use self::slots::Lease;
@@ -61,8 +62,9 @@ pub(crate) struct Kernel {
     pub(crate) slots: Arc<Slots>,
     pub(crate) pages: Rc<Pages>,
     pub(crate) processes: Map<u32, Slot>,
-    pub(crate) blocks: Map<BlockKey, Block>,
     pub(crate) stacks: Map<StackKey, Weight>,
+    blocks: Map<BlockKey, Block>,
+    filter: SharedArray<Shared>,
     changes: [Map<ChangeKey, [Weight; 2]>; 2],
     clock: Clock,
     clock_map: Map<u32, Clock>,
@@ -120,13 +122,15 @@ impl Kernel {
             uprobes,
             link_kind,
             costs,
-            has_safe_return_probes: !debug_switch("no-return-probes")
-                && !(layout.has_uretprobe_syscall && hazards::seccomp_filters_return_probes()),
+            has_safe_return_probes: !(debug_switch("no-return-probes")
+                || layout.has_uretprobe_syscall && hazards::seccomp_filters_return_probes()),
             cpu_sampler,
             slots,
             pages: Pages::new(Map::open(&ebpf, "PAGES")?),
             processes: Map::open(&ebpf, "PROCESSES")?,
             blocks: Map::open(&ebpf, "BLOCKS")?,
+            // SAFETY: that is its type.
+            filter: unsafe { SharedArray::open(&ebpf, "FILTER")? },
             stacks: Map::open(&ebpf, "STACKS")?,
             changes: [Map::open(&ebpf, "CHANGES_0")?, Map::open(&ebpf, "CHANGES_1")?],
             clock,
@@ -160,6 +164,15 @@ impl Kernel {
         self.wait_for_programs()?;
         self.log.flush();
         self.changes[filled].drain(visit)
+    }
+
+    /// Drops the blocks of the traces that are not live.
+    pub(crate) fn retain_blocks(&self, is_live: impl Fn(u64) -> bool) -> io::Result<()> {
+        self.blocks.retain(|key, _| {
+            let is_kept = is_live(key.trace);
+            self.filter.as_slice()[key.filter_index() as usize].subtract((!is_kept).into());
+            is_kept
+        })
     }
 
     pub(crate) fn wait_for_programs(&self) -> io::Result<()> {

@@ -3,19 +3,17 @@
 use std::collections::VecDeque;
 use std::io;
 use std::ops::Deref;
-use std::os::fd::AsFd;
 use std::sync::{Arc, Mutex, PoisonError};
 
 use anyhow::{Context, Result};
 use bytemuck::Zeroable;
-use memmap2::{MmapOptions, MmapRaw};
 use memtrace_common::shared::Shared;
 use memtrace_common::trace::{Hits, MAX_TRACES, Slot, TraceState};
 
-use super::map::{Map, data_of};
+use super::map::{Map, SharedArray};
 
 pub(crate) struct Slots {
-    states: MmapRaw,
+    states: SharedArray<TraceState>,
     hits: Map<u32, Hits>,
     free: Mutex<VecDeque<Slot>>,
 }
@@ -28,11 +26,9 @@ pub(crate) struct Lease {
 
 impl Slots {
     pub(super) fn open(ebpf: &aya::Ebpf) -> Result<Arc<Self>> {
-        let states = data_of(ebpf.map("TRACES").context("the BPF object has no map TRACES")?)?;
         Ok(Arc::new(Self {
-            states: MmapOptions::new()
-                .len(MAX_TRACES * size_of::<TraceState>())
-                .map_raw(&states.fd().as_fd())?,
+            // SAFETY: that is its type, and a `TraceState` is all `Shared` words.
+            states: unsafe { SharedArray::open(ebpf, "TRACES")? },
             hits: Map::open(ebpf, "HITS")?,
             free: Mutex::new((0..MAX_TRACES as u16).map(Slot).collect()),
         }))
@@ -68,9 +64,7 @@ impl Deref for Lease {
     type Target = TraceState;
 
     fn deref(&self) -> &TraceState {
-        // SAFETY: the mapping holds `MAX_TRACES` states and outlives the lease; the kernel changes
-        // them only through `Shared`.
-        unsafe { &*self.slots.states.as_ptr().cast::<TraceState>().add(self.slot.0.into()) }
+        &self.slots.states.as_slice()[usize::from(self.slot.0)]
     }
 }
 

@@ -153,9 +153,8 @@ fn link_classic(
     let pmu = fs::read_to_string(PMU_TYPE).with_context(|| {
         format!("cannot read {PMU_TYPE}. memtrace needs a kernel with CONFIG_UPROBE_EVENTS")
     })?;
-    let mut attributes = perf_event_attr::default();
-    attributes.type_ = pmu.trim().parse()?;
-    attributes.config = on_return.into();
+    let (type_, config) = (pmu.trim().parse()?, on_return.into());
+    let mut attributes = perf_event_attr { type_, config, ..perf_event_attr::default() };
     attributes.config2 = offset;
     let event = sys::open_perf_event(attributes, Some(path), thread)?;
     Ok(sys::link_perf_event(program, event.as_fd(), cookie)?)

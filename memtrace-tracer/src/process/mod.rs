@@ -119,11 +119,10 @@ impl Process {
 
     pub(crate) fn open(pid: Pid) -> io::Result<Self> {
         // SAFETY: the call takes no addresses.
-        let fd =
-            nix::errno::Errno::result(unsafe { libc::syscall(libc::SYS_pidfd_open, pid.0, 0) })?;
+        let result = unsafe { libc::syscall(libc::SYS_pidfd_open, pid.0, 0) };
+        let fd = nix::errno::Errno::result(result)? as i32;
         // SAFETY: the descriptor is new.
-        let mut process =
-            Self { pid, thread: pid, pidfd: unsafe { OwnedFd::from_raw_fd(fd as i32) } };
+        let mut process = Self { pid, thread: pid, pidfd: unsafe { OwnedFd::from_raw_fd(fd) } };
         process.find_live_thread(None)?;
         Ok(process)
     }

@@ -48,13 +48,17 @@ pub(super) fn run(lab: &Lab) -> Result<()> {
 
 /// The tracepoint that watches mappings runs for every process on the machine.
 fn system_calls(lab: &Lab) -> Result<()> {
-    let mut bystander = start(lab, Tool::Untraced, &["system-calls", "2000000"])?;
+    let mut bystander = start(lab, Tool::Untraced, &["system-calls", "200000"])?;
     let traced = start(lab, Tool::Untraced, &["idle", "1"])?;
     let (mut plain, mut added) = (Spread::default(), Spread::default());
-    for _ in 0..2 * lab.runs {
-        let before = nanoseconds(&mut bystander)?;
+    // The effect is smaller than the machine's drift, so each figure is the best of many short runs.
+    let mut best = || {
+        (0..20).try_fold(f64::MAX, |best, _| nanoseconds(&mut bystander).map(|next| next.min(best)))
+    };
+    for _ in 0..lab.runs {
+        let before = best()?;
         let _tracer = lab.attach(Tool::Memtrace(""), traced.pid(), LIBC)?;
-        added.add(nanoseconds(&mut bystander)? - before);
+        added.add(best()? - before);
         plain.add(before);
     }
     println!("A system call in another process takes {plain} ns, and tracing adds {added} ns.\n");

@@ -1,4 +1,6 @@
 //! How much slower real programs run. A tracer's own CPU time is counted against it.
+//!
+//! The traced and the untraced program run at once, on one core, so that both meet the same drift.
 
 use std::process::Command;
 use std::thread::sleep;
@@ -6,7 +8,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 
-use super::tools::{JEMALLOC, LIBC, Lab, Tool};
+use super::tools::{Attached, JEMALLOC, LIBC, Lab, Tool};
 use super::{Spread, chart};
 use crate::session::Session;
 use crate::shell::Run;
@@ -57,8 +59,11 @@ pub(super) fn run(lab: &Lab) -> Result<()> {
         let mut row = vec![Spread::default(); WORKLOADS.len()];
         for ((_, workload), ratios) in WORKLOADS.into_iter().zip(&mut row) {
             for _ in 0..lab.runs {
-                let plain = workload.cpu_time(lab, baseline, percent)?;
-                ratios.add(workload.cpu_time(lab, tool, percent)?.div_duration_f64(plain));
+                let (mut plain, mut traced) =
+                    (workload.start(lab, baseline, "plain")?, workload.start(lab, tool, "traced")?);
+                plain.work(lab, percent)?;
+                traced.work(lab, percent)?;
+                ratios.add(traced.finish()?.div_duration_f64(plain.finish()?));
             }
         }
         println!(
@@ -73,39 +78,59 @@ pub(super) fn run(lab: &Lab) -> Result<()> {
     Ok(())
 }
 
+/// Every workload starts, waits for its input, works, and exits.
+struct Trial {
+    workload: Workload,
+    socket: &'static str,
+    target: Session,
+    tracer: Option<Attached>,
+    client: Option<Session>,
+}
+
 impl Workload {
-    /// Every workload starts, waits for its input, works, and exits.
-    fn cpu_time(self, lab: &Lab, tool: Tool, percent: u32) -> Result<Duration> {
+    fn start(self, lab: &Lab, tool: Tool, socket: &'static str) -> Result<Trial> {
         let compiler = Command::new("g++").arg("-print-prog-name=cc1plus").read()?;
         let words: &[&str] = match self {
             Self::Sqlite => &["sqlite3"],
             Self::Python => &["/usr/bin/python3", "-"],
-            Self::Redis => &["redis-server", "--port", "0", "--unixsocket", "redis", "--save", ""],
+            Self::Redis => &["redis-server", "--port", "0", "--unixsocket", socket, "--save", ""],
             Self::Compile => &[compiler.trim(), "-quiet", "-O2", "-o", "/dev/null"],
         };
         let mut target = Session::start(lab.command(tool, words))?;
         match self {
             Self::Redis => _ = target.read_until("eady to accept connections")?,
-            _ => sleep(Duration::from_millis(50)),
+            _ => sleep(Duration::from_millis(if tool == Tool::Heaptrack { 200 } else { 50 })),
         }
+        Command::new("taskset").args(["-apc", "0", &target.pid().to_string()]).read()?;
         let tracer =
             lab.attach(tool, target.pid(), if self == Self::Redis { JEMALLOC } else { LIBC })?;
-        match self {
-            Self::Sqlite => target.send(&sql(percent * 6000))?,
-            Self::Python => target.send(&python(percent * 40))?,
-            Self::Compile => target.send(&source(percent * 4))?,
-            Self::Redis => {
-                let client = |words: &str| {
-                    Command::new("sh").args(["-c", words]).current_dir(&lab.scratch).read()
-                };
-                client(&format!(
-                    "redis-benchmark -s redis -q -P 16 -r 100000 -n {} -t set,get,lpush,lpop,hset",
-                    percent * 5000
-                ))?;
-                client("redis-cli -s redis shutdown")?;
+        Ok(Trial { workload: self, socket, target, tracer, client: None })
+    }
+}
+
+impl Trial {
+    fn work(&mut self, lab: &Lab, percent: u32) -> Result<()> {
+        match self.workload {
+            Workload::Sqlite => self.target.send(&sql(percent * 15_000))?,
+            Workload::Python => self.target.send(&python(percent * 60))?,
+            Workload::Compile => self.target.send(&source(percent * 6))?,
+            Workload::Redis => {
+                let (socket, requests) = (self.socket, percent * 8000);
+                let script = format!(
+                    "redis-benchmark -s {socket} -q -P 16 -r 100000 -n {requests} -t set,get,lpush,lpop,hset >/dev/null
+                    redis-cli -s {socket} shutdown"
+                );
+                self.client =
+                    Some(Session::start(lab.command(Tool::Untraced, &["sh", "-c", &script]))?);
             }
         }
-        Ok(target.finish()? + tracer.map_or(Ok(Duration::ZERO), |tracer| tracer.finish())?)
+        self.target.close_input();
+        Ok(())
+    }
+
+    fn finish(self) -> Result<Duration> {
+        self.client.map(Session::finish).transpose()?;
+        Ok(self.target.finish()? + self.tracer.map_or(Ok(Duration::ZERO), Attached::finish)?)
     }
 }
 
