@@ -48,8 +48,10 @@ pub struct TraceState {
     pub credit: Shared,
     /// Blocks recorded since userspace last looked.
     pub samples: Shared,
-    /// Time spent in the programs' slow paths, in all.
+    /// Time spent recording blocks, in all.
     pub busy_ns: Shared,
+    /// And on mappings and CPU samples.
+    pub other_ns: Shared,
     /// The largest interval that thinned a sample since userspace last looked.
     pub widest_interval: Shared,
     /// Counts the mappings of code.
@@ -62,7 +64,7 @@ pub struct TraceState {
     /// Stopping signals sent and not yet intercepted.
     pub holds: Shared,
     pub losses: Losses,
-    _padding: [Shared; 7],
+    _padding: [Shared; 6],
 }
 
 /// One counter for each way in which the kernel can fail to record something.

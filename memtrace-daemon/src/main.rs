@@ -44,7 +44,7 @@ fn run(config: Config) -> Result<()> {
         &sockets,
     )?;
 
-    let traced = targets.into_iter().try_for_each(|target| tracer.follow(target)).and_then(|()| {
+    let traced = follow(&mut tracer, targets).and_then(|()| {
         tracer.run(|updates| {
             let did_fit = writer.fits_disk();
             writer.append(&updates)?;
@@ -68,4 +68,14 @@ fn run(config: Config) -> Result<()> {
     };
     tracing::info!("the history is stored. To see it: memtrace flame{source} > out.svg");
     Ok(())
+}
+
+/// Fails only if none of the targets can be traced.
+fn follow(tracer: &mut Tracer, targets: Vec<Process>) -> Result<()> {
+    let count = targets.len();
+    let mut errors: Vec<_> =
+        targets.into_iter().filter_map(|target| tracer.follow(target).err()).collect();
+    let fatal = if errors.len() == count { errors.pop() } else { None };
+    errors.iter().for_each(|error| tracing::warn!("{error:#}"));
+    fatal.map_or(Ok(()), Err)
 }

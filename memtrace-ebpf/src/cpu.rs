@@ -6,6 +6,7 @@ use memtrace_common::ledger::ChangeKey;
 use memtrace_common::sampling::Weight;
 use memtrace_common::unwind::{CodeRange, MAX_KERNEL_FRAMES, Outcome, Registers};
 
+use crate::heap::now_ns;
 use crate::maps::{CPU_WALK, Trace, clock, setting};
 use crate::stack::{Walk, code_range};
 use crate::task::{Task, field, read_user};
@@ -16,6 +17,7 @@ const INT3: u8 = 0xcc;
 #[inline(always)]
 pub(crate) fn sample(context: &pt_regs) -> Option<()> {
     let trace = Trace::of_current_process()?;
+    let started = now_ns();
     // SAFETY: the value is this CPU's, and one sample's program never interrupts another's.
     let walk = unsafe { &mut *CPU_WALK.get_ptr_mut(0)? };
     let (frames, size) = (walk.frames.as_mut_ptr().cast(), MAX_KERNEL_FRAMES as u32 * 8);
@@ -28,6 +30,7 @@ pub(crate) fn sample(context: &pt_regs) -> Option<()> {
         walk_user_frames(trace, walk, kernel_frames);
     }
     let stack = walk.identify(trace);
+    trace.state.other_ns.add(now_ns().wrapping_sub(started));
     match account::change(trace, clock()?, stack, ChangeKey::CPU) {
         Some(change) => change.allocated.add(Weight::exact(0, 1)),
         None => _ = trace.state.losses.cpu_samples.add(1),

@@ -10,6 +10,7 @@ use memtrace_common::event::{Header, Kind, Mapping};
 use memtrace_common::ledger::{StackHash, TraceId};
 use memtrace_common::unwind::Registers;
 
+use crate::heap::now_ns;
 use crate::maps::{EVENTS, Thread, Trace, ring_has_room};
 use crate::{code, snapshot};
 
@@ -26,6 +27,7 @@ pub(crate) fn syscall_exit(registers: &pt_regs, result: &u64) -> Option<()> {
         return None;
     }
     let trace = Trace::of_current_process()?;
+    let started = now_ns();
     let (protection, is_anonymous) = (registers.rdx, registers.r10 & MAP_ANONYMOUS != 0);
     let may_add_memory = match number {
         MMAP => is_anonymous && protection != 0,
@@ -48,6 +50,7 @@ pub(crate) fn syscall_exit(registers: &pt_regs, result: &u64) -> Option<()> {
         let descriptor = (!is_anonymous).then_some(registers.r8 as u32);
         code::mapped(trace, *result, registers.rsi, descriptor, registers.r9);
     }
+    trace.state.other_ns.add(now_ns().wrapping_sub(started));
     Some(())
 }
 

@@ -65,6 +65,8 @@ impl Stub<'_> {
         self.code.add(rax, r11)?;
         self.code.sub(qword_ptr(rax), size)?;
         self.code.jbe(slow)?;
+        // Another thread that shares the countdown may have left it below zero.
+        self.code.js(slow)?;
         let flags = match function.purpose {
             Purpose::Resize => flags::RESIZES,
             Purpose::ResizeInPlace => flags::RESIZES | flags::IN_PLACE,

@@ -82,7 +82,7 @@ impl Cut {
             Self::TooDeep => "deeper than 256 frames",
             Self::Unreadable => "stack memory unreadable",
             Self::NoUnwindTable => "code with no unwind table or frame pointer",
-            Self::Lost => "the tracer fell behind",
+            Self::Lost => "the tracer fell behind, or has too many stacks",
         }
     }
 }

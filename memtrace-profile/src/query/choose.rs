@@ -48,16 +48,21 @@ pub(super) fn by_default<'a>(
     }
 }
 
-/// The last to end of each container and process name.
+/// The last to end of each container and process name, with any that ran beside it to its last second,
+/// as a server's workers do.
 fn last_to_end<'a>(traces: &[&'a StoredTrace]) -> Vec<&'a StoredTrace> {
-    let mut ended: Vec<_> =
-        traces.iter().copied().filter(|stored| !stored.trace.is_live()).collect();
-    ended.sort_by_key(|stored| stored.trace.end.map(|end| end.at_ms));
-    let by_process =
-        ended.into_iter().map(|stored| ((&stored.trace.container, &stored.trace.name), stored));
-    let mut last: Vec<_> = by_process.collect::<HashMap<_, _>>().into_values().collect();
-    last.sort_by_key(|stored| stored.trace.id);
-    last
+    let ended = || traces.iter().filter_map(|&stored| Some((stored, stored.trace.end?.at_ms)));
+    let process = |stored: &'a StoredTrace| (&stored.trace.container, &stored.trace.name);
+    let mut last = HashMap::new();
+    for (stored, end) in ended() {
+        let latest = last.entry(process(stored)).or_insert((0, 0, 0));
+        *latest = (end, stored.trace.id, stored.trace.started_ms).max(*latest);
+    }
+    let is_last = |&(stored, end): &(&'a StoredTrace, UnixMs)| {
+        let (last_end, id, started) = last[&process(stored)];
+        id == stored.trace.id || end + 1000 >= last_end && end > started
+    };
+    ended().filter(is_last).map(|(stored, _)| stored).collect()
 }
 
 /// History knows whole ticks, so a trace is alive throughout its first and its last.

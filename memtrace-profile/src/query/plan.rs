@@ -65,7 +65,7 @@ impl Plan {
             return Err(uncovered(format!("no selected trace covers {window}")));
         }
 
-        let notices = matching
+        let mut notices: Vec<String> = matching
             .iter()
             .filter(|earlier| {
                 query.since.is_some() && overlaps(earlier) && precedes(earlier, &covered)
@@ -77,6 +77,14 @@ impl Plan {
                 )
             })
             .collect();
+        if query.at == Some(At::Peak)
+            && covered.iter().any(|stored| stored.grid().period(stored.totals.start).len() > 1)
+        {
+            notices.push(
+                "older history is kept in longer periods, and a short peak inside one is not seen"
+                    .to_owned(),
+            );
+        }
         let parts: Vec<_> =
             covered.into_iter().map(|stored| (stored.clone(), snap(asked, stored))).collect();
         let window = parts.iter().fold(asked, |all, (stored, part)| Window {

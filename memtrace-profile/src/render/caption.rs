@@ -4,7 +4,6 @@ use std::collections::BTreeMap;
 
 use super::printable;
 use crate::profile::{Metric, Profile};
-use crate::record::Account;
 use crate::time::{self, start_of};
 use crate::trace::{Losses, Trace};
 use crate::units;
@@ -51,7 +50,9 @@ fn processes(traces: &[Trace]) -> String {
 pub fn notices(profile: &Profile) -> Vec<String> {
     let mut notices: Vec<String> =
         losses(&profile.losses).into_iter().chain(cuts(profile)).collect();
-    let is_heap = profile.metric.account() == Account::Heap;
+    if profile.metric == Metric::Cpu && profile.samples.is_empty() {
+        notices.push("there are no CPU samples: it was idle, or traced with --cpu-hz 0".to_owned());
+    }
     if profile.in_bursts && profile.metric.is_outstanding() {
         notices.push("these are survivors of bursts: blocks that outlived the burst that saw them. Frees between bursts were not watched, so this shows what is long-lived, and proves no leak".to_owned());
     }
@@ -67,7 +68,7 @@ pub fn notices(profile: &Profile) -> Vec<String> {
     let traces = || profile.traces.iter();
     let own = traces()
         .flat_map(|trace| trace.notices.iter().map(move |notice| format!("{trace}: {notice}")));
-    list(own.filter(|_| is_heap).collect());
+    list(own.collect());
     list(traces().filter_map(|trace| ending(trace, profile)).collect());
     list(profile.notices.clone());
     let unseen: u64 = traces().map(|trace| trace.resident_at_attach).sum();

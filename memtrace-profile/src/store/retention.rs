@@ -35,7 +35,7 @@ impl Retention {
     ) -> Result<bool> {
         let retained = Tick::try_from(self.retain.as_secs()).unwrap_or(Tick::MAX);
         let oldest = now.saturating_sub(retained);
-        while delete_one_ended_before(db, oldest)? {}
+        while delete_one_ended_before(db, oldest, false)? {}
         // Folding rewrites the baseline, so a little is let pile up first.
         for trace in live.values_mut() {
             if oldest.saturating_sub(trace.horizon.max(trace.totals.start)) > retained / 16 {
@@ -43,7 +43,11 @@ impl Retention {
             }
         }
         while bytes_used(db)? > self.max_disk - 2 * self.log_bytes() {
-            if !delete_one_ended_before(db, now.saturating_sub(GRACE_TICKS))? && !halve(db, live)? {
+            // What SIGKILL ended, as the OOM killer does, is the likeliest to be wanted.
+            let delete = |spare_killed| {
+                delete_one_ended_before(db, now.saturating_sub(GRACE_TICKS), spare_killed)
+            };
+            if !(delete(true)? || halve(db, live)? || delete(false)?) {
                 return Ok(false);
             }
         }
@@ -51,13 +55,9 @@ impl Retention {
     }
 }
 
-fn delete_one_ended_before(db: &Connection, tick: Tick) -> Result<bool> {
-    match traces::first_ended(db)? {
-        Some((trace, ended_ms)) if ended_ms < start_of(tick) => {
-            traces::delete(db, trace).map(|()| true)
-        }
-        _ => Ok(false),
-    }
+fn delete_one_ended_before(db: &Connection, tick: Tick, spare_killed: bool) -> Result<bool> {
+    let trace = traces::first_ended(db, start_of(tick), spare_killed)?;
+    trace.map(|trace| traces::delete(db, trace)).transpose().map(|deleted| deleted.is_some())
 }
 
 /// Folds the older half of each live trace's history. Returns whether any had some to fold.

@@ -267,3 +267,30 @@ fn a_second_writer_a_foreign_file_and_a_newer_format_are_refused() {
         message(Writer::open(file.path(), Purpose::Recording)).contains("not a memtrace recording")
     );
 }
+
+#[test]
+fn workers_that_end_together_are_all_covered() {
+    let file = NamedTempFile::new().unwrap();
+    let mut writer = Writer::open(file.path(), history(86_400, 1 << 30)).unwrap();
+    writer.append(&[update(1, "worker", START, true), update(2, "worker", START, true)]).unwrap();
+    assert_eq!(covered(&Reader::beside_writer(file.path()).unwrap(), Query::default()), [1, 2]);
+}
+
+#[test]
+fn for_want_of_room_a_killed_trace_is_deleted_last() {
+    let file = NamedTempFile::new().unwrap();
+    let mut writer = Writer::open(file.path(), history(86_400, 400_000)).unwrap();
+    for id in 1..=3 {
+        let mut update = update(id, "p", START + id * 100, true);
+        update.locations.push((
+            LocationId(0),
+            Location { library: "x".repeat(100_000), ..Location::default() },
+        ));
+        if id == 1 {
+            update.trace.end.as_mut().unwrap().reason = EndReason::Killed { signal: 9 };
+        }
+        writer.append(&[update]).unwrap();
+    }
+    let left = Reader::beside_writer(file.path()).unwrap().status(&Filter::default()).unwrap();
+    assert_eq!(left.iter().map(|summary| summary.trace.id).collect::<Vec<_>>(), [1, 3]);
+}

@@ -6,7 +6,7 @@ use rusqlite::{Connection, OptionalExtension, params};
 
 use super::{Grid, schema};
 use crate::Result;
-use crate::time::{Tick, start_of};
+use crate::time::{Tick, UnixMs, start_of};
 use crate::trace::{End, EndReason, Point, Trace, TraceId};
 
 #[derive(Clone, Debug)]
@@ -102,10 +102,17 @@ impl StoredTrace {
     }
 }
 
-/// The trace that ended first, with the time of its end.
-pub(super) fn first_ended(db: &Connection) -> Result<Option<(TraceId, u64)>> {
-    let sql = "SELECT id, ended_ms FROM traces WHERE ended_ms NOT NULL ORDER BY ended_ms LIMIT 1";
-    Ok(db.prepare_cached(sql)?.query_row([], |row| row.try_into()).optional()?)
+/// The trace that ended first, if that was before `moment`.
+pub(super) fn first_ended(
+    db: &Connection,
+    moment: UnixMs,
+    spare_killed: bool,
+) -> Result<Option<TraceId>> {
+    let mut select = db.prepare_cached(
+        "SELECT id FROM traces WHERE ended_ms < ? AND NOT (? AND description ->> '$.end.signal' IS 9)
+         ORDER BY ended_ms LIMIT 1",
+    )?;
+    Ok(select.query_row(params![moment, spare_killed], |row| row.get(0)).optional()?)
 }
 
 pub(super) fn delete(db: &Connection, trace: TraceId) -> Result<()> {

@@ -32,7 +32,11 @@ impl Tracer {
             return Ok(());
         }
         self.register(process)?;
-        self.attach(pid, Start::Running).with_context(|| format!("cannot trace pid {pid}"))?;
+        if let Err(error) = self.attach(pid, Start::Running) {
+            self.tools.kernel.processes.remove(&pid.0);
+            self.followed.remove(&pid);
+            return Err(error.context(format!("cannot trace pid {pid}")));
+        }
         if self.tools.options.no_children {
             return Ok(());
         }

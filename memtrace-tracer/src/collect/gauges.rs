@@ -24,6 +24,7 @@ pub(super) struct Gauges {
     /// The totals at the last tick.
     hits: Hits,
     busy_ns: u64,
+    other_ns: u64,
     read_at: Instant,
     /// Up to when time spent not recording has been counted.
     counted_to: Instant,
@@ -49,6 +50,7 @@ impl Gauges {
             cgroup,
             hits: Hits::default(),
             busy_ns: 0,
+            other_ns: 0,
             read_at: Instant::now(),
             counted_to: Instant::now(),
             skipped: Duration::ZERO,
@@ -88,6 +90,8 @@ impl LiveTrace {
         let hits = total.combine(std::mem::replace(&mut gauges.hits, total), u64::saturating_sub);
         let busy_ns = busy_total - std::mem::replace(&mut gauges.busy_ns, busy_total);
         let overhead_ns = tools.kernel.costs.of(hits) + busy_ns;
+        let other_total = state.other_ns.get();
+        let other_ns = other_total - std::mem::replace(&mut gauges.other_ns, other_total);
         gauges.count_skipped_time();
         gauges.levels.overhead = gauges.pacer.overhead;
 
@@ -103,6 +107,7 @@ impl LiveTrace {
             true => (gated, overhead_ns),
             false => (state.interval.get(), busy_ns),
         };
+        gauges.steering.spare_blocks = tools.spare_blocks;
         gauges.steering.retune(interval, state.samples.take(), spent_ns, elapsed);
         gauges.steering.apply(state, self.probes.gates());
         Ok(Flows {
@@ -110,7 +115,7 @@ impl LiveTrace {
             skipped_ms: std::mem::take(&mut gauges.skipped).as_millis() as u64,
             allocated_bytes: 0,
             probe_hits: count(hits),
-            overhead_ns,
+            overhead_ns: overhead_ns + other_ns,
             sample_interval: state.widest_interval.take().max(direct).max(gated),
             losses: losses(&state.losses),
         })
@@ -123,7 +128,9 @@ impl LiveTrace {
         else {
             return;
         };
-        let added = Duration::from_nanos(tools.kernel.costs.of(hits) + self.lease.busy_ns.get());
+        let added = Duration::from_nanos(
+            tools.kernel.costs.of(hits) + self.lease.busy_ns.get() + self.lease.other_ns.get(),
+        );
         let now = Usage {
             at: Instant::now(),
             cpu,

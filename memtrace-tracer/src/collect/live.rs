@@ -21,6 +21,9 @@ use crate::kernel::{Lease, LinkKind, RawStack, Table, TraceEvent};
 use crate::options::{Options, Sampling};
 use crate::process::{Cgroup, Mapping, Pid, Process};
 
+const NO_ALLOCATOR: &str = "it has no allocator that memtrace can see. If the binary is static and stripped, \
+    pass its debug file with --debug-dir; or try --metric mapped_space";
+
 /// How the process stood when we came to it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Start {
@@ -190,13 +193,13 @@ impl LiveTrace {
         self.lease.code_known.set(self.code_serial);
         self.code_tables.push(table);
         let approach = self.approach(tools);
+        tools.has_used_gates |= matches!(approach, Approach::Gate(_));
         let mut target =
             Target { process: &self.process, lease: &self.lease, kernel: &mut tools.kernel };
         if self.probes.cover(&self.code, &approach, self.gauges.pacer.phase, &mut target)? {
             self.gauges.steering.apply(&self.lease, self.probes.gates());
         }
         self.trace.probes = self.probes.describe(&target);
-        tools.has_used_gates |= matches!(approach, Approach::Gate(_));
         for refusal in std::mem::take(&mut self.probes.refusals) {
             self.warn_unless_gone(&anyhow!(refusal));
         }
@@ -282,8 +285,14 @@ impl LiveTrace {
             BlindSpot::Go => format!("{name} is written in Go, whose heap memtrace cannot see. Use Go's own pprof for that, or try --metric mapped_space"),
             BlindSpot::Stripped(allocator) => format!("{name} has {allocator} linked in and its symbols stripped, so memtrace cannot see that heap. Pass its debug file with --debug-dir, or try --metric mapped_space"),
         }).collect();
-        if notices.is_empty() && self.trace.allocators.is_empty() {
-            notices.push("it has no allocator that memtrace can see. If the binary is static and stripped, pass its debug file with --debug-dir; or try --metric mapped_space".to_owned());
+        // A program that has just begun is still loading its libraries.
+        let has_settled = self.trace.resident_at_attach > 0
+            || !self.trace.is_live()
+            || time::now() > self.trace.started_ms + 1000;
+        if !self.trace.allocators.is_empty() {
+            self.trace.notices.retain(|notice| notice != NO_ALLOCATOR);
+        } else if notices.is_empty() && has_settled {
+            notices.push(NO_ALLOCATOR.to_owned());
         }
         notices.extend(std::mem::take(&mut self.code.problems));
         notices.into_iter().for_each(|notice| self.warn(notice));

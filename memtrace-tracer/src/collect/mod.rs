@@ -50,11 +50,12 @@ struct Tools {
     /// The launched process that is being held at this moment.
     hold: Option<(Pid, Stopper)>,
     has_used_gates: bool,
+    /// How many more blocks the table that all traces share had room for, at the last tick.
+    spare_blocks: u64,
 }
 
 pub struct Tracer {
-    /// Ended traces stay until their last tick has been gathered. They come before `tools`, since
-    /// their links must be dropped first.
+    /// Ended traces stay until their last tick has been gathered.
     traces: HashMap<TraceId, LiveTrace>,
     followed: HashMap<Pid, Followed>,
     tools: Tools,
@@ -82,6 +83,7 @@ impl Tracer {
                 modules: Modules::new(kernel.pages.clone(), options.debug_dir.clone())?,
                 hold: None,
                 has_used_gates: false,
+                spare_blocks: kernel.capacity,
                 kernel,
                 budget: options.max_overhead.unwrap_or(default_budget),
                 options,
@@ -119,31 +121,9 @@ impl Tracer {
             let naming = thread::Builder::new().name("symbolize".into());
             let naming = naming.spawn_scoped(scope, || symbolize::run(backlog, store))?;
             let traced = self.trace(ticks);
-            self.let_go();
+            drop(self);
             naming.join().map_err(|_| anyhow!("naming stacks failed"))?.and(traced)
         })
-    }
-
-    /// Leaves every process as it was found.
-    fn let_go(mut self) {
-        self.handle_events();
-        let Self { traces, followed, tools, supervisor, requests, .. } = self;
-        // Whoever waits for an answer learns from this that none will come.
-        drop((traces, requests));
-        // A process can be stopped for its patches to come out only once nobody else holds it.
-        supervisor.into_iter().for_each(Supervisor::release);
-        let alive = followed
-            .into_values()
-            .filter(|followed| tools.has_used_gates && !followed.process.has_exited());
-        for (pid, outcome) in gate::detach(
-            alive.filter_map(|followed| Process::open(followed.process.pid()).ok()).collect(),
-        ) {
-            if let Err(error) = outcome {
-                tracing::warn!(
-                    "pid {pid} keeps its gate: {error:#}. Try `memtrace detach --pid {pid}` later"
-                );
-            }
-        }
     }
 
     fn answer_hold(&mut self, pid: Pid, reason: Hold, reply: &Sender<Answer>) {
@@ -225,6 +205,29 @@ impl Tracer {
         }
         for trace in self.traces.values_mut() {
             trace.catch_up(&mut self.tools);
+        }
+    }
+}
+
+impl Drop for Tracer {
+    /// Leaves every process as it was found.
+    fn drop(&mut self) {
+        self.handle_events();
+        self.traces.clear();
+        // Whoever waits for an answer learns from this that none will come.
+        self.requests = mpsc::channel().1;
+        // A process can be stopped for its patches to come out only once nobody else holds it.
+        self.supervisor.take().into_iter().for_each(Supervisor::release);
+        let processes = self.followed.values().map(|followed| &followed.process);
+        let alive = processes.filter(|process| self.tools.has_used_gates && !process.has_exited());
+        for (pid, outcome) in
+            gate::detach(alive.filter_map(|process| Process::open(process.pid()).ok()).collect())
+        {
+            if let Err(error) = outcome {
+                tracing::warn!(
+                    "pid {pid} keeps its gate: {error:#}. Try `memtrace detach --pid {pid}` later"
+                );
+            }
         }
     }
 }

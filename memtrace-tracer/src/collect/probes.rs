@@ -43,7 +43,8 @@ pub(super) struct Target<'a> {
 
 #[derive(Default)]
 pub(super) struct Probes {
-    attached: HashMap<Stamp, (Rc<Library>, Attachment)>,
+    /// By file and bias. Direct probes serve every mapping of a file, and a gate only its own.
+    attached: HashMap<(Stamp, u64), (Rc<Library>, Attachment)>,
     /// Why a gate was refused, where that has not been passed on yet.
     pub(super) refusals: Vec<String>,
 }
@@ -58,19 +59,22 @@ impl Probes {
         target: &mut Target<'_>,
     ) -> Result<bool> {
         let allocators = code.libraries().filter(|library| library.file.is_some());
-        let wanted: HashMap<Stamp, &Rc<Library>> =
-            allocators.map(|library| (library.stamp, library)).collect();
+        let wanted: HashMap<_, &Rc<Library>> =
+            allocators.map(|library| ((library.stamp, library.bias), library)).collect();
         // A file that is no longer mapped may be overwritten and mapped again, and probes left on it
         // would land in the wrong code. One that has been mapped again has lost its patches.
-        self.attached.retain(|stamp, (known, attachment)| match (wanted.get(stamp), attachment) {
+        self.attached.retain(|key, (known, attachment)| match (wanted.get(key), attachment) {
             (Some(library), Attachment::Gated { gate, .. }) => {
                 Rc::ptr_eq(library, known) || gate.is_applied()
             }
             (library, _) => library.is_some(),
         });
         let count = self.attached.len();
-        for (stamp, library) in wanted {
-            if self.attached.contains_key(&stamp) {
+        for (key, library) in wanted {
+            let twin = self.attached.iter().find(|(other, _)| other.0 == key.0);
+            let twin_is_gated =
+                twin.map(|(_, (_, attachment))| matches!(attachment, Attachment::Gated { .. }));
+            if self.attached.contains_key(&key) || twin_is_gated == Some(false) {
                 continue;
             }
             let gated = match approach {
@@ -87,6 +91,13 @@ impl Probes {
             };
             let attachment = match gated {
                 Some(attachment) => attachment,
+                None if twin_is_gated.is_some() => {
+                    self.refusals.push(format!(
+                        "a second copy of {} is not watched. Use --no-gate",
+                        library.module.name
+                    ));
+                    continue;
+                }
                 None => {
                     // A breakpoint on a gate's jump would be restored to the file's byte, and break it.
                     gate::remove_abandoned(target.process, &library.range)?;
@@ -95,7 +106,7 @@ impl Probes {
                     direct
                 }
             };
-            self.attached.insert(stamp, (Rc::clone(library), attachment));
+            self.attached.insert(key, (Rc::clone(library), attachment));
         }
         Ok(self.attached.len() > count)
     }

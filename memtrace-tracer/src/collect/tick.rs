@@ -73,6 +73,9 @@ impl Tracer {
             self.handle_events();
         }
 
+        let held: u64 = self.traces.values().map(|live| live.lease.blocks.get()).sum();
+        self.tools.spare_blocks =
+            self.tools.kernel.capacity.saturating_sub(held + self.sweeper.blocks);
         let mut updates = Vec::new();
         for (id, live) in &mut self.traces {
             let mut update =

@@ -22,6 +22,8 @@ pub(super) struct Steering {
     tuner: Option<Tuner>,
     setting: Setting,
     quota: u64,
+    /// The room left in the table that all traces share.
+    pub(super) spare_blocks: u64,
     /// A gate that has gone over the budget samples no closer than this.
     least_interval: u64,
     /// What the gates were last told.
@@ -39,6 +41,7 @@ impl Steering {
             tuner,
             setting: Setting { interval, credit },
             quota,
+            spare_blocks: quota,
             least_interval: 0,
             gate_interval: 0,
         }
@@ -59,11 +62,18 @@ impl Steering {
     pub(super) fn apply<'a>(&mut self, state: &TraceState, gates: impl Iterator<Item = &'a Gate>) {
         let Setting { mut interval, mut credit } = self.setting;
         state.adaptive.set(self.tuner.is_some().into());
-        state.quota.set(self.quota);
+        let blocks = state.blocks.get();
+        // As the shared table fills, the traces that hold the most thin their samples first.
+        let quota = if self.tuner.is_some() {
+            self.quota.min(blocks + self.spare_blocks.max(1000))
+        } else {
+            self.quota
+        };
+        state.quota.set(quota);
         state.interval.set(interval);
         state.credit.set(credit);
         // A gate cannot see how full its set is. It is given no more credit than there is room.
-        let (room, blocks) = (self.quota.min(CAPACITY), state.blocks.get());
+        let room = quota.min(CAPACITY);
         if self.tuner.is_some() {
             interval = interval.max(floor_for_occupancy(blocks, room));
             credit = credit.min((room / 2).saturating_sub(blocks).max(room / 56));

@@ -63,7 +63,8 @@ pub(crate) fn install(
         // The blocks in its set have been freed unseen since it was last used.
         gate.clear(FILTER..TOTAL_BYTES)?;
     }
-    gate.rest()?;
+    // Until it is steered, it starts exact and soon backs off.
+    gate.steer(0, 128, 128)?;
     let memory = gate.memory.try_clone()?;
     stopper.run(process, Threads::All, move |_| {
         check_code(&memory, &image)?;

@@ -145,19 +145,28 @@ impl Gate {
     }
 
     pub(crate) fn steer(&self, interval: u64, credit: u64, refill: u64) -> io::Result<()> {
-        let before = self.interval()?;
         let settings =
             Settings { interval, credit, refill, random_state: RandomState::new().hash_one(0) };
         self.memory.write_all_at(bytemuck::bytes_of(&settings), self.address + layout::SETTINGS)?;
-        // A countdown wound at a much larger interval would keep a thread unseen for long.
-        if interval < before / 4 { self.clear(layout::COUNTDOWNS) } else { Ok(()) }
+        // A countdown wound at a much larger interval would keep a thread unseen for long. A busy
+        // thread may write over the reset, and is then caught next time by the countdown's size.
+        let mut countdowns =
+            vec![[0_u64; 8]; (layout::COUNTDOWNS.end - layout::COUNTDOWNS.start) as usize / 64];
+        let start = self.address + layout::COUNTDOWNS.start;
+        self.memory.read_exact_at(bytemuck::cast_slice_mut(&mut countdowns), start)?;
+        for (&[left, wound_at, ..], address) in countdowns.iter().zip((start..).step_by(64)) {
+            if wound_at / 4 > interval || left / 40 > interval {
+                self.memory.write_all_at(&[0; 16], address)?;
+            }
+        }
+        Ok(())
     }
 
-    pub(crate) fn rest(&self) -> io::Result<()> {
+    fn rest(&self) -> io::Result<()> {
         self.steer(memtrace_common::sampling::MAX_INTERVAL, 1, 1)
     }
 
-    /// Zeroes the words that are not zero, so that untouched pages stay so.
+    /// Zeroes the pages that are not zero, so that untouched pages stay so.
     fn clear(&self, part: Range<u64>) -> io::Result<()> {
         let mut page = [0; 4096];
         for address in (self.address + part.start..self.address + part.end).step_by(page.len()) {

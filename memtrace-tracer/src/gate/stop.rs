@@ -5,12 +5,14 @@
 
 use std::collections::BTreeSet;
 use std::rc::Rc;
+use std::sync::mpsc::{self, RecvTimeoutError};
 use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, anyhow, bail};
 use nix::errno::Errno;
 use nix::sys::ptrace::{self, Options};
+use nix::sys::wait::{WaitPidFlag, waitpid};
 
 use crate::process::{Pid, Process};
 
@@ -65,10 +67,22 @@ impl Stopper {
         let mut attempt = 1;
         loop {
             // A thread that has not stopped cannot be detached from, except by its tracer's exit.
-            let stop = || Stopped::all(process, threads).and_then(|stopped| job(stopped.any()?));
-            match thread::scope(|scope| scope.spawn(stop).join())
-                .map_err(|_| anyhow!("stopping it failed"))?
-            {
+            let outcome = thread::scope(|scope| {
+                let (done, outcome) = mpsc::channel();
+                let job = &job;
+                scope.spawn(move || {
+                    done.send(
+                        Stopped::all(process, threads).and_then(|stopped| job(stopped.any()?)),
+                    )
+                });
+                loop {
+                    match outcome.recv_timeout(DEADLINE) {
+                        Err(RecvTimeoutError::Timeout) => reap_dead_threads(process),
+                        outcome => return outcome,
+                    }
+                }
+            });
+            match outcome.map_err(|_| anyhow!("stopping it failed"))? {
                 Err(error) if error.is::<NotNow>() && attempt < ATTEMPTS => {
                     thread::sleep(DEADLINE / 4 * attempt)
                 }
@@ -76,6 +90,24 @@ impl Stopper {
             }
             attempt += 1;
         }
+    }
+}
+
+/// A thread in exec waits for its dead siblings to be reaped, and holds a lock that seizing needs.
+fn reap_dead_threads(process: &Process) {
+    let is_dead = |thread: &Pid| {
+        thread
+            .status()
+            .is_ok_and(|status| status.text("State").is_some_and(|state| state.starts_with('Z')))
+    };
+    for thread in process
+        .threads()
+        .unwrap_or_default()
+        .into_iter()
+        .filter(|&thread| thread != process.pid())
+        .filter(is_dead)
+    {
+        let _ = waitpid(thread.for_nix(), Some(WaitPidFlag::__WALL | WaitPidFlag::WNOHANG));
     }
 }
 

@@ -57,6 +57,8 @@ pub(crate) struct Kernel {
     pub(crate) uprobes: Uprobes,
     pub(crate) link_kind: LinkKind,
     pub(crate) costs: Costs,
+    /// Of the table of blocks.
+    pub(crate) capacity: u64,
     pub(crate) has_safe_return_probes: bool,
     pub(crate) cpu_sampler: Option<CpuSampler>,
     pub(crate) slots: Arc<Slots>,
@@ -81,10 +83,11 @@ impl Kernel {
         let grace_period = GracePeriod::new().or_else(explain_refusal)?;
         let layout = Layout::read()?;
         let settings = settings(&layout, options)?;
+        let capacity = options.max_blocks.max(MIN_BLOCKS);
         let mut ebpf = aya::EbpfLoader::new()
             .btf(None)
             .override_global("SETTINGS", bytemuck::bytes_of(&settings), true)
-            .map_max_entries("BLOCKS", options.max_blocks.max(MIN_BLOCKS))
+            .map_max_entries("BLOCKS", capacity)
             .load(OBJECT)
             .context(
                 "cannot create the BPF maps. memtrace needs Linux 6.1 or later; is memory short?",
@@ -122,6 +125,7 @@ impl Kernel {
             uprobes,
             link_kind,
             costs,
+            capacity: capacity.into(),
             has_safe_return_probes: !(debug_switch("no-return-probes")
                 || layout.has_uretprobe_syscall && hazards::seccomp_filters_return_probes()),
             cpu_sampler,

@@ -16,6 +16,8 @@ use crate::collect::{RawChange, RawUpdate};
 use crate::inspect::Module;
 use crate::kernel::RawStack;
 
+/// Every sampled instruction makes a stack of its own, without end. Later ones count as lost.
+const MAX_CPU_STACKS: u64 = 200_000;
 /// Functions that only pass a request on to `malloc`.
 const SHIMS: [&str; 5] = ["operator new", "__rust_", "__rustc::__r", "__rdl_", "__rg_"];
 /// tcmalloc replaces these for the whole program, so to be in one says nothing of who asked.
@@ -45,6 +47,7 @@ pub(super) struct TraceNames {
     by_hash: HashMap<StackHash, Known>,
     /// By a hash of the locations: the kernel may report one stack under many hashes.
     by_content: HashMap<u64, StackId>,
+    cpu_stacks: u64,
     totals: Levels,
 }
 
@@ -114,6 +117,13 @@ impl TraceNames {
         symbols: &mut Symbols,
         update: &mut Update,
     ) -> Option<StackId> {
+        if account == Account::Cpu && matches!(self.by_hash.get(&hash), Some(Known::Unnamed(_))) {
+            self.cpu_stacks += 1;
+            if self.cpu_stacks > MAX_CPU_STACKS {
+                self.by_hash.remove(&hash);
+            }
+        }
+        let hash = if self.by_hash.contains_key(&hash) { hash } else { StackHash::LOST };
         let raw = match self.by_hash.get(&hash) {
             Some(&Known::Named(id)) => return Some(id),
             Some(Known::Allocators) => return None,
