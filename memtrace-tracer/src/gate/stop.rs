@@ -18,7 +18,7 @@ use crate::process::{Pid, Process};
 
 /// A thread that waits in `vfork`, or for a disk, cannot stop, and the others are not kept waiting.
 const DEADLINE: Duration = Duration::from_millis(100);
-const ATTEMPTS: u32 = 4;
+const ATTEMPTS: u32 = 6;
 
 pub(crate) const SYSCALL_STOP: i32 = libc::SIGTRAP | 0x80;
 pub(super) const ERESTARTNOHAND: i64 = 514;

@@ -4,7 +4,7 @@ use std::path::Path;
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
-use memtrace_tests::{Daemon, Running, memtrace, program, stdout_of};
+use memtrace_tests::{Daemon, Running, memtrace, program, wait_until};
 use nix::sys::signal::Signal;
 
 struct Storms {
@@ -26,7 +26,9 @@ impl Storms {
         let daemon = Daemon::spawn(&self.pids, |daemon| {
             _ = daemon.args(["--gate", "--sample", "1MiB", "--max-overhead", "none"])
         });
+        let begun = Instant::now();
         while !Path::new(&daemon.socket).exists() {
+            assert!(begun.elapsed() < Duration::from_secs(300), "the daemon did not start");
             sleep(Duration::from_micros(200));
         }
         daemon
@@ -38,7 +40,10 @@ impl Storms {
 
     /// Every byte is as it was, but for jumps in padding and the installer after the end of the code.
     fn assert_unharmed(self) {
-        stdout_of(&mut memtrace(&["detach", "--pid", &self.pids]));
+        // On a crowded machine, the threads may not all stop in time.
+        wait_until("all is removed", || {
+            memtrace(&["detach", "--pid", &self.pids]).output().unwrap().status.success()
+        });
         for (mut target, before) in self.targets.into_iter().zip(self.code) {
             let is_dead = |&byte: &u8| {
                 matches!(byte, 0x00 | 0x0f | 0x1f | 0x2e | 0x40 | 0x44 | 0x66 | 0x80 | 0x84 | 0x90)

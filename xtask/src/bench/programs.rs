@@ -42,7 +42,7 @@ const TOOLS: [(&str, Tool, Tool, u32); 6] = [
         "jemalloc, `prof:true`",
         Tool::Jemalloc { profiles: true },
         Tool::Jemalloc { profiles: false },
-        25,
+        15,
     ),
     ("memtrace, direct probes", Tool::Memtrace("--sample 512KiB"), Tool::Untraced, 4),
     ("heaptrack", Tool::Heaptrack, Tool::Untraced, 4),
@@ -56,20 +56,24 @@ pub(super) fn run(lab: &Lab) -> Result<()> {
     );
     let mut rows = Vec::new();
     for (name, tool, baseline, percent) in TOOLS {
-        let mut row = vec![Spread::default(); WORKLOADS.len()];
-        for ((_, workload), ratios) in WORKLOADS.into_iter().zip(&mut row) {
+        let [mut row, mut alone] = [(); 2].map(|()| vec![Spread::default(); WORKLOADS.len()]);
+        for (column, (_, workload)) in WORKLOADS.into_iter().enumerate() {
             for _ in 0..lab.runs {
                 let (mut plain, mut traced) =
                     (workload.start(lab, baseline, "plain")?, workload.start(lab, tool, "traced")?);
                 plain.work(lab, percent)?;
                 traced.work(lab, percent)?;
-                ratios.add(traced.finish()?.div_duration_f64(plain.finish()?));
+                let ((process, tracer), (plain, _)) = (traced.finish()?, plain.finish()?);
+                row[column].add((process + tracer).div_duration_f64(plain));
+                alone[column].add(process.div_duration_f64(plain));
             }
         }
-        println!(
-            "| {name} | {} |",
-            row.iter().map(Spread::to_string).collect::<Vec<_>>().join(" | ")
-        );
+        let cells =
+            |row: &[Spread]| row.iter().map(Spread::to_string).collect::<Vec<_>>().join(" | ");
+        println!("| {name} | {} |", cells(&row));
+        if name.contains("gate") {
+            println!("| … without memtraced's own CPU | {} |", cells(&alone));
+        }
         rows.push((name.replace('`', ""), row.iter().map(Spread::median).collect()));
     }
     let path = lab.target_dir.join("overhead.svg");
@@ -113,9 +117,9 @@ impl Trial {
         match self.workload {
             Workload::Sqlite => self.target.send(&sql(percent * 15_000))?,
             Workload::Python => self.target.send(&python(percent * 60))?,
-            Workload::Compile => self.target.send(&source(percent * 6))?,
+            Workload::Compile => self.target.send(&source(percent * 4))?,
             Workload::Redis => {
-                let (socket, requests) = (self.socket, percent * 8000);
+                let (socket, requests) = (self.socket, percent * 6000);
                 let script = format!(
                     "redis-benchmark -s {socket} -q -P 16 -r 100000 -n {requests} -t set,get,lpush,lpop,hset >/dev/null
                     redis-cli -s {socket} shutdown"
@@ -128,9 +132,10 @@ impl Trial {
         Ok(())
     }
 
-    fn finish(self) -> Result<Duration> {
+    /// The CPU time of the process, and of its tracer.
+    fn finish(self) -> Result<(Duration, Duration)> {
         self.client.map(Session::finish).transpose()?;
-        Ok(self.target.finish()? + self.tracer.map_or(Ok(Duration::ZERO), Attached::finish)?)
+        Ok((self.target.finish()?, self.tracer.map_or(Ok(Duration::ZERO), Attached::finish)?))
     }
 }
 
