@@ -31,10 +31,14 @@ pub fn run() {
     let wait = || stdin().read_line(&mut String::new());
     println!("ready");
     let _ = wait();
-    let sites: [(&str, fn() -> usize); 3] =
-        [("grow_vector", grow_vector), ("box_aligned", box_aligned), ("zero_and_drop", zero_and_drop)];
+    let sites: [(&str, fn() -> usize); 3] = [
+        ("grow_vector", grow_vector),
+        ("box_aligned", box_aligned),
+        ("zero_and_drop", zero_and_drop),
+    ];
     for (name, site) in sites {
-        let threads = [(); 4].map(|()| thread::spawn(move || (0..25).map(|_| site()).sum::<usize>()));
+        let threads =
+            [(); 4].map(|()| thread::spawn(move || (0..25).map(|_| site()).sum::<usize>()));
         let bytes: usize = threads.into_iter().flat_map(|thread| thread.join()).sum();
         println!("truth rust_programs::{name} {bytes}");
     }
