@@ -32,7 +32,7 @@ static void on_timer(int signal) {
 static void *brief(void *seed) { return churn((size_t)seed), NULL; }
 
 static void *work(void *role) {
-    for (unsigned round = 0; !stopping; round++, usleep(2000)) {
+    for (unsigned round = 0; !stopping; round++, usleep(10000)) {
         int status;
         churn(round);
         if (role == (void *)1 && round % 8 == 0) on_threads(2, brief);

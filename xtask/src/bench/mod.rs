@@ -38,6 +38,9 @@ pub(crate) struct Options {
     /// How many times to take each figure
     #[arg(long, default_value_t = 5, value_parser = clap::value_parser!(u32).range(1..))]
     runs: u32,
+    /// In `programs`, only the tools whose names hold this
+    #[arg(long, default_value = "", hide_default_value = true)]
+    only: String,
     /// Everything has been built, under this directory
     #[arg(long, hide = true)]
     built: Option<PathBuf>,
@@ -61,7 +64,7 @@ pub(crate) fn run(options: &Options) -> Result<()> {
         match suite {
             Suite::Micro => micro::run(&lab)?,
             Suite::Attach => attach::run(&lab)?,
-            Suite::Programs => programs::run(&lab)?,
+            Suite::Programs => programs::run(&lab, &options.only)?,
         }
     }
     Ok(())

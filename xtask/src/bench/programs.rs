@@ -49,13 +49,14 @@ const TOOLS: [(&str, Tool, Tool, u32); 6] = [
     ("bpftrace, three probes", Tool::Bpftrace, Tool::Untraced, 1),
 ];
 
-pub(super) fn run(lab: &Lab) -> Result<()> {
+/// Measures the tools whose names hold `only`.
+pub(super) fn run(lab: &Lab, only: &str) -> Result<()> {
     println!(
         "| Slowdown | {} |\n|---|---|---|---|---|",
         WORKLOADS.map(|workload| workload.0).join(" | ")
     );
     let mut rows = Vec::new();
-    for (name, tool, baseline, percent) in TOOLS {
+    for (name, tool, baseline, percent) in TOOLS.into_iter().filter(|tool| tool.0.contains(only)) {
         let [mut row, mut alone] = [(); 2].map(|()| vec![Spread::default(); WORKLOADS.len()]);
         for (column, (_, workload)) in WORKLOADS.into_iter().enumerate() {
             for _ in 0..lab.runs {

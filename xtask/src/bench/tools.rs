@@ -54,7 +54,7 @@ impl Attached {
 impl Lab {
     pub(super) fn new(target_dir: PathBuf, runs: u32) -> Result<Self> {
         let scratch = tempfile::tempdir()?;
-        // bpftrace probes every user of a file, so the workloads get copies of their own.
+        // bpftrace probes every user of a file, so its target alone gets these copies.
         for library in [LIBC, JEMALLOC] {
             fs::copy(Path::new(LIBRARIES).join(library), scratch.path().join(library))?;
         }
@@ -72,7 +72,10 @@ impl Lab {
         let words = [prefix, words].concat();
         let mut command = Command::new(words[0]);
         command.args(&words[1..]).current_dir(&self.scratch);
-        command.env("LD_LIBRARY_PATH", self.scratch.path()).env("PYTHONMALLOC", "malloc");
+        command.env("PYTHONMALLOC", "malloc");
+        if tool == Tool::Bpftrace {
+            command.env("LD_LIBRARY_PATH", self.scratch.path());
+        }
         if let Tool::Jemalloc { profiles } = tool {
             command.env("LD_PRELOAD", JEMALLOC).env("MALLOC_CONF", format!("prof:{profiles}"));
         }

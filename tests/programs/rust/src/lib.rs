@@ -4,6 +4,9 @@ use std::hint::black_box;
 use std::io::stdin;
 use std::thread;
 
+/// Returns the bytes that it leaks.
+type Site = fn() -> usize;
+
 #[repr(align(256))]
 struct Aligned(#[expect(dead_code, reason = "only its size matters")] [u8; 512]);
 
@@ -31,7 +34,7 @@ pub fn run() {
     let wait = || stdin().read_line(&mut String::new());
     println!("ready");
     let _ = wait();
-    let sites: [(&str, fn() -> usize); 3] = [
+    let sites: [(&str, Site); 3] = [
         ("grow_vector", grow_vector),
         ("box_aligned", box_aligned),
         ("zero_and_drop", zero_and_drop),
