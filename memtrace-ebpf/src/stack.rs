@@ -143,9 +143,8 @@ impl Walk {
         let size = size_of::<Stack>() as u64 + self.depth.min(CAPACITY as u64) * 8;
         let event = (&raw mut self.event).cast();
         // SAFETY: the frames follow the event in memory, and `size` stays within them.
-        if !ring_has_room()
-            || unsafe { bpf_ringbuf_output(context_pointer(&EVENTS), event, size, 0) } != 0
-        {
+        let send = || unsafe { bpf_ringbuf_output(context_pointer(&EVENTS), event, size, 0) };
+        if !ring_has_room() || send() != 0 {
             trace.state.losses.stacks.add(1);
             return StackHash::LOST;
         }
