@@ -8,3 +8,4 @@ mod grpc;
 mod names;
 mod real_programs;
 mod record;
+mod storms;

@@ -2,7 +2,6 @@
 
 mod allocators;
 mod cpu;
-mod gate;
 mod life;
 mod mappings;
 mod sampling;
