@@ -1,13 +1,17 @@
 //! Keeps the live blocks, each stack's total and the tick's changes in step.
 
 use aya_ebpf::bindings::BPF_NOEXIST;
+use aya_ebpf::maps::HashMap;
 use memtrace_common::ledger::{
     Block, BlockKey, Change, ChangeKey, Clock, StackHash, StackKey, TraceId,
 };
 use memtrace_common::period::{Tick, period_of};
 use memtrace_common::sampling::{MAX_INTERVAL, MIN_INTERVAL, Weight, floor_for_occupancy};
 
-use crate::maps::{BLOCKS, CHANGES_0, CHANGES_1, FILTER, STACKS, Trace, clock, find};
+use crate::maps::{
+    BLOCKS, CHANGES_0, CHANGES_1, FILTER, MORE_CHANGES_0, MORE_CHANGES_1, SPILLED, STACKS, Trace,
+    clock, find,
+};
 
 /// How many samples are taken at each interval while it is doubling.
 const SAMPLES_PER_DOUBLING: u64 = 128;
@@ -126,10 +130,21 @@ pub(crate) fn change(
     born: Tick,
 ) -> Option<&'static Change> {
     let key = ChangeKey { stack, trace: trace.id as TraceId, born };
-    let changes = if clock.side() == 0 { &CHANGES_0 } else { &CHANGES_1 };
-    find(changes, &key).or_else(|| {
+    let spilled = SPILLED.get(clock.side() as u32)?;
+    if spilled.get() == 0 {
+        if let Some(change) = entry(if clock.side() == 0 { &CHANGES_0 } else { &CHANGES_1 }, &key) {
+            return Some(change);
+        }
+        spilled.set(1);
+    }
+    entry(if clock.side() == 0 { &MORE_CHANGES_0 } else { &MORE_CHANGES_1 }, &key)
+}
+
+#[inline(always)]
+fn entry(changes: &'static HashMap<ChangeKey, Change>, key: &ChangeKey) -> Option<&'static Change> {
+    find(changes, key).or_else(|| {
         // If another CPU got there first, its entry is as good.
         let _ = changes.insert(key, Change::default(), BPF_NOEXIST.into());
-        find(changes, &key)
+        find(changes, key)
     })
 }

@@ -6,10 +6,9 @@ use memtrace_common::ledger::ChangeKey;
 use memtrace_common::sampling::Weight;
 use memtrace_common::unwind::{CodeRange, MAX_KERNEL_FRAMES, Outcome, Registers};
 
-use crate::heap::now_ns;
 use crate::maps::{CPU_WALK, Trace, clock, setting};
 use crate::stack::{Walk, code_range};
-use crate::task::{Task, field, read_user};
+use crate::task::{Task, field, now_ns, read_user};
 use crate::{account, context_pointer};
 
 const INT3: u8 = 0xcc;

@@ -6,8 +6,8 @@ use memtrace_common::probe::OldBlock;
 use memtrace_common::sampling::weigh_countdown;
 use memtrace_common::unwind::{Memory, Registers};
 
-use crate::heap::{now_ns, random};
 use crate::maps::{Thread, Trace};
+use crate::task::{now_ns, random};
 use crate::{account, snapshot};
 
 /// A block that has left the table while the allocator resizes it.

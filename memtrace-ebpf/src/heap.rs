@@ -1,7 +1,7 @@
 //! From probe hits to blocks: pairs each call of an allocator with its result.
 
 use aya_ebpf::bindings::pt_regs;
-use aya_ebpf::helpers::generated::{bpf_get_prandom_u32, bpf_ktime_get_ns};
+
 use memtrace_common::ledger::Block;
 use memtrace_common::probe::{Argument, Flags, Probe, Role};
 use memtrace_common::sampling::{is_certain, is_drawn, weigh};
@@ -10,7 +10,7 @@ use memtrace_common::unwind::{Memory, Registers};
 
 use crate::maps::{HITS, Thread, Trace};
 use crate::stack::{UserStack, Walk};
-use crate::task::{read_kernel, read_user};
+use crate::task::{now_ns, random, read_kernel, read_user};
 use crate::{account, context_pointer, gate, snapshot};
 
 /// A call further down the stack than this is not taken to be nested in another.
@@ -76,18 +76,6 @@ fn argument(registers: &pt_regs, argument: Argument) -> u64 {
         // The verifier allows only constant offsets into the context, so this takes a helper.
         Argument(offset) => read_kernel(context_pointer(registers) as u64, offset.into()),
     }
-}
-
-#[inline(always)]
-pub(crate) fn random() -> u32 {
-    // SAFETY: the helper has no preconditions.
-    unsafe { bpf_get_prandom_u32() }
-}
-
-#[inline(always)]
-pub(crate) fn now_ns() -> u64 {
-    // SAFETY: the helper has no preconditions.
-    unsafe { bpf_ktime_get_ns() }
 }
 
 /// The interval at which an allocation was drawn, if it was.

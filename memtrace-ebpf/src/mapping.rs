@@ -10,8 +10,8 @@ use memtrace_common::event::{Header, Kind, Mapping};
 use memtrace_common::ledger::{StackHash, TraceId};
 use memtrace_common::unwind::Registers;
 
-use crate::heap::now_ns;
 use crate::maps::{EVENTS, Thread, Trace, ring_has_room};
+use crate::task::now_ns;
 use crate::{code, snapshot};
 
 const PROT_EXEC: u64 = 4;

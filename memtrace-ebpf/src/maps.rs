@@ -23,6 +23,8 @@ use crate::heap::Calls;
 use crate::stack::Walk;
 use crate::task::Task;
 
+const FEW_CHANGES: u32 = 1 << 12;
+
 /// Entries are allocated as they come, so a hash map at rest costs only its buckets: 16 bytes for
 /// each entry that it could hold.
 const fn on_demand<K, V>(entries: u32) -> HashMap<K, V> {
@@ -58,10 +60,19 @@ pub(crate) static FILTER: Array<Shared> = Array::with_max_entries(FILTER_ENTRIES
 pub(crate) static STACKS: HashMap<StackKey, Tally> = on_demand(MAX_STACKS);
 #[map]
 static CLOCK: Array<Clock> = Array::with_max_entries(1, 0);
+/// Emptying a map takes a pass over all its buckets, so a tick's changes go to a small one first.
 #[map]
-pub(crate) static CHANGES_0: HashMap<ChangeKey, Change> = on_demand(1 << 17);
+pub(crate) static CHANGES_0: HashMap<ChangeKey, Change> = on_demand(FEW_CHANGES);
 #[map]
-pub(crate) static CHANGES_1: HashMap<ChangeKey, Change> = on_demand(1 << 17);
+pub(crate) static CHANGES_1: HashMap<ChangeKey, Change> = on_demand(FEW_CHANGES);
+#[map]
+pub(crate) static MORE_CHANGES_0: HashMap<ChangeKey, Change> = on_demand(1 << 17);
+#[map]
+pub(crate) static MORE_CHANGES_1: HashMap<ChangeKey, Change> = on_demand(1 << 17);
+
+/// For each side, nonzero if its larger map is in use.
+#[map]
+pub(crate) static SPILLED: Array<Shared> = Array::with_max_entries(2, BPF_F_MMAPABLE);
 
 #[map]
 pub(crate) static PAGES: HashMap<PageId, Page> = on_demand(1 << 16);

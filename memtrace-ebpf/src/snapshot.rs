@@ -1,13 +1,13 @@
 //! Hands a stack to userspace when it runs through code that was mapped a moment ago.
 
-use aya_ebpf::helpers::generated::{bpf_get_prandom_u32, bpf_probe_read_user};
+use aya_ebpf::helpers::generated::bpf_probe_read_user;
 use memtrace_common::event::{Header, Kind, Snapshot};
 use memtrace_common::ledger::{StackHash, TraceId};
 use memtrace_common::unwind::{Outcome, Registers};
 
 use crate::maps::{EVENTS, Trace, ring_has_room};
 use crate::stack::Walk;
-use crate::task::{Task, field};
+use crate::task::{Task, field, random};
 
 const MAX_BYTES: u64 = 64 << 10;
 
@@ -74,9 +74,7 @@ fn send<const N: usize>(trace: Trace, walk: &Walk, used: u64) -> Option<StackHas
             unsafe { bytes.as_mut_ptr().add(offset & (N - 8)).cast::<u64>().write(probe.original) };
         }
     }
-    // SAFETY: the helper has no preconditions.
-    let random = || u64::from(unsafe { bpf_get_prandom_u32() });
-    let hash = StackHash(random() << 32 | random());
+    let hash = StackHash(u64::from(random()) << 32 | u64::from(random()));
     snapshot.header = Header { kind: Kind::SNAPSHOT, trace: trace.id as TraceId };
     snapshot.hash = hash;
     snapshot.registers = walk.start;

@@ -1,6 +1,6 @@
-//! Reading the kernel's structures, and the current thread's memory.
+//! Asking the kernel: for its structures, the current thread's memory, the time and chance.
 
-use aya_ebpf::helpers::generated::bpf_get_current_task;
+use aya_ebpf::helpers::generated::{bpf_get_current_task, bpf_get_prandom_u32, bpf_ktime_get_ns};
 use aya_ebpf::helpers::{bpf_get_current_pid_tgid, bpf_probe_read_kernel, bpf_probe_read_user};
 
 use crate::maps::setting;
@@ -28,6 +28,18 @@ pub(crate) fn read_kernel<T: Default>(base: u64, offset: u32) -> T {
 pub(crate) fn read_user(address: u64) -> Option<u64> {
     // SAFETY: the helper checks the address.
     unsafe { bpf_probe_read_user(address as *const u64) }.ok()
+}
+
+#[inline(always)]
+pub(crate) fn random() -> u32 {
+    // SAFETY: the helper has no preconditions.
+    unsafe { bpf_get_prandom_u32() }
+}
+
+#[inline(always)]
+pub(crate) fn now_ns() -> u64 {
+    // SAFETY: the helper has no preconditions.
+    unsafe { bpf_ktime_get_ns() }
 }
 
 /// The address of a `task_struct`.

@@ -155,11 +155,11 @@ memtrace_gate_\name:
 
 # For the block at rdi, points r10 at its byte of the filter and r11 at its bucket.
     .macro locate
-    imul eax, edi, {HASH_FACTOR}
+    imul eax, edi, {FILTER_FACTOR}
     shr eax, 32 - {FILTER_BITS}
     lea r10, [rip + .Lstart + {FILTER}]
     add r10, rax
-    shr eax, 2
+    and eax, (1 << ({FILTER_BITS} - 2)) - 1
     shl eax, 6
     lea r11, [rip + .Lstart + {SET}]
     add r11, rax

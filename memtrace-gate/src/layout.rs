@@ -24,7 +24,7 @@ pub const SETTINGS: u64 = FILE_BYTES;
 pub const COUNTDOWNS: Range<u64> = SETTINGS + 0x1000..SETTINGS + 0x1000 + (64 << COUNTDOWN_BITS);
 /// For each hash of an address, how many sampled blocks have it.
 pub const FILTER: u64 = COUNTDOWNS.end;
-/// The sampled blocks, in buckets of eight. Four hashes share a bucket.
+/// The sampled blocks, in buckets of eight. Four hashes, far apart, share a bucket.
 pub(crate) const SET: u64 = FILTER + (1 << FILTER_BITS);
 pub const TOTAL_BYTES: u64 = SET + (16 << FILTER_BITS);
 
@@ -32,6 +32,9 @@ pub(crate) const COUNTDOWN_BITS: u32 = 10;
 pub(crate) const FILTER_BITS: u32 = 16;
 /// 2^32 over the golden ratio, which spreads addresses that are evenly spaced.
 pub(crate) const HASH_FACTOR: i32 = 0x9e37_79b1_u32 as i32;
+/// Gives blocks 16 bytes apart the next byte of the filter, so that a program's working set needs
+/// few cache lines of it; and being odd, still spreads blocks that are pages apart.
+pub(crate) const FILTER_FACTOR: i32 = 4255;
 
 /// How many blocks the set holds with room to spare: three to a bucket.
 pub const CAPACITY: u64 = 3 << (FILTER_BITS - 2);

@@ -14,7 +14,7 @@ std::arch::global_asm!(
     TOTAL_BYTES = const layout::TOTAL_BYTES,
     FILTER = const layout::FILTER,
     FILTER_BITS = const layout::FILTER_BITS,
-    HASH_FACTOR = const layout::HASH_FACTOR,
+    FILTER_FACTOR = const layout::FILTER_FACTOR,
     SET = const layout::SET,
     INTERVAL = const layout::SETTINGS + offset_of!(Settings, interval) as u64,
     CREDIT = const layout::SETTINGS + offset_of!(Settings, credit) as u64,

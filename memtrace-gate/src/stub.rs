@@ -8,7 +8,9 @@ use iced_x86::code_asm::{
 use iced_x86::{Code, Decoder, DecoderOptions, IcedError, Instruction, MemoryOperand, Register};
 
 use crate::image::{Function, Purpose};
-use crate::layout::{COUNTDOWN_BITS, COUNTDOWNS, FILTER, FILTER_BITS, HASH_FACTOR, flags};
+use crate::layout::{
+    COUNTDOWN_BITS, COUNTDOWNS, FILTER, FILTER_BITS, FILTER_FACTOR, HASH_FACTOR, flags,
+};
 use crate::prologue::{ARGUMENTS, Prologue};
 use crate::runtime::routines;
 
@@ -119,7 +121,7 @@ impl Stub<'_> {
 
     /// Clears the zero flag if the first argument may be a sampled block.
     fn test_filter(&mut self) -> Result {
-        self.code.imul_3(r11d, edi, HASH_FACTOR)?;
+        self.code.imul_3(r11d, edi, FILTER_FACTOR)?;
         self.code.shr(r11d, 32 - FILTER_BITS)?;
         self.load_address(rax, self.gate + FILTER)?;
         self.code.cmp(byte_ptr(rax + r11), 0)

@@ -4,6 +4,7 @@
 #include <sys/epoll.h>
 #include <sys/time.h>
 #include <sys/wait.h>
+#include <time.h>
 
 #include "truth.h"
 
@@ -24,18 +25,38 @@ static void churn(unsigned seed) {
     for (int slot = 0; slot < 16; slot++) free(blocks[slot]);
 }
 
+static long now_us(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return now.tv_sec * 1000000 + now.tv_nsec / 1000;
+}
+
 /* It lingers, so that the interrupted code is often changed under it. */
 static void on_timer(int signal) {
     for (volatile int i = signal; i < 2000; i++) {}
 }
 
+static void set_timer(long period_us) { setitimer(ITIMER_REAL, &(struct itimerval){{0, period_us}, {0, period_us}}, NULL); }
+
+/* A thousand signals a second, or where signals are slow, as many as take a twentieth of a core. */
+static long affordable_period_us(void) {
+    long begun = now_us();
+    for (int i = 0; i < 20; i++) raise(SIGALRM);
+    long period = now_us() - begun;
+    return period < 1000 ? 1000 : period < 100000 ? period : 100000;
+}
+
 static void *brief(void *seed) { return churn((size_t)seed), NULL; }
 
 static void *work(void *role) {
-    for (unsigned round = 0; !stopping; round++, usleep(10000)) {
+    for (unsigned round = 0; !stopping; round++) {
         int status;
+        long begun = now_us();
         churn(round);
         if (role == (void *)1 && round % 8 == 0) on_threads(2, brief);
+        /* Under emulation or direct probes, a fixed rest would leave no CPU for the tracer. */
+        long rest = 5000 + 20 * (now_us() - begun);
+        for (long end = now_us() + (rest < 500000 ? rest : 500000); now_us() < end;) usleep(5000);
         if (role == (void *)2 && round % 32 == 0) {
             pid_t child = fork();
             if (child == 0) churn(round), usleep(round % 64 ? 0 : 50000), churn(round), _exit(0);
@@ -55,9 +76,10 @@ static void *workers(void *unused) {
 int main(void) {
     pthread_t thread;
     sigset_t timer, after;
-    sigemptyset(&timer), sigaddset(&timer, SIGALRM), sigprocmask(SIG_BLOCK, &timer, NULL);
     sigaction(SIGALRM, &(struct sigaction){.sa_handler = on_timer, .sa_flags = SA_RESTART}, NULL);
-    setitimer(ITIMER_REAL, &(struct itimerval){{0, 1000}, {0, 1000}}, NULL);
+    long period_us = affordable_period_us();
+    sigemptyset(&timer), sigaddset(&timer, SIGALRM), sigprocmask(SIG_BLOCK, &timer, NULL);
+    set_timer(period_us);
     pthread_create(&thread, NULL, workers, NULL);
     int poller = epoll_create1(0), interruptions = 0;
     struct epoll_event event = {.events = EPOLLIN};

@@ -101,9 +101,7 @@ impl Probes {
                 None => {
                     // A breakpoint on a gate's jump would be restored to the file's byte, and break it.
                     gate::remove_abandoned(target.process, &library.range)?;
-                    let mut direct = Attachment::Direct { starts: None, ends: None };
-                    direct.enter(phase, library, target)?;
-                    direct
+                    Attachment::direct(phase, library, target)?
                 }
             };
             self.attached.insert(key, (Rc::clone(library), attachment));
@@ -127,9 +125,7 @@ impl Probes {
                     *links = target.link(&gate.file, &Gate::sites())?
                 }
                 Attachment::Direct { .. } => {
-                    let mut moved = Attachment::Direct { starts: None, ends: None };
-                    moved.enter(phase, library, target)?;
-                    *attachment = moved;
+                    *attachment = Attachment::direct(phase, library, target)?
                 }
             }
         }
@@ -143,11 +139,9 @@ impl Probes {
             Attachment::Gated { .. } => {
                 gate::remove_abandoned(child.process, &library.range).map(drop)
             }
-            Attachment::Direct { .. } => Attachment::Direct { starts: None, ends: None }.enter(
-                Phase::Continuous,
-                library,
-                child,
-            ),
+            Attachment::Direct { .. } => {
+                Attachment::direct(Phase::Continuous, library, child).map(drop)
+            }
         })
     }
 
@@ -190,6 +184,11 @@ fn install_gate(
 }
 
 impl Attachment {
+    fn direct(phase: Phase, library: &Library, target: &mut Target<'_>) -> Result<Self> {
+        let mut direct = Self::Direct { starts: None, ends: None };
+        direct.enter(phase, library, target).map(|()| direct)
+    }
+
     fn enter(&mut self, phase: Phase, library: &Library, target: &mut Target<'_>) -> Result<()> {
         let (Self::Direct { starts, ends }, Some(file)) = (self, &library.file) else {
             return Ok(());

@@ -12,7 +12,7 @@ use memmap2::{MmapOptions, MmapRaw};
 
 use super::sys;
 
-const BATCH: usize = 4096;
+const BATCH: usize = 1024;
 
 pub(super) fn data_of(map: &aya::maps::Map) -> Result<&MapData> {
     use aya::maps::Map::{Array, HashMap, PerCpuArray, RingBuf};

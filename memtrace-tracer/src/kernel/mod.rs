@@ -68,6 +68,8 @@ pub(crate) struct Kernel {
     blocks: Map<BlockKey, Block>,
     filter: SharedArray<Shared>,
     changes: [Map<ChangeKey, [Weight; 2]>; 2],
+    more_changes: [Map<ChangeKey, [Weight; 2]>; 2],
+    spilled: SharedArray<Shared>,
     clock: Clock,
     clock_map: Map<u32, Clock>,
     grace_period: GracePeriod,
@@ -137,6 +139,12 @@ impl Kernel {
             filter: unsafe { SharedArray::open(&ebpf, "FILTER")? },
             stacks: Map::open(&ebpf, "STACKS")?,
             changes: [Map::open(&ebpf, "CHANGES_0")?, Map::open(&ebpf, "CHANGES_1")?],
+            more_changes: [
+                Map::open(&ebpf, "MORE_CHANGES_0")?,
+                Map::open(&ebpf, "MORE_CHANGES_1")?,
+            ],
+            // SAFETY: that is its type.
+            spilled: unsafe { SharedArray::open(&ebpf, "SPILLED")? },
             clock,
             clock_map,
             grace_period,
@@ -160,13 +168,16 @@ impl Kernel {
     pub(crate) fn turn_over(
         &mut self,
         next: Tick,
-        visit: impl FnMut(&ChangeKey, &[Weight; 2]),
+        mut visit: impl FnMut(&ChangeKey, &[Weight; 2]),
     ) -> io::Result<()> {
         let filled = self.clock.side();
         self.clock = self.clock.flipped(next);
         self.clock_map.set(&0, &self.clock)?;
         self.wait_for_programs()?;
         self.log.flush();
+        if self.spilled.as_slice()[filled].take() != 0 {
+            self.more_changes[filled].drain(&mut visit)?;
+        }
         self.changes[filled].drain(visit)
     }
 

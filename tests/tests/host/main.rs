@@ -8,4 +8,3 @@ mod grpc;
 mod names;
 mod real_programs;
 mod record;
-mod storms;

@@ -6,3 +6,4 @@ mod life;
 mod mappings;
 mod sampling;
 mod stacks;
+mod storms;

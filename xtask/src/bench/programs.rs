@@ -28,16 +28,16 @@ const WORKLOADS: [(&str, Workload); 4] = [
     ("cc1plus", Workload::Compile),
 ];
 
-/// Each with the tool that it is measured against, and its share of the full work, so that the slow
-/// ones end too.
+/// Each with the tool that it is measured against, and its amount of work, of which 100 takes
+/// about four seconds untraced, so that the slow ones end too.
 const TOOLS: [(&str, Tool, Tool, u32); 6] = [
     (
         "memtrace, gate, `--sample 512KiB`",
         Tool::Memtrace("--gate --sample 512KiB"),
         Tool::Untraced,
-        100,
+        300,
     ),
-    ("memtrace, gate, `--sample auto`", Tool::Memtrace("--gate"), Tool::Untraced, 100),
+    ("memtrace, gate, `--sample auto`", Tool::Memtrace("--gate"), Tool::Untraced, 300),
     (
         "jemalloc, `prof:true`",
         Tool::Jemalloc { profiles: true },

@@ -1,6 +1,4 @@
 //! The gate goes in and comes out, and memtrace may die at any moment, with no harm to the target.
-//!
-//! These run only on the host: under emulation they take many minutes.
 
 use std::path::Path;
 use std::thread::sleep;
