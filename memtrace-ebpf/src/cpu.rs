@@ -6,12 +6,14 @@ use memtrace_common::ledger::ChangeKey;
 use memtrace_common::sampling::Weight;
 use memtrace_common::unwind::{CodeRange, MAX_KERNEL_FRAMES, Outcome, Registers};
 
-use crate::maps::{CPU_WALK, Trace, clock, setting};
+use crate::maps::{CPU_WALK, Thread, Trace, clock, setting};
 use crate::stack::{Walk, code_range};
 use crate::task::{Task, field, now_ns, read_user};
 use crate::{account, context_pointer};
 
 const INT3: u8 = 0xcc;
+/// The trampoline of return probes lies at the start of a page.
+const TRAMPOLINE_BYTES: u64 = 32;
 
 #[inline(always)]
 pub(crate) fn sample(context: &pt_regs) -> Option<()> {
@@ -46,13 +48,23 @@ fn walk_user_frames(trace: Trace, walk: &mut Walk, kernel_frames: u64) {
     walk.stack.find_return_probes();
     let utask: u64 = field!(Task::current().0, task_utask);
     let stepping: u64 = field!(utask, utask_active);
-    let [innermost, ..] = &walk.stack.return_probes;
+    let may_be_returning = walk.start.pc % 4096 < TRAMPOLINE_BYTES
+        && code_range(trace.state.code_ranges.get(), walk.start.pc) == CodeRange::NONE;
+    let [innermost, ..] = &mut walk.stack.return_probes;
+    // The kernel lists a return probe only after it has bent the return address, and strikes it off
+    // before the thread has left the trampoline.
+    if innermost.slot == 0
+        && let Some(Thread { calls, .. }) = Thread::current()
+    {
+        let (last, is_under_way) = calls.last_return();
+        let is_leaving = may_be_returning && last.slot.wrapping_sub(walk.start.sp) <= 16;
+        if is_leaving || is_under_way && last.slot == user.rsp {
+            *innermost = last;
+        }
+    }
     if stepping != 0 {
         walk.start.pc = field!(utask, utask_address);
-    } else if innermost.slot != 0
-        && code_range(trace.state.code_ranges.get(), walk.start.pc) == CodeRange::NONE
-    {
-        // In the return probe's trampoline.
+    } else if innermost.slot != 0 && may_be_returning {
         walk.start.pc = innermost.original.wrapping_sub(1);
         walk.start.sp = innermost.slot.wrapping_add(8);
     }

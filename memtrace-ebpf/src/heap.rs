@@ -9,7 +9,7 @@ use memtrace_common::trace::Hits;
 use memtrace_common::unwind::{Memory, Registers};
 
 use crate::maps::{HITS, Thread, Trace};
-use crate::stack::{UserStack, Walk};
+use crate::stack::{ReturnProbe, UserStack, Walk};
 use crate::task::{now_ns, random, read_kernel, read_user};
 use crate::{account, context_pointer, gate, snapshot};
 
@@ -32,7 +32,6 @@ struct Call {
     epoch: u64,
     /// The stack pointer at entry, which is where the return address lies.
     slot: u64,
-    /// Kept only for a call that ends at `ret`.
     return_address: u64,
     probe: Probe,
     pointer: u64,
@@ -120,7 +119,7 @@ fn enter(trace: Trace, probe: Probe, registers: &pt_regs, hits: &mut Hits) -> Op
     call.trace = trace.id;
     call.epoch = trace.state.epoch.get();
     call.slot = slot;
-    call.return_address = if ends_at_ret { read_user(slot).unwrap_or(0) } else { 0 };
+    call.return_address = read_user(slot).unwrap_or(0);
     call.probe = probe;
     call.pointer = argument(registers, probe.pointer);
     call.size = size;
@@ -143,6 +142,13 @@ impl Call {
 }
 
 impl Calls {
+    /// The last call that was given a return probe, and whether it is still under way.
+    #[inline(always)]
+    pub(crate) fn last_return(&self) -> (ReturnProbe, bool) {
+        let Call { slot, return_address: original, trace, .. } = self.returning;
+        (ReturnProbe { slot, original }, trace != 0)
+    }
+
     /// Whether a call entered at `slot` is the work of one that is under way, and so not to count.
     #[inline(always)]
     fn encloses(&self, trace: Trace, probe: Probe, slot: u64, size: u64) -> bool {

@@ -109,7 +109,8 @@ impl Thread {
 
     #[inline(always)]
     pub(crate) fn current() -> Option<&'static mut Self> {
-        // SAFETY: only this thread's programs use its entry, and they run one at a time.
+        // SAFETY: only this thread's programs use its entry. They run one at a time, but for a CPU
+        // sample, which only reads integers from it.
         THREADS.get_ptr_mut(Self::id()).map(|thread| unsafe { &mut *thread })
     }
 
