@@ -78,7 +78,7 @@ message!(Levels {
 message!(Flows { watched_ms, skipped_ms, allocated_bytes, probe_hits, overhead_ns, sample_interval, losses; });
 message!(Point { start, end; levels, flows });
 message!(Trace {
-    id, pid, name, executable, container, started_ms, resident_at_attach, anonymous_at_attach, allocators, probes, notices;
+    id, pid, name, executable, container, started_ms, resident_at_attach, anonymous_at_attach, allocators, probes, runtime, notices;
     end
 });
 message!(Summary { ; trace, totals });
@@ -97,6 +97,8 @@ numbered!(Metric:
 );
 numbered!(CodeKind:
     CodeKind::Kernel => v1::frame::Kind::Kernel,
+    CodeKind::Java => v1::frame::Kind::Java,
+    CodeKind::Jit => v1::frame::Kind::Jit,
     CodeKind::Native => v1::frame::Kind::Native
 );
 numbered!(Option<Cut>:

@@ -4,7 +4,7 @@ use aya_ebpf::bindings::pt_regs;
 use aya_ebpf::helpers::generated::{bpf_get_current_task_btf, bpf_get_stack, bpf_task_pt_regs};
 use memtrace_common::ledger::ChangeKey;
 use memtrace_common::sampling::Weight;
-use memtrace_common::unwind::{CodeRange, MAX_KERNEL_FRAMES, Outcome, Registers};
+use memtrace_common::unwind::{Arrival, CodeRange, MAX_KERNEL_FRAMES, Outcome, Registers};
 
 use crate::maps::{CPU_WALK, Thread, Trace, clock, setting};
 use crate::stack::{Walk, code_range};
@@ -45,6 +45,7 @@ fn walk_user_frames(trace: Trace, walk: &mut Walk, kernel_frames: u64) {
     // SAFETY: every task has its user registers at the top of its kernel stack.
     let user = unsafe { &*(bpf_task_pt_regs(bpf_get_current_task_btf()) as *const pt_regs) };
     walk.start = Registers::new(user.rip, user.rsp, user.rbp, user.rbx);
+    walk.start.arrival = Arrival::INTERRUPTED;
     walk.stack.find_return_probes();
     let utask: u64 = field!(Task::current().0, task_utask);
     let stepping: u64 = field!(utask, utask_active);
@@ -67,6 +68,7 @@ fn walk_user_frames(trace: Trace, walk: &mut Walk, kernel_frames: u64) {
     } else if innermost.slot != 0 && may_be_returning {
         walk.start.pc = innermost.original.wrapping_sub(1);
         walk.start.sp = innermost.slot.wrapping_add(8);
+        walk.start.arrival = Arrival::CALLING;
     }
     // Just past a breakpoint, the instruction under it may or may not have been carried out yet.
     if walk.run(trace, kernel_frames) != Outcome::Complete

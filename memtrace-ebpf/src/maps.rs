@@ -16,6 +16,7 @@ use memtrace_common::ledger::{
 use memtrace_common::shared::Shared;
 use memtrace_common::table::{Page, PageId};
 use memtrace_common::trace::{Hits, MAX_STACKS, MAX_TRACES, Slot, TraceState};
+use memtrace_common::unwind::hotspot::Walker;
 
 use crate::context_pointer;
 use crate::gate::Resizing;
@@ -76,6 +77,10 @@ pub(crate) static SPILLED: Array<Shared> = Array::with_max_entries(2, BPF_F_MMAP
 
 #[map]
 pub(crate) static PAGES: HashMap<PageId, Page> = on_demand(1 << 16);
+
+/// By trace, for each JVM.
+#[map]
+pub(crate) static WALKERS: HashMap<u64, Walker> = on_demand(MAX_TRACES as u32);
 #[map]
 pub(crate) static EVENTS: RingBuf = RingBuf::with_byte_size(RING_BYTES as u32, 0);
 

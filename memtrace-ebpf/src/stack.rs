@@ -11,7 +11,7 @@ use memtrace_common::unwind::{
 };
 
 use crate::context_pointer;
-use crate::maps::{EVENTS, PAGES, STACKS, Trace, find, ring_has_room};
+use crate::maps::{EVENTS, PAGES, STACKS, Trace, WALKERS, find, ring_has_room};
 use crate::task::{Task, field, read_user};
 
 const CAPACITY: usize = MAX_KERNEL_FRAMES + MAX_FRAMES;
@@ -74,6 +74,9 @@ pub(crate) struct Walk {
     pub(crate) stack: UserStack,
     pub(crate) start: Registers,
     registers: Registers,
+    trace: u64,
+    /// What tells this stack from an earlier one with the same frames.
+    salt: u64,
     code_ranges: u64,
     new_code_start: u64,
     new_code_length: u64,
@@ -85,7 +88,8 @@ pub(crate) struct Walk {
 impl Walk {
     /// Walks from `self.start`, leaving the first `kept` frames as they are.
     #[inline(always)]
-    pub(crate) fn run(&mut self, Trace { state, .. }: Trace, kept: u64) -> Outcome {
+    pub(crate) fn run(&mut self, Trace { id, state }: Trace, kept: u64) -> Outcome {
+        (self.trace, self.salt) = (id, 0);
         self.registers = self.start;
         self.depth = kept;
         self.event.outcome = Outcome::TooDeep as u64;
@@ -102,7 +106,7 @@ impl Walk {
     /// Ends a walk that has not left the kernel's frames.
     #[inline(always)]
     pub(crate) fn give_up(&mut self, kept: u64) {
-        self.depth = kept;
+        (self.depth, self.salt) = (kept, 0);
         self.event.outcome = Outcome::Unreadable as u64;
     }
 
@@ -117,12 +121,19 @@ impl Walk {
     #[inline(always)]
     fn step(&mut self) -> Result<(), Outcome> {
         let pc = self.registers.pc;
-        if pc.wrapping_sub(self.new_code_start) < self.new_code_length {
+        let frame = code_range(self.code_ranges, pc).frame(pc);
+        // A runtime's code stays where it is, however much more of it is mapped.
+        let is_runtimes = frame.module() == ModuleId::RUNTIME;
+        if !is_runtimes && pc.wrapping_sub(self.new_code_start) < self.new_code_length {
             return Err(Outcome::NewCode);
         }
-        let frame = code_range(self.code_ranges, pc).frame(pc);
-        *self.frames.get_mut(self.depth as usize).ok_or(Outcome::TooDeep)? = frame;
+        let place = self.frames.get_mut(self.depth as usize).ok_or(Outcome::TooDeep)?;
+        *place = frame;
         self.depth += 1;
+        if is_runtimes {
+            let walker = find(&WALKERS, &self.trace).ok_or(Outcome::NoRule)?;
+            return walker.step(&mut self.registers, &self.stack, place, &mut self.salt);
+        }
         let rule = match frame.module() {
             ModuleId::NONE => 0,
             ModuleId(table) => search(table.into(), frame.address()).unwrap_or(0),
@@ -133,7 +144,7 @@ impl Walk {
     /// The hash of the frames just walked, which userspace is sure to know from then on.
     #[inline(always)]
     pub(crate) fn identify(&mut self, trace: Trace) -> StackHash {
-        self.event.hash = StackHash(self.event.outcome + 1);
+        self.event.hash = StackHash((self.event.outcome + 1) ^ self.salt << 3);
         self.repeat(self.depth as u32, hash_callback);
         let key = StackKey { trace: trace.id, stack: self.event.hash };
         if find(&STACKS, &key).is_some() {

@@ -40,12 +40,22 @@ pub struct Location {
     pub functions: Vec<Function>,
 }
 
+impl Location {
+    /// In code that no file backs, and that has no name.
+    pub fn anonymous(address: u64) -> Self {
+        Self { library: "[anonymous]".to_owned(), offset: address, ..Self::default() }
+    }
+}
+
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum CodeKind {
     #[default]
     Native,
     Kernel,
+    Java,
+    /// Any other code that a perf map names.
+    Jit,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]

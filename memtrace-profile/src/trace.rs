@@ -26,6 +26,8 @@ pub struct Trace {
     pub allocators: Vec<String>,
     /// How they are probed.
     pub probes: String,
+    /// Its JIT, if it has one, and how the frames of that are got.
+    pub runtime: Option<String>,
     /// What every report of this trace should say.
     pub notices: Vec<String>,
 }

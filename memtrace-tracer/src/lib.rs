@@ -1,7 +1,8 @@
 //! Everything privileged: from a process to named ticks.
 //!
 //! `process` reads what `/proc` says of a target, and `inspect` what its files hold. `kernel`
-//! attaches the probes, to the allocator or to a `gate` in front of it; `collect` gathers what they saw, each tick; `symbolize` names it.
+//! attaches the probes, to the allocator or to a `gate` in front of it; `collect` gathers what they
+//! saw, each tick; `runtime` names the frames of JIT code, and `symbolize` all others.
 
 #[cfg(not(all(target_os = "linux", target_arch = "x86_64")))]
 compile_error!(
@@ -18,6 +19,7 @@ pub mod log;
 mod options;
 mod process;
 mod range_map;
+mod runtime;
 mod symbolize;
 
 pub use collect::{Remote, Tracer};

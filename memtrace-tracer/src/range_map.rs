@@ -22,6 +22,10 @@ impl<T: Clone> RangeMap<T> {
         self.0.iter().map(|(&start, (end, value))| (start..*end, value))
     }
 
+    pub(crate) fn len(&self) -> usize {
+        self.0.len()
+    }
+
     pub(crate) fn retain(&mut self, mut keep: impl FnMut(&T) -> bool) {
         self.0.retain(|_, (_, value)| keep(value));
     }

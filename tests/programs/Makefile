@@ -5,6 +5,7 @@
 FLAGS = -O2 -Wall -Wextra -Werror -D_GNU_SOURCE -pthread -fomit-frame-pointer -fno-builtin \
 	-fno-optimize-sibling-calls
 LIBRARIES = /usr/lib/x86_64-linux-gnu
+JDK = /usr/lib/jvm/java-17-openjdk-amd64
 RUST = $(OUT)/rust-target/release
 
 # How to compile and link against each allocator.
@@ -25,7 +26,7 @@ ALLOCATORS = $(CXX_ALLOCATORS) musl musl-static jemalloc-prefixed tcmalloc-prefi
 PROGRAMS = $(ALLOCATORS:%=heap-%) $(ALLOCATORS:%=mappings-%) $(ALLOCATORS:%=volume-%) \
 	$(CXX_ALLOCATORS:%=operators-%) stacks-glibc stacks-musl life-glibc spin-glibc \
 	first-plugin.so second-plugin.so heap-stripped names-minidebug names-debuglink names-bare \
-	storm-glibc storm-musl storm-jemalloc leaky i386 rust-system
+	storm-glibc storm-musl storm-jemalloc leaky i386 rust-system java/libleak.so
 compiler = $(if $(findstring musl,$1),musl-gcc,$(CC))
 
 all: $(PROGRAMS:%=$(OUT)/%)
@@ -46,6 +47,10 @@ $(OUT)/stacks-%: stacks.c plugin.c truth.h
 
 $(OUT)/%-plugin.so: plugin.c truth.h
 	$(CC) $(FLAGS) -shared -fPIC -DNAME=in_$* -o $@ $<
+
+$(OUT)/java/libleak.so: $(wildcard java/*) truth.h
+	$(JDK)/bin/javac -nowarn -Xlint:-options -XDignore.symbol.file -source 8 -target 8 -d $(@D) java/*.java
+	$(CC) $(FLAGS) -shared -fPIC -I$(JDK)/include -I$(JDK)/include/linux -o $@ java/leak.c
 
 $(OUT)/i386: i386.s
 	$(CC) -m32 -nostdlib -static -o $@ $<

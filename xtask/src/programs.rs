@@ -10,8 +10,14 @@ use crate::install;
 use crate::shell::{Run, cargo, root, target_dir};
 
 /// What `tests/programs/Makefile` needs to build everything.
-pub(crate) const PACKAGES: &[&str] =
-    &["musl-tools", "libjemalloc-dev", "libgoogle-perftools-dev", "libmimalloc-dev", "xz-utils"];
+pub(crate) const PACKAGES: &[&str] = &[
+    "musl-tools",
+    "libjemalloc-dev",
+    "libgoogle-perftools-dev",
+    "libmimalloc-dev",
+    "openjdk-17-jdk",
+    "xz-utils",
+];
 
 /// Builds the test programs so named, or all of them. Returns their directory.
 pub(crate) fn build(names: &[&str]) -> Result<PathBuf> {

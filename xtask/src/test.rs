@@ -1,5 +1,6 @@
 //! The tests and the lints.
 
+use std::os::unix::fs::symlink;
 use std::path::PathBuf;
 use std::{env, fs};
 
@@ -9,7 +10,20 @@ use crate::shell::{Run, cargo, is_root, target_dir};
 use crate::{ebpf, install, programs, vm};
 
 /// The programs that `tests/tests/host` drives.
-const PACKAGES: &[&str] = &["debuginfod", "perl", "python3", "redis-server", "runc", "sqlite3"];
+const PACKAGES: &[&str] = &[
+    "debuginfod",
+    "fonts-dejavu-core",
+    "nodejs",
+    "perl",
+    "python3",
+    "redis-server",
+    "runc",
+    "sqlite3",
+];
+/// Those that come from conda-forge, each with a word in the names of the tests that need it.
+const TOOLS: &[(&str, &str)] =
+    &[("grpcurl", "grpcurl"), ("openjdk=8", "jdk_8"), ("openjdk=25", "jdk_25")];
+const SLOW_TOOLS: &[(&str, &str)] = &[("openjdk=11", "jdk_11"), ("openjdk=21", "jdk_21")];
 const RUST_PROGRAMS: [&str; 2] = ["--manifest-path", "tests/programs/rust/Cargo.toml"];
 
 #[derive(clap::Args)]
@@ -29,13 +43,20 @@ pub(crate) fn run(options: &Options) -> Result<()> {
     let programs = programs::build(&[])?;
     let mut arguments = options.filters.clone();
     arguments.extend(["--skip", "slow::"].into_iter().filter(|_| !options.slow).map(str::to_owned));
-    match install::conda_package("grpcurl", &[]) {
-        Ok(prefix) => _ = fs::copy(prefix.join("bin/grpcurl"), programs.join("grpcurl"))?,
-        Err(error) if env::var_os("CI").is_none() => {
-            eprintln!("SKIPPING the tests that need grpcurl: {error:#}");
-            arguments.extend(["--skip", "grpcurl"].map(str::to_owned));
+    let slow_tools = SLOW_TOOLS.iter().filter(|_| options.slow);
+    for &(package, tests) in TOOLS.iter().chain(slow_tools) {
+        match install::conda_package(package, &[]) {
+            Ok(prefix) => {
+                let link = programs.join(package.replace('=', "-"));
+                let _ = fs::remove_file(&link);
+                symlink(prefix, link)?;
+            }
+            Err(error) if env::var_os("CI").is_none() => {
+                eprintln!("SKIPPING the tests that need {package}: {error:#}");
+                arguments.extend(["--skip", tests].map(str::to_owned));
+            }
+            Err(error) => return Err(error),
         }
-        Err(error) => return Err(error),
     }
     cargo().args(["build", "--workspace", "--bins", "--tests"]).run()?;
 

@@ -87,11 +87,9 @@ fn initramfs(scratch: &Path, tests: &Path, arguments: &[String]) -> Result<PathB
     files.extend(["memtrace", "memtraced"].map(|name| target_dir().join("debug").join(name)));
     files.extend([tests.to_owned(), "/bin/busybox".into()]);
     let programs = fs::read_dir(target_dir().join("programs"))?.flatten().map(|entry| entry.path());
-    files.extend(programs.filter(|path| {
-        path.is_file()
-            && !path.ends_with("grpcurl")
-            && path.extension().is_none_or(|kind| kind == "so")
-    }));
+    files.extend(
+        programs.filter(|path| path.is_file() && path.extension().is_none_or(|kind| kind == "so")),
+    );
     let libraries = Command::new("ldd").args(&files).stderr(Stdio::null()).output()?.stdout;
     let libraries = String::from_utf8_lossy(&libraries);
     files.extend(

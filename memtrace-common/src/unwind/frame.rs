@@ -12,6 +12,12 @@ pub struct ModuleId(pub u16);
 impl ModuleId {
     /// Code that no file backs, such as a JIT's. Its frames hold absolute addresses.
     pub const NONE: Self = Self(0);
+    /// IDs from here up name no file. Those up to `RUNTIME` are the tags of [`super::hotspot`]'s frames.
+    pub const FIRST_RESERVED: Self = Self(0xd000);
+    /// Code that a runtime walks in its own way. Its frames hold absolute addresses.
+    pub const RUNTIME: Self = Self(u16::MAX - 3);
+    /// Frames that userspace has named already. They hold the number of a name.
+    pub const NAMED: Self = Self(u16::MAX - 2);
     /// A sampling gate. Its frames hold offsets from its start.
     pub const GATE: Self = Self(u16::MAX - 1);
     /// The top bits of every kernel address.

@@ -2,10 +2,11 @@
 //! stacks that the kernel hands over and in tests.
 
 mod frame;
+pub mod hotspot;
 mod x86_64;
 
 pub use frame::{CodeRange, Frame, ModuleId};
-pub use x86_64::{Cfa, Registers, Rule, Saved};
+pub use x86_64::{Arrival, Cfa, Registers, Rule, Saved};
 
 /// The deepest user stack that is kept whole. A deeper one loses its outermost frames.
 pub const MAX_FRAMES: usize = 256;

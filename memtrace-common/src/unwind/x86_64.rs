@@ -129,8 +129,22 @@ impl Lazy {
 }
 
 #[inline(always)]
-fn read(memory: &impl Memory, address: u64) -> Result<u64, Outcome> {
+pub(super) fn read(memory: &impl Memory, address: u64) -> Result<u64, Outcome> {
     memory.read(address).ok_or(Outcome::Unreadable)
+}
+
+/// How a walk came to a frame, which tells how much can be assumed of it.
+#[repr(transparent)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
+pub struct Arrival(pub(super) u64);
+
+impl Arrival {
+    /// It is in a call of native code.
+    pub const CALLING: Self = Self(0);
+    /// It may be at any instruction.
+    pub const INTERRUPTED: Self = Self(1);
+    /// It is in a call of a Java method.
+    pub const CALLING_JAVA: Self = Self(2);
 }
 
 #[repr(C)]
@@ -139,6 +153,7 @@ pub struct Registers {
     /// An address inside the frame's current instruction.
     pub pc: u64,
     pub sp: u64,
+    pub arrival: Arrival,
     bp: Lazy,
     bx: Lazy,
 }
@@ -146,7 +161,7 @@ pub struct Registers {
 impl Registers {
     #[inline(always)]
     pub fn new(pc: u64, sp: u64, bp: u64, bx: u64) -> Self {
-        Self { pc, sp, bp: Lazy::known(bp), bx: Lazy::known(bx) }
+        Self { pc, sp, arrival: Arrival::CALLING, bp: Lazy::known(bp), bx: Lazy::known(bx) }
     }
 
     /// Moves to the caller, or says why there is none to move to.
@@ -179,11 +194,12 @@ impl Registers {
         self.bx.restore(rule.bx, cfa, base);
         self.pc = return_address - 1;
         self.sp = cfa;
+        self.arrival = Arrival::CALLING;
         Ok(())
     }
 
     #[inline(always)]
-    fn frame_pointer(&self, memory: &impl Memory) -> Result<u64, Outcome> {
+    pub(super) fn frame_pointer(&self, memory: &impl Memory) -> Result<u64, Outcome> {
         let bp = self.bp.get(memory)?;
         let is_plausible = bp.wrapping_sub(self.sp) < MAX_FRAME_BYTES && bp.is_multiple_of(8);
         if is_plausible { Ok(bp) } else { Err(Outcome::NoRule) }
@@ -197,6 +213,7 @@ impl Registers {
         self.sp = read(memory, context.wrapping_add(ucontext::RSP))?;
         self.bp = Lazy::at(context.wrapping_add(ucontext::RBP));
         self.bx = Lazy::at(context.wrapping_add(ucontext::RBX));
+        self.arrival = Arrival::INTERRUPTED;
         Ok(())
     }
 }

@@ -2,15 +2,26 @@
 
 use std::io::{self, Write};
 
-use inferno::flamegraph::color::{BackgroundColor, BasicPalette, Color, Palette, PaletteMap};
+use inferno::flamegraph::color::{BackgroundColor, Color, PaletteMap};
 use inferno::flamegraph::{self, Options, TextTruncateDirection};
 
 use super::{caption, folded};
-use crate::profile::{Metric, Profile};
+use crate::profile::Profile;
 use crate::record::CodeKind;
 
 const GREY: Color = Color { r: 200, g: 200, b: 200 };
-const KERNEL: Color = Color { r: 240, g: 160, b: 70 };
+
+/// Native code is blue, Java green, other JIT code yellow and the kernel orange; each name a shade.
+fn color(kind: CodeKind, name: &str) -> Color {
+    let [r, g, b] = match kind {
+        CodeKind::Native => [105, 165, 220],
+        CodeKind::Java => [95, 195, 95],
+        CodeKind::Jit => [215, 200, 70],
+        CodeKind::Kernel => [220, 140, 60],
+    };
+    let shade = name.bytes().fold(0_u8, |hash, byte| hash.wrapping_mul(31).wrapping_add(byte)) % 36;
+    Color { r: r + shade, g: g + shade, b: b + shade }
+}
 
 /// With `reverse`, the graph grows from the innermost frames.
 pub fn write(profile: &Profile, reverse: bool, out: &mut dyn Write) -> io::Result<()> {
@@ -20,18 +31,19 @@ pub fn write(profile: &Profile, reverse: bool, out: &mut dyn Write) -> io::Resul
     }
     let mut colors = PaletteMap::default();
     colors.insert(folded::TRUNCATED, GREY);
-    for frame in profile.frames.iter().filter(|frame| frame.kind == CodeKind::Kernel) {
-        colors.insert(folded::frame_name(&frame.name()), KERNEL);
+    for frame in &profile.frames {
+        let name = folded::frame_name(&frame.name());
+        let color = color(frame.kind, &name);
+        colors.insert(name, color);
     }
+    for trace in &profile.traces {
+        colors.insert(folded::frame_name(&trace.name), GREY);
+    }
+    colors.insert("", GREY);
     let mut options = Options::default();
     options.title = profile.title().to_owned();
     options.subtitle = Some(caption::headline(profile));
     options.count_name = profile.metric.unit().name().to_owned();
-    options.colors = Palette::Basic(if profile.metric == Metric::Cpu {
-        BasicPalette::Red
-    } else {
-        BasicPalette::Aqua
-    });
     options.bgcolors = Some(BackgroundColor::Grey);
     options.palette_map = Some(&mut colors);
     options.deterministic = true;

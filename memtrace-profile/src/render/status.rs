@@ -31,6 +31,7 @@ fn details(Summary { trace, totals }: &Summary) -> Vec<(&'static str, String)> {
     let (levels, flows) = (&totals.levels, &totals.flows);
     let mut rows = vec![("program", trace.executable.clone())];
     rows.extend(trace.container.clone().map(|id| ("container", id)));
+    rows.extend(trace.runtime.clone().map(|runtime| ("runtime", runtime)));
     if trace.allocators.is_empty() {
         rows.push(("heap", "unknown: no allocator is visible".to_owned()));
     } else {
@@ -93,6 +94,8 @@ fn explain_the_rest(resident_growth: i64, trace: &Trace, levels: &Levels) -> Opt
         "allocated but not touched yet, swapped out, or in the place of older memory that was freed"
     } else if resident_growth.saturating_sub(anonymous_growth) > rest / 2 {
         "pages of files or of shared memory"
+    } else if trace.runtime.is_some() {
+        "the runtime's own heap, or memory that the allocator keeps after free"
     } else {
         "memory that the allocator keeps after free, or pages allocated before tracing and touched late"
     };

@@ -7,13 +7,16 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
-use memtrace_common::unwind::{CodeRange, MAX_FRAMES, Memory, ModuleId, Outcome, Registers, Rule};
+use memtrace_common::unwind::{
+    CodeRange, Frame, MAX_FRAMES, Memory, ModuleId, Outcome, Registers, Rule,
+};
 
 use crate::gate::is_gate;
 use crate::inspect::{Module, Modules, Stamp};
 use crate::kernel::{Pages, RawStack, Table};
 use crate::process::{Mapping, Process, Root};
 use crate::range_map::RangeMap;
+use crate::runtime::{Jit, TargetMemory};
 
 /// A module, and the very file through which this process maps it. Probes bind to that file.
 pub(super) struct Library {
@@ -26,7 +29,8 @@ pub(super) struct Library {
 }
 
 pub(super) struct Code {
-    root: Root,
+    pub(super) root: Root,
+    pub(super) jit: Jit,
     /// A gate is no library.
     ranges: RangeMap<(Option<Rc<Library>>, CodeRange)>,
     /// Every module that was ever mapped, so that no ID changes its meaning during the trace.
@@ -44,6 +48,7 @@ impl Code {
             root: process
                 .root()
                 .context("cannot open its root directory, which takes CAP_SYS_PTRACE")?,
+            jit: Jit::default(),
             ranges: RangeMap::default(),
             modules: HashMap::new(),
             new_modules: Vec::new(),
@@ -79,7 +84,7 @@ impl Code {
             0 => return,
             _ => process.open_mapped(mapping, &self.root).map_err(Into::into),
         };
-        match file.and_then(|file| self.open(file, mapping, modules)) {
+        match file.and_then(|file| self.open(file, mapping, process, modules)) {
             Ok(Some(library)) => {
                 let code = CodeRange::new(library.module.id, library.bias);
                 self.ranges.insert(mapping.range.clone(), (Some(Rc::new(library)), code));
@@ -98,6 +103,7 @@ impl Code {
         &mut self,
         file: File,
         mapping: &Mapping,
+        process: &Process,
         modules: &mut Modules,
     ) -> Result<Option<Library>> {
         let Some(module) = modules.get(&file, &mapping.path, &self.root)? else {
@@ -109,6 +115,7 @@ impl Code {
         if self.modules.insert(module.id, Arc::clone(&module)).is_none() {
             self.new_modules.push(Arc::clone(&module));
         }
+        self.jit.meet(&module, bias, process).context("cannot read its runtime's memory")?;
         let stamp = Stamp::of(&file)?;
         let file = Some(file).filter(|_| !module.plan.allocators.is_empty());
         Ok(Some(Library { module, file, stamp, range: mapping.range.clone(), bias }))
@@ -133,8 +140,12 @@ impl Code {
     }
 
     pub(super) fn store(&self, pages: &Rc<Pages>) -> std::io::Result<Table> {
+        let mut ranges = self.ranges.clone();
+        if let Some((walker, _)) = self.jit.walker() {
+            ranges.insert(walker.code(), (None, CodeRange::new(ModuleId::RUNTIME, 0)));
+        }
         let mut entries = vec![(0, CodeRange::NONE.0)];
-        for (range, (_, code)) in self.ranges.iter() {
+        for (range, (_, code)) in ranges.iter() {
             entries.pop_if(|last| last.0 == range.start);
             entries.extend([(range.start, code.0), (range.end, CodeRange::NONE.0)]);
         }
@@ -143,16 +154,31 @@ impl Code {
 
     /// Finishes a walk that the kernel handed over, with `bytes` from the stack pointer up.
     pub(super) fn walk(&self, mut registers: Registers, bytes: &[u8]) -> RawStack {
-        let stack = StackCopy { base: registers.sp, bytes };
+        let walker = self.jit.walker();
+        let stack = StackCopy { base: registers.sp, bytes, rest: None };
         let mut frames = Vec::new();
         while frames.len() < MAX_FRAMES {
-            let code = self.ranges.get(registers.pc);
-            let frame = code.map_or(CodeRange::NONE, |code| code.1).frame(registers.pc);
-            frames.push(frame);
-            let rule = code
-                .and_then(|code| code.0.as_ref())
-                .map_or(Rule::UNKNOWN, |library| library.module.rule(frame.address()));
-            if let Err(outcome) = registers.step(rule, &stack) {
+            let stepped = match walker.filter(|(walker, _)| walker.code().contains(&registers.pc)) {
+                Some((walker, memory)) => {
+                    let frame = frames.push_mut(Frame::new(ModuleId::RUNTIME, registers.pc));
+                    walker.step(
+                        &mut registers,
+                        &StackCopy { rest: Some(memory), ..stack },
+                        frame,
+                        &mut 0,
+                    )
+                }
+                None => {
+                    let code = self.ranges.get(registers.pc);
+                    let frame = frames
+                        .push_mut(code.map_or(CodeRange::NONE, |code| code.1).frame(registers.pc));
+                    let library = code.and_then(|code| code.0.as_ref());
+                    let rule = library
+                        .map_or(Rule::UNKNOWN, |library| library.module.rule(frame.address()));
+                    registers.step(rule, &stack)
+                }
+            };
+            if let Err(outcome) = stepped {
                 return RawStack { frames, outcome };
             }
         }
@@ -163,11 +189,13 @@ impl Code {
 struct StackCopy<'a> {
     base: u64,
     bytes: &'a [u8],
+    /// For a runtime's own structures.
+    rest: Option<&'a TargetMemory>,
 }
 
 impl Memory for StackCopy<'_> {
     fn read(&self, address: u64) -> Option<u64> {
-        let from = self.bytes.get(address.checked_sub(self.base)? as usize..)?;
-        Some(u64::from_le_bytes(*from.first_chunk()?))
+        let copied = || self.bytes.get(address.checked_sub(self.base)? as usize..)?.first_chunk();
+        copied().map(|&word| u64::from_le_bytes(word)).or_else(|| self.rest?.read(address))
     }
 }

@@ -1,11 +1,12 @@
-//! One trace while it runs: attaching, keeping up with the process, and letting go.
+//! One trace while it runs: attaching, and letting go.
 
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::time::Instant;
 
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Context, Result, bail};
 use memtrace_common::ledger::StackHash;
+use memtrace_common::unwind::hotspot::Walker;
 use memtrace_profile::render::printable;
 use memtrace_profile::trace::{End, EndReason, Trace, TraceId};
 use memtrace_profile::{time, units};
@@ -14,15 +15,9 @@ use super::Tools;
 use super::code::Code;
 use super::gauges::Gauges;
 use super::mappings::AddressSpace;
-use super::probes::{Approach, Probes, Target};
-use crate::gate::Stopper;
-use crate::inspect::BlindSpot;
-use crate::kernel::{Lease, LinkKind, RawStack, Table, TraceEvent};
-use crate::options::{Options, Sampling};
+use super::probes::{Probes, Target};
+use crate::kernel::{Lease, LinkKind, RawStack, Table};
 use crate::process::{Cgroup, Mapping, Pid, Process};
-
-const NO_ALLOCATOR: &str = "it has no allocator that memtrace can see. If the binary is static and stripped, \
-    pass its debug file with --debug-dir; or try --metric mapped_space";
 
 /// How the process stood when we came to it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -49,8 +44,10 @@ pub(super) struct LiveTrace {
     pub(super) stacks: Vec<(StackHash, RawStack)>,
     /// The kernel's copies of `code`. The last is current, and a program may still be reading another.
     pub(super) code_tables: Vec<Table>,
+    /// What the kernel was last told of its runtime.
+    pub(super) walker: Option<Walker>,
     /// How many mappings of code `code` reflects.
-    code_serial: u64,
+    pub(super) code_serial: u64,
     /// How many of the kernel's reports of new code have arrived.
     pub(super) code_events: u64,
     pub(super) probes: Probes,
@@ -86,6 +83,7 @@ impl LiveTrace {
             gauges: Gauges::new(&process, cgroup, &tools.options),
             stacks: Vec::new(),
             code_tables: Vec::new(),
+            walker: None,
             code_serial: 0,
             code_events: 0,
             probes: Probes::default(),
@@ -95,6 +93,7 @@ impl LiveTrace {
         live.lease.held.set(matches!(start, Start::Held { .. }).into());
         let mappings = live.process.mappings()?;
         live.code.replace_all(&mappings, &live.process, &mut tools.modules);
+        live.code.jit.refresh();
         live.publish_code(tools)?;
         live.begin(start, &mappings, tools)?;
         tracing::info!("tracing pid {} ({})", live.trace.pid, printable(&live.trace.name));
@@ -138,90 +137,6 @@ impl LiveTrace {
         Ok(())
     }
 
-    pub(super) fn on_event(&mut self, event: TraceEvent, tools: &mut Tools) {
-        match event {
-            TraceEvent::Stack(hash, stack) => self.stacks.push((hash, stack)),
-            TraceEvent::Snapshot { hash, registers, bytes } => {
-                self.stacks.push((hash, self.code.walk(registers, &bytes)))
-            }
-            TraceEvent::Mapping(mut call) => {
-                if self.probes.gates().any(|gate| gate.range().contains(&call.result)) {
-                    // That memory is ours, and counts no more than a file does.
-                    call.arguments[3] &= !(libc::MAP_ANONYMOUS as u64);
-                }
-                for range in self.space.apply(&call, tools.kernel.tick()) {
-                    self.code.remove(range);
-                }
-            }
-            TraceEvent::Code { serial, mapping } => {
-                self.code.add(&mapping, &self.process, &mut tools.modules);
-                self.code_serial = self.code_serial.max(serial);
-                self.code_events += 1;
-            }
-        }
-    }
-
-    /// Tells the kernel of new code, and probes any new allocator.
-    pub(super) fn catch_up(&mut self, tools: &mut Tools) {
-        if self.code.has_changed
-            && self.trace.is_live()
-            && let Err(error) = self.publish_code(tools)
-        {
-            self.warn_unless_gone(&error);
-        }
-    }
-
-    fn approach(&self, tools: &Tools) -> Approach {
-        let is_launched = self.lease.held.get() != 0;
-        let Options { gate, no_gate, sample, .. } = tools.options;
-        match &tools.hold {
-            _ if no_gate || sample == Sampling::Exact || !gate && !is_launched => Approach::Direct,
-            _ if !is_launched => Approach::Gate(Stopper::Seize),
-            Some((pid, stopper)) if *pid == self.process.pid() => Approach::Gate(stopper.clone()),
-            _ if self.lease.holds.get() > 0 => Approach::Wait,
-            _ => Approach::Direct,
-        }
-    }
-
-    fn publish_code(&mut self, tools: &mut Tools) -> Result<()> {
-        self.code.has_changed = false;
-        let table = self
-            .code
-            .store(&tools.kernel.pages)
-            .context("no room for the list of its libraries")?;
-        self.lease.code_ranges.set(table.root().into());
-        self.lease.code_known.set(self.code_serial);
-        self.code_tables.push(table);
-        let approach = self.approach(tools);
-        tools.has_used_gates |= matches!(approach, Approach::Gate(_));
-        let mut target =
-            Target { process: &self.process, lease: &self.lease, kernel: &mut tools.kernel };
-        if self.probes.cover(&self.code, &approach, self.gauges.pacer.phase, &mut target)? {
-            self.gauges.steering.apply(&self.lease, self.probes.gates());
-        }
-        self.trace.probes = self.probes.describe(&target);
-        for refusal in std::mem::take(&mut self.probes.refusals) {
-            self.warn_unless_gone(&anyhow!(refusal));
-        }
-        for allocator in self.code.libraries().flat_map(|library| &library.module.plan.allocators) {
-            if !self.trace.allocators.iter().any(|name| name == allocator.name) {
-                self.trace.allocators.push(allocator.name.to_owned());
-            }
-        }
-        Ok(())
-    }
-
-    /// Reads `/proc` again, when the events are known not to have told the whole story.
-    pub(super) fn reread_code(&mut self, tools: &mut Tools) {
-        let serial = self.lease.code_mapped.get();
-        if let Some(mappings) = self.process.mappings().ok().filter(|mappings| !mappings.is_empty())
-        {
-            self.code.replace_all(&mappings, &self.process, &mut tools.modules);
-            self.code_serial = serial;
-            self.catch_up(tools);
-        }
-    }
-
     /// Scopes the probes by another thread, since theirs is `leaving` or, with `None`, has left.
     pub(super) fn move_anchor(&mut self, leaving: Option<Pid>, tools: &mut Tools) {
         let old = self.process.thread;
@@ -243,17 +158,6 @@ impl LiveTrace {
         }
     }
 
-    /// Deals with a stop for new code. Returns false if the kernel had sent no signal for one.
-    pub(super) fn on_code_hold(&mut self, tools: &mut Tools) -> bool {
-        let is_ours = self.lease.holds.get() > 0;
-        if is_ours {
-            self.lease.holds.subtract(1);
-            self.code.has_changed = true;
-            self.catch_up(tools);
-        }
-        is_ours
-    }
-
     /// Rids a child that is not to be traced of what it has inherited.
     pub(super) fn release_child(&self, child: Pid, tools: &mut Tools) {
         let mut clear = || {
@@ -273,51 +177,5 @@ impl LiveTrace {
             self.cpu_links.clear();
             tracing::info!("{} {reason}", self.trace);
         }
-    }
-
-    /// Says where memory may lie that the trace cannot see.
-    pub(super) fn note_blind_spots(&mut self) {
-        let spots = self
-            .code
-            .libraries()
-            .filter_map(|library| Some((library.module.blind_spot?, &library.module.name)));
-        let mut notices: Vec<String> = spots.map(|(spot, name)| match spot {
-            BlindSpot::Go => format!("{name} is written in Go, whose heap memtrace cannot see. Use Go's own pprof for that, or try --metric mapped_space"),
-            BlindSpot::Stripped(allocator) => format!("{name} has {allocator} linked in and its symbols stripped, so memtrace cannot see that heap. Pass its debug file with --debug-dir, or try --metric mapped_space"),
-        }).collect();
-        // A program that has just begun is still loading its libraries.
-        let has_settled = self.trace.resident_at_attach > 0
-            || !self.trace.is_live()
-            || time::now() > self.trace.started_ms + 1000;
-        if !self.trace.allocators.is_empty() {
-            self.trace.notices.retain(|notice| notice != NO_ALLOCATOR);
-        } else if notices.is_empty() && has_settled {
-            notices.push(NO_ALLOCATOR.to_owned());
-        }
-        notices.extend(std::mem::take(&mut self.code.problems));
-        notices.into_iter().for_each(|notice| self.warn(notice));
-    }
-
-    /// Whatever is being done to a process fails when it exits, and that is no news.
-    pub(super) fn warn_unless_gone(&mut self, error: &anyhow::Error) {
-        if Process::open(self.process.pid()).is_ok() {
-            self.warn(format!("{error:#}"));
-        }
-    }
-
-    pub(super) fn warn(&mut self, notice: String) {
-        let line = format!("{}: {}", self.trace, printable(&notice));
-        if self.notice(notice) {
-            tracing::warn!("{line}");
-        }
-    }
-
-    /// Returns whether it is new.
-    fn notice(&mut self, notice: String) -> bool {
-        const MAX_NOTICES: usize = 16;
-        let is_new =
-            !self.trace.notices.contains(&notice) && self.trace.notices.len() < MAX_NOTICES;
-        self.trace.notices.extend(is_new.then_some(notice));
-        is_new
     }
 }

@@ -1,17 +1,19 @@
 //! The tracer's loop: follows processes, and once a tick gathers what the kernel has counted.
 
 mod code;
+mod events;
 mod family;
 mod gauges;
 mod live;
 mod mappings;
+mod notices;
 mod pacing;
 mod probes;
 mod remote;
 mod tick;
 mod tuning;
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::os::fd::AsFd;
 use std::sync::mpsc::{self, Receiver, Sender, SyncSender};
 use std::thread;
@@ -193,11 +195,15 @@ impl Tracer {
     }
 
     fn handle_events(&mut self) {
+        let mut refreshed = HashSet::new();
         for event in self.tools.kernel.take_events() {
             match event {
                 Event::Process(pid, event) => self.on_life_event(pid, event),
                 Event::Trace(id, event) => {
                     if let Some(trace) = self.traces.get_mut(&id) {
+                        if refreshed.insert(id) {
+                            trace.code.jit.refresh();
+                        }
                         trace.on_event(event, &mut self.tools);
                     }
                 }

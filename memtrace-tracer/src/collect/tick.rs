@@ -9,8 +9,8 @@ use memtrace_common::ledger::{ChangeKey, StackHash};
 use memtrace_common::period::Tick;
 use memtrace_common::sampling::Weight;
 use memtrace_common::trace::MAX_STACKS;
-use memtrace_common::unwind::ModuleId;
-use memtrace_profile::record::Account;
+use memtrace_common::unwind::{Frame, ModuleId};
+use memtrace_profile::record::{Account, Location};
 use memtrace_profile::time;
 use memtrace_profile::trace::{Point, Trace, TraceId};
 
@@ -31,6 +31,8 @@ pub(crate) struct RawUpdate {
     /// Without the levels and flows that follow from the changes.
     pub(crate) point: Point,
     pub(crate) modules: Vec<Arc<Module>>,
+    /// The frames of JIT code that have been named, or named anew.
+    pub(crate) names: Vec<(Frame, Location)>,
     pub(crate) stacks: Vec<(StackHash, RawStack)>,
     pub(crate) changes: Vec<RawChange>,
 }
@@ -86,6 +88,7 @@ impl Tracer {
         }
         updates.sort_by_key(|update| update.trace.id);
         for live in ended.iter().filter_map(|id| self.traces.remove(id)) {
+            self.tools.kernel.walkers.remove(&live.trace.id.into());
             self.sweeper.blocks += live.lease.blocks.get();
         }
         if !self.traces.is_empty() || self.supervisor.is_some() {
@@ -157,6 +160,10 @@ impl LiveTrace {
                 self.reread_code(tools);
             }
         }
+        let stacks = self.stacks.iter_mut().map(|(_, stack)| stack);
+        let problem = self.code.jit.name_from_perf_map(stacks, &self.process, &self.code.root);
+        self.code.problems.extend(problem);
+        self.trace.runtime = self.code.jit.describe();
         self.note_blind_spots();
         let flows = self.flows(tools)?;
         self.space.expire(tick);
@@ -176,6 +183,7 @@ impl LiveTrace {
             trace: self.trace.clone(),
             point: Point { start: tick, end: tick + 1, levels: self.gauges.levels.clone(), flows },
             modules: std::mem::take(&mut self.code.new_modules),
+            names: self.code.jit.take_names(),
             stacks: std::mem::take(&mut self.stacks),
             changes,
         })

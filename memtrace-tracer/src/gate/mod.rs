@@ -74,13 +74,9 @@ impl Gate {
     /// Claims the gate for as long as this is held. Forked processes share its file, so each has a
     /// byte of that to lock, by a number that is the same from every PID namespace.
     fn claim(&self, process: &Process) -> Result<()> {
-        let innermost = process
-            .thread
-            .status()?
-            .text("NStgid")
-            .and_then(|ids| ids.rsplit('\t').next()?.parse::<i64>().ok());
+        let innermost = process.thread.status()?.innermost_pid().unwrap_or(process.pid().0);
         let namespace = std::fs::metadata(process.path("ns/pid"))?.ino() as i64;
-        let l_start = namespace << 24 | innermost.unwrap_or(process.pid().0.into());
+        let l_start = namespace << 24 | i64::from(innermost);
         let lock =
             libc::flock { l_type: libc::F_WRLCK as i16, l_whence: 0, l_start, l_len: 1, l_pid: 0 };
         if fcntl(&self.file, FcntlArg::F_OFD_SETLK(&lock)).is_err() {

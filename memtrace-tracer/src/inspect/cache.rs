@@ -112,7 +112,7 @@ impl Modules {
     fn unused_id(&self) -> Result<ModuleId> {
         let used: HashSet<_> =
             self.entries.values().chain(&self.retired).map(|entry| entry.module.id).collect();
-        let mut ids = (ModuleId::NONE.0 + 1..ModuleId::GATE.0).map(ModuleId);
+        let mut ids = (ModuleId::NONE.0 + 1..ModuleId::FIRST_RESERVED.0).map(ModuleId);
         ids.find(|id| !used.contains(id)).context("too many libraries are loaded")
     }
 

@@ -168,6 +168,15 @@ impl<'a> Elf<'a> {
             })
     }
 
+    /// The variables that it exports, with their addresses.
+    pub(super) fn variables(&self) -> impl Iterator<Item = (&'a str, u64)> {
+        let symbols = self
+            .0
+            .dynamic_symbols()
+            .filter(|symbol| symbol.kind() == SymbolKind::Data && symbol.is_definition());
+        symbols.filter_map(|symbol| Some((symbol.name().ok()?, symbol.address())))
+    }
+
     /// For each slot of the global offset table, the name that it is bound to, and this file's own
     /// function of that name, if any.
     pub(super) fn linkage(&self) -> HashMap<u64, (&'a str, Option<u64>)> {

@@ -11,6 +11,7 @@ mod recognize;
 mod truncation;
 mod x86_64;
 
+use std::collections::HashMap;
 use std::ops::Range;
 
 use anyhow::Result;
@@ -22,6 +23,7 @@ use self::elf::{Elf, Segment};
 pub(crate) use self::elf::{Image, Stamp};
 pub(crate) use self::plan::Plan;
 pub(crate) use self::truncation::survive_truncated_files;
+use crate::runtime;
 
 /// One ELF file, shared by every process that maps it.
 pub(crate) struct Module {
@@ -33,6 +35,8 @@ pub(crate) struct Module {
     pub(crate) plan: Plan,
     /// Why this file may hold memory that no probe sees.
     pub(crate) blind_spot: Option<BlindSpot>,
+    /// Those by which a runtime describes itself.
+    pub(crate) variables: HashMap<String, u64>,
     segments: Vec<Segment>,
     /// Ascending from address 0. Each holds until the next.
     rows: Vec<(u64, Rule)>,
@@ -75,6 +79,11 @@ impl Module {
             } else {
                 stripped().map(BlindSpot::Stripped)
             },
+            variables: elf
+                .variables()
+                .filter(|(name, _)| runtime::reads_variable(name))
+                .map(|(name, address)| (name.to_owned(), address))
+                .collect(),
             segments: elf.code_segments(),
             rows: table.rows,
             plan,

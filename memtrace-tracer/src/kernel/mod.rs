@@ -31,6 +31,7 @@ use memtrace_common::period::Tick;
 use memtrace_common::sampling::Weight;
 use memtrace_common::shared::Shared;
 use memtrace_common::trace::Slot;
+use memtrace_common::unwind::hotspot::Walker;
 use memtrace_profile::time;
 
 pub(crate) use self::closer::Links;
@@ -65,6 +66,7 @@ pub(crate) struct Kernel {
     pub(crate) pages: Rc<Pages>,
     pub(crate) processes: Map<u32, Slot>,
     pub(crate) stacks: Map<StackKey, Weight>,
+    pub(crate) walkers: Map<u64, Walker>,
     blocks: Map<BlockKey, Block>,
     filter: SharedArray<Shared>,
     changes: [Map<ChangeKey, [Weight; 2]>; 2],
@@ -138,6 +140,7 @@ impl Kernel {
             // SAFETY: that is its type.
             filter: unsafe { SharedArray::open(&ebpf, "FILTER")? },
             stacks: Map::open(&ebpf, "STACKS")?,
+            walkers: Map::open(&ebpf, "WALKERS")?,
             changes: [Map::open(&ebpf, "CHANGES_0")?, Map::open(&ebpf, "CHANGES_1")?],
             more_changes: [
                 Map::open(&ebpf, "MORE_CHANGES_0")?,

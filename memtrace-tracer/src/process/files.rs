@@ -37,8 +37,17 @@ pub(crate) struct Root(OwnedFd);
 
 impl Root {
     pub(crate) fn open(&self, path: &Path) -> io::Result<File> {
+        self.open_with(path, HANDLE)
+    }
+
+    /// For a file in a directory where anyone may put a link.
+    pub(crate) fn open_no_link(&self, path: &Path) -> io::Result<File> {
+        self.open_with(path, HANDLE | OFlag::O_NOFOLLOW)
+    }
+
+    fn open_with(&self, path: &Path, flags: OFlag) -> io::Result<File> {
         let resolve = ResolveFlag::RESOLVE_IN_ROOT | ResolveFlag::RESOLVE_NO_MAGICLINKS;
-        reopen(openat2(&self.0, path, OpenHow::new().flags(HANDLE).resolve(resolve))?)
+        reopen(openat2(&self.0, path, OpenHow::new().flags(flags).resolve(resolve))?)
     }
 }
 

@@ -14,6 +14,7 @@ use std::{fmt, fs, io};
 
 use anyhow::{Result, bail};
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use nix::time::ClockId;
 
 pub(crate) use self::cgroup::Cgroup;
 pub(crate) use self::files::{Root, open_regular, path_of};
@@ -64,6 +65,15 @@ impl Status {
 
     pub(crate) fn number<T: FromStr>(&self, field: &str) -> Option<T> {
         self.text(field)?.trim_end_matches(" kB").parse().ok()
+    }
+
+    /// The ID that the process knows itself by.
+    pub(crate) fn innermost_pid(&self) -> Option<u32> {
+        self.text("NStgid")?.rsplit('\t').next()?.parse().ok()
+    }
+
+    pub(crate) fn effective_user(&self) -> Option<u32> {
+        self.text("Uid")?.split('\t').nth(1)?.parse().ok()
     }
 
     pub(crate) fn has_shadow_stack(&self) -> bool {
@@ -179,16 +189,21 @@ impl Process {
 
     /// Where the `brk` heap begins.
     pub(crate) fn heap_start(&self) -> Option<u64> {
-        const START_BRK: usize = 47;
+        self.stat_field(47)
+    }
+
+    /// How long ago it was forked.
+    pub(crate) fn age(&self) -> Option<Duration> {
+        // In ticks of 10 ms since the boot.
+        let born = Duration::from_millis(self.stat_field(22)?.checked_mul(10)?);
+        Some(Duration::from(ClockId::CLOCK_BOOTTIME.now().ok()?).saturating_sub(born))
+    }
+
+    /// By its number in proc_pid_stat(5).
+    fn stat_field(&self, number: usize) -> Option<u64> {
         let stat = fs::read(self.path("stat")).ok()?;
         // The name, which is the second field, may hold anything.
-        String::from_utf8_lossy(&stat)
-            .rsplit_once(") ")?
-            .1
-            .split(' ')
-            .nth(START_BRK - 3)?
-            .parse()
-            .ok()
+        String::from_utf8_lossy(&stat).rsplit_once(") ")?.1.split(' ').nth(number - 3)?.parse().ok()
     }
 }
 

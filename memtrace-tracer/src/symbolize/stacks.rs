@@ -61,13 +61,17 @@ impl TraceNames {
     }
 
     pub(super) fn name(&mut self, raw: RawUpdate, symbols: &mut Symbols) -> Update {
-        let RawUpdate { trace, mut point, modules, stacks, changes } = raw;
+        let RawUpdate { trace, mut point, modules, names, stacks, changes } = raw;
         self.trace.clone_from(&trace);
         self.modules.extend(modules.into_iter().map(|module| (module.id, module)));
         for (hash, stack) in stacks {
             self.by_hash.entry(hash).or_insert(Known::Unnamed(stack));
         }
         let mut update = Update { trace, ..Update::default() };
+        for (frame, location) in names {
+            let next = (LocationId(self.locations.len() as u32), Part::Program);
+            update.locations.push((self.locations.entry(frame).or_insert(next).0, location));
+        }
         for RawChange { account, stack, origin, born, allocated, freed } in changes {
             let mut id = |hash| self.stack(hash, account, symbols, &mut update);
             let Some(stack) = id(origin).and_then(|_| id(stack)) else { continue };
@@ -208,7 +212,7 @@ impl TraceNames {
                 let functions = vec![Function { name: name.clone(), ..Function::default() }];
                 Location { library: name, offset, functions, ..Location::default() }
             }
-            None => Location { library: "[anonymous]".to_owned(), offset, ..Location::default() },
+            None => Location::anonymous(offset),
         }
     }
 }

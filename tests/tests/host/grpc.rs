@@ -6,7 +6,7 @@ use nix::sys::signal::Signal;
 use crate::daemon::leaking;
 
 fn grpcurl(daemon: &Daemon, request: &str, method: &str) -> std::process::Command {
-    let mut grpcurl = command(&[&program("grpcurl"), "-plaintext"]);
+    let mut grpcurl = command(&[&program("grpcurl/bin/grpcurl"), "-plaintext"]);
     if !request.is_empty() {
         grpcurl.args(["-d", request]);
     }

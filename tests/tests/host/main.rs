@@ -5,6 +5,8 @@ mod daemon;
 mod errors;
 mod gate;
 mod grpc;
+mod java;
 mod names;
+mod perf_maps;
 mod real_programs;
 mod record;

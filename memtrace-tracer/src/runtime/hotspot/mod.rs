@@ -1,0 +1,190 @@
+//! HotSpot, read from outside through the tables that it keeps for debuggers. Nothing is sent to the
+//! JVM, or loaded into it.
+
+mod code_cache;
+mod compiled;
+mod methods;
+mod names;
+mod stream;
+mod structs;
+
+use std::collections::HashMap;
+use std::ops::Range;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, ensure};
+use memtrace_common::unwind::hotspot::{JavaFrame, Walker};
+use memtrace_common::unwind::{Frame, Memory};
+use memtrace_profile::record::{CodeKind, Function};
+
+use self::code_cache::CodeCache;
+use self::compiled::Compiled;
+use self::methods::Methods;
+use self::structs::{Field, Structs};
+use super::{Runtime, TargetMemory};
+use crate::inspect::Module;
+use crate::options::debug_switch;
+
+pub(super) const VARIABLE_PREFIX: &str = "gHotSpotVM";
+
+/// A library's tables are filled in by its constructors, soon after it is mapped.
+const MAX_LOADING: Duration = Duration::from_secs(30);
+
+pub(super) struct HotSpot {
+    variables: HashMap<String, u64>,
+    state: State,
+}
+
+enum State {
+    /// `call_stub` is the address of a variable that is set once the tables are complete.
+    Starting {
+        since: Instant,
+        call_stub: Option<u64>,
+    },
+    Known(Box<Jvm>),
+    Unknown(String),
+}
+
+struct Jvm {
+    release: String,
+    code_cache: CodeCache,
+    methods: Methods,
+    compiled: Compiled,
+    /// `Universe::_collectedHeap`, and the start and size in words of its reservation.
+    heap_fields: (u64, Field, Field),
+    java_heap: Range<u64>,
+    walker: Option<Walker>,
+}
+
+impl HotSpot {
+    pub(super) fn recognize(module: &Module, bias: u64) -> Option<Self> {
+        let moved = |(name, address): (&String, &u64)| (name.clone(), address.wrapping_add(bias));
+        let variables: HashMap<_, _> = module.variables.iter().map(moved).collect();
+        let state = if variables.is_empty() || debug_switch("no-vmstructs") {
+            State::Unknown("it exports no VMStructs".to_owned())
+        } else {
+            State::Starting { since: Instant::now(), call_stub: None }
+        };
+        (module.name == "libjvm.so" || !variables.is_empty()).then_some(Self { variables, state })
+    }
+
+    fn jvm(&self) -> Option<&Jvm> {
+        match &self.state {
+            State::Known(jvm) => Some(jvm),
+            _ => None,
+        }
+    }
+
+    fn start(&mut self, memory: &TargetMemory) -> Result<()> {
+        let State::Starting { since, call_stub } = &mut self.state else { return Ok(()) };
+        let structs = || Structs::read(&self.variables, memory);
+        if call_stub.is_none() {
+            match structs().and_then(|structs| structs.address(code_cache::CALL_STUB_RETURN)) {
+                Ok(address) => *call_stub = Some(address),
+                Err(error) if since.elapsed() > MAX_LOADING => return Err(error),
+                Err(_) => {}
+            }
+        }
+        if call_stub.and_then(|address| memory.read(address)).is_some_and(|stub| stub != 0) {
+            memory.forget();
+            self.state = State::Known(Box::new(Jvm::new(&structs()?, memory)?));
+        }
+        Ok(())
+    }
+}
+
+impl Jvm {
+    fn new(structs: &Structs, memory: &TargetMemory) -> Result<Self> {
+        let version = memory.number(structs.address("Abstract_VM_Version::_vm_major_version")?, 4);
+        // JDK 8, the last with one code heap, numbers its JVM 25.
+        let major =
+            if structs.address("CodeCache::_heaps").is_ok() { version.unwrap_or(0) } else { 8 };
+        ensure!(major >= 8, "it calls itself JDK {major}");
+        let release = memory.string_at(structs.address("Abstract_VM_Version::_s_vm_release")?);
+        let reserved = structs.field("CollectedHeap::_reserved")?;
+        let part = |name| structs.field(name).map(|field| field.within(reserved));
+        Ok(Self {
+            release: format!("JDK {major} (HotSpot {})", release.context("it names no release")?),
+            code_cache: CodeCache::new(structs, major)?,
+            methods: Methods::new(structs, major)?,
+            compiled: Compiled::new(structs)?,
+            heap_fields: (
+                structs.address("Universe::_collectedHeap")?,
+                part("MemRegion::_start")?,
+                part("MemRegion::_word_size")?,
+            ),
+            java_heap: 0..0,
+            walker: None,
+        })
+    }
+
+    fn read_java_heap(&self, memory: &TargetMemory) -> Option<Range<u64>> {
+        let (variable, start, words) = self.heap_fields;
+        let heap = memory.read(variable)?;
+        let start = start.get(heap, memory)?;
+        Some(start..start.checked_add(words.get(heap, memory)?.checked_mul(8)?)?)
+    }
+}
+
+impl Runtime for HotSpot {
+    fn describe(&self) -> String {
+        match &self.state {
+            State::Starting { .. } => "a JVM that has not started yet".to_owned(),
+            State::Known(jvm) => format!("{}; Java frames come from its VMStructs", jvm.release),
+            State::Unknown(reason) => format!(
+                "a JVM whose layout is not known ({reason}). For Java frames, start it with \
+                 -XX:+PreserveFramePointer, and run `jcmd PID Compiler.perfmap` or perf-map-agent"
+            ),
+        }
+    }
+
+    fn kind(&self) -> CodeKind {
+        CodeKind::Java
+    }
+
+    fn refresh(&mut self, memory: &TargetMemory) {
+        if let Err(error) = self.start(memory) {
+            self.state = State::Unknown(format!("{error:#}"));
+        }
+        if let State::Known(jvm) = &mut self.state {
+            // The interpreter gives back what it did not fill, so once is not enough.
+            jvm.walker = jvm.code_cache.walker(memory).or(jvm.walker);
+            if jvm.java_heap.is_empty() {
+                jvm.java_heap = jvm.read_java_heap(memory).unwrap_or_default();
+            }
+        }
+    }
+
+    fn walker(&self) -> Option<&Walker> {
+        self.jvm()?.walker.as_ref()
+    }
+
+    fn manages(&self, address: u64) -> bool {
+        self.jvm().is_some_and(|jvm| jvm.java_heap.contains(&address))
+    }
+
+    fn functions(&self, frame: Frame, memory: &TargetMemory) -> Option<Vec<Function>> {
+        let (jvm, walker) = (self.jvm()?, self.walker()?);
+        let scopes = match JavaFrame::unpack(frame) {
+            None => Vec::new(),
+            Some(JavaFrame::Interpreted { method, bytecode }) => {
+                vec![(method, Some(bytecode).filter(|&index| index != JavaFrame::NO_BYTECODE))]
+            }
+            Some(JavaFrame::Compiled { offset, compile_id, arrival }) => {
+                let pc = walker.code_start.wrapping_add(offset.into());
+                let is_biased = jvm.methods.has_biased_streams;
+                jvm.compiled.scopes(walker, (pc, compile_id, arrival), is_biased, memory)?
+            }
+        };
+        let functions = scopes
+            .into_iter()
+            .map(|(method, bytecode)| jvm.methods.function(method, bytecode, memory));
+        let mut functions: Vec<Function> = functions.collect::<Option<_>>()?;
+        functions.retain(|function| !names::is_hidden(&function.name));
+        Some(functions)
+    }
+
+    fn plain_name(&self, name: &str) -> String {
+        names::from_perf_map(name)
+    }
+}

@@ -1,0 +1,71 @@
+//! Names for JIT code from the maps that real runtimes write, inside their own `/tmp` and PID namespace.
+
+use std::fs;
+use std::process::Command;
+
+use memtrace_tests::{Daemon, Running, Source, command, stdout_of, wait_until};
+
+use crate::java;
+
+/// Returns it with its pid on the host.
+fn contained(inner: &Command) -> (Running, String) {
+    let script = r#"mount -t tmpfs none /tmp && cd /tmp && exec "$@""#;
+    let mut unshare = command(&["unshare", "--pid", "--fork", "--kill-child", "--mount-proc"]);
+    unshare.args(["sh", "-c", script, "sh"]).arg(inner.get_program()).args(inner.get_args());
+    let target = java::start(unshare);
+    let children = fs::read_to_string(format!("/proc/{0}/task/{0}/children", target.pid()));
+    (target, children.unwrap().trim().to_owned())
+}
+
+fn node() -> (Running, String) {
+    let script = concat!(env!("CARGO_MANIFEST_DIR"), "/programs/buffers.js");
+    contained(&command(&["node", "--perf-basic-prof", "--interpreted-frames-native-stack", script]))
+}
+
+#[test]
+fn nodes_map_names_the_function_that_keeps_buffers() {
+    let (mut node, pid) = node();
+    let daemon = Daemon::exact(&pid);
+    let truth = node.step();
+    wait_until("the function is named", || {
+        let report = daemon.report(&["--focus", "keepBuffers"]);
+        (truth.0["keepBuffers"]..truth.0["keepBuffers"] + (1 << 20)).contains(&report.total)
+    });
+    assert!(daemon.status().contains("named from /tmp/perf-1.map"), "{}", daemon.status());
+}
+
+#[test]
+fn an_unknown_jvm_gets_advice_and_then_names_from_jcmds_map() {
+    let flags = ["-Xbatch", "-XX:+PreserveFramePointer", "-XX:-Inline"];
+    let (mut jvm, pid) = contained(&java::leaks(17, &flags, &["hot"]));
+    let daemon = Daemon::with(&pid, |daemon| {
+        daemon
+            .args(["--sample", "exact", "--max-overhead", "none"])
+            .env("MEMTRACE_DEBUG", "no-vmstructs");
+    });
+    let truth = jvm.step();
+    assert!(daemon.status().contains("-XX:+PreserveFramePointer"), "{}", daemon.status());
+    assert_eq!(daemon.report(&[]).under("app.Leaks.jni"), 0);
+
+    stdout_of(&mut command(&[&java::tool(17, "jcmd"), &pid, "Compiler.perfmap"]));
+    assert_eq!(daemon.report(&[]).under("app.Leaks.jni"), truth.0["app.Leaks.jni"]);
+}
+
+#[test]
+fn a_map_that_is_a_fifo_or_a_link_gets_a_reason() {
+    for trap in ["mkfifo perf-1.map", "ln -s /etc/passwd perf-1.map"] {
+        let (mut node, pid) = node();
+        let script = format!("cd /proc/{pid}/root/tmp && rm perf-1.map && {trap}");
+        stdout_of(&mut command(&["sh", "-c", &script]));
+        let daemon = Daemon::exact(&pid);
+        let truth = node.step();
+        let report = daemon.report(&[]);
+        assert!(report.total >= truth.0["keepBuffers"]);
+        let reason = "/tmp/perf-1.map is not used: not a regular file";
+        assert!(
+            report.notices.iter().any(|notice| notice.contains(reason)),
+            "{:?}",
+            report.notices
+        );
+    }
+}
