@@ -7,6 +7,8 @@ use memtrace_tests::{
 };
 
 const FONT: &str = "/usr/share/fonts/truetype/dejavu/DejaVuSans.ttf";
+/// In JDK 25 the native function ends in a jump, and leaves no frame.
+const UNSAFE: &str = "Unsafe_AllocateMemory|allocateMemory0;os::malloc";
 /// How many of each thing Leaks.java keeps.
 const COUNT: u64 = 50;
 
@@ -44,8 +46,9 @@ pub(crate) fn start(command: Command) -> Running {
     jvm
 }
 
-fn has_part(sample: &Sample, part: &str) -> bool {
-    sample.stack.iter().any(|name| name.contains(part))
+/// Whether the folded stack holds one of these, which `|` separates.
+fn has_part(sample: &Sample, parts: &str) -> bool {
+    parts.split('|').any(|part| sample.stack.join(";").contains(part))
 }
 
 /// Linking classes allocates under the same methods, so a native function is named too.
@@ -71,8 +74,8 @@ fn java_frames(sample: &Sample) -> Vec<String> {
 #[track_caller]
 fn assert_all_found(report: &Report, truth: &Truth, output: &[&str]) {
     for (method, native) in [
-        ("app.Leaks.directBuffer", "Unsafe_AllocateMemory"),
-        ("app.Leaks.unsafeMemory", "Unsafe_AllocateMemory"),
+        ("app.Leaks.directBuffer", UNSAFE),
+        ("app.Leaks.unsafeMemory", UNSAFE),
         ("app.Leaks.jni", "forget_block"),
         ("app.Leaks.inlined", "forget_block"),
     ] {
@@ -83,7 +86,7 @@ fn assert_all_found(report: &Report, truth: &Truth, output: &[&str]) {
             report.notices
         );
     }
-    assert_eq!(bytes(report, "library.Buffers.take", "Unsafe_AllocateMemory"), COUNT * 4096);
+    assert_eq!(bytes(report, "library.Buffers.take", UNSAFE), COUNT * 4096);
     // zlib.h gives 7 KiB for inflating, before its window, and 256 KiB and a little for deflating.
     assert!(
         (7000..45_000).contains(&(bytes(report, "app.Leaks.inflater", "Inflater_init") / COUNT))
