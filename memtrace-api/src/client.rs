@@ -1,12 +1,13 @@
 //! A daemon as a [`Source`], for callers that are not asynchronous.
 
-use std::io;
+use std::fs::File;
+use std::io::{self, Seek, Write};
 use std::time::Duration;
 
 use memtrace_profile::profile::Profile;
 use memtrace_profile::query::{Filter, Query};
 use memtrace_profile::trace::{Summary, Timeline};
-use memtrace_profile::{Result, Source};
+use memtrace_profile::{Error, Result, Source};
 use tokio::runtime::{self, Runtime};
 use tonic::transport::{Channel, Endpoint};
 use tonic::{Response, Status, Streaming};
@@ -36,6 +37,15 @@ impl Client {
             stub: MemtraceClient::new(channel).max_decoding_message_size(usize::MAX),
             runtime,
         })
+    }
+
+    /// Each tick from now on, until the daemon stops.
+    pub fn watch(&self, filter: &Filter) -> Result<impl Iterator<Item = Result<v1::Tick>>> {
+        let call = self.runtime.block_on(self.stub.clone().watch(v1::Filter::from(filter.clone())));
+        let mut stream = call.map_err(error_of)?.into_inner();
+        Ok(std::iter::from_fn(move || {
+            self.runtime.block_on(stream.message()).map_err(error_of).transpose()
+        }))
     }
 
     fn read_all<T>(
@@ -77,5 +87,19 @@ impl Source for Client {
             timelines.push(timeline.into())
         })?;
         Ok(timelines)
+    }
+
+    fn recording(&self, query: &Query) -> Result<File> {
+        let unavailable = |error| {
+            Error::Unavailable(format!("cannot write a temporary file: {error}. Set TMPDIR"))
+        };
+        let (mut file, mut written) = (tempfile::tempfile().map_err(unavailable)?, Ok(()));
+        self.read_all(self.stub.clone().get_recording(v1::Query::from(query.clone())), |piece| {
+            if written.is_ok() {
+                written = file.write_all(&piece.bytes);
+            }
+        })?;
+        written.and_then(|()| file.rewind()).map_err(unavailable)?;
+        Ok(file)
     }
 }

@@ -1,8 +1,8 @@
 //! Between the schema's messages and the store's types, both ways.
 
-use memtrace_profile::profile::{Frame, Metric, Profile, Sample, Window};
+use memtrace_profile::profile::{Frame, Metric, Profile, Sample, Slice, Window};
 use memtrace_profile::query::{At, Filter, Query};
-use memtrace_profile::record::{Account, Change, CodeKind, Cut};
+use memtrace_profile::record::{Account, Change, CodeKind, Cut, StackId, Weight};
 use memtrace_profile::time::Time;
 use memtrace_profile::trace::{End, EndReason, Flows, Levels, Point, Summary, Timeline, Trace};
 use memtrace_profile::{Error, Result};
@@ -52,6 +52,20 @@ macro_rules! nested {
     )*};
 }
 
+macro_rules! repeated {
+    ($($name:ident),*) => {$(
+        impl Wire for Vec<$name> {
+            type Form = Vec<v1::$name>;
+            fn encode(self) -> Self::Form {
+                self.into_iter().map(Into::into).collect()
+            }
+            fn decode(form: Self::Form) -> Self {
+                form.into_iter().map(Into::into).collect()
+            }
+        }
+    )*};
+}
+
 /// An enum is a number on the wire. One that is not known is read as the last that is listed.
 macro_rules! numbered {
     ($name:ty: $($value:expr => $form:expr),*) => {
@@ -84,8 +98,10 @@ message!(Trace {
 message!(Summary { ; trace, totals });
 message!(Timeline { ; trace, points });
 message!(Frame { function, file, line, inlined, library, build_id, offset; kind });
-message!(Sample { trace, frames, value, variance; cut });
+message!(Sample { trace, frames, value, variance; cut, history });
+message!(Slice { seconds, held, kept, kept_variance, freed_at_this_age; });
 nested!(Filter, Levels, Flows, Point, Trace);
+repeated!(Point, Slice);
 
 numbered!(Metric:
     Metric::InuseSpace => v1::Metric::InuseSpace,
@@ -113,18 +129,6 @@ numbered!(Account:
     Account::Mapped => v1::change::Account::Mapped,
     Account::Cpu => v1::change::Account::CpuTime
 );
-
-impl Wire for Vec<Point> {
-    type Form = Vec<v1::Point>;
-
-    fn encode(self) -> Self::Form {
-        self.into_iter().map(Into::into).collect()
-    }
-
-    fn decode(form: Self::Form) -> Self {
-        form.into_iter().map(Into::into).collect()
-    }
-}
 
 impl Wire for Option<End> {
     type Form = Option<v1::End>;
@@ -181,7 +185,7 @@ impl From<Query> for v1::Query {
             At::Time(time) => Some(time).encode().map(v1::query::Moment::At),
             At::Peak => Some(v1::query::Moment::AtPeak(true)),
         });
-        let Query { metric, filter, previous, since, until, .. } = query;
+        let Query { metric, filter, previous, since, until, with_history, .. } = query;
         Self {
             metric: metric.encode(),
             filter: filter.encode(),
@@ -189,6 +193,7 @@ impl From<Query> for v1::Query {
             since: since.encode(),
             until: until.encode(),
             moment,
+            with_history,
         }
     }
 }
@@ -207,6 +212,7 @@ impl TryFrom<v1::Query> for Query {
             metric: Wire::decode(query.metric),
             filter: Wire::decode(query.filter),
             previous: query.previous,
+            with_history: query.with_history,
             since: Wire::decode(query.since),
             until: Wire::decode(query.until),
             at: query.moment.and_then(|moment| match moment {
@@ -278,6 +284,17 @@ impl From<(Account, Change)> for v1::Change {
             freed_bytes: change.freed.bytes,
             freed_objects: change.freed.objects,
         }
+    }
+}
+
+impl From<v1::Change> for (Account, Change) {
+    fn from(change: v1::Change) -> Self {
+        let allocated = Weight::exact(change.allocated_bytes, change.allocated_objects);
+        let freed = Weight::exact(change.freed_bytes, change.freed_objects);
+        (
+            Wire::decode(change.account),
+            Change { stack: StackId(change.stack), born: change.born, allocated, freed },
+        )
     }
 }
 

@@ -2,15 +2,19 @@
 
 #[cfg(all(target_os = "linux", target_arch = "x86_64"))]
 mod detach;
+mod manual;
+mod origin;
 #[cfg(all(target_os = "linux", target_arch = "x86_64"))]
 mod record;
 mod report;
 mod selection;
+mod ui;
+mod watch;
 
 use std::io;
 use std::process::ExitCode;
 
-use clap::Parser;
+use clap::{CommandFactory, Parser};
 
 /// Shows which code holds a process's native memory
 #[derive(Parser)]
@@ -21,6 +25,7 @@ use clap::Parser;
 Examples:
   sudo memtraced --pid 1234                  trace a running process
   memtrace flame --since 10m > out.svg       what it allocated in the last 10 minutes and still holds
+  memtrace leaks                             what keeps growing, and is never freed
   sudo memtrace record -- ./server           trace a command from its start, into a file"
 )]
 enum Command {
@@ -29,13 +34,29 @@ enum Command {
     Record(record::Record),
     /// Draw a flamegraph, as SVG
     Flame(report::Flame),
-    /// Write a profile for other tools
+    /// Tell leaks from caches, and rank them
+    Leaks(report::Leaks),
+    /// List the functions that account for the most
+    Top(report::Top),
+    /// Show what has grown between two moments, or since another recording
+    Diff(report::Diff),
+    /// Draw the call graph, as SVG or DOT
+    Graph(report::Graph),
+    /// Explore in a browser
+    Ui(ui::Ui),
+    /// Follow a daemon live, as top does
+    Watch(watch::Watch),
+    /// Write a profile for other tools, or cut out a recording
     Export(report::Export),
     /// List the traces: what each holds, and what it costs
     Status(report::Status),
     /// Remove the gate that a killed memtrace left in a process
     #[cfg(all(target_os = "linux", target_arch = "x86_64"))]
     Detach(detach::Detach),
+    /// Print the completions for a shell
+    Completions(manual::Completions),
+    /// Write the man pages
+    Manual(manual::Manual),
 }
 
 fn main() -> ExitCode {
@@ -43,6 +64,14 @@ fn main() -> ExitCode {
         #[cfg(all(target_os = "linux", target_arch = "x86_64"))]
         Command::Record(record) => return record.run(),
         Command::Flame(flame) => flame.run(),
+        Command::Leaks(leaks) => leaks.run(),
+        Command::Top(top) => top.run(),
+        Command::Diff(diff) => diff.run(),
+        Command::Graph(graph) => graph.run(),
+        Command::Ui(ui) => ui.run(),
+        Command::Watch(watch) => watch.run(),
+        Command::Completions(completions) => completions.run(Command::command()),
+        Command::Manual(manual) => manual.run(Command::command()),
         Command::Export(export) => export.run(),
         Command::Status(status) => status.run(),
         #[cfg(all(target_os = "linux", target_arch = "x86_64"))]

@@ -1,60 +1,17 @@
-//! The options that every report shares: where the data is, and which of it is wanted.
+//! The options that every report shares: which of the data is wanted.
 
-use std::io::ErrorKind;
-use std::path::{Path, PathBuf};
-
-use anyhow::{Result, anyhow, bail};
+use anyhow::Result;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
-use memtrace_api::{Address, Client};
+
 use memtrace_profile::Source;
 use memtrace_profile::profile::{Metric, Profile};
-use memtrace_profile::query::{At, Filter, Query};
-use memtrace_profile::store::{DEFAULT_DATA_DIR, FILE_NAME, Reader};
+use memtrace_profile::query::{self, At, Filter, Query};
+
 use memtrace_profile::time::Time;
 use memtrace_profile::trace::TraceId;
 use regex::Regex;
 
-#[derive(clap::Args)]
-#[command(
-    next_help_heading = "Source (by default the local daemon, or its data once it has stopped)"
-)]
-pub(crate) struct Origin {
-    /// Read a recording, or a daemon's data directory
-    #[arg(short, long, value_name = "FILE|DIR")]
-    input: Option<PathBuf>,
-    /// Ask this daemon
-    #[arg(long, value_name = "unix:PATH", env = "MEMTRACE_SERVER")]
-    server: Option<Address>,
-}
-
-impl Origin {
-    pub(crate) fn open(&self) -> Result<Box<dyn Source>> {
-        if let Some(path) = &self.input {
-            return Ok(Box::new(Reader::open(path)?));
-        }
-        let address = self.server.clone().unwrap_or_default();
-        let error = match Client::connect(&address) {
-            Ok(client) => return Ok(Box::new(client)),
-            Err(error) => error,
-        };
-        let data_dir = Path::new(DEFAULT_DATA_DIR);
-        match error.kind() {
-            ErrorKind::PermissionDenied => {
-                bail!("you may not read {address}. Use sudo, or join the memtrace group")
-            }
-            ErrorKind::NotFound | ErrorKind::ConnectionRefused => {
-                if address == Address::default() && data_dir.join(FILE_NAME).exists() {
-                    return Ok(Box::new(Reader::open(data_dir)?));
-                }
-                bail!(
-                    "no daemon is listening on {address}. Start one with `sudo memtraced --pid PID`, \
-                     or read a recording or a stopped daemon's data directory with -i"
-                )
-            }
-            _ => Err(anyhow!(error).context(format!("cannot reach the daemon on {address}"))),
-        }
-    }
-}
+use crate::origin::Origin;
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Selection")]
@@ -111,7 +68,7 @@ pub(crate) struct Selection {
     #[command(flatten)]
     traces: Traces,
     #[command(flatten)]
-    origin: Origin,
+    pub(crate) origin: Origin,
 }
 
 fn metrics() -> impl TypedValueParser<Value = Metric> {
@@ -119,13 +76,18 @@ fn metrics() -> impl TypedValueParser<Value = Metric> {
 }
 
 impl Selection {
-    pub(crate) fn profile(&self) -> Result<Profile> {
+    pub(crate) fn chosen(&self) -> query::Selection {
         let Self { metric, since, until, at, previous, .. } = *self;
-        let query = Query { metric, filter: self.traces.filter(), previous, since, until, at };
-        let mut profile = self.origin.open()?.profile(&query)?;
-        for (pattern, is_wanted) in [(&self.focus, true), (&self.ignore, false)] {
-            pattern.iter().for_each(|pattern| profile.retain_matching(pattern, is_wanted));
-        }
-        Ok(profile)
+        let filter = self.traces.filter();
+        let query = Query { metric, filter, previous, since, until, at, with_history: false };
+        query::Selection { query, focus: self.focus.clone(), ignore: self.ignore.clone() }
+    }
+
+    pub(crate) fn open(&self) -> Result<(query::Selection, Box<dyn Source>)> {
+        Ok((self.chosen(), self.origin.open()?))
+    }
+
+    pub(crate) fn profile(&self) -> Result<Profile> {
+        Ok(self.chosen().profile(&*self.origin.open()?)?)
     }
 }

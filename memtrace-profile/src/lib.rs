@@ -1,8 +1,10 @@
 //! History, and what can be asked of it. The tracer's [`record`]s go into a [`store`]; a [`query`]
-//! of any [`Source`] gives a [`profile`] or a timeline; [`render`] makes reports of those.
+//! of any [`Source`] gives a [`profile`] or a timeline; [`analysis`] draws conclusions from those, and
+//! [`render`] makes reports.
 //!
 //! Nothing here knows of BPF or `/proc`: a recording opens on any machine.
 
+pub mod analysis;
 mod error;
 pub mod profile;
 pub mod query;

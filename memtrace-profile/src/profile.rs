@@ -11,6 +11,9 @@ use crate::time::Tick;
 use crate::trace::{Losses, Trace, TraceId};
 use crate::units;
 
+/// Stands for the missing part of a cut stack.
+pub const TRUNCATED: &str = "[truncated]";
+
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Metric {
     #[default]
@@ -62,7 +65,7 @@ impl Metric {
         }
     }
 
-    pub(crate) fn account(self) -> Account {
+    pub fn account(self) -> Account {
         match self {
             Self::MappedSpace => Account::Mapped,
             Self::Cpu => Account::Cpu,
@@ -71,7 +74,7 @@ impl Metric {
     }
 
     /// Whether what has been freed is left out.
-    pub(crate) fn is_outstanding(self) -> bool {
+    pub fn is_outstanding(self) -> bool {
         matches!(self, Self::InuseSpace | Self::InuseObjects | Self::MappedSpace)
     }
 }
@@ -105,6 +108,10 @@ impl Unit {
         }
     }
 
+    pub fn format_change(self, change: i64) -> String {
+        format!("{}{}", if change < 0 { '-' } else { '+' }, self.format(change.unsigned_abs()))
+    }
+
     pub fn format(self, value: u64) -> String {
         match self {
             Self::Bytes => units::bytes(value),
@@ -127,6 +134,7 @@ pub struct Profile {
     pub metric: Metric,
     /// As it was snapped to the periods of history.
     pub window: Window,
+    /// By ascending ID.
     pub traces: Vec<Trace>,
     /// How much of `since..until` was watched.
     pub watched_ms: u64,
@@ -151,6 +159,21 @@ pub struct Sample {
     pub value: u64,
     /// The estimated variance of `value`, where that counts bytes.
     pub variance: f64,
+    /// Oldest first, if the query asked for it.
+    pub history: Vec<Slice>,
+}
+
+/// One part of a window, for one stack. The figures are bytes.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Slice {
+    pub seconds: u32,
+    /// What the stack held at the slice's end.
+    pub held: u64,
+    /// What it allocated in the slice, and still held at the window's end.
+    pub kept: u64,
+    pub kept_variance: f64,
+    /// What it freed, at any time, when that was as old as the slice is at the window's end.
+    pub freed_at_this_age: u64,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize)]
@@ -167,6 +190,12 @@ pub struct Frame {
 }
 
 impl Frame {
+    /// `file:line`, as far as they are known.
+    pub fn source(&self) -> Option<String> {
+        let file = self.file.as_ref()?;
+        Some(self.line.map_or_else(|| file.clone(), |line| format!("{file}:{line}")))
+    }
+
     /// One frame for each function at the location.
     pub(crate) fn all_at(location: Location) -> Vec<Self> {
         let Location { kind, library, build_id, offset, functions } = location;
@@ -224,7 +253,14 @@ impl Profile {
     }
 
     pub fn trace_of(&self, sample: &Sample) -> Option<&Trace> {
-        self.traces.iter().find(|trace| trace.id == sample.trace)
+        let index = self.traces.binary_search_by_key(&sample.trace, |trace| trace.id);
+        self.traces.get(index.ok()?)
+    }
+
+    /// The names of a stack's frames, outermost first.
+    pub fn names_of(&self, sample: &Sample) -> Vec<String> {
+        let names = self.frames_of(sample).map(|frame| frame.name().into_owned());
+        sample.cut.map(|_| TRUNCATED.to_owned()).into_iter().chain(names).collect()
     }
 
     /// Keeps the stacks that have a frame whose name matches, or with `wanted` false, that have none.

@@ -31,7 +31,7 @@ pub enum Time {
 }
 
 impl Time {
-    pub(crate) fn counted_from(self, base: UnixMs) -> UnixMs {
+    pub fn counted_from(self, base: UnixMs) -> UnixMs {
         match self {
             Self::Ago(milliseconds) => base.saturating_sub(milliseconds),
             Self::Absolute(moment) => moment,

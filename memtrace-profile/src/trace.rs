@@ -140,7 +140,7 @@ impl Flows {
 
 impl Point {
     /// Takes in the period that follows.
-    pub(crate) fn extend(&mut self, later: &Self) {
+    pub fn extend(&mut self, later: &Self) {
         self.end = later.end;
         self.levels = later.levels.clone();
         self.flows.add(&later.flows);

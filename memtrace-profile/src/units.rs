@@ -40,6 +40,22 @@ pub fn parse_duration(text: &str) -> Result<Duration, String> {
         .ok_or_else(|| format!("`{text}` is not a length of time. Try 30s, 10m, 1h30m or 2d"))
 }
 
+/// Bytes a second, from `10MiB/h`, `1k/5m`, or a size alone.
+pub fn parse_rate(text: &str) -> Result<f64, String> {
+    let (size, time) = text.split_once('/').unwrap_or((text, "s"));
+    let count = if time.trim_start().starts_with(char::is_alphabetic) { "1" } else { "" };
+    match (parse_size(size), parse_duration(&format!("{count}{}", time.trim()))) {
+        (Ok(size), Ok(time)) if !time.is_zero() => Ok(size as f64 / time.as_secs_f64()),
+        _ => Err(format!("`{text}` is not a rate. Try 1KiB/s, 10MB/min or 1GiB/h")),
+    }
+}
+
+/// For the shortest time in which it comes to a good many bytes.
+pub fn rate(bytes_per_second: f64) -> String {
+    let (seconds, unit) = if bytes_per_second < 100.0 { (3600.0, "h") } else { (1.0, "s") };
+    format!("{}/{unit}", bytes((bytes_per_second * seconds) as u64))
+}
+
 pub fn bytes(count: u64) -> String {
     let mut value = count as f64;
     for unit in ["B", "KiB", "MiB", "GiB"] {
@@ -65,7 +81,8 @@ pub fn duration(milliseconds: u64) -> String {
         _ if milliseconds < 1000 => format!("{milliseconds}ms"),
         seconds @ ..60 => format!("{seconds}s"),
         seconds @ ..3600 => pair(seconds / 60, "m", seconds % 60, "s"),
-        seconds => pair(seconds / 3600, "h", seconds / 60 % 60, "m"),
+        seconds @ ..172_800 => pair(seconds / 3600, "h", seconds / 60 % 60, "m"),
+        seconds => pair(seconds / 86_400, "d", seconds / 3600 % 24, "h"),
     }
 }
 

@@ -26,7 +26,7 @@ ALLOCATORS = $(CXX_ALLOCATORS) musl musl-static jemalloc-prefixed tcmalloc-prefi
 PROGRAMS = $(ALLOCATORS:%=heap-%) $(ALLOCATORS:%=mappings-%) $(ALLOCATORS:%=volume-%) \
 	$(CXX_ALLOCATORS:%=operators-%) stacks-glibc stacks-musl life-glibc spin-glibc \
 	first-plugin.so second-plugin.so heap-stripped names-minidebug names-debuglink names-bare \
-	storm-glibc storm-musl storm-jemalloc leaky i386 rust-system java/libleak.so
+	storm-glibc storm-musl storm-jemalloc leaky workloads i386 rust-system java/libleak.so
 compiler = $(if $(findstring musl,$1),musl-gcc,$(CC))
 
 all: $(PROGRAMS:%=$(OUT)/%)
@@ -51,6 +51,9 @@ $(OUT)/%-plugin.so: plugin.c truth.h
 $(OUT)/java/libleak.so: $(wildcard java/*) truth.h
 	$(JDK)/bin/javac -nowarn -Xlint:-options -XDignore.symbol.file -source 8 -target 8 -d $(@D) java/*.java
 	$(CC) $(FLAGS) -shared -fPIC -I$(JDK)/include -I$(JDK)/include/linux -o $@ java/leak.c
+
+$(OUT)/workloads: workloads.c truth.h
+	$(CC) $(FLAGS) -o $@ $< -lm
 
 $(OUT)/i386: i386.s
 	$(CC) -m32 -nostdlib -static -o $@ $<

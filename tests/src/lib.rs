@@ -1,12 +1,15 @@
 //! Drives the real binaries against programs that know what they hold. See `programs/truth.h`.
 
+mod browser;
 mod daemon;
+pub mod http;
 mod report;
 mod running;
 
 use std::path::{Path, PathBuf};
 use std::process::{Command, Output, Stdio};
 
+pub use browser::Browser;
 pub use daemon::Daemon;
 pub use report::{Report, Sample};
 pub use running::{Running, Truth, wait_until};
@@ -44,6 +47,17 @@ pub fn command(words: &[&str]) -> Command {
 
 pub fn memtrace(arguments: &[&str]) -> Command {
     command(&[&[binary("memtrace").as_str()], arguments].concat())
+}
+
+/// Go's own pprof. Its first run compiles it, so its cache is kept.
+pub fn go_pprof(arguments: &[&str]) -> String {
+    let cache = profile_dir().with_file_name("go");
+    let go = |words: &[&str]| {
+        let mut go = command(&[&[&*program("go-nocgo/bin/go")], words].concat());
+        stdout_of(go.env("HOME", &cache).env("GOTOOLCHAIN", "local").env("CGO_ENABLED", "0"))
+    };
+    go(&["telemetry", "off"]);
+    go(&[&["tool", "pprof"], arguments].concat())
 }
 
 pub fn text(bytes: &[u8]) -> String {
@@ -104,6 +118,10 @@ pub trait Source {
     fn report(&self, selection: &[&str]) -> Report {
         serde_json::from_str(&stdout_of(self.ask(&["export", "--format", "json"]).args(selection)))
             .unwrap()
+    }
+
+    fn json(&self, arguments: &[&str]) -> serde_json::Value {
+        serde_json::from_str(&stdout_of(self.ask(arguments).args(["--format", "json"]))).unwrap()
     }
 
     fn status(&self) -> String {

@@ -37,6 +37,7 @@ pub(crate) fn build(names: &[&str]) -> Result<PathBuf> {
 pub(crate) fn build_release() -> Result<PathBuf> {
     cargo()
         .args(["build", "--release", "--package", "memtrace-cli", "--package", "memtrace-daemon"])
+        .args(["--package", "memtrace-profile", "--bins", "--examples"])
         .run()?;
     Ok(target_dir().join("release"))
 }

@@ -11,6 +11,7 @@ use crate::{ebpf, install, programs, vm};
 
 /// The programs that `tests/tests/host` drives.
 const PACKAGES: &[&str] = &[
+    "chromium-driver",
     "debuginfod",
     "fonts-dejavu-core",
     "nodejs",
@@ -19,10 +20,15 @@ const PACKAGES: &[&str] = &[
     "redis-server",
     "runc",
     "sqlite3",
+    "tmux",
 ];
 /// Those that come from conda-forge, each with a word in the names of the tests that need it.
-const TOOLS: &[(&str, &str)] =
-    &[("grpcurl", "grpcurl"), ("openjdk=8", "jdk_8"), ("openjdk=25", "jdk_25")];
+const TOOLS: &[(&str, &str)] = &[
+    ("go-nocgo", "go_pprof"),
+    ("grpcurl", "grpcurl"),
+    ("openjdk=8", "jdk_8"),
+    ("openjdk=25", "jdk_25"),
+];
 const SLOW_TOOLS: &[(&str, &str)] = &[("openjdk=11", "jdk_11"), ("openjdk=21", "jdk_21")];
 const RUST_PROGRAMS: [&str; 2] = ["--manifest-path", "tests/programs/rust/Cargo.toml"];
 

@@ -9,6 +9,8 @@ use memtrace_profile::store::{Purpose, Writer};
 use memtrace_tracer::{Pid, Tracer, access};
 use nix::unistd::{self, AccessFlags};
 
+use super::progress::Progress;
+
 pub(super) struct Recording(PathBuf);
 
 impl Recording {
@@ -35,8 +37,9 @@ impl Recording {
 
     /// An older file is replaced only when there is something to put in its place.
     pub(super) fn fill(self, tracer: Tracer) -> Result<()> {
-        let mut writer = None;
+        let (mut writer, mut progress) = (None, Progress::new());
         tracer.run(|updates| {
+            progress.show(&updates);
             if writer.is_none() && !updates.is_empty() {
                 writer = Some(
                     self.create().with_context(|| format!("cannot write {}", self.0.display()))?,
@@ -44,12 +47,10 @@ impl Recording {
             }
             writer.iter_mut().try_for_each(|writer| Ok(writer.append(&updates)?))
         })?;
+        progress.clear();
         if let Some(writer) = writer {
             writer.close()?;
-            eprintln!(
-                "memtrace: wrote {0}. To see it: memtrace flame -i {0} > out.svg",
-                self.0.display()
-            );
+            progress.summarize(&self.0);
         }
         Ok(())
     }

@@ -1,6 +1,7 @@
 //! `memtrace record`: the daemon's tracer and store, for one process or command, into one file.
 
 mod file;
+mod progress;
 
 use std::ffi::OsString;
 use std::os::unix::process::ExitStatusExt;

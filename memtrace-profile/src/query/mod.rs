@@ -2,9 +2,12 @@
 
 mod choose;
 mod frames;
+mod history;
 mod plan;
+mod selection;
 mod sum;
 
+use std::fs::File;
 use std::str::FromStr;
 
 use crate::Result;
@@ -14,6 +17,7 @@ use crate::time::{self, Time};
 use crate::trace::{Summary, Timeline, TraceId};
 pub use frames::{NamedStack, Names};
 use plan::Plan;
+pub use selection::Selection;
 
 /// Which traces are of interest. A trace must match one value of each list that is not empty.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -50,6 +54,8 @@ pub struct Query {
     pub since: Option<Time>,
     pub until: Option<Time>,
     pub at: Option<At>,
+    /// Give each sample its history.
+    pub with_history: bool,
 }
 
 pub trait Source {
@@ -58,6 +64,9 @@ pub trait Source {
     fn profile(&self, query: &Query) -> Result<Profile>;
     /// Each covered trace's points from `since` to `until`.
     fn timelines(&self, query: &Query) -> Result<Vec<Timeline>>;
+
+    /// A recording of what the query covers, in a file that has no name.
+    fn recording(&self, query: &Query) -> Result<File>;
 }
 
 impl Source for Reader {
@@ -69,7 +78,12 @@ impl Source for Reader {
 
     fn profile(&self, query: &Query) -> Result<Profile> {
         let store = self.snapshot()?;
-        sum::profile(&store, Plan::new(&store, query, time::now())?, query.metric)
+        sum::profile(&store, Plan::new(&store, query, time::now())?, query)
+    }
+
+    fn recording(&self, query: &Query) -> Result<File> {
+        let store = self.snapshot()?;
+        store.excerpt(&Plan::new(&store, query, time::now())?.parts)
     }
 
     fn timelines(&self, query: &Query) -> Result<Vec<Timeline>> {

@@ -5,8 +5,8 @@ use std::collections::HashMap;
 
 use memtrace_common::sampling::VARIANCE_UNIT;
 
-use super::Names;
 use super::plan::Plan;
+use super::{Names, Query, history};
 use crate::profile::{Metric, Profile, Sample, Unit, Window};
 use crate::record::{Account, StackId, Weight};
 use crate::render::printable;
@@ -14,7 +14,8 @@ use crate::store::{Snapshot, StoredTrace};
 use crate::trace::Flows;
 use crate::{Error, Result};
 
-pub(super) fn profile(store: &Snapshot<'_>, plan: Plan, metric: Metric) -> Result<Profile> {
+pub(super) fn profile(store: &Snapshot<'_>, plan: Plan, query: &Query) -> Result<Profile> {
+    let metric = query.metric;
     let Plan { parts, window, notices } = plan;
     if metric.account() == Account::Heap
         && parts.iter().all(|(stored, _)| stored.trace.allocators.is_empty())
@@ -28,9 +29,13 @@ pub(super) fn profile(store: &Snapshot<'_>, plan: Plan, metric: Metric) -> Resul
     let mut profile = Profile { metric, window, notices, ..Profile::default() };
     let (mut names, mut until_at) = (Names::default(), Flows::default());
     for (stored, window) in parts {
-        for (stack, value, variance) in values(store, &stored, window, metric)? {
+        let values = match query.with_history {
+            true => history::of_each_stack(store, &stored, window, metric)?,
+            false => values(store, &stored, window, metric)?,
+        };
+        for (stack, sample) in values {
             let (frames, cut) = names.stack(store, stored.trace.id, stack)?;
-            profile.samples.push(Sample { trace: stored.trace.id, frames, cut, value, variance });
+            profile.samples.push(Sample { trace: stored.trace.id, frames, cut, ..sample });
         }
         let mut in_window = Flows::default();
         for point in store.points(&stored, window.since..window.at)? {
@@ -60,7 +65,7 @@ fn values(
     stored: &StoredTrace,
     window: Window,
     metric: Metric,
-) -> Result<Vec<(StackId, u64, f64)>> {
+) -> Result<Vec<(StackId, Sample)>> {
     let mut sums: HashMap<StackId, [Weight; 2]> = HashMap::new();
     let end = if metric.is_outstanding() { window.at } else { window.until };
     store.replay(stored, metric.account(), window.since..end, |change| {
@@ -78,13 +83,11 @@ fn values(
                 Unit::Objects => allocated.objects.saturating_sub(freed.objects),
                 _ => allocated.bytes.saturating_sub(freed.bytes),
             };
-            (
-                stack,
-                value,
-                allocated.variance.wrapping_sub(freed.variance) as f64 * VARIANCE_UNIT as f64,
-            )
+            let variance =
+                allocated.variance.wrapping_sub(freed.variance) as f64 * VARIANCE_UNIT as f64;
+            (stack, Sample { value, variance, ..Sample::default() })
         })
-        .filter(|&(_, value, _)| value != 0)
+        .filter(|(_, sample)| sample.value != 0)
         .collect();
     values.sort_unstable_by_key(|&(stack, ..)| stack);
     Ok(values)

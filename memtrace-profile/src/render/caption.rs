@@ -38,7 +38,7 @@ pub fn headline(profile: &Profile) -> String {
     parts.join(" · ")
 }
 
-fn processes(traces: &[Trace]) -> String {
+pub(super) fn processes(traces: &[Trace]) -> String {
     match traces {
         [trace] => trace.to_string(),
         [first, rest @ ..] => format!("{first} and {} more", rest.len()),

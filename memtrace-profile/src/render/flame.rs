@@ -5,8 +5,8 @@ use std::io::{self, Write};
 use inferno::flamegraph::color::{BackgroundColor, Color, PaletteMap};
 use inferno::flamegraph::{self, Options, TextTruncateDirection};
 
-use super::{caption, folded};
-use crate::profile::Profile;
+use super::{caption, folded, xml_text};
+use crate::profile::{Profile, TRUNCATED};
 use crate::record::CodeKind;
 
 const GREY: Color = Color { r: 200, g: 200, b: 200 };
@@ -30,7 +30,7 @@ pub fn write(profile: &Profile, reverse: bool, out: &mut dyn Write) -> io::Resul
         return write_empty(profile, out);
     }
     let mut colors = PaletteMap::default();
-    colors.insert(folded::TRUNCATED, GREY);
+    colors.insert(TRUNCATED, GREY);
     for frame in &profile.frames {
         let name = folded::frame_name(&frame.name());
         let color = color(frame.kind, &name);
@@ -40,20 +40,24 @@ pub fn write(profile: &Profile, reverse: bool, out: &mut dyn Write) -> io::Resul
         colors.insert(folded::frame_name(&trace.name), GREY);
     }
     colors.insert("", GREY);
-    let mut options = Options::default();
-    options.title = profile.title().to_owned();
-    options.subtitle = Some(caption::headline(profile));
-    options.count_name = profile.metric.unit().name().to_owned();
-    options.bgcolors = Some(BackgroundColor::Grey);
+    let mut options = options(profile, caption::headline(profile), reverse);
     options.palette_map = Some(&mut colors);
-    options.deterministic = true;
-    options.reverse_stack_order = reverse;
-    options.text_truncate_direction = TextTruncateDirection::Right;
     flamegraph::from_lines(&mut options, lines.iter().map(String::as_str), out)
 }
 
+pub(super) fn options<'a>(profile: &Profile, subtitle: String, reverse: bool) -> Options<'a> {
+    let mut options = Options::default();
+    options.title = profile.title().to_owned();
+    options.subtitle = Some(subtitle);
+    options.count_name = profile.metric.unit().name().to_owned();
+    options.bgcolors = Some(BackgroundColor::Grey);
+    options.reverse_stack_order = reverse;
+    options.text_truncate_direction = TextTruncateDirection::Right;
+    options
+}
+
 /// inferno takes an empty profile for an error. Here it is an answer.
-fn write_empty(profile: &Profile, out: &mut dyn Write) -> io::Result<()> {
+pub(super) fn write_empty(profile: &Profile, out: &mut dyn Write) -> io::Result<()> {
     let lines = [profile.title().to_owned(), caption::headline(profile)];
     let lines: Vec<_> = lines.into_iter().chain(caption::notices(profile)).collect();
     writeln!(
@@ -62,7 +66,7 @@ fn write_empty(profile: &Profile, out: &mut dyn Write) -> io::Result<()> {
         24 * (lines.len() + 1)
     )?;
     for (row, line) in lines.iter().enumerate() {
-        let text = line.replace('&', "&amp;").replace('<', "&lt;").replace('>', "&gt;");
+        let text = xml_text(line);
         writeln!(out, r#"<text x="50%" y="{}">{text}</text>"#, 24 * (row + 1))?;
     }
     writeln!(out, "</svg>")

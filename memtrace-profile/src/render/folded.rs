@@ -4,9 +4,7 @@ use std::collections::BTreeMap;
 use std::io::{self, Write};
 
 use super::printable;
-use crate::profile::Profile;
-
-pub(super) const TRUNCATED: &str = "[truncated]";
+use crate::profile::{Profile, Sample, TRUNCATED};
 
 /// A name that readers of this format will take for one frame, and for nothing else.
 pub(super) fn frame_name(name: &str) -> String {
@@ -26,10 +24,19 @@ pub(super) fn frame_name(name: &str) -> String {
 
 /// Sorted, with stacks that read the same summed.
 pub(super) fn lines(profile: &Profile) -> Vec<String> {
+    let stacks = sums(profile, |sample| profile.trace_of(sample).map_or("", |trace| &trace.name));
+    stacks.into_iter().map(|(stack, value)| format!("{stack} {value}")).collect()
+}
+
+/// The value of each stack, under the name that `root` gives it.
+pub(super) fn sums<'a>(
+    profile: &Profile,
+    root: impl Fn(&Sample) -> &'a str,
+) -> BTreeMap<String, u64> {
     let names: Vec<String> = profile.frames.iter().map(|frame| frame_name(&frame.name())).collect();
     let mut stacks: BTreeMap<String, u64> = BTreeMap::new();
     for sample in &profile.samples {
-        let mut stack = frame_name(profile.trace_of(sample).map_or("", |trace| &trace.name));
+        let mut stack = frame_name(root(sample));
         let frames =
             sample.frames.iter().filter_map(|&index| Some(names.get(index as usize)?.as_str()));
         for name in sample.cut.map(|_| TRUNCATED).into_iter().chain(frames) {
@@ -39,7 +46,7 @@ pub(super) fn lines(profile: &Profile) -> Vec<String> {
         let sum = stacks.entry(stack).or_default();
         *sum = sum.saturating_add(sample.value);
     }
-    stacks.into_iter().map(|(stack, value)| format!("{stack} {value}")).collect()
+    stacks
 }
 
 pub fn write(profile: &Profile, out: &mut dyn Write) -> io::Result<()> {

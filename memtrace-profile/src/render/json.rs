@@ -4,7 +4,7 @@ use std::io::{self, Write};
 
 use serde::Serialize;
 
-use super::{caption, folded};
+use super::caption;
 use crate::profile::{Frame, Profile};
 use crate::record::Cut;
 use crate::time::{rfc3339, start_of};
@@ -45,9 +45,7 @@ pub fn write(profile: &Profile, out: &mut dyn Write) -> io::Result<()> {
         trace: sample.trace,
         pid: profile.trace_of(sample).map(|trace| trace.pid),
         truncated: sample.cut,
-        stack: (sample.cut.map(|_| folded::TRUNCATED.to_owned()).into_iter())
-            .chain(profile.frames_of(sample).map(|frame| frame.name().into_owned()))
-            .collect(),
+        stack: profile.names_of(sample),
         frames: profile.frames_of(sample).collect(),
     });
     let document = Document {

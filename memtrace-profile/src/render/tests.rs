@@ -1,6 +1,8 @@
 //! Reports of small profiles whose names are hostile.
 
 use super::*;
+use crate::analysis::graph::Graph;
+use crate::analysis::top::{By, rows};
 use crate::profile::{Frame, Profile, Sample};
 use crate::record::Cut;
 use crate::trace::{Levels, Point, Summary, Trace};
@@ -67,4 +69,33 @@ fn status_explains_growth_that_the_heap_does_not() {
     assert!(status(10 << 20).contains("+90.0 MiB, likely memory that the allocator keeps"));
     assert!(status(200 << 20).contains("-100.0 MiB, likely allocated but not touched"));
     assert!(!status(98 << 20).contains("the rest"));
+}
+
+#[test]
+fn names_stay_text_in_a_call_graph_and_a_table() {
+    let profile = profile("p", &["a\"]; b [x=\"\\", "<img src=x>\x1b"]);
+    let calls = Graph::new(&profile, 10);
+    let dot = text(|out| graph::write_dot(&profile, &calls, out));
+    assert!(dot.contains(r#"label="a\"]; b [x=\"\\\n0 of"#), "{dot}");
+    let svg = text(|out| graph::write_svg(&profile, &calls, out));
+    assert!(svg.contains("&lt;img") && !svg.contains("<img"));
+    let table = text(|out| top::write(&profile, &rows(&profile, By::Function, false), out));
+    assert!(![dot, svg, table].concat().contains('\x1b'));
+}
+
+#[test]
+fn recursion_counts_once_and_a_pruned_caller_leaves_an_indirect_call() {
+    let mut profile = profile("p", &["main", "walk", "rare", "leaf"]);
+    let sample =
+        |frames: &[u32], value| Sample { frames: frames.to_vec(), value, ..Sample::default() };
+    profile.samples =
+        vec![sample(&[0, 1, 1, 1], 600), sample(&[0, 1, 3], 398), sample(&[0, 2, 3], 2)];
+    let figures: Vec<_> = rows(&profile, By::Function, false)
+        .into_iter()
+        .map(|row| (row.flat, row.cumulative))
+        .collect();
+    assert_eq!(figures, [(600, 998), (400, 400), (0, 1000), (0, 2)]);
+    let graph = Graph::new(&profile, 10);
+    let edges: Vec<_> = graph.edges.iter().map(|edge| (edge.value, edge.is_direct)).collect();
+    assert_eq!((graph.pruned_nodes, edges), (1, vec![(998, true), (398, true), (2, false)]));
 }

@@ -52,9 +52,20 @@ impl Ledger<'_> {
         let checkpoint =
             self.ticks(Table::Checkpoints, since.saturating_add(1)..at.saturating_add(1))?.pop();
         if let Some(tick) = checkpoint {
-            self.read(Table::Checkpoints, tick..tick + 1, since, &mut visit)?;
+            self.read(Table::Checkpoints, tick..tick + 1, since, &mut |_, change| visit(change))?;
         }
-        self.read(Table::Buckets, checkpoint.unwrap_or(since)..at, since, &mut visit)
+        self.read(Table::Buckets, checkpoint.unwrap_or(since)..at, since, &mut |_, change| {
+            visit(change)
+        })
+    }
+
+    /// Visits what happened in `ticks` to what was allocated in them, with the tick of its bucket.
+    pub(super) fn each_bucket(
+        &self,
+        ticks: Range<Tick>,
+        mut visit: impl FnMut(Tick, Change),
+    ) -> Result<()> {
+        self.read(Table::Buckets, ticks.clone(), ticks.start, &mut visit)
     }
 
     /// Makes one bucket of a period: of those that it holds already, and of `changes`.
@@ -64,7 +75,7 @@ impl Ledger<'_> {
         mut changes: Vec<Change>,
         grid: Grid,
     ) -> Result<()> {
-        self.read(Table::Buckets, period.clone(), 0, &mut |change| changes.push(change))?;
+        self.read(Table::Buckets, period.clone(), 0, &mut |_, change| changes.push(change))?;
         self.delete(Table::Buckets, period.clone())?;
         self.insert(Table::Buckets, period.start, &encode_changes(changes, grid))
     }
@@ -124,13 +135,15 @@ impl Ledger<'_> {
         table: Table,
         ticks: Range<Tick>,
         since: Tick,
-        visit: &mut impl FnMut(Change),
+        visit: &mut impl FnMut(Tick, Change),
     ) -> Result<()> {
-        let mut select =
-            self.db.prepare_cached(&format!("SELECT changes FROM {}", table.rows()))?;
+        let mut select = self
+            .db
+            .prepare_cached(&format!("SELECT changes, tick FROM {} ORDER BY tick", table.rows()))?;
         let mut rows = select.query(self.key(ticks))?;
         while let Some(row) = rows.next()? {
-            decode_changes(row.get_ref(0)?.as_blob().map_err(Error::damaged)?, since, visit)?;
+            let (bytes, tick) = (row.get_ref(0)?.as_blob().map_err(Error::damaged)?, row.get(1)?);
+            decode_changes(bytes, since, &mut |change| visit(tick, change))?;
         }
         Ok(())
     }

@@ -2,6 +2,7 @@
 
 mod compact;
 mod encoding;
+mod excerpt;
 mod grid;
 mod ledger;
 mod names;

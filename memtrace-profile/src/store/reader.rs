@@ -56,7 +56,7 @@ impl Reader {
 
 /// The store as it stood at one moment.
 pub(crate) struct Snapshot<'a> {
-    db: Transaction<'a>,
+    pub(super) db: Transaction<'a>,
     has_writer: bool,
 }
 
@@ -86,6 +86,17 @@ impl Snapshot<'_> {
         visit: impl FnMut(Change),
     ) -> Result<()> {
         trace.ledger(&self.db, account).replay(ticks.start, ticks.end, visit)
+    }
+
+    /// The same, bucket by bucket, each with its first tick.
+    pub(crate) fn each_bucket(
+        &self,
+        trace: &StoredTrace,
+        account: Account,
+        ticks: Range<Tick>,
+        visit: impl FnMut(Tick, Change),
+    ) -> Result<()> {
+        trace.ledger(&self.db, account).each_bucket(ticks, visit)
     }
 
     pub(crate) fn stack(&self, trace: TraceId, id: StackId) -> Result<Stack> {

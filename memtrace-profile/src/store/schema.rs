@@ -15,7 +15,7 @@ const FORMAT_VERSION: i32 = 1;
 const TABLES: &str = "
     CREATE TABLE store (is_recording INTEGER NOT NULL, last_trace INTEGER NOT NULL);
     CREATE TABLE traces (
-        id INTEGER PRIMARY KEY, ended_ms INTEGER, horizon INTEGER NOT NULL DEFAULT 0,
+        id INTEGER PRIMARY KEY, ended_ms INTEGER, horizon INTEGER NOT NULL, aged_to INTEGER NOT NULL,
         description TEXT NOT NULL, totals TEXT NOT NULL);
     CREATE TABLE locations (
         trace INTEGER, id INTEGER, location TEXT NOT NULL,

@@ -14,11 +14,13 @@ pub(crate) struct StoredTrace {
     pub(crate) trace: Trace,
     pub(crate) totals: Point,
     pub(crate) horizon: Tick,
+    /// In an excerpt, the tick as of which the periods had merged; otherwise 0.
+    pub(crate) aged_to: Tick,
 }
 
 impl StoredTrace {
     pub(crate) fn grid(&self) -> Grid {
-        Grid { last: self.totals.end.saturating_sub(1), horizon: self.horizon }
+        Grid { last: self.totals.end.saturating_sub(1).max(self.aged_to), horizon: self.horizon }
     }
 
     /// Ends, at its last stored tick, a trace that a dead tracer left open.
@@ -30,7 +32,7 @@ impl StoredTrace {
     /// Those for which the SQL `condition` holds, oldest first.
     pub(super) fn load(db: &Connection, condition: &str) -> Result<Vec<Self>> {
         let sql = format!(
-            "SELECT description, totals, horizon FROM traces WHERE {condition} ORDER BY id"
+            "SELECT description, totals, horizon, aged_to FROM traces WHERE {condition} ORDER BY id"
         );
         let mut select = db.prepare(&sql)?;
         let rows = select.query_and_then([], |row| {
@@ -38,16 +40,18 @@ impl StoredTrace {
                 trace: serde_json::from_str(&row.get::<_, String>(0)?)?,
                 totals: serde_json::from_str(&row.get::<_, String>(1)?)?,
                 horizon: row.get(2)?,
+                aged_to: row.get(3)?,
             })
         })?;
         rows.collect()
     }
 
     pub(super) fn save(&self, db: &Connection) -> Result<()> {
-        db.prepare_cached("REPLACE INTO traces VALUES (?, ?, ?, ?, ?)")?.execute(params![
+        db.prepare_cached("REPLACE INTO traces VALUES (?, ?, ?, ?, ?, ?)")?.execute(params![
             self.trace.id,
             self.trace.end.map(|end| end.at_ms),
             self.horizon,
+            self.aged_to,
             serde_json::to_string(&self.trace)?,
             serde_json::to_string(&self.totals)?,
         ])?;

@@ -105,7 +105,7 @@ fn append_point(
         None => {
             db.execute("UPDATE store SET last_trace = max(last_trace, ?)", [id])?;
             let totals = Point { start: point.start, end: point.end, ..Point::default() };
-            StoredTrace { trace: update.trace.clone(), totals, horizon: 0 }
+            StoredTrace { trace: update.trace.clone(), totals, horizon: 0, aged_to: 0 }
         }
     };
     let epoch_before = stored.grid().last / compact::EVERY_TICKS;

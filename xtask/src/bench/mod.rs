@@ -5,6 +5,7 @@
 
 mod attach;
 mod chart;
+mod history;
 mod micro;
 mod programs;
 mod tools;
@@ -29,6 +30,8 @@ enum Suite {
     Attach,
     /// Real programs, under memtrace and its peers
     Programs,
+    /// Reports on a day of history
+    History,
 }
 
 #[derive(clap::Args)]
@@ -64,6 +67,7 @@ pub(crate) fn run(options: &Options) -> Result<()> {
         match suite {
             Suite::Micro => micro::run(&lab)?,
             Suite::Attach => attach::run(&lab)?,
+            Suite::History => history::run(&lab)?,
             Suite::Programs => programs::run(&lab, &options.only)?,
         }
     }

@@ -1,0 +1,75 @@
+//! Where a report's data is: in a daemon, or in a file.
+
+use std::io::{self, ErrorKind};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Result, anyhow, ensure};
+use memtrace_api::{Address, Client};
+use memtrace_profile::Source;
+use memtrace_profile::store::{DEFAULT_DATA_DIR, FILE_NAME, Reader};
+
+#[derive(clap::Args)]
+#[command(
+    next_help_heading = "Source (by default the local daemon, or its data once it has stopped)"
+)]
+pub(crate) struct Origin {
+    /// Read a recording, or a daemon's data directory
+    #[arg(short, long, value_name = "FILE|DIR")]
+    input: Option<PathBuf>,
+    /// Ask this daemon
+    #[arg(long, value_name = "unix:PATH", env = "MEMTRACE_SERVER")]
+    server: Option<Address>,
+}
+
+impl Origin {
+    pub(crate) fn open(&self) -> Result<Box<dyn Source>> {
+        if let Some(path) = &self.input {
+            return Ok(Box::new(Reader::open(path)?));
+        }
+        let data_dir = Path::new(DEFAULT_DATA_DIR);
+        let has_own_data =
+            || self.address() == Address::default() && data_dir.join(FILE_NAME).exists();
+        match self.connect() {
+            Ok(client) => Ok(Box::new(client)),
+            Err(error) if is_absent(&error) && has_own_data() => {
+                Ok(Box::new(Reader::open(data_dir)?))
+            }
+            Err(error) => Err(self.explain(error)),
+        }
+    }
+
+    /// For what only a running daemon can do.
+    pub(crate) fn daemon(&self) -> Result<Client> {
+        ensure!(
+            self.input.is_none(),
+            "this takes a running daemon, not -i. For a file, try `memtrace ui`"
+        );
+        self.connect().map_err(|error| self.explain(error))
+    }
+
+    fn address(&self) -> Address {
+        self.server.clone().unwrap_or_default()
+    }
+
+    fn connect(&self) -> io::Result<Client> {
+        Client::connect(&self.address())
+    }
+
+    fn explain(&self, error: io::Error) -> anyhow::Error {
+        let address = self.address();
+        match error.kind() {
+            ErrorKind::PermissionDenied => {
+                anyhow!("you may not read {address}. Use sudo, or join the memtrace group")
+            }
+            _ if is_absent(&error) => anyhow!(
+                "no daemon is listening on {address}. Start one with `sudo memtraced --pid PID`, \
+                 or read a recording or a stopped daemon's data directory with -i"
+            ),
+            _ => anyhow!(error).context(format!("cannot reach the daemon on {address}")),
+        }
+    }
+}
+
+fn is_absent(error: &io::Error) -> bool {
+    matches!(error.kind(), ErrorKind::NotFound | ErrorKind::ConnectionRefused)
+}

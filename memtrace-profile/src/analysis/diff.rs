@@ -1,0 +1,92 @@
+//! What has grown from one profile to another. They are matched by name, so they may be of two builds.
+
+use std::cmp::Reverse;
+use std::collections::BTreeMap;
+
+use serde::Serialize;
+
+use super::top::{self, By};
+use crate::profile::Profile;
+use crate::query::{At, Selection};
+use crate::time::{Time, start_of};
+use crate::{Error, Result, Source};
+
+pub struct Diff {
+    pub base: Profile,
+    pub later: Profile,
+}
+
+#[derive(Debug, Default, PartialEq, Eq, Serialize)]
+pub struct Row {
+    pub name: String,
+    /// The flat value, or the cumulative one if that is what was asked for.
+    pub before: u64,
+    pub after: u64,
+    pub flat_change: i64,
+    pub cumulative_change: i64,
+}
+
+impl Diff {
+    /// From `--since` to `--until`, each as it stood with all that had been allocated before.
+    pub fn between_moments(selection: &Selection, source: &dyn Source) -> Result<Self> {
+        let mut whole = selection.clone();
+        let (since, until) = (whole.query.since.take(), whole.query.until.take());
+        let mut later = whole.profile(source)?;
+        // Relative times count back from `--at`, as everywhere.
+        let at = start_of(later.window.at);
+        let mut as_of = |time: Time| {
+            whole.query.at = Some(At::Time(Time::Absolute(time.counted_from(at))));
+            whole.profile(source)
+        };
+        if let Some(until) = until {
+            later = as_of(until)?;
+        }
+        let base = match since.map(&mut as_of) {
+            None | Some(Err(Error::NotCovered(_))) => later.before_anything(),
+            Some(base) => base?,
+        };
+        if base.window.at > later.window.at {
+            return Err(Error::Invalid("--since must come before --until and --at".to_owned()));
+        }
+        Ok(Self { base, later })
+    }
+
+    pub fn change(&self) -> i64 {
+        self.later.total().wrapping_sub(self.base.total()) as i64
+    }
+
+    /// Those that differ, the largest change first, whichever way it goes.
+    pub fn rows(&self, by: By, is_cumulative: bool) -> Vec<Row> {
+        let mut sides: BTreeMap<String, [top::Row; 2]> = BTreeMap::new();
+        for (side, profile) in [&self.base, &self.later].into_iter().enumerate() {
+            for row in top::rows(profile, by, false) {
+                // A process has another ID in another run.
+                let name = row.name.rsplit_once(" (pid ").filter(|_| by == By::Process);
+                let sum = &mut sides
+                    .entry(name.map_or(&*row.name, |name| name.0).to_owned())
+                    .or_default()[side];
+                (sum.flat, sum.cumulative) = (sum.flat + row.flat, sum.cumulative + row.cumulative);
+            }
+        }
+        let shown = |row: &top::Row| if is_cumulative { row.cumulative } else { row.flat };
+        let rows = sides.into_iter().map(|(name, [before, after])| Row {
+            name,
+            before: shown(&before),
+            after: shown(&after),
+            flat_change: after.flat.wrapping_sub(before.flat) as i64,
+            cumulative_change: after.cumulative.wrapping_sub(before.cumulative) as i64,
+        });
+        let mut rows: Vec<Row> = rows.filter(|row| row.before != row.after).collect();
+        rows.sort_by_key(|row| Reverse(row.after.abs_diff(row.before)));
+        rows
+    }
+}
+
+impl Profile {
+    /// The same traces, as they began.
+    fn before_anything(&self) -> Self {
+        let mut window = self.window;
+        (window.until, window.at) = (window.since, window.since);
+        Self { metric: self.metric, window, traces: self.traces.clone(), ..Self::default() }
+    }
+}

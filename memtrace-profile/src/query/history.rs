@@ -1,0 +1,108 @@
+//! Sums the ledger in slices of time: how each stack grew, and how old its blocks got.
+
+use std::collections::HashMap;
+use std::ops::Range;
+
+use memtrace_common::sampling::VARIANCE_UNIT;
+
+use crate::profile::{Metric, Sample, Slice, Unit, Window};
+use crate::record::StackId;
+use crate::store::{Snapshot, StoredTrace};
+use crate::time::Tick;
+use crate::{Error, Result};
+
+const EVEN_SLICES: u32 = 24;
+/// The last of those is divided further, down to this, so that a new leak shows in a long history.
+const MIN_SECONDS: u32 = 20;
+
+/// Wrapping sums, since a free may be met before its allocation.
+#[derive(Clone, Copy, Default)]
+struct Sums {
+    growth: u64,
+    kept: u64,
+    kept_variance: u64,
+    freed_at_this_age: u64,
+}
+
+/// The end of each slice.
+fn ends(stored: &StoredTrace, ticks: &Range<Tick>) -> Vec<Tick> {
+    let span = u64::from(ticks.end.saturating_sub(ticks.start));
+    let even =
+        (1..EVEN_SLICES).map(|slice| (span * u64::from(slice) / u64::from(EVEN_SLICES)) as u32);
+    let recent = std::iter::successors(Some(span as u32 / EVEN_SLICES), |age| Some(age / 3 * 2));
+    let ages = even.chain(recent.take_while(|&age| age >= MIN_SECONDS));
+    let mut ends: Vec<Tick> = ages.map(|age| stored.grid().floor(ticks.end - age)).collect();
+    ends.retain(|&end| end > ticks.start);
+    ends.push(ticks.end);
+    ends.sort_unstable();
+    ends.dedup();
+    ends
+}
+
+/// For the stacks that hold anything at the window's end.
+pub(super) fn of_each_stack(
+    store: &Snapshot<'_>,
+    stored: &StoredTrace,
+    window: Window,
+    metric: Metric,
+) -> Result<Vec<(StackId, Sample)>> {
+    if !metric.is_outstanding() || metric.unit() != Unit::Bytes {
+        let problem = format!("{} has no history of what is held", metric.name());
+        return Err(Error::Invalid(format!("{problem}. Use --metric inuse_space or mapped_space")));
+    }
+    // The baseline has no ages, and counts as part of the first slice.
+    let start = window.since.max(stored.totals.start).max(stored.horizon);
+    let ticks = start..window.at.min(stored.totals.end);
+    let ends = ends(stored, &ticks);
+    let slice_of = |tick: Tick| ends.partition_point(|&end| end <= tick).min(ends.len() - 1);
+
+    let mut rows: HashMap<StackId, Vec<Sums>> = HashMap::new();
+    let mut last = None;
+    store.each_bucket(stored, metric.account(), window.since..ticks.end, |tick, change| {
+        if change.born >= window.until {
+            return;
+        }
+        // Changes come grouped by both times.
+        if last.is_none_or(|(times, _)| times != (tick, change.born)) {
+            // History merges as it ages, so this is the least that the age can have been.
+            let age = (tick + 1).saturating_sub(stored.grid().period(change.born).end);
+            let slices = [tick, change.born, ticks.end.saturating_sub(age + 1)].map(slice_of);
+            last = Some(((tick, change.born), slices));
+        }
+        let [now, born, as_old] = last.map_or([0; 3], |(_, slices)| slices);
+        let row = rows.entry(change.stack).or_insert_with(|| vec![Sums::default(); ends.len()]);
+        let (allocated, freed) = (change.allocated, change.freed);
+        let add =
+            |sum: &mut u64, more: u64, less: u64| *sum = sum.wrapping_add(more).wrapping_sub(less);
+        add(&mut row[now].growth, allocated.bytes, freed.bytes);
+        add(&mut row[born].kept, allocated.bytes, freed.bytes);
+        add(&mut row[born].kept_variance, allocated.variance, freed.variance);
+        add(&mut row[as_old].freed_at_this_age, freed.bytes, 0);
+    })?;
+
+    let starts = std::iter::once(start).chain(ends.iter().copied());
+    let seconds: Vec<u32> =
+        starts.zip(&ends).map(|(start, end)| end.saturating_sub(start)).collect();
+    let samples = rows.into_iter().map(|(stack, row)| (stack, sample(&row, &seconds)));
+    let mut samples: Vec<_> = samples.filter(|(_, sample)| sample.value != 0).collect();
+    samples.sort_unstable_by_key(|&(stack, _)| stack);
+    Ok(samples)
+}
+
+fn sample(row: &[Sums], seconds: &[u32]) -> Sample {
+    let positive = |sum: u64| (sum as i64).max(0) as u64;
+    let mut held = 0_u64;
+    let slices = row.iter().zip(seconds).map(|(sums, &seconds)| {
+        held = held.wrapping_add(sums.growth);
+        Slice {
+            seconds,
+            held: positive(held),
+            kept: positive(sums.kept),
+            kept_variance: positive(sums.kept_variance) as f64 * VARIANCE_UNIT as f64,
+            freed_at_this_age: sums.freed_at_this_age,
+        }
+    });
+    let history: Vec<Slice> = slices.collect();
+    let variance = history.iter().map(|slice| slice.kept_variance).sum();
+    Sample { value: positive(held), variance, history, ..Sample::default() }
+}

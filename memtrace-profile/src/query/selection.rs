@@ -1,0 +1,64 @@
+//! All that a user can choose of a report: a query, and which of its stacks to keep.
+
+use regex::Regex;
+
+use super::{Query, Source};
+use crate::profile::{Metric, Profile};
+use crate::{Error, Result};
+
+#[derive(Clone, Debug, Default)]
+pub struct Selection {
+    pub query: Query,
+    pub focus: Option<Regex>,
+    pub ignore: Option<Regex>,
+}
+
+impl Selection {
+    /// From a URL's parameters, which are named as the command line's options are. An empty value
+    /// changes nothing.
+    pub fn with_parameters(mut self, parameters: &[(String, String)]) -> Result<Self> {
+        for (name, value) in parameters.iter().filter(|(_, value)| !value.is_empty()) {
+            self.set(name, value)
+                .map_err(|problem| Error::Invalid(format!("{name}: {problem}")))?;
+        }
+        Ok(self)
+    }
+
+    fn set(&mut self, name: &str, value: &str) -> Result<(), Box<dyn std::error::Error>> {
+        let query = &mut self.query;
+        match name {
+            "metric" => query.metric = value.parse()?,
+            "since" => query.since = Some(value.parse()?),
+            "until" => query.until = Some(value.parse()?),
+            "at" => query.at = Some(value.parse()?),
+            "previous" => query.previous = value == "1" || value.parse()?,
+            "pid" => query.filter.pids.push(value.parse()?),
+            "name" => query.filter.names.push(value.to_owned()),
+            "container" => query.filter.containers.push(value.to_owned()),
+            "trace" => query.filter.trace = Some(value.parse()?),
+            "focus" => self.focus = Some(value.parse()?),
+            "ignore" => self.ignore = Some(value.parse()?),
+            _ => Err("no such parameter. They are named as the options of `memtrace flame` are")?,
+        }
+        Ok(())
+    }
+
+    #[must_use]
+    pub fn with_metric(&self, metric: Metric) -> Self {
+        Self { query: Query { metric, ..self.query.clone() }, ..self.clone() }
+    }
+
+    pub fn profile(&self, source: &dyn Source) -> Result<Profile> {
+        let mut profile = source.profile(&self.query)?;
+        for (pattern, is_wanted) in [(&self.focus, true), (&self.ignore, false)] {
+            pattern.iter().for_each(|pattern| profile.retain_matching(pattern, is_wanted));
+        }
+        Ok(profile)
+    }
+
+    /// Whether a stack with these names is kept.
+    pub fn keeps(&self, names: &[String]) -> bool {
+        let is_found = |pattern: &Regex| names.iter().any(|name| pattern.is_match(name));
+        self.focus.as_ref().is_none_or(is_found) && !self.ignore.as_ref().is_some_and(is_found)
+    }
+}

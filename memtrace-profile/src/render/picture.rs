@@ -1,0 +1,125 @@
+//! Draws a laid-out graph as SVG. The layout crate's own writer scales arrowheads with their lines,
+//! bends labels along them, and has no room for a caption.
+
+use std::io::{self, Write};
+
+use layout::core::format::{ClipHandle, RenderBackend};
+use layout::core::geometry::Point;
+use layout::core::style::StyleAttr;
+
+use super::xml_text;
+
+const CAPTION_HEIGHT: f64 = 50.0;
+const MIN_WIDTH: f64 = 800.0;
+
+#[derive(Default)]
+pub(super) struct Picture {
+    shapes: String,
+    /// These go on top.
+    texts: String,
+    width: f64,
+    height: f64,
+}
+
+impl Picture {
+    fn include(&mut self, corner: Point) {
+        (self.width, self.height) =
+            (self.width.max(corner.x + 60.0), self.height.max(corner.y + 20.0));
+    }
+
+    pub(super) fn write(
+        &self,
+        [title, subtitle]: &[String; 2],
+        out: &mut dyn Write,
+    ) -> io::Result<()> {
+        let (width, height) = (self.width.max(MIN_WIDTH), self.height + CAPTION_HEIGHT);
+        let (title, subtitle, Self { shapes, texts, .. }) =
+            (xml_text(title), xml_text(subtitle), self);
+        writeln!(
+            out,
+            r##"<svg xmlns="http://www.w3.org/2000/svg" width="{width:.0}" height="{height:.0}" viewBox="0 0 {width:.0} {height:.0}" font-family="sans-serif">
+<marker id="head" markerUnits="userSpaceOnUse" markerWidth="10" markerHeight="10" refX="9" refY="5" orient="auto-start-reverse"><path d="M0 0L10 5L0 10z" fill="#555"/></marker>
+<rect width="100%" height="100%" fill="white"/>
+<text x="10" y="22" font-size="16">{title}</text><text x="10" y="42" font-size="12">{subtitle}</text>
+<g transform="translate(0 {CAPTION_HEIGHT})" text-anchor="middle">
+{shapes}{texts}</g></svg>"##
+        )
+    }
+}
+
+fn stroke(look: &StyleAttr) -> String {
+    format!(r#"stroke="{}" stroke-width="{}""#, look.line_color.to_web_color(), look.line_width)
+}
+
+impl RenderBackend for Picture {
+    fn draw_rect(
+        &mut self,
+        at: Point,
+        size: Point,
+        look: &StyleAttr,
+        _: Option<String>,
+        _: Option<ClipHandle>,
+    ) {
+        self.include(at.add(size));
+        let fill = look.fill_color.map_or("none".to_owned(), |color| color.to_web_color());
+        self.shapes += &format!(
+            r#"<rect x="{:.0}" y="{:.0}" width="{:.0}" height="{:.0}" rx="4" fill="{fill}" {}/>"#,
+            at.x,
+            at.y,
+            size.x,
+            size.y,
+            stroke(look)
+        );
+    }
+
+    fn draw_text(&mut self, center: Point, text: &str, look: &StyleAttr) {
+        self.include(center);
+        let (size, count) = (look.font_size as f64, text.lines().count() as f64);
+        for (row, line) in text.lines().enumerate() {
+            let y = center.y + (row as f64 - count / 2.0 + 0.8) * size * 1.15;
+            self.texts += &format!(
+                r#"<text x="{:.0}" y="{y:.0}" font-size="{size}">{}</text>"#,
+                center.x,
+                xml_text(line)
+            );
+            self.texts.push('\n');
+        }
+    }
+
+    /// The first pair is a start and its control point; each later one, a control point and an end.
+    fn draw_arrow(
+        &mut self,
+        path: &[(Point, Point)],
+        is_dashed: bool,
+        (at_start, _): (bool, bool),
+        look: &StyleAttr,
+        _: Option<String>,
+        _: &str,
+    ) {
+        let mut curve = String::new();
+        for (index, &(first, second)) in path.iter().enumerate() {
+            self.include(second);
+            let (before, between) = [("M", "C"), (" ", " "), ("S", " ")][index.min(2)];
+            curve += &format!(
+                "{before}{:.0} {:.0}{between}{:.0} {:.0}",
+                first.x, first.y, second.x, second.y
+            );
+        }
+        let dashes = if is_dashed { r#" stroke-dasharray="6 4""# } else { "" };
+        // An edge that points upward has been turned round.
+        let head = if at_start { "marker-start" } else { "marker-end" };
+        self.shapes += &format!(
+            r#"<path d="{curve}" fill="none" {head}="url(#head)" {}{dashes}/>"#,
+            stroke(look)
+        );
+    }
+
+    // A graph of boxes and arrows needs none of these.
+    fn draw_line(&mut self, _: Point, _: Point, _: &StyleAttr, _: Option<String>) {}
+
+    fn draw_circle(&mut self, _: Point, _: Point, _: &StyleAttr, _: Option<String>) {}
+
+    fn create_clip(&mut self, _: Point, _: Point, _: usize) -> ClipHandle {
+        0
+    }
+}

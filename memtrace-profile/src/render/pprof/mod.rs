@@ -1,0 +1,212 @@
+//! pprof's format, laid out as Go's own profiles are, since that is what its readers expect.
+
+mod schema;
+
+use std::collections::HashMap;
+use std::io::{self, Write};
+use std::path::Path;
+
+use flate2::Compression;
+use flate2::write::GzEncoder;
+use prost::Message;
+
+use super::{caption, printable};
+use crate::profile::{Frame, Metric, Profile, TRUNCATED, Unit};
+use crate::query::Selection;
+use crate::trace::{Trace, TraceId};
+use crate::{Result, Source};
+
+const HEAP: [Metric; 4] =
+    [Metric::AllocObjects, Metric::AllocSpace, Metric::InuseObjects, Metric::InuseSpace];
+
+/// One profile for each sample type.
+pub struct Pprof {
+    pub columns: Vec<Profile>,
+    /// The one that a viewer shows first.
+    pub default: Metric,
+}
+
+impl Pprof {
+    /// Any metric of the heap brings all four.
+    pub fn of(selection: &Selection, source: &dyn Source) -> Result<Self> {
+        let default = selection.query.metric;
+        let metrics = if HEAP.contains(&default) { &HEAP[..] } else { &[default] };
+        let columns = metrics.iter().map(|&metric| selection.with_metric(metric).profile(source));
+        Ok(Self { columns: columns.collect::<Result<_>>()?, default })
+    }
+
+    pub fn main(&self) -> &Profile {
+        self.columns
+            .iter()
+            .find(|profile| profile.metric == self.default)
+            .unwrap_or(&self.columns[0])
+    }
+
+    /// Compressed, as a file must be.
+    pub fn write(&self, out: &mut dyn Write) -> io::Result<()> {
+        let mut gzip = GzEncoder::new(out, Compression::fast());
+        gzip.write_all(&self.encode())?;
+        gzip.try_finish()
+    }
+
+    pub fn encode(&self) -> Vec<u8> {
+        let (main, mut builder) = (self.main(), Builder::default());
+        builder.text("");
+        if let Some(program) =
+            main.traces.first().and_then(|trace| Path::new(&trace.executable).file_name())
+        {
+            // The first mapping is the program's.
+            let library = program.to_string_lossy().into_owned();
+            let own = main.frames.iter().find(|frame| frame.library == library).cloned();
+            builder.mapping(&own.unwrap_or(Frame { library, ..Frame::default() }));
+        }
+        for (column, profile) in self.columns.iter().enumerate() {
+            let unit = profile.metric.unit();
+            let value_type = builder.value_type(
+                profile.metric.name(),
+                if unit == Unit::Objects { "count" } else { unit.name() },
+            );
+            builder.out.sample_types.push(value_type);
+            builder.add(profile, column, self.columns.len());
+        }
+        let is_cpu = main.metric == Metric::Cpu;
+        let nanos = |ticks: u32| i64::from(ticks) * 1_000_000_000;
+        let notices = caption::notices(main);
+        schema::Profile {
+            period_type: Some(if is_cpu {
+                builder.value_type("cpu", "nanoseconds")
+            } else {
+                builder.value_type("space", "bytes")
+            }),
+            period: main.sample_interval.max(1) as i64,
+            default_sample_type: builder.text(self.default.name()),
+            comments: [caption::headline(main)]
+                .iter()
+                .chain(&notices)
+                .map(|line| builder.text(line))
+                .collect(),
+            time_nanos: nanos(if is_cpu { main.window.since } else { main.window.at }),
+            // Parca takes a heap profile that has a duration for a difference.
+            duration_nanos: if is_cpu {
+                nanos(main.window.until.saturating_sub(main.window.since))
+            } else {
+                0
+            },
+            ..builder.out
+        }
+        .encode_to_vec()
+    }
+}
+
+/// IDs count up from 1, which Parca insists on.
+#[derive(Default)]
+struct Builder {
+    out: schema::Profile,
+    strings: HashMap<String, i64>,
+    mappings: HashMap<(i64, i64), u64>,
+    functions: HashMap<(i64, i64), u64>,
+    locations: HashMap<Vec<Frame>, u64>,
+    samples: HashMap<(TraceId, Vec<u64>), usize>,
+}
+
+impl Builder {
+    fn text(&mut self, text: &str) -> i64 {
+        *self.strings.entry(printable(text).into_owned()).or_insert_with_key(|text| {
+            self.out.strings.push(text.clone());
+            self.out.strings.len() as i64 - 1
+        })
+    }
+
+    fn value_type(&mut self, name: &str, unit: &str) -> schema::ValueType {
+        schema::ValueType { name: self.text(name), unit: self.text(unit) }
+    }
+
+    fn add(&mut self, profile: &Profile, column: usize, columns: usize) {
+        let truncated = self.location(vec![Frame {
+            function: Some(TRUNCATED.to_owned()),
+            library: TRUNCATED.to_owned(),
+            ..Frame::default()
+        }]);
+        let frame = |index: &u32| profile.frames.get(*index as usize);
+        let mut known: HashMap<&[u32], u64> = HashMap::new();
+        for sample in &profile.samples {
+            // A location is a frame with those that were inlined into it. The leaf comes first.
+            let groups =
+                sample.frames.chunk_by(|_, inner| frame(inner).is_some_and(|frame| frame.inlined));
+            let locations = groups.rev().map(|group| {
+                *known.entry(group).or_insert_with(|| {
+                    self.location(group.iter().filter_map(frame).cloned().collect())
+                })
+            });
+            let locations: Vec<u64> = locations.chain(sample.cut.map(|_| truncated)).collect();
+            let next = self.out.samples.len();
+            let index = *self.samples.entry((sample.trace, locations.clone())).or_insert(next);
+            if index == next {
+                let labels =
+                    profile.trace_of(sample).map(|trace| self.labels(trace)).unwrap_or_default();
+                self.out.samples.push(schema::Sample {
+                    locations,
+                    values: vec![0; columns],
+                    labels,
+                });
+            }
+            self.out.samples[index].values[column] += sample.value as i64;
+        }
+    }
+
+    fn labels(&mut self, trace: &Trace) -> Vec<schema::Label> {
+        let own = [("pid", trace.pid.to_string()), ("process", trace.name.clone())];
+        let labels = own.into_iter().chain(trace.container.clone().map(|id| ("container_id", id)));
+        labels
+            .map(|(key, text)| schema::Label { key: self.text(key), text: self.text(&text) })
+            .collect()
+    }
+
+    fn location(&mut self, frames: Vec<Frame>) -> u64 {
+        if let Some(&id) = self.locations.get(&frames) {
+            return id;
+        }
+        let id = self.out.locations.len() as u64 + 1;
+        let line = |frame: &Frame| schema::Line {
+            function: self.function(frame),
+            line: frame.line.unwrap_or(0).into(),
+        };
+        let lines = frames.iter().rev().map(line).collect();
+        let (mapping, address) =
+            frames.first().map_or((0, 0), |frame| (self.mapping(frame), frame.offset));
+        self.out.locations.push(schema::Location { id, mapping, address, lines });
+        self.locations.insert(frames, id);
+        id
+    }
+
+    fn function(&mut self, frame: &Frame) -> u64 {
+        let (name, file) =
+            (self.text(&frame.name()), self.text(frame.file.as_deref().unwrap_or_default()));
+        *self.functions.entry((name, file)).or_insert_with(|| {
+            let id = self.out.functions.len() as u64 + 1;
+            self.out.functions.push(schema::Function { id, name, file });
+            id
+        })
+    }
+
+    fn mapping(&mut self, frame: &Frame) -> u64 {
+        let (file, build_id) =
+            (self.text(&frame.library), self.text(frame.build_id.as_deref().unwrap_or_default()));
+        *self.mappings.entry((file, build_id)).or_insert_with(|| {
+            let id = self.out.mappings.len() as u64 + 1;
+            self.out.mappings.push(schema::Mapping {
+                id,
+                // Addresses are offsets into the file.
+                memory_limit: 1 << 48,
+                file,
+                build_id,
+                // So that no reader tries to name them again.
+                has_functions: true,
+                has_filenames: true,
+                has_line_numbers: true,
+                has_inline_frames: true,
+            });
+            id
+        })
+    }
+}

@@ -1,0 +1,42 @@
+//! How large a day of history is, and how long reports on it take.
+
+use std::process::{Command, Stdio};
+use std::time::Instant;
+
+use anyhow::{Result, ensure};
+
+use super::Spread;
+use super::tools::Lab;
+use crate::shell::Run;
+
+pub(super) fn run(lab: &Lab) -> Result<()> {
+    println!(
+        "| A day of history | the store, MB | `flame --since 10m`, ms | `leaks`, ms | leaks found |\n|---|---|---|---|---|"
+    );
+    for stacks in [10_000, 100_000] {
+        let store = lab.target_dir.join(format!("day-{stacks}.memtrace"));
+        Command::new(lab.target_dir.join("release/examples/day"))
+            .arg(&store)
+            .arg(stacks.to_string())
+            .run()?;
+        let (mut flame, mut leaks, mut found) = (Spread::default(), Spread::default(), 0);
+        for _ in 0..lab.runs {
+            for (spread, words) in [
+                (&mut flame, ["flame", "--since", "10m"]),
+                (&mut leaks, ["leaks", "--format", "json"]),
+            ] {
+                let (mut report, begun) =
+                    (Command::new(lab.target_dir.join("release/memtrace")), Instant::now());
+                let output =
+                    report.args(words).arg("-i").arg(&store).stderr(Stdio::null()).output()?;
+                spread.add(begun.elapsed().as_secs_f64() * 1000.0);
+                ensure!(output.status.success(), "{words:?} failed");
+                found = String::from_utf8_lossy(&output.stdout).matches("bytes_per_second").count();
+            }
+        }
+        let (megabytes, planted) = (store.metadata()?.len() / 1_000_000, stacks / 1000);
+        println!("| {stacks} stacks | {megabytes} | {flame} | {leaks} | {found} of {planted} |");
+    }
+    println!();
+    Ok(())
+}
