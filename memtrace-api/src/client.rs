@@ -9,8 +9,11 @@ use memtrace_profile::query::{Filter, Query};
 use memtrace_profile::trace::{Summary, Timeline};
 use memtrace_profile::{Error, Result, Source};
 use tokio::runtime::{self, Runtime};
-use tonic::transport::{Channel, Endpoint};
-use tonic::{Response, Status, Streaming};
+use tonic::metadata::{Ascii, MetadataValue};
+use tonic::service::Interceptor;
+use tonic::service::interceptor::InterceptedService;
+use tonic::transport::{Certificate, Channel, ClientTlsConfig, Endpoint};
+use tonic::{Request, Response, Status, Streaming};
 
 use crate::convert::error_of;
 use crate::v1::memtrace_client::MemtraceClient;
@@ -19,24 +22,75 @@ use crate::{Address, chunks, v1};
 /// A daemon that answers no ping for this long is given up on, however long a query takes.
 const PATIENCE: Duration = Duration::from_secs(10);
 
+/// What a client shows a daemon, and what it trusts.
+#[derive(Clone, Default)]
+pub struct Credentials {
+    pub token: Option<String>,
+    /// The PEM of a certificate authority. With one, TCP uses TLS.
+    pub authority: Option<Vec<u8>>,
+}
+
+#[derive(Clone)]
+struct Bearer(Option<MetadataValue<Ascii>>);
+
+impl Interceptor for Bearer {
+    fn call(&mut self, mut request: Request<()>) -> Result<Request<()>, Status> {
+        if let Some(value) = &self.0 {
+            request.metadata_mut().insert("authorization", value.clone());
+        }
+        Ok(request)
+    }
+}
+
 pub struct Client {
-    stub: MemtraceClient<Channel>,
+    stub: MemtraceClient<InterceptedService<Channel, Bearer>>,
     runtime: Runtime,
 }
 
 impl Client {
-    pub fn connect(address: &Address) -> io::Result<Self> {
-        let Address::Unix(path) = address;
-        // tonic would bury the reason, by which callers tell a stopped daemon from a forbidden one.
-        std::os::unix::net::UnixStream::connect(path)?;
+    pub fn connect(
+        address: &Address,
+        Credentials { token, authority }: Credentials,
+    ) -> io::Result<Self> {
+        let bearer = token.map(|token| format!("Bearer {}", token.trim()).parse()).transpose();
+        let bearer = Bearer(bearer.map_err(|_| io::Error::other("the token is not plain text"))?);
         let runtime = runtime::Builder::new_current_thread().enable_all().build()?;
-        let endpoint = Endpoint::try_from(address.to_string()).map_err(io::Error::other)?;
+        let endpoint = match address {
+            Address::Unix(_) => Endpoint::try_from(address.to_string()),
+            Address::Tcp { host_and_port, has_tls } if *has_tls || authority.is_some() => {
+                let tls = match authority {
+                    Some(pem) => ClientTlsConfig::new().ca_certificate(Certificate::from_pem(pem)),
+                    None => ClientTlsConfig::new().with_webpki_roots(),
+                };
+                Endpoint::try_from(format!("https://{host_and_port}"))
+                    .and_then(|endpoint| endpoint.tls_config(tls))
+            }
+            Address::Tcp { host_and_port, .. } => {
+                Endpoint::try_from(format!("http://{host_and_port}"))
+            }
+        };
+        let endpoint = endpoint.map_err(cause)?.connect_timeout(PATIENCE);
         let endpoint = endpoint.http2_keep_alive_interval(PATIENCE).keep_alive_timeout(PATIENCE);
-        let channel = runtime.block_on(endpoint.connect()).map_err(io::Error::other)?;
-        Ok(Self {
-            stub: MemtraceClient::new(channel).max_decoding_message_size(usize::MAX),
-            runtime,
-        })
+        let channel = runtime.block_on(endpoint.connect()).map_err(cause)?;
+        let stub =
+            MemtraceClient::with_interceptor(channel, bearer).max_decoding_message_size(usize::MAX);
+        Ok(Self { stub, runtime })
+    }
+
+    pub fn start_trace(&self, pid: u32, gate: bool) -> Result<Vec<Summary>> {
+        self.summaries(self.stub.clone().start_trace(v1::Target { pid, gate }))
+    }
+
+    pub fn stop_trace(&self, pid: u32) -> Result<Vec<Summary>> {
+        self.summaries(self.stub.clone().stop_trace(v1::Target { pid, gate: false }))
+    }
+
+    fn summaries(
+        &self,
+        call: impl Future<Output = Result<Response<v1::Status>, Status>>,
+    ) -> Result<Vec<Summary>> {
+        let status = self.runtime.block_on(call).map_err(error_of)?.into_inner();
+        Ok(status.traces.into_iter().map(Into::into).collect())
     }
 
     /// Each tick from now on, until the daemon stops.
@@ -64,11 +118,20 @@ impl Client {
     }
 }
 
+/// tonic buries the reason, by which callers tell a stopped daemon from a forbidden one.
+fn cause(error: tonic::transport::Error) -> io::Error {
+    let chain =
+        || std::iter::successors(Some(&error as &dyn std::error::Error), |error| error.source());
+    let kind = chain().find_map(|error| error.downcast_ref::<io::Error>()).map(io::Error::kind);
+    io::Error::new(
+        kind.unwrap_or(io::ErrorKind::Other),
+        chain().last().unwrap_or(&error).to_string(),
+    )
+}
+
 impl Source for Client {
     fn status(&self, filter: &Filter) -> Result<Vec<Summary>> {
-        let status =
-            self.runtime.block_on(self.stub.clone().get_status(v1::Filter::from(filter.clone())));
-        Ok(status.map_err(error_of)?.into_inner().traces.into_iter().map(Into::into).collect())
+        self.summaries(self.stub.clone().get_status(v1::Filter::from(filter.clone())))
     }
 
     fn profile(&self, query: &Query) -> Result<Profile> {

@@ -4,7 +4,9 @@ use memtrace_profile::profile::{Frame, Metric, Profile, Sample, Slice, Window};
 use memtrace_profile::query::{At, Filter, Query};
 use memtrace_profile::record::{Account, Change, CodeKind, Cut, StackId, Weight};
 use memtrace_profile::time::Time;
-use memtrace_profile::trace::{End, EndReason, Flows, Levels, Point, Summary, Timeline, Trace};
+use memtrace_profile::trace::{
+    End, EndReason, Flows, Levels, Pod, Point, Summary, Timeline, Trace,
+};
 use memtrace_profile::{Error, Result};
 use tonic::{Code, Status};
 
@@ -84,7 +86,7 @@ macro_rules! numbered {
     };
 }
 
-message!(Filter { pids, names, containers, trace; });
+message!(Filter { pids, names, containers, pods, namespaces, trace; });
 message!(Levels {
     heap_bytes, heap_objects, mapped_bytes, resident_bytes, anonymous_bytes, swapped_bytes, limit_bytes,
     overhead;
@@ -93,8 +95,9 @@ message!(Flows { watched_ms, skipped_ms, allocated_bytes, probe_hits, overhead_n
 message!(Point { start, end; levels, flows });
 message!(Trace {
     id, pid, name, executable, container, started_ms, resident_at_attach, anonymous_at_attach, allocators, probes, runtime, notices;
-    end
+    end, pod
 });
+message!(Pod { namespace, name, container, workload, node; });
 message!(Summary { ; trace, totals });
 message!(Timeline { ; trace, points });
 message!(Frame { function, file, line, inlined, library, build_id, offset; kind });
@@ -130,6 +133,16 @@ numbered!(Account:
     Account::Cpu => v1::change::Account::CpuTime
 );
 
+impl Wire for Option<Pod> {
+    type Form = Option<v1::Pod>;
+    fn encode(self) -> Self::Form {
+        self.map(Into::into)
+    }
+    fn decode(form: Self::Form) -> Self {
+        form.map(Into::into)
+    }
+}
+
 impl Wire for Option<End> {
     type Form = Option<v1::End>;
 
@@ -139,6 +152,7 @@ impl Wire for Option<End> {
         let (reason, code) = match reason {
             EndReason::Exited { status } => (Reason::Exited, status),
             EndReason::Killed { signal } => (Reason::Killed, signal),
+            EndReason::OomKilled => (Reason::OomKilled, 0),
             EndReason::Exec => (Reason::Exec, 0),
             EndReason::Detached => (Reason::Detached, 0),
             EndReason::Lost => (Reason::Lost, 0),
@@ -152,6 +166,7 @@ impl Wire for Option<End> {
         let reason = match end.reason() {
             Reason::Exited => EndReason::Exited { status: end.code },
             Reason::Killed => EndReason::Killed { signal: end.code },
+            Reason::OomKilled => EndReason::OomKilled,
             Reason::Exec => EndReason::Exec,
             Reason::Detached => EndReason::Detached,
             Reason::Lost => EndReason::Lost,
@@ -311,7 +326,9 @@ pub(crate) fn error_of(status: Status) -> Error {
     match status.code() {
         Code::InvalidArgument => Error::Invalid(message),
         Code::NotFound => Error::NotCovered(message),
-        Code::FailedPrecondition => Error::Unavailable(message),
+        Code::FailedPrecondition | Code::Unauthenticated | Code::PermissionDenied => {
+            Error::Unavailable(message)
+        }
         _ => Error::Unavailable(format!(
             "the daemon did not answer: {message}. If it has stopped, try again"
         )),

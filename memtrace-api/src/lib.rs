@@ -7,8 +7,15 @@ mod convert;
 
 pub use address::Address;
 pub use chunks::{profile_chunks, tick_chunks};
-pub use client::Client;
+pub use client::{Client, Credentials};
 pub use convert::status_of;
+
+/// Chooses the cryptography for all TLS in this process. Call it first.
+#[expect(deprecated, reason = "the post-quantum provider is a large C build")]
+pub fn install_cryptography() {
+    // It fails only if one is installed already.
+    let _ = rustls::crypto::ring::default_provider().install_default();
+}
 
 pub mod v1 {
     #![allow(clippy::allow_attributes_without_reason, reason = "the code is generated")]

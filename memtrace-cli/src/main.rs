@@ -1,7 +1,10 @@
 //! `memtrace`: records native memory, and makes reports of recordings and of a daemon's history.
 
+mod control;
 #[cfg(all(target_os = "linux", target_arch = "x86_64"))]
 mod detach;
+#[cfg(all(target_os = "linux", target_arch = "x86_64"))]
+mod doctor;
 mod manual;
 mod origin;
 #[cfg(all(target_os = "linux", target_arch = "x86_64"))]
@@ -50,6 +53,13 @@ enum Command {
     Export(report::Export),
     /// List the traces: what each holds, and what it costs
     Status(report::Status),
+    /// Have a running daemon trace a process
+    Start(control::Start),
+    /// Have a running daemon let go of a process
+    Stop(control::Stop),
+    /// Check the kernel, the privileges and a process, and say how to mend each
+    #[cfg(all(target_os = "linux", target_arch = "x86_64"))]
+    Doctor(doctor::Doctor),
     /// Remove the gate that a killed memtrace left in a process
     #[cfg(all(target_os = "linux", target_arch = "x86_64"))]
     Detach(detach::Detach),
@@ -60,6 +70,7 @@ enum Command {
 }
 
 fn main() -> ExitCode {
+    memtrace_api::install_cryptography();
     let reported = match Command::parse() {
         #[cfg(all(target_os = "linux", target_arch = "x86_64"))]
         Command::Record(record) => return record.run(),
@@ -74,6 +85,10 @@ fn main() -> ExitCode {
         Command::Manual(manual) => manual.run(Command::command()),
         Command::Export(export) => export.run(),
         Command::Status(status) => status.run(),
+        Command::Start(start) => start.run(),
+        Command::Stop(stop) => stop.run(),
+        #[cfg(all(target_os = "linux", target_arch = "x86_64"))]
+        Command::Doctor(doctor) => doctor.run(),
         #[cfg(all(target_os = "linux", target_arch = "x86_64"))]
         Command::Detach(detach) => detach.run(),
     };

@@ -4,7 +4,7 @@ use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, anyhow, ensure};
-use memtrace_api::{Address, Client};
+use memtrace_api::{Address, Client, Credentials};
 use memtrace_profile::Source;
 use memtrace_profile::store::{DEFAULT_DATA_DIR, FILE_NAME, Reader};
 
@@ -16,9 +16,12 @@ pub(crate) struct Origin {
     /// Read a recording, or a daemon's data directory
     #[arg(short, long, value_name = "FILE|DIR")]
     input: Option<PathBuf>,
-    /// Ask this daemon
-    #[arg(long, value_name = "unix:PATH", env = "MEMTRACE_SERVER")]
+    /// Ask this daemon. Its token, if it wants one, is read from MEMTRACE_TOKEN
+    #[arg(long, value_name = "unix:PATH|HOST:PORT", env = "MEMTRACE_SERVER")]
     server: Option<Address>,
+    /// Use TLS, and trust this certificate authority. For a public one, give --server https://HOST:PORT
+    #[arg(long, value_name = "FILE")]
+    tls_ca: Option<PathBuf>,
 }
 
 impl Origin {
@@ -52,7 +55,12 @@ impl Origin {
     }
 
     fn connect(&self) -> io::Result<Client> {
-        Client::connect(&self.address())
+        let unreadable = |error| io::Error::other(format!("cannot read --tls-ca: {error}"));
+        let authority = self.tls_ca.as_ref().map(std::fs::read).transpose().map_err(unreadable)?;
+        Client::connect(
+            &self.address(),
+            Credentials { token: std::env::var("MEMTRACE_TOKEN").ok(), authority },
+        )
     }
 
     fn explain(&self, error: io::Error) -> anyhow::Error {

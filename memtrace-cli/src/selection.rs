@@ -22,9 +22,15 @@ pub(crate) struct Traces {
     /// Only processes whose name, or whose executable's, matches
     #[arg(long, value_name = "GLOB")]
     name: Vec<String>,
-    /// Only the container whose ID starts like this
-    #[arg(long, value_name = "ID")]
+    /// Only the container whose ID starts like this, or that has this name in its pod
+    #[arg(long, value_name = "ID|NAME")]
     container: Vec<String>,
+    /// Only pods whose name matches
+    #[arg(long, value_name = "GLOB")]
+    pod: Vec<String>,
+    /// Only pods in this namespace
+    #[arg(long, value_name = "NAME")]
+    namespace: Vec<String>,
     /// Only this trace, as `memtrace status` numbers them
     #[arg(long, value_name = "ID")]
     trace: Option<TraceId>,
@@ -36,6 +42,8 @@ impl Traces {
             pids: self.pid.clone(),
             names: self.name.clone(),
             containers: self.container.clone(),
+            pods: self.pod.clone(),
+            namespaces: self.namespace.clone(),
             trace: self.trace,
         }
     }

@@ -2,7 +2,8 @@
 
 use bytemuck::{Pod, Zeroable};
 
-use crate::ledger::{StackHash, TraceId};
+use crate::ledger::{ChangeKey, Clock, StackHash, TraceId};
+use crate::sampling::Weight;
 use crate::unwind::Registers;
 
 pub const RING_BYTES: usize = 8 << 20;
@@ -10,6 +11,9 @@ pub const RING_BYTES: usize = 8 << 20;
 pub const PATH_BYTES: usize = 768;
 /// SIGURG, which stops a launched command when it maps a library.
 pub const HOLD_SIGNAL: u32 = 23;
+
+/// No status has these bits.
+pub const OOM_KILLED: u32 = 1 << 31;
 
 #[repr(transparent)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
@@ -28,10 +32,12 @@ impl Kind {
     pub const FORK: Self = Self(5);
     /// A [`Life`].
     pub const EXEC: Self = Self(6);
-    /// A [`Life`] whose `detail` is the status, as `wait` gives it.
+    /// A [`Life`] whose `detail` is the status, as `wait` gives it, or [`OOM_KILLED`].
     pub const EXIT: Self = Self(7);
     /// A [`Life`]: the thread that the probes are scoped by has left, and others remain.
     pub const ANCHOR_EXIT: Self = Self(8);
+    /// A [`Change`].
+    pub const CHANGE: Self = Self(9);
 }
 
 #[repr(C)]
@@ -109,5 +115,19 @@ pub struct Code {
 pub struct Life {
     pub header: Header,
     pub pid: u32,
+    /// The process that it happened in: for a fork, the parent.
+    pub source: u32,
     pub detail: u32,
+    pub _padding: u32,
+}
+
+/// A change that the maps of changes had no room for.
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct Change {
+    pub header: Header,
+    pub clock: Clock,
+    pub key: ChangeKey,
+    pub weight: Weight,
+    pub is_free: u64,
 }

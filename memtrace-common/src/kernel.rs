@@ -41,6 +41,7 @@ offsets! {
     signal_exit_code: "signal_struct.group_exit_code",
     signal_flags: "signal_struct.flags",
     signal_live: "signal_struct.live",
+    signal_oom_mm: "signal_struct.oom_mm",
     mm_stack_start: "mm_struct.start_stack",
     utask_active: "uprobe_task.active_uprobe",
     utask_address: "uprobe_task.vaddr",

@@ -103,7 +103,7 @@ pub struct Change {
 /// The present tick, and which of the two maps of changes it fills. One word, so that a program
 /// sees both from the same moment.
 #[repr(transparent)]
-#[derive(Clone, Copy, Pod, Zeroable)]
+#[derive(Clone, Copy, PartialEq, Eq, Pod, Zeroable)]
 pub struct Clock(pub u64);
 
 impl Clock {

@@ -63,8 +63,11 @@ pub struct TraceState {
     pub new_code_end: Shared,
     /// Stopping signals sent and not yet intercepted.
     pub holds: Shared,
+    /// Its entries in `STACKS`, and this tick in the larger map of changes. Neither may be all its own.
+    pub stacks: Shared,
+    pub spills: Shared,
     pub losses: Losses,
-    _padding: [Shared; 6],
+    _padding: [Shared; 4],
 }
 
 /// One counter for each way in which the kernel can fail to record something.
@@ -73,7 +76,7 @@ pub struct TraceState {
 pub struct Losses {
     /// Allocations that the quota or the table had no room for.
     pub allocations: Shared,
-    /// Frees of recorded blocks that the tick's changes had no room for.
+    /// Frees of recorded blocks that neither the tick's changes nor the ring buffer had room for.
     pub frees: Shared,
     /// Stacks that the ring buffer had no room for.
     pub stacks: Shared,

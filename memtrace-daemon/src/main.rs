@@ -1,28 +1,27 @@
-//! `memtraced`: traces processes into a store, and serves that over gRPC.
+//! `memtraced`: traces processes into a store, and serves that.
 
 mod config;
 mod files;
-mod server;
-mod service;
-mod watch;
+mod push;
+mod select;
+mod serve;
 
 use std::path::Path;
 use std::process::ExitCode;
+use std::sync::Arc;
 
 use anyhow::Result;
 use memtrace_profile::store::{DEFAULT_DATA_DIR, Retention};
-use memtrace_tracer::{Budget, Process, Tracer};
+use memtrace_tracer::{Budget, Policy, Process, Tracer};
 
 use crate::config::Config;
-use crate::files::Socket;
-use crate::server::Server;
-use crate::service::Service;
-use crate::watch::Publisher;
+use crate::select::Rules;
+use crate::serve::{Backend, Metrics, Publisher, Server};
 
 fn main() -> ExitCode {
-    let config = Config::load();
+    memtrace_api::install_cryptography();
     memtrace_tracer::log::init(tracing::Level::INFO);
-    match run(config) {
+    match Config::load().map_err(Into::into).and_then(|config| config.map_or(Ok(()), run)) {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
             eprintln!("memtraced: {error:#}");
@@ -32,19 +31,38 @@ fn main() -> ExitCode {
 }
 
 fn run(config: Config) -> Result<()> {
-    let targets = config.pid.iter().map(|&pid| Process::select(pid)).collect::<Result<Vec<_>>>()?;
-    let mut tracer = Tracer::new(config.tracing, Budget::FOR_PID)?;
+    let mut targets =
+        config.select.pid.iter().map(|&pid| Process::select(pid)).collect::<Result<Vec<_>>>()?;
+    let (policy, has_rules) = (config.tracing.policy(Budget::FOR_PID), config.select.has_rules());
+    let waiting =
+        if config.select.when_growing { std::mem::take(&mut targets) } else { Vec::new() };
+    let mut tracer = Tracer::new(config.tracing.clone())?;
     let retention = Retention { retain: config.retain, max_disk: config.max_disk };
     let (store, mut writer) = files::open_store(&config.data_dir, retention)?;
     tracer.number_traces_from(writer.next_trace_id()?);
-    let sockets = config.listen.iter().map(Socket::bind).collect::<Result<Vec<_>>>()?;
-    let publisher = Publisher::new();
-    let server = Server::start(
-        Service { store, tracer: tracer.remote(), feed: publisher.feed() },
-        &sockets,
-    )?;
 
-    let traced = follow(&mut tracer, targets).and_then(|()| {
+    let (publisher, metrics) = (Publisher::new(), Arc::new(Metrics::default()));
+    push::start(config.push, &store, Arc::clone(&metrics))?;
+    let backend = Backend {
+        store,
+        tracer: tracer.remote(),
+        feed: publisher.feed(),
+        metrics: Arc::clone(&metrics),
+        policy: policy.clone(),
+    };
+    let server = Server::start(backend, &config.serve)?;
+    let begin = || {
+        if has_rules || !waiting.is_empty() {
+            select::start(
+                Rules::new(config.select, &config.tracing)?,
+                waiting,
+                tracer.news()?,
+                tracer.remote(),
+            )?;
+        }
+        follow(&mut tracer, targets, &policy)
+    };
+    let traced = begin().and_then(|()| {
         tracer.run(|updates| {
             let did_fit = writer.fits_disk();
             writer.append(&updates)?;
@@ -53,12 +71,12 @@ fn run(config: Config) -> Result<()> {
                     "the live traces' stacks and totals alone take more than --max-disk. Raise it"
                 );
             }
+            metrics.observe(&updates);
             publisher.publish(updates);
             Ok(())
         })
     });
-    // From here on a client finds no socket, and reads the data directory.
-    drop((sockets, publisher));
+    drop(publisher);
     server.stop();
     writer.close()?;
     traced?;
@@ -71,10 +89,12 @@ fn run(config: Config) -> Result<()> {
 }
 
 /// Fails only if none of the targets can be traced.
-fn follow(tracer: &mut Tracer, targets: Vec<Process>) -> Result<()> {
+fn follow(tracer: &mut Tracer, targets: Vec<Process>, policy: &Policy) -> Result<()> {
     let count = targets.len();
-    let mut errors: Vec<_> =
-        targets.into_iter().filter_map(|target| tracer.follow(target).err()).collect();
+    let mut errors: Vec<_> = targets
+        .into_iter()
+        .filter_map(|target| tracer.follow(target, policy.clone()).err())
+        .collect();
     let fatal = if errors.len() == count { errors.pop() } else { None };
     errors.iter().for_each(|error| tracing::warn!("{error:#}"));
     fatal.map_or(Ok(()), Err)

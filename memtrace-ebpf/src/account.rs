@@ -1,17 +1,12 @@
 //! Keeps the live blocks, each stack's total and the tick's changes in step.
 
 use aya_ebpf::bindings::BPF_NOEXIST;
-use aya_ebpf::maps::HashMap;
-use memtrace_common::ledger::{
-    Block, BlockKey, Change, ChangeKey, Clock, StackHash, StackKey, TraceId,
-};
+use memtrace_common::ledger::{Block, BlockKey, StackHash, StackKey};
 use memtrace_common::period::{Tick, period_of};
 use memtrace_common::sampling::{MAX_INTERVAL, MIN_INTERVAL, Weight, floor_for_occupancy};
 
-use crate::maps::{
-    BLOCKS, CHANGES_0, CHANGES_1, FILTER, MORE_CHANGES_0, MORE_CHANGES_1, SPILLED, STACKS, Trace,
-    clock, find,
-};
+use crate::changes;
+use crate::maps::{BLOCKS, FILTER, STACKS, Trace, clock, find};
 
 /// How many samples are taken at each interval while it is doubling.
 const SAMPLES_PER_DOUBLING: u64 = 128;
@@ -32,9 +27,11 @@ fn record(trace: Trace, address: u64, stack: StackHash, weight: Weight) -> Optio
         return None;
     }
     let clock = clock()?;
-    let change = change(trace, clock, stack, clock.tick())?;
     insert(trace, address, &Block { stack, weight, born: clock.tick().into() })?;
-    change.allocated.add(weight);
+    if !changes::note(trace, clock, (stack, clock.tick()), &weight, false) {
+        take(trace, address);
+        return None;
+    }
     if let Some(outstanding) = find(&STACKS, &StackKey { trace: trace.id, stack }) {
         outstanding.add(weight);
     }
@@ -92,12 +89,12 @@ pub(crate) fn release(trace: Trace, block: &Block) {
     if let Some(outstanding) = find(&STACKS, &StackKey { trace: trace.id, stack: block.stack }) {
         outstanding.subtract(block.weight);
     }
-    let change = clock().and_then(|clock| {
-        change(trace, clock, block.stack, period_of(block.born as Tick, clock.tick()).0)
+    let is_noted = clock().is_some_and(|clock| {
+        let born = period_of(block.born as Tick, clock.tick()).0;
+        changes::note(trace, clock, (block.stack, born), &block.weight, true)
     });
-    match change {
-        Some(change) => change.freed.add(block.weight),
-        None => _ = trace.state.losses.frees.add(1),
+    if !is_noted {
+        trace.state.losses.frees.add(1);
     }
 }
 
@@ -119,32 +116,4 @@ fn follow_occupancy(Trace { state, .. }: Trace, blocks: u64) {
             state.floor.set(floor);
         }
     }
-}
-
-/// This tick's entry for a stack and a period of birth.
-#[inline(always)]
-pub(crate) fn change(
-    trace: Trace,
-    clock: Clock,
-    stack: StackHash,
-    born: Tick,
-) -> Option<&'static Change> {
-    let key = ChangeKey { stack, trace: trace.id as TraceId, born };
-    let spilled = SPILLED.get(clock.side() as u32)?;
-    if spilled.get() == 0 {
-        if let Some(change) = entry(if clock.side() == 0 { &CHANGES_0 } else { &CHANGES_1 }, &key) {
-            return Some(change);
-        }
-        spilled.set(1);
-    }
-    entry(if clock.side() == 0 { &MORE_CHANGES_0 } else { &MORE_CHANGES_1 }, &key)
-}
-
-#[inline(always)]
-fn entry(changes: &'static HashMap<ChangeKey, Change>, key: &ChangeKey) -> Option<&'static Change> {
-    find(changes, key).or_else(|| {
-        // If another CPU got there first, its entry is as good.
-        let _ = changes.insert(key, Change::default(), BPF_NOEXIST.into());
-        find(changes, key)
-    })
 }

@@ -9,7 +9,7 @@ use memtrace_common::unwind::{Arrival, CodeRange, MAX_KERNEL_FRAMES, Outcome, Re
 use crate::maps::{CPU_WALK, Thread, Trace, clock, setting};
 use crate::stack::{Walk, code_range};
 use crate::task::{Task, field, now_ns, read_user};
-use crate::{account, context_pointer};
+use crate::{changes, context_pointer};
 
 const INT3: u8 = 0xcc;
 /// The trampoline of return probes lies at the start of a page.
@@ -32,9 +32,8 @@ pub(crate) fn sample(context: &pt_regs) -> Option<()> {
     }
     let stack = walk.identify(trace);
     trace.state.other_ns.add(now_ns().wrapping_sub(started));
-    match account::change(trace, clock()?, stack, ChangeKey::CPU) {
-        Some(change) => change.allocated.add(Weight::exact(0, 1)),
-        None => _ = trace.state.losses.cpu_samples.add(1),
+    if !changes::note(trace, clock()?, (stack, ChangeKey::CPU), &Weight::exact(0, 1), false) {
+        trace.state.losses.cpu_samples.add(1);
     }
     Some(())
 }

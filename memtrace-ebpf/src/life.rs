@@ -1,13 +1,15 @@
 //! Follows processes through fork, exec and exit.
 
+use aya_ebpf::bindings::BPF_RB_NO_WAKEUP;
 use aya_log_ebpf::warn;
-use memtrace_common::event::{Header, Kind, Life};
+use memtrace_common::event::{Header, Kind, Life, OOM_KILLED};
 use memtrace_common::trace::Slot;
 
-use crate::maps::{EVENTS, PROCESSES, Thread, Trace, find, setting};
+use crate::maps::{EVENTS, NEWS, PROCESSES, Thread, Trace, find, setting};
 use crate::task::{Task, field};
 
 const SIGNAL_GROUP_EXIT: u32 = 4;
+const SIGKILL: u32 = 9;
 
 /// The current process, if it is being followed, and its slot.
 #[inline(always)]
@@ -18,8 +20,9 @@ fn followed() -> Option<(u32, Slot)> {
 
 #[inline(always)]
 fn report(kind: Kind, slot: Slot, pid: u32, detail: u32) {
+    let source = Task::current_pid().unwrap_or(0);
     let header = Header { kind, trace: Trace::in_slot(slot).map_or(0, |trace| trace.id as u32) };
-    if EVENTS.output::<Life>(Life { header, pid, detail }, 0).is_err()
+    if EVENTS.output::<Life>(Life { header, pid, source, detail, _padding: 0 }, 0).is_err()
         && let Some(trace) = Trace::in_slot(slot)
     {
         trace.state.losses.life_events.add(1);
@@ -69,12 +72,26 @@ pub(crate) fn thread_exited() -> Option<()> {
     }
     // Two threads may both see that none is left. The one that removes the entry reports.
     PROCESSES.remove(pid).ok()?;
-    let status = if is_group_exit {
+    let status: u32 = if is_group_exit {
         field!(signal, signal_exit_code)
     } else {
         field!(task.0, task_exit_code)
     };
-    report(Kind::EXIT, slot, pid, status);
+    // The OOM killer's tracepoint changes its arguments between releases, and this mark does not.
+    let victim: u64 = field!(signal, signal_oom_mm);
+    report(
+        Kind::EXIT,
+        slot,
+        pid,
+        if victim != 0 && status == SIGKILL { OOM_KILLED } else { status },
+    );
     Trace::in_slot(slot)?.state.id.set(0);
     Some(())
+}
+
+/// Tells whoever selects processes to look at this one. What finds no room is found by a later scan.
+#[inline(always)]
+pub(crate) fn announce(task: Task) -> Option<()> {
+    let pid = task.id().filter(|_| task.leader().0 == task.0)?;
+    NEWS.output::<u32>(pid, BPF_RB_NO_WAKEUP.into()).ok()
 }

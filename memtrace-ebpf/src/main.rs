@@ -8,6 +8,7 @@
 #![no_main]
 
 mod account;
+mod changes;
 mod code;
 mod cpu;
 mod gate;
@@ -105,6 +106,28 @@ program! {
 program! {
     "raw_tp/sched_process_exit", fn thread_exit(_arguments: [Task; 1]) {
         life::thread_exited();
+        0
+    }
+}
+
+program! {
+    "raw_tp/sched_process_fork", fn news_of_fork(parent_and_child: [Task; 2]) {
+        life::announce(parent_and_child[1]);
+        0
+    }
+}
+
+program! {
+    /// An exec renames too.
+    "raw_tp/task_rename", fn news_of_name(arguments: [Task; 1]) {
+        life::announce(arguments[0]);
+        0
+    }
+}
+
+program! {
+    "raw_tp/cgroup_attach_task", fn news_of_cgroup(cgroup_path_and_task: [Task; 3]) {
+        life::announce(cgroup_path_and_task[2]);
         0
     }
 }

@@ -43,7 +43,7 @@ pub(crate) fn syscall_exit(registers: &pt_regs, result: &u64) -> Option<()> {
         arguments: [registers.rdi, registers.rsi, registers.rdx, registers.r10, registers.r8],
         result: *result,
     };
-    if !ring_has_room() || EVENTS.output::<Mapping>(event, 0).is_err() {
+    if !ring_has_room(false) || EVENTS.output::<Mapping>(event, 0).is_err() {
         trace.state.losses.mappings.add(1);
     }
     if number == MMAP && protection & PROT_EXEC != 0 {

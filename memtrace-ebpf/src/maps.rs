@@ -25,6 +25,7 @@ use crate::stack::Walk;
 use crate::task::Task;
 
 const FEW_CHANGES: u32 = 1 << 12;
+pub(crate) const MORE_CHANGES: u32 = 1 << 17;
 
 /// Entries are allocated as they come, so a hash map at rest costs only its buckets: 16 bytes for
 /// each entry that it could hold.
@@ -67,9 +68,9 @@ pub(crate) static CHANGES_0: HashMap<ChangeKey, Change> = on_demand(FEW_CHANGES)
 #[map]
 pub(crate) static CHANGES_1: HashMap<ChangeKey, Change> = on_demand(FEW_CHANGES);
 #[map]
-pub(crate) static MORE_CHANGES_0: HashMap<ChangeKey, Change> = on_demand(1 << 17);
+pub(crate) static MORE_CHANGES_0: HashMap<ChangeKey, Change> = on_demand(MORE_CHANGES);
 #[map]
-pub(crate) static MORE_CHANGES_1: HashMap<ChangeKey, Change> = on_demand(1 << 17);
+pub(crate) static MORE_CHANGES_1: HashMap<ChangeKey, Change> = on_demand(MORE_CHANGES);
 
 /// For each side, nonzero if its larger map is in use.
 #[map]
@@ -83,6 +84,10 @@ pub(crate) static PAGES: HashMap<PageId, Page> = on_demand(1 << 16);
 pub(crate) static WALKERS: HashMap<u64, Walker> = on_demand(MAX_TRACES as u32);
 #[map]
 pub(crate) static EVENTS: RingBuf = RingBuf::with_byte_size(RING_BYTES as u32, 0);
+
+/// The IDs of processes that are new, or have a new name or cgroup. Nobody is woken for these.
+#[map]
+pub(crate) static NEWS: RingBuf = RingBuf::with_byte_size(256 << 10, 0);
 
 #[unsafe(no_mangle)]
 pub(crate) static SETTINGS: Global<MaybeUninit<Settings>> = Global::new(MaybeUninit::zeroed());
@@ -173,10 +178,10 @@ pub(crate) fn clock() -> Option<Clock> {
 }
 
 /// Whether a bulky event may be sent. The last of the ring is kept for the small events that
-/// cannot be done without.
+/// cannot be done without, and a trace that has filled its share of a map gets less of it.
 #[inline(always)]
-pub(crate) fn ring_has_room() -> bool {
+pub(crate) fn ring_has_room(is_greedy: bool) -> bool {
     // SAFETY: `EVENTS` is a ring buffer.
     let used = unsafe { bpf_ringbuf_query(context_pointer(&EVENTS), BPF_RB_AVAIL_DATA.into()) };
-    used < RING_BYTES as u64 / 8 * 7
+    used < RING_BYTES as u64 / 8 * if is_greedy { 5 } else { 7 }
 }

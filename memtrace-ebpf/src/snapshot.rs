@@ -25,7 +25,7 @@ pub(crate) fn identify_or_hand_over(trace: Trace, walk: &mut Walk, start: Regist
 
 #[inline(always)]
 fn hand_over(trace: Trace, walk: &Walk) -> Option<StackHash> {
-    if !ring_has_room() {
+    if !ring_has_room(false) {
         return None;
     }
     // The main thread's stack ends where the kernel put its arguments, and any other thread's at

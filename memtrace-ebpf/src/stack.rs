@@ -6,6 +6,7 @@ use aya_ebpf::helpers::generated::{bpf_loop, bpf_ringbuf_output};
 use memtrace_common::event::{Header, Kind, Stack};
 use memtrace_common::ledger::{StackHash, StackKey, Tally, TraceId};
 use memtrace_common::table::{PageId, lookup};
+use memtrace_common::trace::MAX_STACKS;
 use memtrace_common::unwind::{
     CodeRange, Frame, MAX_FRAMES, MAX_KERNEL_FRAMES, Memory, ModuleId, Outcome, Registers, Rule,
 };
@@ -155,12 +156,15 @@ impl Walk {
         let event = (&raw mut self.event).cast();
         // SAFETY: the frames follow the event in memory, and `size` stays within them.
         let send = || unsafe { bpf_ringbuf_output(context_pointer(&EVENTS), event, size, 0) };
-        if !ring_has_room() || send() != 0 {
+        let is_greedy = trace.state.stacks.get() >= u64::from(MAX_STACKS) / 4 * 3;
+        if !ring_has_room(is_greedy) || send() != 0 {
             trace.state.losses.stacks.add(1);
             return StackHash::LOST;
         }
-        // With the map full, the stack is merely reported again next time.
-        let _ = STACKS.insert(key, Tally::default(), BPF_NOEXIST.into());
+        // With no room in the map, the stack is merely reported again next time.
+        if !is_greedy && STACKS.insert(key, Tally::default(), BPF_NOEXIST.into()).is_ok() {
+            trace.state.stacks.add(1);
+        }
         key.stack
     }
 }

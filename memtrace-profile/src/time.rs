@@ -3,7 +3,7 @@
 use std::str::FromStr;
 
 use jiff::{Timestamp, ZonedDateTime, civil};
-pub use memtrace_common::period::Tick;
+pub use memtrace_common::period::{Tick, period_of};
 
 use crate::units::parse_duration;
 

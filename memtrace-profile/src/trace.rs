@@ -17,6 +17,7 @@ pub struct Trace {
     pub name: String,
     pub executable: String,
     pub container: Option<String>,
+    pub pod: Option<Pod>,
     pub started_ms: UnixMs,
     pub end: Option<End>,
     /// What the process held already. A trace sees none of it.
@@ -32,15 +33,47 @@ pub struct Trace {
     pub notices: Vec<String>,
 }
 
+/// Where in Kubernetes a process runs.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Pod {
+    pub namespace: String,
+    pub name: String,
+    /// The container's name.
+    pub container: String,
+    /// The name of the Deployment, StatefulSet, DaemonSet, CronJob or Job; else the pod's own.
+    pub workload: String,
+    pub node: String,
+}
+
 impl Trace {
     pub fn is_live(&self) -> bool {
         self.end.is_none()
+    }
+
+    /// What an exported profile says of its process.
+    pub fn labels(&self) -> Vec<(&'static str, String)> {
+        let mut labels = vec![("pid", self.pid.to_string()), ("process", self.name.clone())];
+        labels.extend(self.container.clone().map(|id| ("container_id", id)));
+        if let Some(Pod { namespace, name, container, workload, node }) = self.pod.clone() {
+            labels.extend([
+                ("namespace", namespace),
+                ("pod", name),
+                ("container", container),
+                ("workload", workload),
+                ("node", node),
+            ]);
+        }
+        labels
     }
 }
 
 impl fmt::Display for Trace {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{} (pid {})", printable(&self.name), self.pid)
+        write!(f, "{} (pid {})", printable(&self.name), self.pid)?;
+        self.pod.iter().try_for_each(|pod| {
+            write!(f, " in {}/{}", printable(&pod.namespace), printable(&pod.name))
+        })
     }
 }
 
@@ -60,6 +93,7 @@ pub enum EndReason {
     Killed {
         signal: i32,
     },
+    OomKilled,
     Exec,
     Detached,
     /// The tracer died, or missed the end of the process.
@@ -71,6 +105,7 @@ impl fmt::Display for EndReason {
         match self {
             Self::Exited { status } => write!(f, "exited with status {status}"),
             Self::Killed { signal } => write!(f, "was killed by signal {signal}"),
+            Self::OomKilled => f.write_str("was OOM-killed"),
             Self::Exec => f.write_str("called exec"),
             Self::Detached => f.write_str("was detached from"),
             Self::Lost => f.write_str("was lost track of"),
@@ -80,6 +115,10 @@ impl fmt::Display for EndReason {
 
 /// How many of each thing could not be recorded, by the thing's name.
 pub type Losses = BTreeMap<String, u64>;
+
+/// Those names.
+pub const LOSSES: [&str; 6] =
+    ["allocations", "frees", "stacks", "mapping_calls", "cpu_samples", "process_events"];
 
 /// One period of a trace. Levels are those at its end; flows are sums over it.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

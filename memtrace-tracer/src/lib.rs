@@ -22,10 +22,11 @@ mod range_map;
 mod runtime;
 mod symbolize;
 
-pub use collect::{Remote, Tracer};
+pub use collect::{Examination, Remote, Tracer};
 pub use gate::detach;
-pub use options::{Budget, Options, Sampling};
-pub use process::{Pid, Process};
+pub use kernel::News;
+pub use options::{Budget, GateUse, Options, Policy, Sampling};
+pub use process::{Cgroup, Limit, Pid, Process, Resident};
 
 /// Gives back to the system what the allocator would otherwise keep after a passing need.
 fn return_free_memory() {

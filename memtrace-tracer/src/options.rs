@@ -5,6 +5,7 @@ use std::str::FromStr;
 use std::time::Duration;
 
 use memtrace_common::sampling::MAX_INTERVAL;
+use memtrace_profile::trace::Pod;
 use memtrace_profile::units::{parse_duration, parse_size};
 
 #[derive(Clone, Debug, clap::Args)]
@@ -20,7 +21,7 @@ pub struct Options {
     /// Never patch the process
     #[arg(long)]
     pub no_gate: bool,
-    /// The most CPU time that tracing may add to a process [default: 25% for --pid, none for a command]
+    /// The most CPU time that tracing may add to a process [default: 25% for --pid, 5% for other selectors, none for a command]
     #[arg(long, value_name = "PERCENT|none")]
     pub max_overhead: Option<Budget>,
     /// The most live blocks to keep for one process
@@ -38,6 +39,41 @@ pub struct Options {
     /// Stop tracing after this long
     #[arg(long, value_name = "TIME", value_parser = parse_duration)]
     pub duration: Option<Duration>,
+}
+
+impl Options {
+    /// For a process that is running already. `default_budget` holds unless the options give one.
+    pub fn policy(&self, default_budget: Budget) -> Policy {
+        Policy {
+            budget: self.max_overhead.unwrap_or(default_budget),
+            gate: if self.gate { GateUse::Always } else { GateUse::Never },
+            is_selected: false,
+            pod: None,
+        }
+    }
+
+    pub(crate) fn allows_gate(&self) -> bool {
+        !self.no_gate && self.sample != Sampling::Exact
+    }
+}
+
+/// How one process is to be traced. Its children inherit that.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Policy {
+    pub budget: Budget,
+    pub gate: GateUse,
+    /// A rule chose it, and nobody asked for it by its ID. The rule is left to judge its children too, and
+    /// what it becomes by exec.
+    pub is_selected: bool,
+    pub pod: Option<Pod>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum GateUse {
+    Never,
+    /// In place of bursts.
+    WhenBusy,
+    Always,
 }
 
 fn directory(text: &str) -> Result<PathBuf, String> {
@@ -77,12 +113,13 @@ impl FromStr for Sampling {
 
 /// The share of a process's own CPU time that tracing may add. Infinite for no limit.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Budget(pub(crate) f64);
+pub struct Budget(pub f64);
 
 impl Budget {
     pub const NONE: Self = Self(f64::INFINITY);
     /// For a process that a user has named.
     pub const FOR_PID: Self = Self(0.25);
+    pub const FOR_SELECTORS: Self = Self(0.05);
 }
 
 impl FromStr for Budget {

@@ -2,7 +2,7 @@
 
 use std::process::Command;
 
-use crate::{Running, Scratch, Source, binary, command};
+use crate::{Running, Sandbox, Scratch, Source, binary, command};
 
 pub struct Daemon {
     pub process: Running,
@@ -30,19 +30,22 @@ impl Daemon {
 
     /// Returns at once.
     pub fn spawn(pid: &str, adjust: impl FnOnce(&mut Command)) -> Self {
+        Self::launch(command(&[&binary("memtraced"), "--pid", pid]), adjust)
+    }
+
+    /// With rules for what to trace. Returns once they have been applied to what is there.
+    pub fn selecting(sandbox: &Sandbox, options: &[&str]) -> Self {
+        let mut daemon = Self::launch(sandbox.command(&[&binary("memtraced")]), |daemon| {
+            _ = daemon.args(options)
+        });
+        daemon.process.read_until("watching for processes");
+        daemon
+    }
+
+    pub fn launch(mut daemon: Command, adjust: impl FnOnce(&mut Command)) -> Self {
         let scratch = Scratch::default();
         let (socket, data_dir) = (scratch.path("socket"), scratch.path("data"));
-        let listen = format!("unix:{socket}");
-        let mut daemon = command(&[
-            &binary("memtraced"),
-            "--pid",
-            pid,
-            "--listen",
-            &listen,
-            "--data-dir",
-            &data_dir,
-        ]);
-        adjust(&mut daemon);
+        adjust(daemon.args(["--listen", &format!("unix:{socket}"), "--data-dir", &data_dir]));
         Self { process: Running::start(daemon), socket, data_dir, _scratch: scratch }
     }
 }

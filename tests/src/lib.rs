@@ -3,16 +3,20 @@
 mod browser;
 mod daemon;
 pub mod http;
+mod pyroscope;
 mod report;
 mod running;
+mod sandbox;
 
 use std::path::{Path, PathBuf};
 use std::process::{Command, Output, Stdio};
 
 pub use browser::Browser;
 pub use daemon::Daemon;
+pub use pyroscope::Pyroscope;
 pub use report::{Report, Sample};
 pub use running::{Running, Truth, wait_until};
+pub use sandbox::{Cgroup, Sandbox};
 use tempfile::TempDir;
 
 /// Cargo's `target/debug`.
@@ -122,6 +126,17 @@ pub trait Source {
 
     fn json(&self, arguments: &[&str]) -> serde_json::Value {
         serde_json::from_str(&stdout_of(self.ask(arguments).args(["--format", "json"]))).unwrap()
+    }
+
+    /// The description of each trace, oldest first.
+    fn traces(&self) -> Vec<serde_json::Value> {
+        let status = self.json(&["status"]);
+        status["traces"]
+            .as_array()
+            .unwrap()
+            .iter()
+            .map(|summary| summary["trace"].clone())
+            .collect()
     }
 
     fn status(&self) -> String {

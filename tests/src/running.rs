@@ -76,6 +76,12 @@ impl Running {
         self.child.id().to_string()
     }
 
+    /// For a wrapper such as `unshare`: the ID, outside, of what it runs.
+    pub fn child_pid(&self) -> String {
+        let children = fs::read_to_string(format!("/proc/{0}/task/{0}/children", self.pid()));
+        children.unwrap().trim().to_owned()
+    }
+
     /// Returns the next line that holds `phrase`.
     pub fn read_until(&mut self, phrase: &str) -> String {
         loop {

@@ -1,15 +1,15 @@
 //! Installs what a task lacks: Debian packages on the system, and everything else in a cache.
 
-use std::env;
 use std::path::PathBuf;
 use std::process::{Command, Stdio};
+use std::{env, fs};
 
 use anyhow::{Context, Result};
 
 use crate::shell::{Run, as_root, cargo};
 
 /// Where tools and kernels are kept between runs.
-pub(crate) fn cache_dir() -> Result<PathBuf> {
+fn cache_dir() -> Result<PathBuf> {
     let base = env::var_os("XDG_CACHE_HOME")
         .map(PathBuf::from)
         .or_else(|| Some(env::home_dir()?.join(".cache")))
@@ -21,7 +21,7 @@ pub(crate) fn has_program(name: &str) -> bool {
     env::split_paths(&env::var_os("PATH").unwrap_or_default()).any(|dir| dir.join(name).is_file())
 }
 
-pub(crate) fn apt_update() -> Result<()> {
+fn apt_update() -> Result<()> {
     as_root(&[], "apt-get").args(["update", "-qq"]).run()
 }
 
@@ -60,6 +60,23 @@ pub(crate) fn conda_package(package: &str, options: &[&str]) -> Result<PathBuf> 
             .args(options)
             .arg(package)
             .run()?;
+    }
+    Ok(prefix)
+}
+
+/// Unpacks a Debian package under `name`, for one that would start a service or a kernel if it were installed.
+pub(crate) fn unpacked_package(
+    name: &str,
+    package: impl FnOnce() -> Result<String>,
+) -> Result<PathBuf> {
+    let prefix = cache_dir()?.join(name);
+    if !prefix.exists() {
+        apt_update()?;
+        fs::create_dir_all(cache_dir()?)?;
+        let scratch = tempfile::tempdir_in(cache_dir()?)?;
+        let unpack = format!("apt-get -qq download {} && dpkg-deb -x *.deb root", package()?);
+        Command::new("sh").args(["-c", &unpack]).current_dir(scratch.path()).run()?;
+        fs::rename(scratch.path().join("root"), &prefix)?;
     }
     Ok(prefix)
 }

@@ -3,7 +3,9 @@
 mod bench;
 mod demo;
 mod ebpf;
+mod image;
 mod install;
+mod kubernetes;
 mod programs;
 mod session;
 mod shell;
@@ -21,6 +23,8 @@ enum Task {
     Demo,
     /// Run the tests
     Test(test::Options),
+    /// Boot a Kubernetes node, install the chart, and see two pods through their OOM kills
+    Kubernetes,
     /// Check the formatting, and lint all the code
     Lint,
     /// Rebuild the committed BPF object
@@ -33,6 +37,7 @@ fn main() -> ExitCode {
     let result = match Task::parse() {
         Task::Demo => demo::run(),
         Task::Test(options) => test::run(&options),
+        Task::Kubernetes => kubernetes::run(),
         Task::Lint => test::lint(),
         Task::Ebpf(options) => ebpf::run(&options),
         Task::Bench(options) => bench::run(&options),

@@ -1,7 +1,7 @@
 //! Builds memtrace, and the programs that it is tried on.
 
 use std::fs;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::Result;
@@ -40,4 +40,11 @@ pub(crate) fn build_release() -> Result<PathBuf> {
         .args(["--package", "memtrace-profile", "--bins", "--examples"])
         .run()?;
     Ok(target_dir().join("release"))
+}
+
+/// Lets the tests find a tool's directory among the programs, under its own name.
+pub(crate) fn link(tool: &Path) -> Result<()> {
+    let link = target_dir().join("programs").join(tool.file_name().unwrap_or_default());
+    let _ = fs::remove_file(&link);
+    Ok(std::os::unix::fs::symlink(tool, link)?)
 }

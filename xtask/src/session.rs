@@ -61,12 +61,16 @@ impl Session {
     }
 
     pub(crate) fn cpu_time(&self) -> Result<Duration> {
-        Ok(clock_getcpuclockid(Pid::from_raw(self.pid() as i32))?.now()?.into())
+        cpu_time(self.pid())
     }
 
     pub(crate) fn send(&mut self, line: &str) -> Result<()> {
         Ok(writeln!(self.child.stdin.as_mut().context("its input is closed")?, "{line}")?)
     }
+}
+
+pub(crate) fn cpu_time(pid: u32) -> Result<Duration> {
+    Ok(clock_getcpuclockid(Pid::from_raw(pid as i32))?.now()?.into())
 }
 
 impl Drop for Session {

@@ -1,8 +1,7 @@
 //! The tests and the lints.
 
-use std::os::unix::fs::symlink;
+use std::env;
 use std::path::PathBuf;
-use std::{env, fs};
 
 use anyhow::{Context, Result};
 
@@ -12,18 +11,25 @@ use crate::{ebpf, install, programs, vm};
 /// The programs that `tests/tests/host` drives.
 const PACKAGES: &[&str] = &[
     "chromium-driver",
+    "containerd",
     "debuginfod",
     "fonts-dejavu-core",
     "nodejs",
+    "openssl",
     "perl",
     "python3",
     "redis-server",
     "runc",
     "sqlite3",
+    "systemd",
     "tmux",
 ];
 /// Those that come from conda-forge, each with a word in the names of the tests that need it.
 const TOOLS: &[(&str, &str)] = &[
+    ("etcd", "kubernetes::"),
+    ("kubernetes-client=1.34", "kubernetes::"),
+    ("kubernetes-helm", "kubernetes::"),
+    ("kubernetes-server=1.34", "kubernetes::"),
     ("go-nocgo", "go_pprof"),
     ("grpcurl", "grpcurl"),
     ("openjdk=8", "jdk_8"),
@@ -44,19 +50,34 @@ pub(crate) struct Options {
     filters: Vec<String>,
 }
 
+/// The suites that have tasks of their own.
+const APART: [&str; 1] = [NODE];
+pub(crate) const NODE: &str = "kubernetes::node::";
+
+/// Runs one of those.
+pub(crate) fn run_apart(suite: &str) -> Result<()> {
+    run(&Options {
+        kernels: vec!["host".to_owned()],
+        slow: false,
+        filters: vec![suite.to_owned(), "--nocapture".to_owned()],
+    })
+}
+
 pub(crate) fn run(options: &Options) -> Result<()> {
     install::debian_packages(&[programs::PACKAGES, PACKAGES].concat())?;
-    let programs = programs::build(&[])?;
+    programs::build(&[])?;
+    programs::link(&install::unpacked_package("prometheus", || Ok("prometheus".to_owned()))?)?;
     let mut arguments = options.filters.clone();
     arguments.extend(["--skip", "slow::"].into_iter().filter(|_| !options.slow).map(str::to_owned));
+    for suite in
+        APART.into_iter().filter(|suite| !options.filters.iter().any(|filter| filter == suite))
+    {
+        arguments.extend(["--skip", suite].map(str::to_owned));
+    }
     let slow_tools = SLOW_TOOLS.iter().filter(|_| options.slow);
     for &(package, tests) in TOOLS.iter().chain(slow_tools) {
         match install::conda_package(package, &[]) {
-            Ok(prefix) => {
-                let link = programs.join(package.replace('=', "-"));
-                let _ = fs::remove_file(&link);
-                symlink(prefix, link)?;
-            }
+            Ok(prefix) => programs::link(&prefix)?,
             Err(error) if env::var_os("CI").is_none() => {
                 eprintln!("SKIPPING the tests that need {package}: {error:#}");
                 arguments.extend(["--skip", tests].map(str::to_owned));

@@ -12,13 +12,18 @@ use anyhow::{Context, Result, ensure};
 use crate::install;
 use crate::shell::{Run, target_dir};
 
+pub(crate) const PACKAGES: &[&str] = &["busybox-static", "cpio", "qemu-system-x86"];
 const PASSED: &str = "the tests passed in the guest";
 /// Loaded by name, so that `ldd` does not list them.
-const LOADED_LATER: [&str; 3] =
-    ["/lib/ld-musl-x86_64.so.1", "/lib/x86_64-linux-gnu/libgcc_s.so.1", "/usr/bin/unshare"];
+const LOADED_LATER: [&str; 4] = [
+    "/lib/ld-musl-x86_64.so.1",
+    "/lib/x86_64-linux-gnu/libgcc_s.so.1",
+    "/usr/bin/nsenter",
+    "/usr/bin/unshare",
+];
 
 pub(crate) fn run_tests(series: &str, tests: &Path, arguments: &[String]) -> Result<()> {
-    install::debian_packages(&["busybox-static", "cpio", "qemu-system-x86"])?;
+    install::debian_packages(PACKAGES)?;
     let kernel = kernel(series)?;
     let scratch = tempfile::tempdir()?;
     let initramfs = initramfs(scratch.path(), tests, arguments)?;
@@ -53,32 +58,26 @@ pub(crate) fn run_tests(series: &str, tests: &Path, arguments: &[String]) -> Res
     Ok(())
 }
 
-/// Unpacks, and never installs, the newest of Debian's cloud kernels in a series.
-fn kernel(series: &str) -> Result<PathBuf> {
-    let kernel = install::cache_dir()?.join(format!("vmlinuz-{series}"));
-    if kernel.exists() {
-        return Ok(kernel);
-    }
-    install::apt_update()?;
-    let pattern = format!(r"^linux-image-{}\.[0-9].*-cloud-amd64$", series.replace('.', r"\."));
-    let listing = Command::new("apt-cache").args(["search", "--names-only", &pattern]).read()?;
-    let numbers = |name: &&str| -> Vec<u32> {
-        name.split(|c: char| !c.is_ascii_digit()).flat_map(str::parse).collect()
-    };
-    let package = listing.lines().filter_map(|line| line.split(' ').next()).max_by_key(numbers);
-    let package =
-        package.with_context(|| format!("Debian has no cloud kernel of the series {series}"))?;
+/// The files of the newest of Debian's cloud kernels in a series.
+pub(crate) fn kernel_package(series: &str) -> Result<PathBuf> {
+    install::unpacked_package(&format!("linux-{series}"), || {
+        let pattern = format!(r"^linux-image-{}\.[0-9].*-cloud-amd64$", series.replace('.', r"\."));
+        let listing =
+            Command::new("apt-cache").args(["search", "--names-only", &pattern]).read()?;
+        let numbers = |name: &&str| -> Vec<u32> {
+            name.split(|c: char| !c.is_ascii_digit()).flat_map(str::parse).collect()
+        };
+        let package = listing.lines().filter_map(|line| line.split(' ').next()).max_by_key(numbers);
+        Ok(package
+            .with_context(|| format!("Debian has no cloud kernel of the series {series}"))?
+            .to_owned())
+    })
+}
 
-    let scratch = tempfile::tempdir()?;
-    let unpack = format!(
-        "apt-get -qq download {package} && dpkg-deb --fsys-tarfile *.deb | tar -x ./boot && mv boot/vmlinuz-* kernel"
-    );
-    Command::new("sh").args(["-c", &unpack]).current_dir(scratch.path()).run()?;
-    fs::create_dir_all(install::cache_dir()?)?;
-    let partial = kernel.with_added_extension("partial");
-    fs::copy(scratch.path().join("kernel"), &partial)?;
-    fs::rename(partial, &kernel)?;
-    Ok(kernel)
+fn kernel(series: &str) -> Result<PathBuf> {
+    let mut files = fs::read_dir(kernel_package(series)?.join("boot"))?.flatten();
+    let kernel = files.find(|file| file.file_name().to_string_lossy().starts_with("vmlinuz"));
+    Ok(kernel.context("the package holds no kernel")?.path())
 }
 
 /// Every file keeps the path that it has here, so the tests find it as they do on the host.
@@ -112,6 +111,7 @@ fn initramfs(scratch: &Path, tests: &Path, arguments: &[String]) -> Result<PathB
         mkdir -p /proc /sys /dev /tmp
         mount -t proc proc /proc; mount -t sysfs sysfs /sys; mount -t devtmpfs dev /dev
         mount -t cgroup2 cgroup /sys/fs/cgroup
+         echo +memory > /sys/fs/cgroup/cgroup.subtree_control
         uname -rv
         '{}' --color never {} && echo {PASSED}
         reboot -f\n",

@@ -64,8 +64,9 @@ impl Record {
         let process = Process::select(pid)?;
         let recording = Recording::plan(self.output, &process.name()?, pid)?;
         let signals = block_signals()?;
-        let mut tracer = Tracer::new(self.tracing, Budget::FOR_PID)?;
-        tracer.follow(process)?;
+        let policy = self.tracing.policy(Budget::FOR_PID);
+        let mut tracer = Tracer::new(self.tracing)?;
+        tracer.follow(process, policy)?;
         let remote = tracer.remote();
         thread::spawn(move || signals.read_signal().map(|_| remote.stop()));
         recording.fill(tracer)
@@ -77,7 +78,7 @@ impl Record {
         let name = Path::new(&self.command[0]).file_name().unwrap_or_default().to_string_lossy();
         let recording = Recording::plan(self.output, &name, launched.pid)?;
         let signals = block_signals()?;
-        let mut tracer = Tracer::new(self.tracing, Budget::NONE)?;
+        let mut tracer = Tracer::new(self.tracing)?;
         let outcome = start(launched, &mut tracer, signals)?;
         // Tracing may end first, by `--duration` or by failing. The command is waited for anyway.
         let recorded = recording.fill(tracer);

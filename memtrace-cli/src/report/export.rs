@@ -49,7 +49,7 @@ impl Export {
                 self.output.refuse_terminal("a pprof profile is binary", "out.pb.gz")?;
                 let pprof = Pprof::of(&selection, &*source)?;
                 describe(pprof.main());
-                self.output.write(|out| pprof.write(out))
+                self.output.write(|out| out.write_all(&pprof.compressed()))
             }
             Format::Recording => {
                 self.output.refuse_terminal("a recording is binary", "out.memtrace")?;

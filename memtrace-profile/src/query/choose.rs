@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::path::Path;
 
-use globset::{Glob, GlobSetBuilder};
+use globset::{Glob, GlobSet, GlobSetBuilder};
 
 use super::{Filter, Query};
 use crate::store::StoredTrace;
@@ -13,23 +13,34 @@ use crate::{Error, Result};
 
 impl Filter {
     pub fn matcher(&self) -> Result<impl Fn(&Trace) -> bool + use<>> {
-        let invalid = |error| Error::Invalid(format!("--name: {error}"));
-        let mut names = GlobSetBuilder::new();
-        for name in &self.names {
-            names.add(Glob::new(name).map_err(invalid)?);
-        }
-        let names = names.build().map_err(invalid)?;
-        let Self { pids, containers, trace: id, .. } = self.clone();
+        let (names, pods) = (globs("--name", &self.names)?, globs("--pod", &self.pods)?);
+        let Self { pids, containers, namespaces, trace: id, .. } = self.clone();
         Ok(move |trace: &Trace| {
             let program = Path::new(&trace.executable).file_name().unwrap_or_default();
-            let is_in =
-                |prefix: &String| trace.container.as_ref().is_some_and(|id| id.starts_with(prefix));
+            let pod = trace.pod.as_ref();
+            let is_in = |wanted: &String| {
+                trace.container.as_ref().is_some_and(|id| id.starts_with(wanted))
+                    || pod.is_some_and(|pod| pod.container == *wanted)
+            };
             id.is_none_or(|id| id == trace.id)
                 && (pids.is_empty() || pids.contains(&trace.pid))
                 && (names.is_empty() || names.is_match(&trace.name) || names.is_match(program))
                 && (containers.is_empty() || containers.iter().any(is_in))
+                && (pods.is_empty() || pod.is_some_and(|pod| pods.is_match(&pod.name)))
+                && (namespaces.is_empty()
+                    || pod.is_some_and(|pod| namespaces.contains(&pod.namespace)))
         })
     }
+}
+
+/// Errors name `option`.
+pub fn globs(option: &str, patterns: &[String]) -> Result<GlobSet> {
+    let invalid = |error| Error::Invalid(format!("{option}: {error}"));
+    let mut set = GlobSetBuilder::new();
+    for pattern in patterns {
+        set.add(Glob::new(pattern).map_err(invalid)?);
+    }
+    set.build().map_err(invalid)
 }
 
 /// The traces that a query covers when it names no moment.
@@ -52,7 +63,11 @@ pub(super) fn by_default<'a>(
 /// as a server's workers do.
 fn last_to_end<'a>(traces: &[&'a StoredTrace]) -> Vec<&'a StoredTrace> {
     let ended = || traces.iter().filter_map(|&stored| Some((stored, stored.trace.end?.at_ms)));
-    let process = |stored: &'a StoredTrace| (&stored.trace.container, &stored.trace.name);
+    // A pod's container has a new ID each time that it restarts.
+    let process = |StoredTrace { trace, .. }: &'a StoredTrace| match &trace.pod {
+        Some(pod) => (Some([&pod.namespace, &pod.name, &pod.container]), None, &trace.name),
+        None => (None, trace.container.as_ref(), &trace.name),
+    };
     let mut last = HashMap::new();
     for (stored, end) in ended() {
         let latest = last.entry(process(stored)).or_insert((0, 0, 0));

@@ -15,6 +15,7 @@ use crate::profile::{Metric, Profile};
 use crate::store::Reader;
 use crate::time::{self, Time};
 use crate::trace::{Summary, Timeline, TraceId};
+pub use choose::globs;
 pub use frames::{NamedStack, Names};
 use plan::Plan;
 pub use selection::Selection;
@@ -25,8 +26,11 @@ pub struct Filter {
     pub pids: Vec<u32>,
     /// Globs, for the process's name or its executable's.
     pub names: Vec<String>,
-    /// Prefixes of container IDs.
+    /// Prefixes of container IDs, or the names that pods give their containers.
     pub containers: Vec<String>,
+    /// Globs.
+    pub pods: Vec<String>,
+    pub namespaces: Vec<String>,
     pub trace: Option<TraceId>,
 }
 
@@ -72,7 +76,11 @@ pub trait Source {
 impl Source for Reader {
     fn status(&self, filter: &Filter) -> Result<Vec<Summary>> {
         let matcher = filter.matcher()?;
-        let traces = self.snapshot()?.traces()?.into_iter().filter(|stored| matcher(&stored.trace));
+        let traces = self
+            .snapshot()?
+            .traces(filter.trace)?
+            .into_iter()
+            .filter(|stored| matcher(&stored.trace));
         Ok(traces.map(|stored| Summary { trace: stored.trace, totals: stored.totals }).collect())
     }
 

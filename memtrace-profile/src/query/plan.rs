@@ -19,7 +19,10 @@ pub(super) struct Plan {
 
 impl Plan {
     pub(super) fn new(store: &Snapshot<'_>, query: &Query, now: UnixMs) -> Result<Self> {
-        let all = store.traces()?;
+        let mut all = store.traces(query.filter.trace)?;
+        if all.is_empty() {
+            all = store.traces(None)?;
+        }
         let matcher = query.filter.matcher()?;
         let matching: Vec<_> = all.iter().filter(|stored| matcher(&stored.trace)).collect();
         let uncovered = |problem: String| not_covered(&problem, matching.iter().copied());

@@ -35,6 +35,8 @@ impl Selection {
             "pid" => query.filter.pids.push(value.parse()?),
             "name" => query.filter.names.push(value.to_owned()),
             "container" => query.filter.containers.push(value.to_owned()),
+            "pod" => query.filter.pods.push(value.to_owned()),
+            "namespace" => query.filter.namespaces.push(value.to_owned()),
             "trace" => query.filter.trace = Some(value.parse()?),
             "focus" => self.focus = Some(value.parse()?),
             "ignore" => self.ignore = Some(value.parse()?),

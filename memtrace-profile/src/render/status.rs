@@ -1,22 +1,35 @@
 //! Each trace's state, for a person: what it holds, what it costs, and where the growth has gone.
 
+use std::cmp::Reverse;
 use std::io::{self, Write};
 
 use super::{caption, printable};
 use crate::time::{self, start_of};
-use crate::trace::{Levels, Summary, Trace};
+use crate::trace::{EndReason, Levels, Summary, Trace};
 use crate::units::{self, bytes, signed_bytes};
 
 /// Differences smaller than this need no explaining.
 const NOISE_BYTES: i64 = 4 << 20;
+/// With more traces than this, each gets one line.
+const MAX_DETAILED: usize = 20;
+const MAX_DEATHS: usize = 10;
 
 pub fn write(summaries: &[Summary], out: &mut dyn Write) -> io::Result<()> {
-    for (index, summary) in summaries.iter().enumerate() {
-        let Summary { trace, totals } = summary;
+    for (index, summary @ Summary { trace, totals }) in summaries.iter().enumerate() {
         let state = match trace.end {
             Some(end) => format!("{} at {}", end.reason, time::describe(end.at_ms)),
             None => "live".to_owned(),
         };
+        if summaries.len() > MAX_DETAILED {
+            let (heap, resident) =
+                (bytes(totals.levels.heap_bytes), bytes(totals.levels.resident_bytes));
+            writeln!(
+                out,
+                "trace {}: {trace}, {state}; heap +{heap}, resident {resident}",
+                trace.id
+            )?;
+            continue;
+        }
         writeln!(out, "{}trace {}: {trace}, {state}", if index > 0 { "\n" } else { "" }, trace.id)?;
         let covered = time::describe_range(trace.started_ms, start_of(totals.end));
         let watched = format!("{covered} ({})", units::duration(totals.flows.watched_ms));
@@ -24,13 +37,44 @@ pub fn write(summaries: &[Summary], out: &mut dyn Write) -> io::Result<()> {
             writeln!(out, "  {label:<10} {}", printable(&text))?;
         }
     }
-    Ok(())
+    if summaries.len() > MAX_DETAILED {
+        writeln!(out, "\nFor more on one, add --trace ID.")?;
+    }
+    write_deaths(summaries, out)
+}
+
+fn write_deaths(summaries: &[Summary], out: &mut dyn Write) -> io::Result<()> {
+    let ended = summaries.iter().filter_map(|summary| Some((summary.trace.end?, summary)));
+    let mut deaths: Vec<_> = ended
+        .filter(|(end, _)| matches!(end.reason, EndReason::OomKilled | EndReason::Killed { .. }))
+        .collect();
+    deaths.sort_by_key(|(end, _)| Reverse((end.reason == EndReason::OomKilled, end.at_ms)));
+    if !deaths.is_empty() {
+        writeln!(out, "\nRecent deaths:")?;
+    }
+    deaths.iter().take(MAX_DEATHS).try_for_each(|(end, Summary { trace, totals })| {
+        let (when, held) = (time::describe(end.at_ms), bytes(totals.levels.heap_bytes));
+        writeln!(
+            out,
+            "  {when}  {trace} {}, holding {held}: memtrace flame --trace {}",
+            end.reason, trace.id
+        )
+    })
 }
 
 fn details(Summary { trace, totals }: &Summary) -> Vec<(&'static str, String)> {
     let (levels, flows) = (&totals.levels, &totals.flows);
     let mut rows = vec![("program", trace.executable.clone())];
     rows.extend(trace.container.clone().map(|id| ("container", id)));
+    rows.extend(trace.pod.as_ref().map(|pod| {
+        (
+            "pod",
+            format!(
+                "container {} of workload {}, on node {}",
+                pod.container, pod.workload, pod.node
+            ),
+        )
+    }));
     rows.extend(trace.runtime.clone().map(|runtime| ("runtime", runtime)));
     if trace.allocators.is_empty() {
         rows.push(("heap", "unknown: no allocator is visible".to_owned()));

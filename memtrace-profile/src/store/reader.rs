@@ -65,8 +65,10 @@ impl Snapshot<'_> {
         Ok(self.db.query_row("SELECT is_recording FROM store", [], |row| row.get(0))?)
     }
 
-    pub(crate) fn traces(&self) -> Result<Vec<StoredTrace>> {
-        let mut traces = StoredTrace::load(&self.db, "true")?;
+    /// All, or only the one.
+    pub(crate) fn traces(&self, id: Option<TraceId>) -> Result<Vec<StoredTrace>> {
+        let mut traces =
+            StoredTrace::load(&self.db, &id.map_or("true".to_owned(), |id| format!("id = {id}")))?;
         if !self.has_writer {
             traces.iter_mut().for_each(StoredTrace::abandon);
         }

@@ -43,7 +43,7 @@ impl Retention {
             }
         }
         while bytes_used(db)? > self.max_disk - 2 * self.log_bytes() {
-            // What SIGKILL ended, as the OOM killer does, is the likeliest to be wanted.
+            // What the OOM killer ended is the likeliest to be wanted.
             let delete = |spare_killed| {
                 delete_one_ended_before(db, now.saturating_sub(GRACE_TICKS), spare_killed)
             };

@@ -17,6 +17,7 @@ const TABLES: &str = "
     CREATE TABLE traces (
         id INTEGER PRIMARY KEY, ended_ms INTEGER, horizon INTEGER NOT NULL, aged_to INTEGER NOT NULL,
         description TEXT NOT NULL, totals TEXT NOT NULL);
+    CREATE INDEX traces_by_end ON traces (ended_ms);
     CREATE TABLE locations (
         trace INTEGER, id INTEGER, location TEXT NOT NULL,
         PRIMARY KEY (trace, id)) WITHOUT ROWID;

@@ -287,7 +287,7 @@ fn for_want_of_room_a_killed_trace_is_deleted_last() {
             Location { library: "x".repeat(100_000), ..Location::default() },
         ));
         if id == 1 {
-            update.trace.end.as_mut().unwrap().reason = EndReason::Killed { signal: 9 };
+            update.trace.end.as_mut().unwrap().reason = EndReason::OomKilled;
         }
         writer.append(&[update]).unwrap();
     }

@@ -113,7 +113,7 @@ pub(super) fn first_ended(
     spare_killed: bool,
 ) -> Result<Option<TraceId>> {
     let mut select = db.prepare_cached(
-        "SELECT id FROM traces WHERE ended_ms < ? AND NOT (? AND description ->> '$.end.signal' IS 9)
+        "SELECT id FROM traces WHERE ended_ms < ? AND NOT (? AND description ->> '$.end.reason' IS 'oom_killed')
          ORDER BY ended_ms LIMIT 1",
     )?;
     Ok(select.query_row(params![moment, spare_killed], |row| row.get(0)).optional()?)

@@ -8,7 +8,7 @@ use super::live::LiveTrace;
 use super::probes::{Approach, Target};
 use crate::gate::Stopper;
 use crate::kernel::{RawStack, TraceEvent};
-use crate::options::{Options, Sampling};
+use crate::options::GateUse;
 
 impl LiveTrace {
     pub(super) fn on_event(&mut self, event: TraceEvent, tools: &mut Tools) {
@@ -17,6 +17,7 @@ impl LiveTrace {
             TraceEvent::Snapshot { hash, registers, bytes } => {
                 self.add_stack(hash, self.code.walk(registers, &bytes))
             }
+            TraceEvent::Change(change) => self.changes.push(change),
             TraceEvent::Mapping(mut call) => {
                 if self.code.jit.manages(call.result)
                     || self.probes.gates().any(|gate| gate.range().contains(&call.result))
@@ -54,9 +55,11 @@ impl LiveTrace {
 
     fn approach(&self, tools: &Tools) -> Approach {
         let is_launched = self.lease.held.get() != 0;
-        let Options { gate, no_gate, sample, .. } = tools.options;
+
         match &tools.hold {
-            _ if no_gate || sample == Sampling::Exact || !gate && !is_launched => Approach::Direct,
+            _ if self.policy.gate != GateUse::Always || !tools.options.allows_gate() => {
+                Approach::Direct
+            }
             _ if !is_launched => Approach::Gate(Stopper::Seize),
             Some((pid, stopper)) if *pid == self.process.pid() => Approach::Gate(stopper.clone()),
             _ if self.lease.holds.get() > 0 => Approach::Wait,

@@ -1,5 +1,6 @@
 //! Which processes are traced: those that were named, and their descendants through fork and exec.
 
+use std::sync::Weak;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
@@ -8,53 +9,83 @@ use memtrace_profile::trace::{EndReason, TraceId};
 
 use super::live::{LiveTrace, Start};
 use super::{Hold, Tools, Tracer};
-use crate::kernel::LifeEvent;
-use crate::process::{Pid, Process, family_tree};
+use crate::kernel::{Lease, LifeEvent};
+use crate::options::{Budget, GateUse, Policy};
+use crate::process::{Pid, Process, descendants};
 
 /// Most forks are followed at once by an exec, and most execs by the loading of libraries.
 const SETTLE: Duration = Duration::from_millis(20);
+/// By now a stray has exited, called exec or been selected, if it was going to.
+const STRAY: Duration = Duration::from_millis(1200);
 
 /// A process whose forks, execs and exit the kernel reports.
 pub(super) struct Followed {
     pub(super) process: Process,
-    trace: Option<TraceId>,
+    /// `None` for a stray: a child that is not to be traced, and is to be rid of what it has inherited.
+    pub(super) policy: Option<Policy>,
+    pub(super) trace: Option<TraceId>,
+    /// The trace whose probes it was born with.
+    pub(super) inherited: Option<TraceId>,
+    /// While it moves to the gate: alive until its direct probes are all off.
+    pub(super) old_lease: Option<Weak<Lease>>,
     /// It was made by `vfork`, and has no heap of its own until it calls exec.
     shares_memory: bool,
-    /// When to attach to its new image.
+    /// When to attach to its new image, or to clean it.
     pub(super) due: Option<Instant>,
 }
 
+impl Followed {
+    fn new(process: Process, policy: Option<Policy>) -> Self {
+        Self {
+            process,
+            policy,
+            trace: None,
+            inherited: None,
+            old_lease: None,
+            shares_memory: false,
+            due: None,
+        }
+    }
+}
+
 impl Tracer {
-    /// Starts tracing a process and, unless the options say otherwise, its descendants.
-    pub fn follow(&mut self, process: Process) -> Result<()> {
+    /// Starts tracing a process and, unless the options or the policy say otherwise, its descendants.
+    pub fn follow(&mut self, process: Process, policy: Policy) -> Result<()> {
         let pid = process.pid();
-        if self.followed.contains_key(&pid) {
+        // Its last exec, or the exit of an earlier owner of its ID, must be known first.
+        self.handle_events();
+        if let Some(Followed { policy: Some(old), trace, due, .. }) = self.followed.get_mut(&pid)
+            && (trace.is_some() || due.is_some())
+        {
+            if let Some(live) = trace.and_then(|id| self.traces.get_mut(&id)) {
+                live.adopt(&policy);
+            }
+            old.is_selected &= policy.is_selected;
+            old.pod = policy.pod.or(old.pod.take());
             return Ok(());
         }
-        self.register(process)?;
+        // A stray that cannot be traced must still be cleaned.
+        let stray = self.followed.remove(&pid).filter(|stray| stray.policy.is_none());
+        self.register(process, &policy)?;
         if let Err(error) = self.attach(pid, Start::Running) {
-            self.tools.kernel.processes.remove(&pid.0);
-            self.followed.remove(&pid);
+            match stray {
+                Some(stray) => _ = self.followed.insert(pid, stray),
+                None => self.unfollow(pid),
+            }
             return Err(error.context(format!("cannot trace pid {pid}")));
         }
-        if self.tools.options.no_children {
+        if self.tools.options.no_children || policy.is_selected {
             return Ok(());
         }
         // The kernel reports the children of whatever is registered, so a second pass finds any that
         // were born between the first and their parent's registration.
         for _ in 0..2 {
-            let tree = family_tree()?;
-            let mut parents = vec![pid];
-            while let Some(parent) = parents.pop() {
-                for &child in
-                    tree.get(&parent).into_iter().flatten().filter(|&&child| child != Pid::own())
+            for child in descendants(pid)? {
+                if !self.followed.contains_key(&child)
+                    && Process::open(child)
+                        .is_ok_and(|process| self.register(process, &policy).is_ok())
                 {
-                    parents.push(child);
-                    if !self.followed.contains_key(&child)
-                        && Process::open(child).is_ok_and(|process| self.register(process).is_ok())
-                    {
-                        self.attach_or_warn(child, Start::Running);
-                    }
+                    self.attach_or_warn(child, Start::Running);
                 }
             }
             self.handle_events();
@@ -62,26 +93,36 @@ impl Tracer {
         Ok(())
     }
 
-    fn register(&mut self, process: Process) -> Result<()> {
+    fn register(&mut self, process: Process, policy: &Policy) -> Result<()> {
         self.tools
             .kernel
             .processes
             .set(&process.pid().0, &Slot::NONE)
             .context("too many processes")?;
-        self.followed.insert(
-            process.pid(),
-            Followed { process, trace: None, shares_memory: false, due: None },
-        );
+        self.followed.insert(process.pid(), Followed::new(process, Some(policy.clone())));
         Ok(())
     }
 
+    pub(super) fn unfollow(&mut self, pid: Pid) {
+        self.tools.kernel.processes.remove(&pid.0);
+        self.followed.remove(&pid);
+    }
+
     fn attach(&mut self, pid: Pid, start: Start) -> Result<()> {
-        let Some(followed @ Followed { trace: None, .. }) = self.followed.get_mut(&pid) else {
+        let Some(Followed { trace: id @ None, policy: Some(policy), due, .. }) =
+            self.followed.get_mut(&pid)
+        else {
             return Ok(());
         };
-        followed.due = None;
-        let trace = LiveTrace::attach(self.next_id, Process::open(pid)?, start, &mut self.tools)?;
-        followed.trace = Some(self.next_id);
+        *due = None;
+        let trace = LiveTrace::attach(
+            self.next_id,
+            Process::open(pid)?,
+            policy.clone(),
+            start,
+            &mut self.tools,
+        )?;
+        *id = Some(self.next_id);
         self.traces.insert(self.next_id, trace);
         self.next_id += 1;
         Ok(())
@@ -99,10 +140,24 @@ impl Tracer {
     pub(super) fn attach_those_due(&mut self) {
         let due = self.followed.iter().filter_map(|(&pid, followed)| Some((pid, followed.due?)));
         // One at a time, so that a storm of forks cannot keep the loop from its other work.
-        if let Some((pid, due)) =
-            due.min_by_key(|&(_, due)| due).filter(|&(_, due)| due <= Instant::now())
-        {
-            self.attach_or_warn(pid, Start::Late { born: due - SETTLE });
+        let first = due.min_by_key(|&(_, due)| due).filter(|&(_, due)| due <= Instant::now());
+        let Some((pid, due)) = first else { return };
+        match self.followed.get_mut(&pid) {
+            Some(Followed { policy: None, inherited, .. }) => {
+                let inherited = *inherited;
+                self.clean(pid, inherited);
+                self.unfollow(pid);
+            }
+            Some(followed)
+                if followed.old_lease.as_ref().is_some_and(|lease| lease.strong_count() > 0) =>
+            {
+                followed.due = Some(due + SETTLE)
+            }
+            Some(followed @ Followed { old_lease: Some(_), .. }) => {
+                followed.old_lease = None;
+                self.attach_or_warn(pid, Start::Running);
+            }
+            _ => self.attach_or_warn(pid, Start::Late { born: due - SETTLE }),
         }
     }
 
@@ -110,26 +165,38 @@ impl Tracer {
         // A launched process is attached to while it is held.
         let due = self.supervisor.is_none().then(|| Instant::now() + SETTLE);
         match event {
-            LifeEvent::Forked { parent, shares_memory } if self.tools.options.no_children => {
-                if let Some(parent) = self.traces.get(&parent).filter(|_| !shares_memory) {
-                    parent.release_child(pid, &mut self.tools);
-                }
-            }
-            LifeEvent::Forked { shares_memory, .. } => {
-                if let Ok(process) = Process::open(pid) {
-                    let due = due.filter(|_| !shares_memory);
-                    self.followed.entry(pid).or_insert(Followed {
-                        process,
-                        trace: None,
+            LifeEvent::Forked { parent, shares_memory } => {
+                let parent = self.followed.get(&parent);
+                let inherited = parent.and_then(|parent| parent.trace.or(parent.inherited));
+                let policy = parent
+                    .and_then(|parent| parent.policy.clone())
+                    .filter(|policy| !policy.is_selected);
+                if self.tools.options.no_children {
+                    if !shares_memory {
+                        self.clean(pid, inherited);
+                    }
+                } else if let Ok(process) = Process::open(pid) {
+                    let due = if policy.is_some() { due } else { Some(Instant::now() + STRAY) }
+                        .filter(|_| !shares_memory);
+                    let child = Followed {
+                        inherited,
                         shares_memory,
                         due,
-                    });
+                        ..Followed::new(process, policy)
+                    };
+                    self.followed.entry(pid).or_insert(child);
                 }
             }
             LifeEvent::Executed => {
                 self.end_trace(pid, EndReason::Exec);
-                if let Some(followed) = self.followed.get_mut(&pid) {
-                    followed.due = due;
+                match self.followed.get_mut(&pid) {
+                    Some(
+                        followed @ Followed {
+                            policy: Some(Policy { is_selected: false, .. }), ..
+                        },
+                    ) => followed.due = due,
+                    _ if self.supervisor.is_some() => {}
+                    _ => self.unfollow(pid),
                 }
             }
             LifeEvent::Exited(reason) => {
@@ -144,10 +211,12 @@ impl Tracer {
     pub(super) fn on_hold(&mut self, pid: Pid, reason: Hold) -> bool {
         match reason {
             Hold::Executed => {
+                let policy =
+                    Policy { gate: GateUse::Always, ..self.tools.options.policy(Budget::NONE) };
                 if !self.followed.contains_key(&pid)
                     && let Err(error) = Process::open(pid)
                         .map_err(Into::into)
-                        .and_then(|process| self.register(process))
+                        .and_then(|process| self.register(process, &policy))
                 {
                     tracing::warn!("cannot trace pid {pid}: {error:#}");
                 }
@@ -174,12 +243,12 @@ impl Tracer {
         }
     }
 
-    fn end_trace(&mut self, pid: Pid, reason: EndReason) {
+    pub(super) fn end_trace(&mut self, pid: Pid, reason: EndReason) {
         let id = self.followed.get_mut(&pid).and_then(|followed| followed.trace.take());
         if let Some(trace) = id.and_then(|id| self.traces.get_mut(&id)) {
             trace.end(reason);
             // Its slot will be another's. After an exit, there is no entry left to change.
-            if reason == EndReason::Exec {
+            if matches!(reason, EndReason::Exec | EndReason::Detached) {
                 let _ = self.tools.kernel.processes.replace(&pid.0, &Slot::NONE);
             }
         }

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 use memtrace_common::trace::{self, Hits};
 use memtrace_profile::time;
-use memtrace_profile::trace::{Flows, Levels, Losses};
+use memtrace_profile::trace::{Flows, LOSSES, Levels, Losses};
 use memtrace_profile::units::{bytes, percent};
 
 use super::Tools;
@@ -13,14 +13,17 @@ use super::live::LiveTrace;
 use super::pacing::{Pacer, Phase, Usage};
 use super::probes::Target;
 use super::tuning::Steering;
-use crate::options::Options;
-use crate::process::{Cgroup, Process};
+use crate::options::{GateUse, Options};
+use crate::process::{Limit, Process, Resident};
 
 pub(super) struct Gauges {
     pub(super) levels: Levels,
     pub(super) pacer: Pacer,
     pub(super) steering: Steering,
-    cgroup: Cgroup,
+    limit: Limit,
+    resident: Option<Resident>,
+    /// When all its memory figures were last read.
+    memory_read_at: Instant,
     /// The totals at the last tick.
     hits: Hits,
     busy_ns: u64,
@@ -42,12 +45,14 @@ fn unused(process: &Process) -> Usage {
 }
 
 impl Gauges {
-    pub(super) fn new(process: &Process, cgroup: Cgroup, options: &Options) -> Self {
+    pub(super) fn new(process: &Process, limit: Limit, options: &Options) -> Self {
         Self {
             levels: Levels::default(),
             pacer: Pacer::new(unused(process)),
             steering: Steering::new(options.sample, options.max_blocks.into()),
-            cgroup,
+            limit,
+            resident: Resident::open(process).ok(),
+            memory_read_at: Instant::now(),
             hits: Hits::default(),
             busy_ns: 0,
             other_ns: 0,
@@ -62,6 +67,21 @@ impl Gauges {
         self.read_memory(process);
     }
 
+    /// Reads what changes often, and now and then the rest.
+    pub(super) fn follow_memory(&mut self, process: &Process) {
+        const SLOW_FIGURES: Duration = Duration::from_secs(10);
+        match self.resident.as_ref().and_then(Resident::read) {
+            // Memory that goes may have gone to swap.
+            Some((all, anonymous))
+                if all >= self.levels.resident_bytes
+                    && self.memory_read_at.elapsed() < SLOW_FIGURES =>
+            {
+                (self.levels.resident_bytes, self.levels.anonymous_bytes) = (all, anonymous);
+            }
+            _ => self.read_memory(process),
+        }
+    }
+
     /// Once the process has gone, the last figures stand.
     pub(super) fn read_memory(&mut self, process: &Process) {
         let Ok(status) = process.thread.status() else { return };
@@ -69,7 +89,8 @@ impl Gauges {
         self.levels.resident_bytes = resident;
         self.levels.anonymous_bytes = status.bytes("RssAnon").unwrap_or(0);
         self.levels.swapped_bytes = status.bytes("VmSwap").unwrap_or(0);
-        self.levels.limit_bytes = self.cgroup.memory_limit();
+        self.levels.limit_bytes = self.limit.bytes();
+        self.memory_read_at = Instant::now();
     }
 
     fn count_skipped_time(&mut self) {
@@ -107,7 +128,8 @@ impl LiveTrace {
             true => (gated, overhead_ns),
             false => (state.interval.get(), busy_ns),
         };
-        gauges.steering.spare_blocks = tools.spare_blocks;
+        gauges.steering.room = tools.room;
+        state.spills.set(0);
         gauges.steering.retune(interval, state.samples.take(), spent_ns, elapsed);
         gauges.steering.apply(state, self.probes.gates());
         Ok(Flows {
@@ -121,12 +143,12 @@ impl LiveTrace {
         })
     }
 
-    /// Measures the overhead, and acts on it.
-    pub(super) fn pace(&mut self, tools: &mut Tools) {
+    /// Measures the overhead, and acts on it. Returns whether it is time for the gate.
+    pub(super) fn pace(&mut self, tools: &mut Tools) -> bool {
         let (Ok(cpu), Ok(hits), true) =
             (self.process.cpu_time(), self.lease.hits(), self.trace.is_live())
         else {
-            return;
+            return false;
         };
         let added = Duration::from_nanos(
             tools.kernel.costs.of(hits) + self.lease.busy_ns.get() + self.lease.other_ns.get(),
@@ -140,13 +162,13 @@ impl LiveTrace {
         };
         self.gauges.count_skipped_time();
         let before = self.gauges.pacer.phase;
-        self.gauges.pacer.step(now, tools.budget.0);
+        self.gauges.pacer.step(now, self.policy.budget.0);
         let Pacer { phase, overhead, hits_per_second, .. } = self.gauges.pacer;
         if phase == before {
-            return;
+            return false;
         }
         if before == Phase::Continuous {
-            let (overhead, budget) = (percent(overhead), percent(tools.budget.0));
+            let (overhead, budget) = (percent(overhead), percent(self.policy.budget.0));
             let cost = format!(
                 "tracing added {overhead} to its CPU time, at {hits_per_second:.0} probe hits a second, and the budget is {budget}"
             );
@@ -154,7 +176,12 @@ impl LiveTrace {
                 let interval = bytes(self.gauges.steering.back_off());
                 self.gauges.steering.apply(&self.lease, self.probes.gates());
                 self.gauges.pacer = Pacer::new(now);
-                return self.warn(format!("{cost}. It is now sampled at least {interval} apart. To accept the cost, raise --max-overhead"));
+                self.warn(format!("{cost}. It is now sampled at least {interval} apart. To accept the cost, raise --max-overhead"));
+                return false;
+            }
+            if self.policy.gate == GateUse::WhenBusy && tools.options.allows_gate() {
+                self.warn(format!("{cost}. A new trace goes on through the gate"));
+                return true;
             }
             if self.lease.epoch.get() == 0 {
                 self.warn(format!(
@@ -171,6 +198,7 @@ impl LiveTrace {
         if let Err(error) = self.probes.enter(phase, &mut target) {
             self.warn_unless_gone(&error);
         }
+        false
     }
 }
 
@@ -179,16 +207,12 @@ fn count(hits: Hits) -> u64 {
 }
 
 fn losses(counters: &trace::Losses) -> Losses {
-    let counts = [
-        ("allocations", counters.allocations.take()),
-        ("frees", counters.frees.take()),
-        ("stacks", counters.stacks.take()),
-        ("mapping_calls", counters.mappings.take()),
-        ("cpu_samples", counters.cpu_samples.take()),
-        ("process_events", counters.life_events.take()),
-    ];
-    counts
+    let trace::Losses { allocations, frees, stacks, mappings, cpu_samples, life_events } = counters;
+    let counts = [allocations, frees, stacks, mappings, cpu_samples, life_events]
+        .map(|counter| counter.take());
+    LOSSES
         .into_iter()
+        .zip(counts)
         .filter(|&(_, count)| count > 0)
         .map(|(name, count)| (name.to_owned(), count))
         .collect()

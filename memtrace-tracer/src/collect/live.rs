@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use anyhow::{Context, Result, bail};
+use memtrace_common::event::Change;
 use memtrace_common::ledger::StackHash;
 use memtrace_common::unwind::hotspot::Walker;
 use memtrace_profile::render::printable;
@@ -17,6 +18,7 @@ use super::gauges::Gauges;
 use super::mappings::AddressSpace;
 use super::probes::{Probes, Target};
 use crate::kernel::{Lease, LinkKind, RawStack, Table};
+use crate::options::{GateUse, Policy};
 use crate::process::{Cgroup, Mapping, Pid, Process};
 
 /// How the process stood when we came to it.
@@ -36,12 +38,14 @@ pub(super) enum Start {
 pub(super) struct LiveTrace {
     pub(super) trace: Trace,
     pub(super) process: Process,
+    pub(super) policy: Policy,
     pub(super) lease: Arc<Lease>,
     pub(super) code: Code,
     pub(super) space: AddressSpace,
     pub(super) gauges: Gauges,
     /// Those that have not been passed on yet.
     pub(super) stacks: Vec<(StackHash, RawStack)>,
+    pub(super) changes: Vec<Change>,
     /// The kernel's copies of `code`. The last is current, and a program may still be reading another.
     pub(super) code_tables: Vec<Table>,
     /// What the kernel was last told of its runtime.
@@ -58,6 +62,7 @@ impl LiveTrace {
     pub(super) fn attach(
         id: TraceId,
         process: Process,
+        policy: Policy,
         start: Start,
         tools: &mut Tools,
     ) -> Result<Self> {
@@ -73,6 +78,7 @@ impl LiveTrace {
             name: process.name()?,
             executable: executable.to_string_lossy().into_owned(),
             container: cgroup.container.clone(),
+            pod: policy.pod.clone(),
             ..Trace::default()
         };
         let mut live = Self {
@@ -80,7 +86,7 @@ impl LiveTrace {
             lease: tools.kernel.slots.lease()?,
             code: Code::new(&process)?,
             space: AddressSpace::default(),
-            gauges: Gauges::new(&process, cgroup, &tools.options),
+            gauges: Gauges::new(&process, cgroup.limit(&process), &tools.options),
             stacks: Vec::new(),
             code_tables: Vec::new(),
             walker: None,
@@ -88,6 +94,8 @@ impl LiveTrace {
             code_events: 0,
             probes: Probes::default(),
             cpu_links: Vec::new(),
+            changes: Vec::new(),
+            policy,
             process,
         };
         live.lease.held.set(matches!(start, Start::Held { .. }).into());
@@ -158,14 +166,13 @@ impl LiveTrace {
         }
     }
 
-    /// Rids a child that is not to be traced of what it has inherited.
-    pub(super) fn release_child(&self, child: Pid, tools: &mut Tools) {
-        let mut clear = || {
-            let (process, lease) = (&Process::open(child)?, &tools.kernel.slots.lease()?);
-            self.probes.clear_from(&mut Target { process, lease, kernel: &mut tools.kernel })
-        };
-        if let Err(error) = clear() {
-            tracing::debug!("pid {child} keeps its parent's probes: {error:#}");
+    /// Takes what can change of a policy while the trace runs.
+    pub(super) fn adopt(&mut self, policy: &Policy) {
+        if policy.pod.is_some() {
+            self.trace.pod.clone_from(&policy.pod);
+        }
+        if self.policy.gate == GateUse::Never && policy.gate != GateUse::Never {
+            self.policy.gate = GateUse::WhenBusy;
         }
     }
 

@@ -2,6 +2,7 @@
 
 mod code;
 mod events;
+mod examine;
 mod family;
 mod gauges;
 mod live;
@@ -9,7 +10,9 @@ mod mappings;
 mod notices;
 mod pacing;
 mod probes;
+mod release;
 mod remote;
+mod sweep;
 mod tick;
 mod tuning;
 
@@ -26,6 +29,7 @@ use memtrace_profile::trace::{EndReason, TraceId};
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 
+pub use self::examine::Examination;
 use self::family::Followed;
 use self::live::LiveTrace;
 pub(crate) use self::remote::Hold;
@@ -34,9 +38,9 @@ use self::remote::{Answer, Request};
 pub(crate) use self::tick::{RawChange, RawTick, RawUpdate};
 use crate::gate::{self, Stopper};
 use crate::inspect::{Modules, survive_truncated_files};
-use crate::kernel::{Event, Kernel};
+use crate::kernel::{Event, Kernel, News};
 use crate::launch::{Launched, OnExit, Supervisor};
-use crate::options::{Budget, Options};
+use crate::options::Options;
 use crate::process::{Pid, Process};
 use crate::symbolize;
 
@@ -48,12 +52,11 @@ struct Tools {
     modules: Modules,
     kernel: Kernel,
     options: Options,
-    budget: Budget,
     /// The launched process that is being held at this moment.
     hold: Option<(Pid, Stopper)>,
     has_used_gates: bool,
-    /// How many more blocks the table that all traces share had room for, at the last tick.
-    spare_blocks: u64,
+    /// As of the last tick.
+    room: tuning::Room,
 }
 
 pub struct Tracer {
@@ -64,14 +67,16 @@ pub struct Tracer {
     next_id: TraceId,
     /// Of a launched command. It says when the last of that has ended.
     supervisor: Option<Supervisor>,
-    sweeper: tick::Sweeper,
+    /// More processes may come, even when there is none.
+    is_open_ended: bool,
+    sweeper: sweep::Sweeper,
     remote: Remote,
     requests: Receiver<Request>,
 }
 
 impl Tracer {
-    /// Loads the kernel's programs. `default_budget` holds unless the options give one.
-    pub fn new(options: Options, default_budget: Budget) -> Result<Self> {
+    /// Loads the kernel's programs.
+    pub fn new(options: Options) -> Result<Self> {
         // Each thread of a target takes a descriptor, and each library two.
         let (_, most) = getrlimit(Resource::RLIMIT_NOFILE)?;
         setrlimit(Resource::RLIMIT_NOFILE, most, most)?;
@@ -85,14 +90,15 @@ impl Tracer {
                 modules: Modules::new(kernel.pages.clone(), options.debug_dir.clone())?,
                 hold: None,
                 has_used_gates: false,
-                spare_blocks: kernel.capacity,
+                room: tuning::Room { spare: kernel.capacity, share: None },
                 kernel,
-                budget: options.max_overhead.unwrap_or(default_budget),
+
                 options,
             },
             next_id: 1,
             supervisor: None,
-            sweeper: tick::Sweeper::default(),
+            is_open_ended: false,
+            sweeper: sweep::Sweeper::default(),
             remote,
             requests,
         })
@@ -105,9 +111,16 @@ impl Tracer {
     /// Starts a command, and traces it and its descendants until all have ended. `on_exit` is told how
     /// the command ended, and whether descendants are still being traced.
     pub fn launch(&mut self, command: Launched, on_exit: OnExit) -> Result<()> {
+        self.is_open_ended = true;
         self.supervisor =
             Some(command.supervise(self.remote(), !self.tools.options.no_children, on_exit)?);
         Ok(())
+    }
+
+    /// For whoever is to select processes, through [`Remote`]. Tracing then goes on until it is stopped.
+    pub fn news(&mut self) -> Result<News> {
+        self.is_open_ended = true;
+        self.tools.kernel.news()
     }
 
     pub fn remote(&self) -> Remote {
@@ -148,7 +161,11 @@ impl Tracer {
             self.attach_those_due();
             if Instant::now() >= next_step {
                 next_step = Instant::now() + pacing::STEP;
-                self.traces.values_mut().for_each(|trace| trace.pace(&mut self.tools));
+                let busy = self
+                    .traces
+                    .values_mut()
+                    .filter_map(|trace| trace.pace(&mut self.tools).then(|| trace.process.pid()));
+                busy.collect::<Vec<_>>().into_iter().for_each(|pid| self.move_to_gate(pid));
             }
             let mut is_done = deadline.is_some_and(|deadline| Instant::now() >= deadline);
             let mut waiting = Vec::new();
@@ -157,9 +174,15 @@ impl Tracer {
                     Request::Stop => is_done = true,
                     Request::Flush(reply) => waiting.push(reply),
                     Request::Hold(pid, reason, reply) => self.answer_hold(pid, reason, &reply),
+                    Request::Trace(process, policy, reply) => {
+                        _ = reply.send(self.follow(process, policy))
+                    }
+                    Request::Release(pid, only_if_selected, reply) => {
+                        _ = reply.send(self.release(pid, only_if_selected))
+                    }
                 }
             }
-            is_done |= self.followed.is_empty() && self.supervisor.is_none();
+            is_done |= self.followed.is_empty() && !self.is_open_ended;
             if is_done {
                 self.traces.values_mut().for_each(|trace| trace.end(EndReason::Detached));
             }

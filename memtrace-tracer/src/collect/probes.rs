@@ -12,7 +12,7 @@ use super::pacing::Phase;
 use crate::gate::{self, Gate, Stopper};
 use crate::inspect::Stamp;
 use crate::kernel::{Kernel, Lease, LinkKind, Links, Site};
-use crate::process::Process;
+use crate::process::{Claim, Process};
 
 /// What is to be done about an allocator that is not watched yet.
 pub(super) enum Approach {
@@ -47,6 +47,7 @@ pub(super) struct Probes {
     attached: HashMap<(Stamp, u64), (Rc<Library>, Attachment)>,
     /// Why a gate was refused, where that has not been passed on yet.
     pub(super) refusals: Vec<String>,
+    claim: Option<Claim>,
 }
 
 impl Probes {
@@ -70,6 +71,10 @@ impl Probes {
             (library, _) => library.is_some(),
         });
         let count = self.attached.len();
+        let claim = match &mut self.claim {
+            Some(claim) => claim,
+            none => none.insert(Claim::share(target.process)?),
+        };
         for (key, library) in wanted {
             let twin = self.attached.iter().find(|(other, _)| other.0 == key.0);
             let twin_is_gated =
@@ -80,7 +85,8 @@ impl Probes {
             let gated = match approach {
                 Approach::Wait => continue,
                 Approach::Direct => None,
-                Approach::Gate(stopper) => install_gate(library, code, stopper, target)
+                Approach::Gate(stopper) => claim
+                    .alone(|| install_gate(library, code, stopper, target))
                     .inspect_err(|error| {
                         self.refusals.push(format!(
                             "no gate for {}: {error:#}. Using direct probes",
@@ -132,16 +138,15 @@ impl Probes {
         Ok(())
     }
 
-    /// A child inherits its parent's patches and breakpoints, and pays for them. When any probe comes
-    /// off a file, the kernel clears it from every process that no link is scoped to.
+    /// A child inherits its parent's breakpoints, and pays for them. When any probe comes off a file,
+    /// the kernel clears it from every process that no link is scoped to.
     pub(super) fn clear_from(&self, child: &mut Target<'_>) -> Result<()> {
-        self.attached.values().try_for_each(|(library, attachment)| match attachment {
-            Attachment::Gated { .. } => {
-                gate::remove_abandoned(child.process, &library.range).map(drop)
-            }
-            Attachment::Direct { .. } => {
-                Attachment::direct(Phase::Continuous, library, child).map(drop)
-            }
+        let mut direct = self
+            .attached
+            .values()
+            .filter(|(_, attachment)| matches!(attachment, Attachment::Direct { .. }));
+        direct.try_for_each(|(library, _)| {
+            Attachment::direct(Phase::Continuous, library, child).map(drop)
         })
     }
 

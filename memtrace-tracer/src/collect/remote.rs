@@ -9,7 +9,8 @@ use anyhow::{Context, Result};
 use nix::sys::eventfd::{EfdFlags, EventFd};
 
 use crate::gate::{Job, Stopper};
-use crate::process::Pid;
+use crate::options::Policy;
+use crate::process::{Pid, Process};
 
 /// Why a launched process stands still.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -25,6 +26,9 @@ pub(super) enum Request {
     /// The sender is dropped once the store is up to date.
     Flush(Sender<()>),
     Hold(Pid, Hold, Sender<Answer>),
+    Trace(Process, Policy, Sender<Result<()>>),
+    /// With whether to spare a process that was asked for by its ID.
+    Release(Pid, bool, Sender<bool>),
 }
 
 pub(super) enum Answer {
@@ -68,6 +72,20 @@ impl Remote {
         let (reply, answer) = mpsc::channel();
         self.send(Request::Flush(reply));
         let _ = answer.recv_timeout(patience);
+    }
+
+    /// Returns once the probes are live. For a process that is being traced, it brings the policy up to date.
+    pub fn trace(&self, process: Process, policy: Policy) -> Result<()> {
+        let (reply, answer) = mpsc::channel();
+        self.send(Request::Trace(process, policy, reply));
+        answer.recv().context("the tracer is stopping")?
+    }
+
+    /// Stops tracing a process: any, or only one that a rule selected. Returns whether it was traced.
+    pub fn release(&self, pid: Pid, only_if_selected: bool) -> bool {
+        let (reply, answer) = mpsc::channel();
+        self.send(Request::Release(pid, only_if_selected, reply));
+        answer.recv().unwrap_or(false)
     }
 
     /// Waits until the process may go on. Returns false if the stop was none of our doing.

@@ -8,13 +8,14 @@ use anyhow::{Context, Result};
 use memtrace_common::ledger::{ChangeKey, StackHash};
 use memtrace_common::period::Tick;
 use memtrace_common::sampling::Weight;
-use memtrace_common::trace::MAX_STACKS;
+
 use memtrace_common::unwind::{Frame, ModuleId};
 use memtrace_profile::record::{Account, Location};
 use memtrace_profile::time;
 use memtrace_profile::trace::{Point, Trace, TraceId};
 
 use super::live::LiveTrace;
+use super::tuning::Room;
 use super::{Tools, Tracer};
 use crate::inspect::Module;
 use crate::kernel::{Kernel, RawStack};
@@ -76,8 +77,10 @@ impl Tracer {
         }
 
         let held: u64 = self.traces.values().map(|live| live.lease.blocks.get()).sum();
-        self.tools.spare_blocks =
-            self.tools.kernel.capacity.saturating_sub(held + self.sweeper.blocks);
+        let (capacity, is_shared) =
+            (self.tools.kernel.capacity, self.is_open_ended || self.traces.len() > 1);
+        let spare = capacity.saturating_sub(held + self.sweeper.blocks);
+        self.tools.room = Room { spare, share: is_shared.then_some(capacity / 4 * 3) };
         let mut updates = Vec::new();
         for (id, live) in &mut self.traces {
             let mut update =
@@ -91,9 +94,8 @@ impl Tracer {
             self.tools.kernel.walkers.remove(&live.trace.id.into());
             self.sweeper.blocks += live.lease.blocks.get();
         }
-        if !self.traces.is_empty() || self.supervisor.is_some() {
-            self.sweeper
-                .sweep(&self.tools.kernel, |id| self.traces.contains_key(&(id as TraceId)))?;
+        if !self.traces.is_empty() || self.is_open_ended {
+            self.sweeper.sweep(&self.tools.kernel, &self.traces)?;
         }
         self.tools.modules.evict_unused();
         Ok(updates)
@@ -102,8 +104,15 @@ impl Tracer {
 
 fn turn_over(kernel: &mut Kernel) -> std::io::Result<HashMap<TraceId, Vec<RawChange>>> {
     let (tick, mut changes) = (kernel.tick(), HashMap::<_, Vec<_>>::new());
-    let period_ns = kernel.cpu_sampler.as_ref().map_or(0, |sampler| sampler.period_ns);
-    kernel.turn_over(time::tick_of(time::now()).max(tick), |key, &[allocated, freed]| {
+    let period_ns = kernel.cpu_period_ns();
+    kernel.turn_over(time::tick_of(time::now()).max(tick), |key, &weights| {
+        changes.entry(key.trace).or_default().push(RawChange::new(key, weights, tick, period_ns));
+    })?;
+    Ok(changes)
+}
+
+impl RawChange {
+    fn new(key: &ChangeKey, [allocated, freed]: [Weight; 2], tick: Tick, period_ns: u64) -> Self {
         let (account, born, allocated) = match key.born {
             ChangeKey::CPU => (
                 Account::Cpu,
@@ -112,36 +121,7 @@ fn turn_over(kernel: &mut Kernel) -> std::io::Result<HashMap<TraceId, Vec<RawCha
             ),
             born => (Account::Heap, born, allocated),
         };
-        let change =
-            RawChange { account, stack: key.stack, origin: key.stack, born, allocated, freed };
-        changes.entry(key.trace).or_default().push(change);
-    })?;
-    Ok(changes)
-}
-
-/// Clears the kernel's maps of what ended traces left. That takes a pass over all, so it waits until
-/// there is enough to clear.
-#[derive(Default)]
-pub(super) struct Sweeper {
-    blocks: u64,
-    /// An upper bound on the stacks in the kernel.
-    stacks: u64,
-}
-
-impl Sweeper {
-    fn sweep(&mut self, kernel: &Kernel, is_live: impl Fn(u64) -> bool) -> std::io::Result<()> {
-        if self.blocks > 10_000 {
-            self.blocks = 0;
-            kernel.retain_blocks(&is_live)?;
-        }
-        if self.stacks > u64::from(MAX_STACKS) / 2 {
-            // A stack that holds nothing can be forgotten: it is reported again if it comes back.
-            self.stacks = 0;
-            kernel
-                .stacks
-                .retain(|key, outstanding| is_live(key.trace) && outstanding.objects != 0)?;
-        }
-        Ok(())
+        Self { account, stack: key.stack, origin: key.stack, born, allocated, freed }
     }
 }
 
@@ -153,7 +133,7 @@ impl LiveTrace {
         tools: &mut Tools,
     ) -> Result<RawUpdate> {
         if self.trace.is_live() {
-            self.gauges.read_memory(&self.process);
+            self.gauges.follow_memory(&self.process);
             let mapped = self.lease.code_mapped.get();
             if self.code_events < mapped || self.has_stray_frames() {
                 self.code_events = mapped;
@@ -166,6 +146,16 @@ impl LiveTrace {
         self.trace.runtime = self.code.jit.describe();
         self.note_blind_spots();
         let flows = self.flows(tools)?;
+        // Those that were counted after the turn belong to the next tick.
+        changes.extend(
+            self.changes.extract_if(.., |change| change.clock != tools.kernel.clock()).map(
+                |change| {
+                    let mut weights = [Weight::default(); 2];
+                    weights[usize::from(change.is_free != 0)] = change.weight;
+                    RawChange::new(&change.key, weights, tick, tools.kernel.cpu_period_ns())
+                },
+            ),
+        );
         self.space.expire(tick);
         changes.extend(self.space.changes.drain(..).map(|(owner, bytes)| {
             let weight = |bytes: i64| Weight::exact(bytes.max(0) as u64, 0);

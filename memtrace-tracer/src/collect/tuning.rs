@@ -17,13 +17,20 @@ use crate::options::Sampling;
 const SHARE_OF_A_CORE: f64 = 0.01;
 const FULL: f64 = EXACT_ALLOCATIONS as f64;
 
+/// In the table of blocks that all traces share.
+#[derive(Clone, Copy)]
+pub(super) struct Room {
+    pub(super) spare: u64,
+    /// The most that one trace may hold, if there are or may be others.
+    pub(super) share: Option<u64>,
+}
+
 pub(super) struct Steering {
     /// `None` for a fixed interval.
     tuner: Option<Tuner>,
     setting: Setting,
     quota: u64,
-    /// The room left in the table that all traces share.
-    pub(super) spare_blocks: u64,
+    pub(super) room: Room,
     /// A gate that has gone over the budget samples no closer than this.
     least_interval: u64,
     /// What the gates were last told.
@@ -41,7 +48,7 @@ impl Steering {
             tuner,
             setting: Setting { interval, credit },
             quota,
-            spare_blocks: quota,
+            room: Room { spare: quota, share: None },
             least_interval: 0,
             gate_interval: 0,
         }
@@ -64,11 +71,11 @@ impl Steering {
         state.adaptive.set(self.tuner.is_some().into());
         let blocks = state.blocks.get();
         // As the shared table fills, the traces that hold the most thin their samples first.
-        let quota = if self.tuner.is_some() {
-            self.quota.min(blocks + self.spare_blocks.max(1000))
-        } else {
-            self.quota
-        };
+        let quota = self.quota.min(match self.room {
+            Room { spare, share: Some(share) } => share.min(blocks + (spare / 2).max(1000)),
+            Room { spare, .. } if self.tuner.is_some() => blocks + spare.max(1000),
+            Room { .. } => u64::MAX,
+        });
         state.quota.set(quota);
         state.interval.set(interval);
         state.credit.set(credit);

@@ -33,6 +33,7 @@ pub(crate) struct Module {
     /// Where names may be found, best first. They are held open, and so outlast their paths.
     pub(crate) symbol_files: Vec<SymbolFile>,
     pub(crate) plan: Plan,
+    pub(crate) is_stripped: bool,
     /// Why this file may hold memory that no probe sees.
     pub(crate) blind_spot: Option<BlindSpot>,
     /// Those by which a runtime describes itself.
@@ -73,6 +74,7 @@ impl Module {
         Ok(Self {
             id,
             build_id: elf.build_id(),
+            is_stripped: parsed.iter().all(|elf| elf.section(".symtab").is_none()),
             symbol_files: images.into_iter().map(SymbolFile::new).collect::<Result<_>>()?,
             blind_spot: if is_go {
                 Some(BlindSpot::Go)

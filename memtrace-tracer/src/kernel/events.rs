@@ -21,11 +21,12 @@ pub(crate) enum TraceEvent {
     Stack(StackHash, RawStack),
     Snapshot { hash: StackHash, registers: Registers, bytes: Vec<u8> },
     Mapping(event::Mapping),
+    Change(event::Change),
     Code { serial: u64, mapping: Mapping },
 }
 
 pub(crate) enum LifeEvent {
-    Forked { parent: TraceId, shares_memory: bool },
+    Forked { parent: Pid, shares_memory: bool },
     Executed,
     Exited(EndReason),
     AnchorExited,
@@ -64,6 +65,7 @@ impl Event {
                 }
             }
             Kind::MAPPING => TraceEvent::Mapping(split(record)?.0),
+            Kind::CHANGE => TraceEvent::Change(split(record)?.0),
             Kind::CODE => new_code(&split(record)?.0),
             _ => return life(split(record)?.0),
         };
@@ -86,11 +88,12 @@ fn new_code(code: &event::Code) -> TraceEvent {
     TraceEvent::Code { serial: code.serial, mapping }
 }
 
-fn life(event::Life { header, pid, detail }: event::Life) -> Option<Event> {
+fn life(event::Life { header, pid, source, detail, .. }: event::Life) -> Option<Event> {
     let status = detail as i32;
     let event = match header.kind {
-        Kind::FORK => LifeEvent::Forked { parent: header.trace, shares_memory: detail != 0 },
+        Kind::FORK => LifeEvent::Forked { parent: Pid(source), shares_memory: detail != 0 },
         Kind::EXEC => LifeEvent::Executed,
+        Kind::EXIT if detail == event::OOM_KILLED => LifeEvent::Exited(EndReason::OomKilled),
         Kind::EXIT if libc::WIFEXITED(status) => {
             LifeEvent::Exited(EndReason::Exited { status: libc::WEXITSTATUS(status) })
         }

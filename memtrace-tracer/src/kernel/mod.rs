@@ -6,6 +6,7 @@ mod events;
 mod hazards;
 mod layout;
 mod map;
+mod news;
 mod programs;
 mod selftest;
 mod slots;
@@ -21,9 +22,7 @@ use std::{fs, io};
 
 use anyhow::{Context, Result, bail};
 use aya::maps::{MapData, RingBuf};
-use aya_obj::generated::bpf_prog_type::{
-    BPF_PROG_TYPE_PERF_EVENT, BPF_PROG_TYPE_RAW_TRACEPOINT, BPF_PROG_TYPE_TRACING,
-};
+use aya_obj::generated::bpf_prog_type::{BPF_PROG_TYPE_PERF_EVENT, BPF_PROG_TYPE_TRACING};
 use memtrace_common::event::RING_BYTES;
 use memtrace_common::kernel::Settings;
 use memtrace_common::ledger::{Block, BlockKey, ChangeKey, Clock, StackKey};
@@ -39,6 +38,7 @@ use self::cpu::CpuSampler;
 pub(crate) use self::events::{Event, LifeEvent, RawStack, TraceEvent};
 use self::layout::Layout;
 use self::map::{GracePeriod, Map, SharedArray};
+pub use self::news::News;
 use self::programs::Programs;
 pub(crate) use self::selftest::Costs;
 pub(crate) use self::slots::Lease;
@@ -79,7 +79,7 @@ pub(crate) struct Kernel {
     log: aya_log::EbpfLogger<&'static dyn log::Log>,
     _tracepoints: Vec<OwnedFd>,
     /// Programs that are loaded later still refer to these maps by descriptor.
-    _maps: aya::Ebpf,
+    maps: aya::Ebpf,
 }
 
 impl Kernel {
@@ -157,8 +157,22 @@ impl Kernel {
                 .try_into()?,
             log: aya_log::EbpfLogger::init(&mut ebpf)?,
             _tracepoints: tracepoints,
-            _maps: ebpf,
+            maps: ebpf,
         })
+    }
+
+    /// This works once.
+    pub(crate) fn news(&mut self) -> Result<News> {
+        let ring = self.maps.take_map("NEWS").context("the news have a reader already")?;
+        News::attach(ring.try_into()?, &self.uprobes.programs)
+    }
+
+    pub(crate) fn cpu_period_ns(&self) -> u64 {
+        self.cpu_sampler.as_ref().map_or(0, |sampler| sampler.period_ns)
+    }
+
+    pub(crate) fn clock(&self) -> Clock {
+        self.clock
     }
 
     /// The tick that the programs are filling.
@@ -252,10 +266,7 @@ fn attach_tracepoints(programs: &Programs, layout: &Layout) -> Result<Vec<OwnedF
         ("process_exec", c"sched_process_exec"),
         ("thread_exit", c"sched_process_exit"),
     ] {
-        let program =
-            programs.load(name, BPF_PROG_TYPE_RAW_TRACEPOINT, AttachType::Unspecified, 0)?;
-        let link = sys::link_tracepoint(program.as_fd(), Some(tracepoint));
-        links.push(link.with_context(|| format!("cannot attach to {tracepoint:?}"))?);
+        links.push(programs.attach_raw(name, tracepoint)?);
     }
     Ok(links)
 }

@@ -1,6 +1,7 @@
 //! Loads the object's programs into the kernel, on top of the maps that aya has made.
 
 use std::collections::HashMap;
+use std::ffi::CStr;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 
 use anyhow::{Context, Result, anyhow};
@@ -71,6 +72,17 @@ impl Programs {
                 last_lines.into_iter().rev().collect::<Vec<_>>().join(" / ")
             )
         })
+    }
+
+    pub(super) fn attach_raw(&self, name: &str, tracepoint: &CStr) -> Result<OwnedFd> {
+        let program = self.load(
+            name,
+            bpf_prog_type::BPF_PROG_TYPE_RAW_TRACEPOINT,
+            AttachType::Unspecified,
+            0,
+        )?;
+        sys::link_tracepoint(program.as_fd(), Some(tracepoint))
+            .with_context(|| format!("cannot attach to {tracepoint:?}"))
     }
 
     /// A uprobe program that does nothing: the benchmark's measure of the traps alone.

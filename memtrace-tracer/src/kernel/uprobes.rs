@@ -56,7 +56,7 @@ impl Site {
 }
 
 pub(crate) struct Uprobes {
-    programs: Programs,
+    pub(super) programs: Programs,
     loaded: HashMap<AttachType, OwnedFd>,
     are_empty: bool,
     closer: Closer,

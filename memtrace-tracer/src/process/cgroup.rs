@@ -1,7 +1,7 @@
 //! What a process's cgroup tells: its container, and its memory limit.
 
-use std::fs;
-use std::os::unix::fs::MetadataExt;
+use std::fs::{self, File};
+use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
 use super::Process;
@@ -10,54 +10,78 @@ use super::Process;
 const NO_LIMIT: u64 = 1 << 62;
 
 #[derive(Default)]
-pub(crate) struct Cgroup {
-    pub(crate) container: Option<String>,
-    /// Of the cgroup and of each above it.
-    limit_files: Vec<PathBuf>,
+pub struct Cgroup {
+    /// The text of `/proc/PID/cgroup`.
+    membership: String,
+    pub container: Option<String>,
 }
 
+/// The files that hold the limits of a cgroup, and of each above it.
+#[derive(Default)]
+pub struct Limit(Vec<File>);
+
 impl Cgroup {
-    pub(crate) fn of(process: &Process) -> Self {
+    pub fn of(process: &Process) -> Self {
         let membership = fs::read_to_string(process.path("cgroup")).unwrap_or_default();
-        let Some((is_unified, path)) = memory_cgroup(&membership) else {
-            return Self::default();
-        };
         let is_foreign = |namespace: &str| {
             let inode = |path: PathBuf| fs::metadata(path).map(|metadata| metadata.ino()).ok();
             inode(process.path(namespace)) != inode(Path::new("/proc/self").join(namespace))
         };
-        let own = fs::read_to_string("/proc/self/cgroup").unwrap_or_default();
-        let is_apart = is_foreign("ns/pid") && is_foreign("ns/mnt") && own != membership;
-        let (mount, file) = match is_unified {
-            true => ("/sys/fs/cgroup", "memory.max"),
-            false => ("/sys/fs/cgroup/memory", "memory.limit_in_bytes"),
-        };
-        let directories = Path::new(path.trim_start_matches('/')).ancestors();
-        Self {
-            container: container_id(path, is_apart),
-            limit_files: directories
-                .map(|directory| Path::new(mount).join(directory).join(file))
-                .collect(),
-        }
+        let is_apart = is_foreign("ns/pid")
+            && is_foreign("ns/mnt")
+            && fs::read_to_string("/proc/self/cgroup").is_ok_and(|own| own != membership);
+        let container =
+            memory_cgroup(&membership).and_then(|(_, path)| container_id(path, is_apart));
+        Self { membership, container }
     }
 
-    pub(crate) fn memory_limit(&self) -> Option<u64> {
-        let limits = self
-            .limit_files
-            .iter()
-            .filter_map(|file| fs::read_to_string(file).ok()?.trim().parse().ok());
+    /// Its path in each hierarchy, after that one's controllers. The unified one lists none.
+    pub fn paths(&self) -> impl Iterator<Item = (&str, &str)> {
+        hierarchies(&self.membership)
+    }
+
+    pub fn limit(&self, process: &Process) -> Limit {
+        let Some((is_unified, path)) = memory_cgroup(&self.membership) else {
+            return Limit::default();
+        };
+        let (mount, file) = match is_unified {
+            true => (Path::new("/sys/fs/cgroup"), "memory.max"),
+            false => (Path::new("/sys/fs/cgroup/memory"), "memory.limit_in_bytes"),
+        };
+        let directories = Path::new(path.trim_start_matches('/')).ancestors();
+        let mut files = directories.map(|directory| File::open(mount.join(directory).join(file)));
+        // From inside a pod, no other pod's cgroup can be seen. But a container has its own mounted.
+        Limit(match files.next().filter(|_| !path.starts_with("/..")) {
+            Some(own) if own.is_ok() || self.container.is_none() => {
+                own.into_iter().chain(files.flatten()).collect()
+            }
+            _ => process.root().and_then(|root| root.open(&mount.join(file))).into_iter().collect(),
+        })
+    }
+}
+
+impl Limit {
+    /// The tightest.
+    pub fn bytes(&self) -> Option<u64> {
+        let limits = self.0.iter().filter_map(|file| {
+            let mut line = [0; 32];
+            let length = file.read_at(&mut line, 0).ok()?;
+            str::from_utf8(&line[..length]).ok()?.trim().parse().ok()
+        });
         limits.filter(|&limit| limit < NO_LIMIT).min()
     }
 }
 
+fn hierarchies(membership: &str) -> impl Iterator<Item = (&str, &str)> {
+    membership.lines().filter_map(|line| line.split_once(':')?.1.split_once(':'))
+}
+
 /// Whether the memory controller is in the unified hierarchy, and the path there.
 fn memory_cgroup(membership: &str) -> Option<(bool, &str)> {
-    let hierarchies =
-        || membership.lines().filter_map(|line| line.split_once(':')?.1.split_once(':'));
-    let legacy =
-        hierarchies().find(|(controllers, _)| controllers.split(',').any(|name| name == "memory"));
-    let (controllers, path) =
-        legacy.or_else(|| hierarchies().find(|(controllers, _)| controllers.is_empty()))?;
+    let legacy = hierarchies(membership)
+        .find(|(controllers, _)| controllers.split(',').any(|name| name == "memory"));
+    let (controllers, path) = legacy
+        .or_else(|| hierarchies(membership).find(|(controllers, _)| controllers.is_empty()))?;
     Some((controllers.is_empty(), path))
 }
 

@@ -1,8 +1,10 @@
 //! A process as `/proc` shows it. All that it says of itself is untrusted.
 
 mod cgroup;
+mod claim;
 mod files;
 mod maps;
+mod resident;
 
 use std::collections::{BTreeSet, HashMap};
 use std::io::Read;
@@ -16,17 +18,25 @@ use anyhow::{Result, bail};
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::time::ClockId;
 
-pub(crate) use self::cgroup::Cgroup;
+pub use self::cgroup::{Cgroup, Limit};
+pub(crate) use self::claim::Claim;
 pub(crate) use self::files::{Root, open_regular, path_of};
 pub(crate) use self::maps::Mapping;
+pub use self::resident::Resident;
 
 /// The ID of a process or a thread, in our own PID namespace.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct Pid(pub u32);
 
 impl Pid {
-    pub(crate) fn own() -> Self {
+    pub fn own() -> Self {
         Self(std::process::id())
+    }
+
+    /// Those of all processes.
+    pub fn all() -> io::Result<BTreeSet<Self>> {
+        check_proc()?;
+        numbered_entries("/proc")
     }
 
     pub(crate) fn for_nix(self) -> nix::unistd::Pid {
@@ -97,9 +107,7 @@ pub struct Process {
 impl Process {
     /// Opens a process that a user has named, or says why that cannot be traced.
     pub fn select(pid: Pid) -> Result<Self> {
-        if fs::read_link("/proc/self").ok().as_deref() != Some(Path::new(&Pid::own().to_string())) {
-            bail!("/proc does not belong to this PID namespace. Mount one that does");
-        }
+        check_proc()?;
         let Ok(status) = pid.status() else {
             bail!(
                 "there is no process with pid {pid}. Find it with `pgrep`; for one in a container, use its pid on the host"
@@ -127,7 +135,7 @@ impl Process {
         }
     }
 
-    pub(crate) fn open(pid: Pid) -> io::Result<Self> {
+    pub fn open(pid: Pid) -> io::Result<Self> {
         // SAFETY: the call takes no addresses.
         let result = unsafe { libc::syscall(libc::SYS_pidfd_open, pid.0, 0) };
         let fd = nix::errno::Errno::result(result)? as i32;
@@ -155,7 +163,7 @@ impl Process {
         Ok(())
     }
 
-    pub(crate) fn has_exited(&self) -> bool {
+    pub fn has_exited(&self) -> bool {
         is_readable(&self.pidfd)
     }
 
@@ -168,7 +176,7 @@ impl Process {
         Ok(String::from_utf8_lossy(name.strip_suffix(b"\n").unwrap_or(&name)).into_owned())
     }
 
-    pub(crate) fn executable(&self) -> io::Result<PathBuf> {
+    pub fn executable(&self) -> io::Result<PathBuf> {
         Ok(maps::without_deleted(fs::read_link(self.path("exe"))?.as_os_str()).into())
     }
 
@@ -211,6 +219,15 @@ pub(crate) fn is_readable(fd: impl AsFd) -> bool {
     poll(&mut [PollFd::new(fd.as_fd(), PollFlags::POLLIN)], PollTimeout::ZERO) == Ok(1)
 }
 
+fn check_proc() -> io::Result<()> {
+    match fs::read_link("/proc/self") {
+        Ok(own) if own == Path::new(&Pid::own().to_string()) => Ok(()),
+        _ => Err(io::Error::other(
+            "/proc does not belong to this PID namespace. Mount one that does",
+        )),
+    }
+}
+
 fn numbered_entries(directory: &str) -> io::Result<BTreeSet<Pid>> {
     Ok(fs::read_dir(directory)?
         .filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok())
@@ -220,10 +237,21 @@ fn numbered_entries(directory: &str) -> io::Result<BTreeSet<Pid>> {
 /// The children of each process that has any.
 pub(crate) fn family_tree() -> io::Result<HashMap<Pid, Vec<Pid>>> {
     let mut children: HashMap<Pid, Vec<Pid>> = HashMap::new();
-    for pid in numbered_entries("/proc")? {
+    for pid in Pid::all()? {
         if let Some(parent) = pid.status().ok().and_then(|status| status.number("PPid")) {
             children.entry(parent).or_default().push(pid);
         }
     }
     Ok(children)
+}
+
+/// Parents first, and never ourselves.
+pub(crate) fn descendants(pid: Pid) -> io::Result<Vec<Pid>> {
+    let (mut tree, mut found, mut next) = (family_tree()?, vec![pid], 0);
+    while let Some(parent) = found.get(next) {
+        found
+            .extend(tree.remove(parent).into_iter().flatten().filter(|&child| child != Pid::own()));
+        next += 1;
+    }
+    Ok(found.split_off(1))
 }

@@ -1,14 +1,14 @@
-//! Fetches debug files from the servers in `DEBUGINFOD_URLS`, on a thread of its own.
+//! Fetches debug files from the servers in `DEBUGINFOD_URLS`, on a thread of its own. TLS uses the
+//! cryptography that the program has installed.
 
 use std::fs::File;
 use std::io::{self, Read};
-use std::sync::Arc;
+
 use std::sync::mpsc::{self, Receiver, Sender};
 use std::thread;
 use std::time::Duration;
 
 use anyhow::Result;
-use ureq::tls::TlsConfig;
 
 const MAX_FILE_BYTES: u64 = 4 << 30;
 
@@ -45,14 +45,8 @@ impl Debuginfod {
     }
 }
 
-#[expect(
-    deprecated,
-    reason = "the post-quantum provider is a large C build, and debug files are public"
-)]
 fn agent() -> ureq::Agent {
-    let crypto = Arc::new(rustls::crypto::ring::default_provider());
     let config = ureq::Agent::config_builder()
-        .tls_config(TlsConfig::builder().unversioned_rustls_crypto_provider(crypto).build())
         .timeout_connect(Some(Duration::from_secs(5)))
         .timeout_recv_response(Some(Duration::from_secs(90)))
         .timeout_global(Some(Duration::from_secs(900)));

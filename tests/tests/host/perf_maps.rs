@@ -1,6 +1,5 @@
 //! Names for JIT code from the maps that real runtimes write, inside their own `/tmp` and PID namespace.
 
-use std::fs;
 use std::process::Command;
 
 use memtrace_tests::{Daemon, Running, Source, command, stdout_of, wait_until};
@@ -13,8 +12,8 @@ fn contained(inner: &Command) -> (Running, String) {
     let mut unshare = command(&["unshare", "--pid", "--fork", "--kill-child", "--mount-proc"]);
     unshare.args(["sh", "-c", script, "sh"]).arg(inner.get_program()).args(inner.get_args());
     let target = java::start(unshare);
-    let children = fs::read_to_string(format!("/proc/{0}/task/{0}/children", target.pid()));
-    (target, children.unwrap().trim().to_owned())
+    let pid = target.child_pid();
+    (target, pid)
 }
 
 fn node() -> (Running, String) {

@@ -5,5 +5,6 @@ mod cpu;
 mod life;
 mod mappings;
 mod sampling;
+mod selectors;
 mod stacks;
 mod storms;

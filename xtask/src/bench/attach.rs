@@ -45,7 +45,7 @@ pub(super) fn run(lab: &Lab) -> Result<()> {
 }
 
 /// Resident memory, and what the kernel charges for each map. Mapped maps are counted twice.
-fn memory(pid: u32) -> Result<u64> {
+pub(super) fn memory(pid: u32) -> Result<u64> {
     let field = |text: &str, name: &str| {
         text.lines().find_map(|line| {
             line.strip_prefix(name)?.trim().trim_end_matches(" kB").parse::<u64>().ok()

@@ -6,6 +6,7 @@
 mod attach;
 mod chart;
 mod history;
+mod host;
 mod micro;
 mod programs;
 mod tools;
@@ -32,6 +33,8 @@ enum Suite {
     Programs,
     /// Reports on a day of history
     History,
+    /// Watching and tracing many processes
+    Host,
 }
 
 #[derive(clap::Args)]
@@ -52,7 +55,7 @@ pub(crate) struct Options {
 pub(crate) fn run(options: &Options) -> Result<()> {
     if options.built.is_none() {
         install::debian_packages(PACKAGES)?;
-        crate::programs::build(&["volume-glibc"])?;
+        crate::programs::build(&["grow-glibc", "volume-glibc"])?;
         crate::programs::build_release()?;
         if !is_root() {
             return as_root(&[], env::current_exe()?)
@@ -68,6 +71,7 @@ pub(crate) fn run(options: &Options) -> Result<()> {
             Suite::Micro => micro::run(&lab)?,
             Suite::Attach => attach::run(&lab)?,
             Suite::History => history::run(&lab)?,
+            Suite::Host => host::run(&lab)?,
             Suite::Programs => programs::run(&lab, &options.only)?,
         }
     }

@@ -21,14 +21,14 @@ const MIN_SLICES: usize = 4;
 const ENOUGH_SECONDS: f64 = 300.0;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Growth {
+pub(super) struct Growth {
     /// What has been kept, and is too old to be freed.
-    pub bytes: u64,
-    pub bytes_per_second: f64,
+    pub(super) bytes: u64,
+    pub(super) bytes_per_second: f64,
     /// How long it has gone on.
-    pub seconds: u32,
+    pub(super) seconds: u32,
     /// The age up to which the same code does free blocks.
-    pub lifetime_seconds: u32,
+    pub(super) lifetime_seconds: u32,
 }
 
 fn seconds(slices: &[Slice]) -> f64 {

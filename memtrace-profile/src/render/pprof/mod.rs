@@ -3,7 +3,7 @@
 mod schema;
 
 use std::collections::HashMap;
-use std::io::{self, Write};
+use std::io::Write;
 use std::path::Path;
 
 use flate2::Compression;
@@ -11,13 +11,17 @@ use flate2::write::GzEncoder;
 use prost::Message;
 
 use super::{caption, printable};
-use crate::profile::{Frame, Metric, Profile, TRUNCATED, Unit};
+use crate::profile::{Frame, Metric, Profile, Sample, TRUNCATED, Unit};
 use crate::query::Selection;
 use crate::trace::{Trace, TraceId};
 use crate::{Result, Source};
 
 const HEAP: [Metric; 4] =
     [Metric::AllocObjects, Metric::AllocSpace, Metric::InuseObjects, Metric::InuseSpace];
+
+fn metrics(default: Metric) -> Vec<Metric> {
+    if HEAP.contains(&default) { HEAP.into() } else { vec![default] }
+}
 
 /// One profile for each sample type.
 pub struct Pprof {
@@ -30,9 +34,21 @@ impl Pprof {
     /// Any metric of the heap brings all four.
     pub fn of(selection: &Selection, source: &dyn Source) -> Result<Self> {
         let default = selection.query.metric;
-        let metrics = if HEAP.contains(&default) { &HEAP[..] } else { &[default] };
-        let columns = metrics.iter().map(|&metric| selection.with_metric(metric).profile(source));
+        let columns = metrics(default)
+            .into_iter()
+            .map(|metric| selection.with_metric(metric).profile(source));
         Ok(Self { columns: columns.collect::<Result<_>>()?, default })
+    }
+
+    /// With the columns that `of` would give, and no stack.
+    pub fn empty(default: Metric) -> Self {
+        Self {
+            columns: metrics(default)
+                .into_iter()
+                .map(|metric| Profile { metric, ..Profile::default() })
+                .collect(),
+            default,
+        }
     }
 
     pub fn main(&self) -> &Profile {
@@ -42,11 +58,30 @@ impl Pprof {
             .unwrap_or(&self.columns[0])
     }
 
-    /// Compressed, as a file must be.
-    pub fn write(&self, out: &mut dyn Write) -> io::Result<()> {
-        let mut gzip = GzEncoder::new(out, Compression::fast());
-        gzip.write_all(&self.encode())?;
-        gzip.try_finish()
+    /// As a file must be.
+    pub fn compressed(&self) -> Vec<u8> {
+        let mut gzip = GzEncoder::new(Vec::new(), Compression::fast());
+        gzip.write_all(&self.encode())
+            .and_then(|()| gzip.finish())
+            .expect("a vector takes any write")
+    }
+
+    /// Sums all but the `count` largest stacks of each column into one.
+    pub fn fold_tail(&mut self, count: usize) {
+        for profile in self.columns.iter_mut().filter(|profile| profile.samples.len() > count) {
+            let tail = profile.samples.split_off(count);
+            let (frames, value) =
+                (vec![profile.frames.len() as u32], tail.iter().map(|sample| sample.value).sum());
+            profile
+                .frames
+                .push(Frame { function: Some("[smaller stacks]".to_owned()), ..Frame::default() });
+            profile.samples.push(Sample {
+                trace: tail[0].trace,
+                frames,
+                value,
+                ..Sample::default()
+            });
+        }
     }
 
     pub fn encode(&self) -> Vec<u8> {
@@ -155,8 +190,7 @@ impl Builder {
     }
 
     fn labels(&mut self, trace: &Trace) -> Vec<schema::Label> {
-        let own = [("pid", trace.pid.to_string()), ("process", trace.name.clone())];
-        let labels = own.into_iter().chain(trace.container.clone().map(|id| ("container_id", id)));
+        let labels = trace.labels().into_iter();
         labels
             .map(|(key, text)| schema::Label { key: self.text(key), text: self.text(&text) })
             .collect()

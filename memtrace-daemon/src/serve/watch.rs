@@ -45,7 +45,7 @@ impl Publisher {
 }
 
 impl Feed {
-    pub(crate) fn subscribe(
+    pub(super) fn subscribe(
         &self,
         filter: &Filter,
         store: PathBuf,

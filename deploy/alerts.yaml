@@ -1,0 +1,26 @@
+# Example rules for Prometheus. Scrape with `honor_labels: true`, so that `namespace` and `container`
+# are the workload's and not the daemon's.
+groups:
+  - name: memtrace
+    rules:
+      - alert: NativeMemoryKeepsGrowing
+        expr: min_over_time(memtrace_growth_bytes_per_second[30m]) > 10 * 1024
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.workload }} has grown for half an hour. See `memtrace leaks`."
+      - alert: NativeMemoryNearLimit
+        expr: memtrace_limit_ratio > 0.9 and memtrace_growth_bytes_per_second > 0
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.workload }} is at {{ $value | humanizePercentage }} of its limit, and growing."
+      - alert: TracedProcessOomKilled
+        expr: memtrace_oom_kills_total > (memtrace_oom_kills_total offset 15m or memtrace_oom_kills_total * 0)
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.workload }} was OOM-killed. See `memtrace flame --previous`."
+      - alert: MemtraceIsLosingData
+        expr: increase(memtrace_lost_total[15m]) > 0 or increase(memtrace_failures_total{kind!="push_attempt"}[15m]) > 0
+        labels: {severity: info}
+        annotations:
+          summary: "memtraced on {{ $labels.instance }} is losing data: {{ $labels.kind }}."

@@ -1,0 +1,42 @@
+image:
+  repository: memtrace
+  # Defaults to the chart's appVersion.
+  tag: ""
+  pullPolicy: IfNotPresent
+imagePullSecrets: []
+
+# memtraced's options, as its config file takes them.
+config:
+  when-growing: true
+  max-disk: 1GiB
+  # gate: true
+  # exclude-namespace: [kube-system]
+  # push: http://pyroscope.monitoring:4040
+
+# More variables, such as MEMTRACED_PUSH_HEADER from a Secret.
+env: []
+
+# Needed on kernels before 6.6, and for the gate in pods that have a seccomp profile.
+sysAdmin: false
+
+# Where history is kept on each node.
+hostPath: /var/lib/memtrace
+
+# Of /metrics, /debug/pprof and /healthz.
+httpPort: 7071
+
+# A Secret whose key `token` is the bearer token for that port. Empty has one made.
+existingSecret: ""
+
+# The kernel charges the BPF maps to the pod: 128 MB when they hold a million blocks.
+resources:
+  requests: {cpu: 20m, memory: 128Mi}
+  limits: {cpu: "1", memory: 1Gi}
+
+podAnnotations: {}
+nodeSelector:
+  kubernetes.io/os: linux
+  kubernetes.io/arch: amd64
+tolerations:
+  - operator: Exists
+priorityClassName: ""

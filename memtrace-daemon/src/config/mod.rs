@@ -1,0 +1,102 @@
+//! The daemon's options: from its command line, from `MEMTRACED_*` variables, and from a file, in that
+//! order of precedence.
+
+mod file;
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use clap::error::ErrorKind;
+use clap::{CommandFactory, FromArgMatches, Parser};
+use memtrace_profile::store::DEFAULT_DATA_DIR;
+use memtrace_profile::units::{parse_duration, parse_size};
+
+use crate::{push, select, serve};
+
+const MIN_DISK: u64 = 1 << 20;
+
+/// Traces the native memory of running processes, keeps its history and serves it
+#[derive(Parser)]
+#[command(
+    name = "memtraced",
+    version,
+    after_help = "\
+Examples:
+  sudo memtraced --pid 1234
+  sudo memtraced --all --when-growing --gate
+  memtrace flame --since 10m > out.svg"
+)]
+pub(crate) struct Config {
+    /// Read options from this TOML file, whose keys are their names
+    #[arg(long, value_name = "FILE")]
+    config: Option<PathBuf>,
+    /// Where history is kept
+    #[arg(long, value_name = "DIR", default_value = DEFAULT_DATA_DIR)]
+    pub(crate) data_dir: PathBuf,
+    /// How much history to keep in detail
+    #[arg(long, value_name = "TIME", default_value = "24h", value_parser = parse_duration)]
+    pub(crate) retain: Duration,
+    /// The most disk that history may take
+    #[arg(long, value_name = "SIZE", default_value = "1GiB", value_parser = disk_size)]
+    pub(crate) max_disk: u64,
+    /// Print the completions for a shell, and exit
+    #[arg(long, value_name = "SHELL")]
+    completions: Option<clap_complete::Shell>,
+    /// Write the man page into this directory, and exit
+    #[arg(long, value_name = "DIR")]
+    manual: Option<PathBuf>,
+    #[command(flatten)]
+    pub(crate) select: select::Options,
+    #[command(flatten)]
+    pub(crate) tracing: memtrace_tracer::Options,
+    #[command(flatten)]
+    pub(crate) serve: serve::Options,
+    #[command(flatten)]
+    pub(crate) push: push::Options,
+}
+
+fn disk_size(text: &str) -> Result<u64, String> {
+    let size = parse_size(text)?;
+    if size >= MIN_DISK { Ok(size) } else { Err("the store needs at least 1MiB".to_owned()) }
+}
+
+fn command() -> clap::Command {
+    Config::command().mut_args(|option| {
+        let variable = format!("MEMTRACED_{}", option.get_id().as_str().to_uppercase());
+        let is_switch = !option.get_action().takes_values();
+        let option = option.env(variable).hide_env_values(true);
+        if is_switch {
+            option.value_parser(clap::builder::BoolishValueParser::new())
+        } else {
+            option
+        }
+    })
+}
+
+impl Config {
+    /// Exits on bad usage. `None` if all that was asked for has been done.
+    pub(crate) fn load() -> std::io::Result<Option<Self>> {
+        let refuse =
+            |problem: String| -> ! { command().error(ErrorKind::InvalidValue, problem).exit() };
+        let mut matches = command().get_matches();
+        if let Some(path) = matches.get_one::<PathBuf>("config") {
+            let from_file = file::arguments(path, &command(), &matches);
+            let from_file = from_file
+                .unwrap_or_else(|problem| refuse(format!("{}: {problem}", path.display())));
+            // The file's come first, so that `--no-gate` overrides its `gate`.
+            let mut arguments: Vec<_> = std::env::args_os().collect();
+            arguments.splice(1..1, from_file.into_iter().map(Into::into));
+            matches = command().get_matches_from(arguments);
+        }
+        let config = Self::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
+        if let Some(shell) = config.completions {
+            clap_complete::generate(shell, &mut command(), "memtraced", &mut std::io::stdout());
+            return Ok(None);
+        }
+        if let Some(directory) = &config.manual {
+            return clap_mangen::generate_to(command(), directory).map(|()| None);
+        }
+        config.select.check().and(config.serve.check()).unwrap_or_else(|problem| refuse(problem));
+        Ok(Some(config))
+    }
+}

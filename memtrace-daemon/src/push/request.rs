@@ -1,0 +1,112 @@
+//! One trace's profile for one window, as Pyroscope's `push.v1.PushRequest`.
+
+use std::ops::Range;
+
+use memtrace_profile::profile::Metric;
+use memtrace_profile::query::{At, Filter, Query};
+use memtrace_profile::render::pprof::Pprof;
+use memtrace_profile::render::printable;
+use memtrace_profile::time::{Tick, Time, start_of};
+use memtrace_profile::trace::Summary;
+use memtrace_profile::{Error, Result, Source};
+use prost::Message;
+
+/// Pyroscope's default limits.
+const MAX_SAMPLES: usize = 16_000;
+const MAX_BYTES: usize = 4 << 20;
+
+#[derive(Message)]
+struct PushRequest {
+    #[prost(message, repeated, tag = "1")]
+    series: Vec<Series>,
+}
+
+#[derive(Message)]
+struct Series {
+    #[prost(message, repeated, tag = "1")]
+    labels: Vec<Label>,
+    #[prost(message, repeated, tag = "2")]
+    samples: Vec<RawSample>,
+}
+
+#[derive(Message)]
+struct Label {
+    #[prost(string, tag = "1")]
+    name: String,
+    #[prost(string, tag = "2")]
+    value: String,
+}
+
+#[derive(Message)]
+struct RawSample {
+    #[prost(bytes, tag = "1")]
+    raw_profile: Vec<u8>,
+}
+
+/// `None` if the trace has nothing for this window.
+pub(super) fn body(
+    store: &dyn Source,
+    Summary { trace, totals }: &Summary,
+    window: &Range<Tick>,
+    is_cpu: bool,
+) -> Result<Option<Vec<u8>>> {
+    if totals.end <= window.start || window.end <= totals.start {
+        return Ok(None);
+    }
+    let [since, at] =
+        [window.start, window.end.min(totals.end)].map(|tick| Time::Absolute(start_of(tick)));
+    let default = if is_cpu { Metric::Cpu } else { Metric::InuseSpace };
+    let mut pprof = Pprof::empty(default);
+    for column in &mut pprof.columns {
+        // Pyroscope adds up what was allocated, and takes what is in use as it comes.
+        let query = Query {
+            metric: column.metric,
+            filter: Filter { trace: Some(trace.id), ..Filter::default() },
+            since: Some(since).filter(|_| !column.metric.is_outstanding()),
+            at: Some(At::Time(at)),
+            ..Query::default()
+        };
+        match store.profile(&query) {
+            Err(Error::NotCovered(_)) => return Ok(None),
+            profile => *column = profile?,
+        }
+    }
+    if pprof.columns.iter().all(|column| column.samples.is_empty()) {
+        return Ok(None);
+    }
+    // The columns may have no stack in common.
+    let mut count = MAX_SAMPLES / pprof.columns.len() - 1;
+    pprof.fold_tail(count);
+    while pprof.encode().len() > MAX_BYTES && count > 0 {
+        count /= 2;
+        pprof.fold_tail(count);
+    }
+
+    let service = trace
+        .pod
+        .as_ref()
+        .map_or(trace.name.clone(), |pod| format!("{}/{}", pod.namespace, pod.workload));
+    let own = [
+        ("__name__", if is_cpu { "process_cpu" } else { "memory" }.to_owned()),
+        // Otherwise one of its two stores would subtract each profile from the next.
+        ("__delta__", "false".to_owned()),
+        ("service_name", if service.is_empty() { "unnamed".to_owned() } else { service }),
+        (
+            "instance",
+            std::fs::read_to_string("/proc/sys/kernel/hostname")
+                .unwrap_or_default()
+                .trim()
+                .to_owned(),
+        ),
+    ];
+    let labels = own.into_iter().chain(trace.labels()).filter(|(_, value)| !value.is_empty());
+    let labels = labels.map(|(name, value)| Label {
+        name: name.to_owned(),
+        value: printable(&value).into_owned(),
+    });
+    let series = Series {
+        labels: labels.collect(),
+        samples: vec![RawSample { raw_profile: pprof.compressed() }],
+    };
+    Ok(Some(PushRequest { series: vec![series] }.encode_to_vec()))
+}

@@ -1,0 +1,104 @@
+//! Who may read, and who may start and stop traces.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+
+use anyhow::{Context, Result, ensure};
+use axum::extract::{Request, State};
+use axum::http::{StatusCode, header};
+use axum::middleware::{self, Next};
+use axum::response::{IntoResponse, Response};
+use axum::{Extension, Router};
+use subtle::ConstantTimeEq;
+
+use super::Options;
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Right {
+    Read,
+    Control,
+}
+
+/// The other end of a connection.
+#[derive(Default)]
+pub(super) struct Peer {
+    /// What a Unix socket's permissions and credentials give it.
+    pub(super) right: Option<Right>,
+    pub(super) has_been_let_in: AtomicBool,
+}
+
+#[derive(Clone)]
+pub(super) struct Guard {
+    tokens: Arc<[(String, Right)]>,
+    of_anyone: Option<Right>,
+}
+
+impl Guard {
+    pub(super) fn new(options: &Options) -> Result<Self> {
+        let read = |path: &PathBuf| {
+            std::fs::read_to_string(path)
+                .with_context(|| format!("cannot read the token in {}", path.display()))
+        };
+        let reading = options.token_file.as_ref().map(read).transpose()?.or(options.token.clone());
+        let control = options.control_token_file.as_ref().map(read).transpose()?;
+        let tokens = [(reading, Right::Read), (control, Right::Control)].into_iter();
+        let tokens: Arc<[_]> =
+            tokens.filter_map(|(token, right)| Some((token?.trim().to_owned(), right))).collect();
+        ensure!(
+            tokens.iter().all(|(token, _)| !token.is_empty()),
+            "a token is empty. Make one with `openssl rand -hex 16`"
+        );
+        ensure!(
+            !matches!(&*tokens, [a, b] if a.0 == b.0),
+            "the control token must differ from the one for reading"
+        );
+        Ok(Self { tokens, of_anyone: options.no_auth.then_some(Right::Read) })
+    }
+
+    /// Each request that is let through carries its [`Right`].
+    pub(super) fn protect(&self, routes: Router) -> Router {
+        routes.layer(middleware::from_fn_with_state(self.clone(), check))
+    }
+
+    fn right(&self, request: &Request) -> Option<Right> {
+        let (scheme, shown) =
+            request.headers().get(header::AUTHORIZATION)?.to_str().ok()?.split_once(' ')?;
+        let is_shown = |token: &str| {
+            scheme.eq_ignore_ascii_case("bearer")
+                && token.as_bytes().ct_eq(shown.trim().as_bytes()).into()
+        };
+        self.tokens.iter().find(|(token, _)| is_shown(token)).map(|&(_, right)| right)
+    }
+}
+
+async fn check(
+    State(guard): State<Guard>,
+    Extension(peer): Extension<Arc<Peer>>,
+    mut request: Request,
+    next: Next,
+) -> Response {
+    let is_grpc = request
+        .headers()
+        .get(header::CONTENT_TYPE)
+        .is_some_and(|kind| kind.as_bytes().starts_with(b"application/grpc"));
+    match guard.right(&request).max(peer.right).max(guard.of_anyone) {
+        Some(right) => {
+            peer.has_been_let_in.store(true, SeqCst);
+            request.extensions_mut().insert(right);
+        }
+        None if request.uri().path() == "/healthz" => {}
+        None if is_grpc => {
+            return tonic::Status::unauthenticated(
+                "the daemon wants its token. Put that in MEMTRACE_TOKEN",
+            )
+            .into_http();
+        }
+        None => {
+            let advice = "send the daemon's token, as `Authorization: Bearer TOKEN`\n";
+            return (StatusCode::UNAUTHORIZED, [(header::WWW_AUTHENTICATE, "Bearer")], advice)
+                .into_response();
+        }
+    }
+    next.run(request).await
+}

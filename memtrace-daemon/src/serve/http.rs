@@ -1,0 +1,106 @@
+//! The routes that Go's own servers have for profiles, and those for Prometheus and for probes.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use axum::Router;
+use axum::extract::{Query, State};
+use axum::http::{StatusCode, header};
+use axum::response::{IntoResponse, Response};
+use axum::routing::get;
+use memtrace_profile::Error;
+use memtrace_profile::profile::Metric;
+use memtrace_profile::query::Selection;
+use memtrace_profile::render::pprof::Pprof;
+use memtrace_profile::time::{self, Time, start_of, tick_of};
+
+use super::Backend;
+
+/// As in Go.
+const DEFAULT_CPU_SECONDS: u32 = 30;
+const MAX_SECONDS: u32 = 600;
+
+pub(super) fn routes(backend: Arc<Backend>) -> Router {
+    let profile =
+        |metric| get(move |State(backend), Query(parameters)| profile(backend, metric, parameters));
+    Router::new()
+        .route("/debug/pprof/heap", profile(Metric::InuseSpace))
+        .route("/debug/pprof/allocs", profile(Metric::AllocSpace))
+        .route("/debug/pprof/profile", profile(Metric::Cpu))
+        .route("/metrics", get(metrics))
+        .route("/healthz", get(health))
+        .with_state(backend)
+}
+
+async fn metrics(State(backend): State<Arc<Backend>>) -> impl IntoResponse {
+    ([(header::CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")], backend.metrics.render())
+}
+
+async fn health(State(backend): State<Arc<Backend>>) -> impl IntoResponse {
+    match backend.metrics.is_ticking() {
+        true => (StatusCode::OK, "ok\n"),
+        false => (StatusCode::SERVICE_UNAVAILABLE, "the tracer has stalled\n"),
+    }
+}
+
+async fn profile(
+    backend: Arc<Backend>,
+    metric: Metric,
+    parameters: Vec<(String, String)>,
+) -> Response {
+    let (status, problem) = match answer(&backend, metric, parameters).await {
+        Ok(bytes) => {
+            return ([(header::CONTENT_TYPE, "application/octet-stream")], bytes).into_response();
+        }
+        Err(Error::Invalid(problem)) => (StatusCode::BAD_REQUEST, problem),
+        Err(Error::NotCovered(problem)) => (StatusCode::NOT_FOUND, problem),
+        Err(Error::Unavailable(problem)) => (StatusCode::SERVICE_UNAVAILABLE, problem),
+    };
+    // With this header, `go tool pprof` shows the text.
+    (status, [("X-Go-Pprof", "1")], problem + "\n").into_response()
+}
+
+async fn answer(
+    backend: &Arc<Backend>,
+    metric: Metric,
+    mut parameters: Vec<(String, String)>,
+) -> Result<Vec<u8>, Error> {
+    let of_go: Vec<_> = parameters
+        .extract_if(.., |(name, _)| ["seconds", "gc", "debug"].contains(&&**name))
+        .collect();
+    let mut selection = Selection::default().with_metric(metric).with_parameters(&parameters)?;
+    let query = &mut selection.query;
+    let is_present =
+        query.since.is_none() && query.until.is_none() && query.at.is_none() && !query.previous;
+    let seconds = match of_go.iter().find(|(name, _)| name == "seconds") {
+        Some((_, text)) => Some(
+            text.parse().ok().filter(|seconds| (1..=MAX_SECONDS).contains(seconds)).ok_or_else(
+                || Error::Invalid(format!("seconds: expected a number from 1 to {MAX_SECONDS}")),
+            )?,
+        ),
+        None => (query.metric == Metric::Cpu).then_some(DEFAULT_CPU_SECONDS),
+    };
+    if let Some(seconds) = seconds.filter(|_| is_present) {
+        // Whole ticks, ending by the time that the client expects.
+        let start = tick_of(time::now());
+        let [since, until] = [start, start + seconds].map(start_of);
+        (query.since, query.until) = (Some(Time::Absolute(since)), Some(Time::Absolute(until)));
+        tokio::time::sleep(Duration::from_millis(until.saturating_sub(time::now()))).await;
+    }
+    backend
+        .ask(move |store| {
+            let pprof = match Pprof::of(&selection, store) {
+                // A scraper must not be given the dead again and again, nor an error for a quiet host.
+                Ok(pprof)
+                    if parameters.is_empty()
+                        && !pprof.main().traces.iter().any(|trace| trace.is_live()) =>
+                {
+                    Pprof::empty(metric)
+                }
+                Err(Error::NotCovered(_)) if parameters.is_empty() => Pprof::empty(metric),
+                pprof => pprof?,
+            };
+            Ok(pprof.compressed())
+        })
+        .await
+}

@@ -1,0 +1,62 @@
+//! Gathers a tick's changes: in a small map, then in a large one, and past that through the ring.
+
+use aya_ebpf::bindings::BPF_NOEXIST;
+use aya_ebpf::maps::HashMap;
+use memtrace_common::event::{self, Header, Kind};
+use memtrace_common::ledger::{Change, ChangeKey, Clock, StackHash, TraceId};
+use memtrace_common::period::Tick;
+use memtrace_common::sampling::Weight;
+
+use crate::maps::{
+    CHANGES_0, CHANGES_1, EVENTS, MORE_CHANGES, MORE_CHANGES_0, MORE_CHANGES_1, SPILLED, Trace,
+    find, ring_has_room,
+};
+
+/// Counts an allocation or a free against a stack and a period of birth. Returns whether there was room.
+#[inline(always)]
+pub(crate) fn note(
+    trace: Trace,
+    clock: Clock,
+    (stack, born): (StackHash, Tick),
+    weight: &Weight,
+    is_free: bool,
+) -> bool {
+    let key = ChangeKey { stack, trace: trace.id as TraceId, born };
+    if let Some(change) = entry(trace, clock, &key) {
+        if is_free { &change.freed } else { &change.allocated }.add(*weight);
+        return true;
+    }
+    // A lost free would look like a leak for ever, so frees get more of the ring.
+    let Some(mut record) =
+        ring_has_room(!is_free).then(|| EVENTS.reserve::<event::Change>(0)).flatten()
+    else {
+        return false;
+    };
+    let header = Header { kind: Kind::CHANGE, trace: key.trace };
+    record.write(event::Change { header, clock, key, weight: *weight, is_free: is_free.into() });
+    record.submit(0);
+    true
+}
+
+#[inline(always)]
+fn entry(trace: Trace, clock: Clock, key: &ChangeKey) -> Option<&'static Change> {
+    let spilled = SPILLED.get(clock.side() as u32)?;
+    if spilled.get() == 0 {
+        let few = if clock.side() == 0 { &CHANGES_0 } else { &CHANGES_1 };
+        if let Some(change) = find(few, key).or_else(|| add(few, key)) {
+            return Some(change);
+        }
+        spilled.set(1);
+    }
+    let more = if clock.side() == 0 { &MORE_CHANGES_0 } else { &MORE_CHANGES_1 };
+    find(more, key).or_else(|| {
+        (trace.state.spills.add(1) < u64::from(MORE_CHANGES) / 4 * 3).then(|| add(more, key))?
+    })
+}
+
+#[inline(always)]
+fn add(changes: &'static HashMap<ChangeKey, Change>, key: &ChangeKey) -> Option<&'static Change> {
+    // If another CPU got there first, its entry is as good.
+    let _ = changes.insert(key, Change::default(), BPF_NOEXIST.into());
+    find(changes, key)
+}

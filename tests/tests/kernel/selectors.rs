@@ -1,0 +1,57 @@
+//! Processes chosen by rules, inside a PID namespace, and their OOM kills.
+
+use memtrace_tests::{Cgroup, Daemon, Sandbox, Scratch, Source, program, stdout_of, wait_until};
+
+#[test]
+fn all_takes_present_and_future_processes_but_no_excluded_or_brief_one() {
+    let (sandbox, scratch) = (Sandbox::default(), Scratch::default());
+    let start =
+        |name| sandbox.target(&[&scratch.copy(program("volume-glibc"), name), "blocks", "10"]);
+    let (mut present, _excluded) = (start("present"), start("excluded"));
+    let mut daemon = Daemon::selecting(&sandbox, &["--all", "--exclude-name", "{exclu*,sh,sleep}"]);
+    stdout_of(&mut sandbox.command(&["sh", "-c", "for i in 1 2 3 4 5; do /bin/true; done"]));
+    let mut future = start("future");
+    daemon.process.read_until("(future)");
+    for (target, name) in [(&mut present, "present"), (&mut future, "future")] {
+        let truth = target.step();
+        daemon.report(&["--name", name]).assert_exact(&truth);
+    }
+    let names: Vec<_> = daemon.traces().iter().map(|trace| trace["name"].clone()).collect();
+    assert_eq!(names, ["present", "future"]);
+}
+
+#[test]
+fn a_process_moved_into_a_cgroup_is_traced_up_to_its_oom_kill() {
+    let cgroup = Cgroup::with_limit("oom", 40 << 20);
+    let sandbox = Sandbox::default();
+    let mut target = sandbox.target(&[&program("volume-glibc"), "blocks", "10"]);
+    let mut daemon = Daemon::selecting(
+        &sandbox,
+        &["--cgroup", cgroup.0.to_str().unwrap(), "--max-overhead", "none"],
+    );
+    assert!(daemon.traces().is_empty());
+    cgroup.add(&target.child_pid());
+    daemon.process.read_until("(volume-glibc)");
+    let truth = target.step();
+    daemon.report(&[]).assert_exact(&truth);
+    target.finish();
+
+    // It joins before it grows, by exec.
+    let script = format!(
+        "echo $$ > {}/cgroup.procs; exec {} 4000 600",
+        cgroup.0.display(),
+        program("grow-glibc")
+    );
+    let _doomed = sandbox.target(&["sh", "-c", &script]);
+    daemon.process.read_until("was OOM-killed");
+    let report = daemon.report(&["--name", "grow-glibc"]);
+    assert!(
+        report.under("leak_quietly") > 4 << 20 && report.traces[0]["end"]["reason"] == "oom_killed"
+    );
+    wait_until("status lists the death", || {
+        daemon
+            .status()
+            .split_once("Recent deaths:")
+            .is_some_and(|(_, deaths)| deaths.contains("was OOM-killed, holding"))
+    });
+}

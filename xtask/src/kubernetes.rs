@@ -1,0 +1,31 @@
+//! Gathers what a Kubernetes node needs, and runs the test that boots one.
+
+use std::fs;
+
+use anyhow::Result;
+
+use crate::{image, install, programs, test, vm};
+
+pub(crate) fn run() -> Result<()> {
+    install::debian_packages(&[vm::PACKAGES, &["e2fsprogs", "xz-utils"]].concat())?;
+    let programs = programs::build(&["grow-glibc"])?;
+    programs::link(&vm::kernel_package("6.12")?)?;
+    for package in ["cni-plugins", "kubernetes-node=1.34"] {
+        programs::link(&install::conda_package(package, &[])?)?;
+    }
+    let images = programs.join("images");
+    fs::create_dir_all(&images)?;
+    image::write_memtrace(&programs::build_release()?, &images.join("memtrace.tar"))?;
+    // With nothing to leak, the same program serves as a pod's sandbox.
+    for name in ["grow", "pause"] {
+        let program = images.join(name);
+        fs::copy(programs.join("grow-glibc"), &program)?;
+        image::write(
+            &format!("{name}:1"),
+            &[program],
+            &[name, "0", "0"],
+            &images.join(name).with_extension("tar"),
+        )?;
+    }
+    test::run_apart(test::NODE)
+}
