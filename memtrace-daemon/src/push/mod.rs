@@ -109,11 +109,9 @@ fn window(cursor: Tick, interval: Tick, now: Tick) -> Range<Tick> {
 impl Pusher {
     fn run(mut self, interval: Tick) {
         let (file, now) = (self.store.with_file_name("pushed-until"), || tick_of(time::now()));
-        let mut cursor = fs::read_to_string(&file)
-            .ok()
-            .and_then(|text| text.trim().parse().ok())
-            .unwrap_or_else(now)
-            .min(now());
+        let stored = fs::read_to_string(&file).ok().and_then(|text| text.trim().parse().ok());
+// The first tick began while the daemon was starting.
+let mut cursor = stored.unwrap_or_else(|| now() - 60).min(now());
         let mut is_away = false;
         loop {
             let window = window(cursor, interval, now());
