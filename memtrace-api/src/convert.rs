@@ -317,7 +317,7 @@ pub fn status_of(error: Error) -> Status {
     match error {
         Error::Invalid(message) => Status::invalid_argument(message),
         Error::NotCovered(message) => Status::not_found(message),
-        Error::Unavailable(message) => Status::failed_precondition(message),
+        Error::Unavailable(_) | Error::Damaged(_) => Status::failed_precondition(error.to_string()),
     }
 }
 

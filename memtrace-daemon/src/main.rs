@@ -1,7 +1,7 @@
 //! `memtraced`: traces processes into a store, and serves that.
 
 mod config;
-mod files;
+mod history;
 mod push;
 mod select;
 mod serve;
@@ -15,6 +15,7 @@ use memtrace_profile::store::{DEFAULT_DATA_DIR, Retention};
 use memtrace_tracer::{Budget, Policy, Process, Tracer};
 
 use crate::config::Config;
+use crate::history::History;
 use crate::select::Rules;
 use crate::serve::{Backend, Metrics, Publisher, Server};
 
@@ -38,8 +39,9 @@ fn run(config: Config) -> Result<()> {
         if config.select.when_growing { std::mem::take(&mut targets) } else { Vec::new() };
     let mut tracer = Tracer::new(config.tracing.clone())?;
     let retention = Retention { retain: config.retain, max_disk: config.max_disk };
-    let (store, mut writer) = files::open_store(&config.data_dir, retention)?;
-    tracer.number_traces_from(writer.next_trace_id()?);
+    let mut history = History::open(&config.data_dir, retention)?;
+    let store = history.path.clone();
+    tracer.number_traces_from(history.writer.next_trace_id()?);
 
     let (publisher, metrics) = (Publisher::new(), Arc::new(Metrics::default()));
     push::start(config.push, &store, Arc::clone(&metrics))?;
@@ -64,22 +66,17 @@ fn run(config: Config) -> Result<()> {
     };
     let traced = begin().and_then(|()| {
         tracer.run(|updates| {
-            let did_fit = writer.fits_disk();
-            writer.append(&updates)?;
-            if did_fit && !writer.fits_disk() {
-                tracing::warn!(
-                    "the live traces' stacks and totals alone take more than --max-disk. Raise it"
-                );
-            }
             metrics.observe(&updates);
-            publisher.publish(updates);
+            history.store(updates)?.into_iter().for_each(|tick| publisher.publish(tick));
+            if history.is_behind() {
+                metrics.count_failure("store");
+            }
             Ok(())
         })
     });
     drop(publisher);
     server.stop();
-    writer.close()?;
-    traced?;
+    traced.and(history.close())?;
     let source = match config.data_dir == Path::new(DEFAULT_DATA_DIR) {
         true => String::new(),
         false => format!(" -i {}", config.data_dir.display()),

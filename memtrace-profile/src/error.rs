@@ -13,19 +13,22 @@ pub enum Error {
     /// The store or the daemon cannot be used.
     #[error("{0}")]
     Unavailable(String),
+    /// The store's file does not hold what was written to it.
+    #[error("the store is damaged ({0}). Move it aside, or use a copy")]
+    Damaged(String),
 }
 
 impl Error {
     pub(crate) fn damaged(what: impl std::fmt::Display) -> Self {
-        Self::Unavailable(format!("the store is damaged ({what}). Move it aside, or use a copy"))
+        Self::Damaged(what.to_string())
     }
 }
 
 impl From<rusqlite::Error> for Error {
     fn from(error: rusqlite::Error) -> Self {
-        use rusqlite::ErrorCode::{DatabaseCorrupt, DiskFull};
+        use rusqlite::ErrorCode::{DatabaseCorrupt, DiskFull, NotADatabase};
         match error.sqlite_error_code() {
-            Some(DatabaseCorrupt) => Self::damaged(error),
+            Some(DatabaseCorrupt | NotADatabase) => Self::damaged(error),
             Some(DiskFull) => Self::Unavailable(
                 "the store's disk is full. Make room, or keep the store elsewhere".to_owned(),
             ),

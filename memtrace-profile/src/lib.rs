@@ -6,6 +6,8 @@
 
 pub mod analysis;
 mod error;
+#[cfg(feature = "fuzz")]
+pub mod fuzz;
 pub mod profile;
 pub mod query;
 pub mod record;

@@ -10,7 +10,10 @@ compile_error!(
 );
 
 pub mod access;
+mod clock;
 mod collect;
+#[cfg(feature = "fuzz")]
+pub mod fuzz;
 mod gate;
 mod inspect;
 mod kernel;

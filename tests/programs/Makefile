@@ -26,7 +26,8 @@ ALLOCATORS = $(CXX_ALLOCATORS) musl musl-static jemalloc-prefixed tcmalloc-prefi
 PROGRAMS = $(ALLOCATORS:%=heap-%) $(ALLOCATORS:%=mappings-%) $(ALLOCATORS:%=volume-%) \
 	$(CXX_ALLOCATORS:%=operators-%) stacks-glibc stacks-musl life-glibc spin-glibc \
 	first-plugin.so second-plugin.so heap-stripped names-minidebug names-debuglink names-bare \
-	storm-glibc storm-musl storm-jemalloc grow-glibc grow-glibc-static leaky workloads i386 rust-system java/libleak.so
+	storm-glibc storm-musl storm-jemalloc grow-glibc grow-glibc-static flood-glibc \
+	clock.so nonsense.so leaky workloads i386 rust-system java/libleak.so
 compiler = $(if $(findstring musl,$1),musl-gcc,$(CC))
 
 all: $(PROGRAMS:%=$(OUT)/%)
@@ -36,7 +37,7 @@ define on_each_allocator
 $(OUT)/$1-%: $1.c truth.h Makefile
 	$$(call compiler,$$*) $(FLAGS) -o $$@ $$< $$($$*)
 endef
-$(foreach program,heap mappings volume life spin storm grow,$(eval $(call on_each_allocator,$(program))))
+$(foreach program,heap mappings volume life spin storm grow flood,$(eval $(call on_each_allocator,$(program))))
 
 $(OUT)/operators-%: operators.cpp truth.h Makefile
 	$(CXX) $(FLAGS) -o $@ $< $($*)
@@ -54,6 +55,9 @@ $(OUT)/java/libleak.so: $(wildcard java/*) truth.h
 
 $(OUT)/workloads: workloads.c truth.h
 	$(CC) $(FLAGS) -o $@ $< -lm
+
+$(OUT)/%.so: %.c
+	$(CC) $(FLAGS) -shared -fPIC -o $@ $<
 
 $(OUT)/i386: i386.s
 	$(CC) -m32 -nostdlib -static -o $@ $<

@@ -15,7 +15,7 @@ pub use browser::Browser;
 pub use daemon::Daemon;
 pub use pyroscope::Pyroscope;
 pub use report::{Report, Sample};
-pub use running::{Running, Truth, wait_until};
+pub use running::{Running, Truth, status_bytes, wait_until};
 pub use sandbox::{Cgroup, Sandbox};
 use tempfile::TempDir;
 
@@ -141,6 +141,12 @@ pub trait Source {
 
     fn status(&self) -> String {
         stdout_of(&mut self.ask(&["status"]))
+    }
+}
+
+impl Source for [String; 2] {
+    fn options(&self) -> [String; 2] {
+        self.clone()
     }
 }
 

@@ -23,6 +23,13 @@ pub fn wait_until(what: &str, mut condition: impl FnMut() -> bool) {
     }
 }
 
+/// A figure of `/proc/PID/status`.
+pub fn status_bytes(pid: &str, field: &str) -> u64 {
+    let status = fs::read_to_string(format!("/proc/{pid}/status")).unwrap();
+    let line = status.lines().find(|line| line.starts_with(field)).unwrap();
+    line.split_whitespace().nth(1).unwrap().parse::<u64>().unwrap() * 1024
+}
+
 /// What each function holds, by the program's own account.
 #[derive(Debug, Default)]
 pub struct Truth(pub BTreeMap<String, u64>);

@@ -1,5 +1,6 @@
 //! The main job, on a program that leaks.
 
+use std::path::Path;
 use std::process::Command;
 
 use anyhow::{Result, ensure};
@@ -11,16 +12,20 @@ use crate::shell::{Run, as_root, target_dir};
 const LEAK: &str = "session::copy_token";
 
 pub(crate) fn run() -> Result<()> {
+    show(&programs::build_release()?, &target_dir().join("demo"))
+}
+
+/// With the memtrace in `binaries`, and into `directory`.
+pub(crate) fn show(binaries: &Path, directory: &Path) -> Result<()> {
     let leaky = programs::build(&["leaky"])?.join("leaky");
-    let binaries = programs::build_release()?;
+
     let mut service = Session::start(Command::new(leaky))?;
     service.read_until("ready")?;
     let pid = service.pid().to_string();
     eprintln!("\nA leaking service is running, as pid {pid}. Tracing it for five seconds.\n");
 
-    let directory = target_dir().join("demo");
     let (data, svg) = (directory.join("data"), directory.join("flame.svg"));
-    std::fs::create_dir_all(&directory)?;
+    std::fs::create_dir_all(directory)?;
     let socket = std::env::temp_dir().join(format!("memtrace-demo-{pid}.sock"));
     let mut daemon = as_root(&[], binaries.join("memtraced"));
     daemon.args([

@@ -2,7 +2,9 @@
 
 mod bench;
 mod demo;
+mod dist;
 mod ebpf;
+mod fuzz;
 mod image;
 mod install;
 mod kubernetes;
@@ -25,6 +27,12 @@ enum Task {
     Test(test::Options),
     /// Boot a Kubernetes node, install the chart, and see two pods through their OOM kills
     Kubernetes,
+    /// Run the daemon for half an hour beside redis, a JVM and process churn
+    Soak,
+    /// Fuzz the parsers
+    Fuzz(fuzz::Options),
+    /// Build the tarball, the .deb and the container image
+    Dist(dist::Options),
     /// Check the formatting, and lint all the code
     Lint,
     /// Rebuild the committed BPF object
@@ -38,6 +46,9 @@ fn main() -> ExitCode {
         Task::Demo => demo::run(),
         Task::Test(options) => test::run(&options),
         Task::Kubernetes => kubernetes::run(),
+        Task::Soak => test::run_apart(test::SOAK),
+        Task::Fuzz(options) => fuzz::run(&options),
+        Task::Dist(options) => dist::run(&options),
         Task::Lint => test::lint(),
         Task::Ebpf(options) => ebpf::run(&options),
         Task::Bench(options) => bench::run(&options),

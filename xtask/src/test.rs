@@ -51,7 +51,8 @@ pub(crate) struct Options {
 }
 
 /// The suites that have tasks of their own.
-const APART: [&str; 1] = [NODE];
+const APART: [&str; 2] = [NODE, SOAK];
+pub(crate) const SOAK: &str = "soak::";
 pub(crate) const NODE: &str = "kubernetes::node::";
 
 /// Runs one of those.

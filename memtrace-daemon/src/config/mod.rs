@@ -8,12 +8,10 @@ use std::time::Duration;
 
 use clap::error::ErrorKind;
 use clap::{CommandFactory, FromArgMatches, Parser};
-use memtrace_profile::store::DEFAULT_DATA_DIR;
+use memtrace_profile::store::{DEFAULT_DATA_DIR, Retention};
 use memtrace_profile::units::{parse_duration, parse_size};
 
 use crate::{push, select, serve};
-
-const MIN_DISK: u64 = 1 << 20;
 
 /// Traces the native memory of running processes, keeps its history and serves it
 #[derive(Parser)]
@@ -57,7 +55,11 @@ pub(crate) struct Config {
 
 fn disk_size(text: &str) -> Result<u64, String> {
     let size = parse_size(text)?;
-    if size >= MIN_DISK { Ok(size) } else { Err("the store needs at least 1MiB".to_owned()) }
+    if size >= Retention::MIN_DISK {
+        Ok(size)
+    } else {
+        Err("the store needs at least 1MiB".to_owned())
+    }
 }
 
 fn command() -> clap::Command {

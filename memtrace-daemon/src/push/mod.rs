@@ -110,8 +110,8 @@ impl Pusher {
     fn run(mut self, interval: Tick) {
         let (file, now) = (self.store.with_file_name("pushed-until"), || tick_of(time::now()));
         let stored = fs::read_to_string(&file).ok().and_then(|text| text.trim().parse().ok());
-// The first tick began while the daemon was starting.
-let mut cursor = stored.unwrap_or_else(|| now() - 60).min(now());
+        // The first tick began while the daemon was starting.
+        let mut cursor = stored.unwrap_or_else(|| now() - 60).min(now());
         let mut is_away = false;
         loop {
             let window = window(cursor, interval, now());

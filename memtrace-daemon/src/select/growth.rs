@@ -17,6 +17,8 @@ const MIN_CALM: Duration = Duration::from_secs(60);
 
 pub(super) struct Growth {
     high: u64,
+    /// The most that it has held in the present run of steps, or of calm.
+    recent_high: u64,
     /// Where the present run of steps began.
     base: u64,
     steps: u32,
@@ -30,6 +32,7 @@ impl Growth {
     pub(super) fn new(bytes: u64, now: Instant) -> Self {
         Self {
             high: bytes,
+            recent_high: bytes,
             base: bytes,
             steps: 0,
             first_step: now,
@@ -49,6 +52,7 @@ impl Growth {
 
     /// Returns whether that was a step.
     pub(super) fn observe(&mut self, bytes: u64, now: Instant) -> bool {
+        self.recent_high = self.recent_high.max(bytes);
         let pause = now - self.last_step;
         let patience = if self.is_growing {
             (3 * self.longest_pause).clamp(MIN_CALM, MAX_PAUSE)
@@ -57,7 +61,7 @@ impl Growth {
         };
         if pause > patience {
             // A high that it has long since left would hide the next leak.
-            *self = Self::new(if self.is_growing { self.high } else { bytes }, now);
+            *self = Self { recent_high: bytes, ..Self::new(self.recent_high, now) };
         }
         if bytes < self.high + MIN_STEP_BYTES.max(self.high / 1000) {
             return false;

@@ -54,7 +54,7 @@ async fn profile(
         }
         Err(Error::Invalid(problem)) => (StatusCode::BAD_REQUEST, problem),
         Err(Error::NotCovered(problem)) => (StatusCode::NOT_FOUND, problem),
-        Err(Error::Unavailable(problem)) => (StatusCode::SERVICE_UNAVAILABLE, problem),
+        Err(error) => (StatusCode::SERVICE_UNAVAILABLE, error.to_string()),
     };
     // With this header, `go tool pprof` shows the text.
     (status, [("X-Go-Pprof", "1")], problem + "\n").into_response()

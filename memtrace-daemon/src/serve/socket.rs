@@ -9,7 +9,7 @@ use anyhow::{Context, Result, bail};
 use memtrace_tracer::access::share;
 use nix::sys::stat::{Mode, umask};
 
-use crate::files::create_directory;
+use crate::history::create_directory;
 
 /// Removes its file when dropped.
 pub(super) struct Socket {

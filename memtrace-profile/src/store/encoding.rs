@@ -17,7 +17,7 @@ fn take<T: TryFrom<u64>>(bytes: &mut &[u8]) -> Result<T> {
 }
 
 /// Sums the changes by period and stack, and writes them youngest period first.
-pub(super) fn encode_changes(mut changes: Vec<Change>, grid: Grid) -> Vec<u8> {
+pub(crate) fn encode_changes(mut changes: Vec<Change>, grid: Grid) -> Vec<u8> {
     let mut period = 0..0;
     for change in &mut changes {
         if !period.contains(&change.born) {
@@ -53,7 +53,7 @@ pub(super) fn encode_changes(mut changes: Vec<Change>, grid: Grid) -> Vec<u8> {
 }
 
 /// Visits the changes to what was allocated from `since` on.
-pub(super) fn decode_changes(
+pub(crate) fn decode_changes(
     mut bytes: &[u8],
     since: Tick,
     visit: &mut impl FnMut(Change),
@@ -81,12 +81,12 @@ pub(super) fn decode_changes(
     Ok(())
 }
 
-pub(super) fn encode_locations(locations: &[LocationId]) -> Vec<u8> {
+pub(crate) fn encode_locations(locations: &[LocationId]) -> Vec<u8> {
     let mut bytes = Vec::new();
     locations.iter().for_each(|location| put(&mut bytes, location.0));
     bytes
 }
 
-pub(super) fn decode_locations(mut bytes: &[u8]) -> Result<Vec<LocationId>> {
+pub(crate) fn decode_locations(mut bytes: &[u8]) -> Result<Vec<LocationId>> {
     std::iter::from_fn(|| (!bytes.is_empty()).then(|| take(&mut bytes).map(LocationId))).collect()
 }

@@ -1,7 +1,7 @@
 //! The ledger, in SQLite. docs/storage.md describes the format.
 
 mod compact;
-mod encoding;
+pub(crate) mod encoding;
 mod excerpt;
 mod grid;
 mod ledger;

@@ -21,6 +21,8 @@ pub struct Retention {
 }
 
 impl Retention {
+    pub const MIN_DISK: u64 = 1 << 20;
+
     /// The share of the disk that is left to the write-ahead log.
     pub(super) fn log_bytes(self) -> u64 {
         (self.max_disk / 8).min(4 << 20)

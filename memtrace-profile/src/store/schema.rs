@@ -56,7 +56,7 @@ pub(super) fn check(db: &Connection, path: &Path) -> Result<()> {
     match pragma("application_id") {
         Ok(APPLICATION_ID) => {}
         Err(error) if error.sqlite_error_code() != Some(rusqlite::ErrorCode::NotADatabase) => {
-            return Err(Error::Unavailable(format!("{path}: {}", Error::from(error))));
+            return Err(error.into());
         }
         _ => {
             return Err(Error::Unavailable(format!(
@@ -70,6 +70,14 @@ pub(super) fn check(db: &Connection, path: &Path) -> Result<()> {
             "{path} has format version {version}, and this memtrace reads version \
              {FORMAT_VERSION}. Use a newer memtrace"
         ))),
+    }
+}
+
+/// Reads every page, so that a writer does not add to a store that is damaged.
+pub(super) fn verify(db: &Connection) -> Result<()> {
+    match db.query_row("PRAGMA quick_check(1)", [], |row| row.get::<_, String>(0))? {
+        verdict if verdict == "ok" => Ok(()),
+        verdict => Err(Error::damaged(verdict.lines().last().unwrap_or_default())),
     }
 }
 

@@ -57,9 +57,17 @@ fn update(id: u32, name: &str, tick: Tick, ends: bool) -> Update {
 
 /// Writes a trace of blocks with mixed lifetimes, filing births as the kernel does.
 fn simulate(purpose: Purpose, seconds: u32) -> (NamedTempFile, Vec<Block>) {
+    simulate_with(Random(7), purpose, seconds)
+}
+
+fn simulate_with(
+    mut random: Random,
+    purpose: Purpose,
+    seconds: u32,
+) -> (NamedTempFile, Vec<Block>) {
     let file = NamedTempFile::new().unwrap();
     let mut writer = Writer::open(file.path(), purpose).unwrap();
-    let (mut random, mut blocks) = (Random(7), Vec::<Block>::new());
+    let mut blocks = Vec::<Block>::new();
     let mut deaths: BTreeMap<Tick, Vec<usize>> = BTreeMap::new();
     for tick in START..START + seconds {
         let mut update = update(1, "p", tick, tick == START + seconds - 1);
@@ -168,6 +176,32 @@ fn history_past_retention_folds_into_a_baseline_that_keeps_its_totals() {
             Reader::open(file.path()).unwrap().timelines(&Query::default()).unwrap().remove(0);
         let kept = u64::from(START + 1500 - timeline.points[0].end);
         assert!(kept.abs_diff(retain) <= retain / 4, "{kept} s kept");
+    }
+}
+
+#[test]
+fn for_any_seed_and_retention_the_store_and_its_excerpts_agree_with_the_model() {
+    for seed in 0..8 {
+        let mut random = Random(seed);
+        let (seconds, retain) = (200 + random.below(1200), 20 + random.below(2000));
+        let max_disk = [1 << 20, 1 << 30][random.below(2) as usize];
+        let (file, blocks) = simulate_with(random, history(retain.into(), max_disk), seconds);
+        assert_any_window_agrees(&file, &blocks, seconds);
+
+        let reader = Reader::open(file.path()).unwrap();
+        let query = Query {
+            since: at(START + seconds / 4),
+            at: at(START + seconds / 2).map(At::Time),
+            ..Query::default()
+        };
+        let whole = reader.profile(&Query { with_history: true, ..query.clone() }).unwrap();
+        assert_agrees(&whole, &blocks);
+        let mut excerpt = NamedTempFile::new().unwrap();
+        std::io::copy(&mut reader.recording(&query).unwrap(), &mut excerpt).unwrap();
+        assert_eq!(
+            Reader::open(excerpt.path()).unwrap().profile(&Query::default()).unwrap().total(),
+            whole.total()
+        );
     }
 }
 

@@ -11,7 +11,7 @@ use rusqlite::Connection;
 use super::{Retention, StoredTrace, compact, names, schema};
 use crate::record::{Account, Update};
 use crate::trace::{Point, TraceId};
-use crate::{Error, Result};
+use crate::{Error, Result, time};
 
 #[derive(Clone, Copy, Debug)]
 pub enum Purpose {
@@ -34,13 +34,19 @@ impl Writer {
     /// Opens the store at `path`, which must exist; an empty file becomes a new store. Traces that
     /// were left open are ended, as lost.
     pub fn open(path: &Path, purpose: Purpose) -> Result<Self> {
+        let has_mark = schema::is_store(path);
         let lock = lock(path)?;
+        let is_new = lock.metadata().is_ok_and(|metadata| metadata.len() == 0);
         let db = Connection::open(path)?;
         db.set_prepared_statement_cache_capacity(64);
-        if lock.metadata().is_ok_and(|metadata| metadata.len() == 0) {
+        if is_new {
             schema::create(&db, matches!(purpose, Purpose::Recording))?;
         }
+        if !has_mark && !is_new {
+            return Err(Error::damaged("it lacks the mark of a store"));
+        }
         schema::check(&db, path)?;
+        schema::verify(&db)?;
         // In WAL mode this syncs only at checkpoints: a crash of the machine may lose the last
         // ticks, and never the store.
         db.execute_batch("PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL;")?;
@@ -65,8 +71,20 @@ impl Writer {
         self.fits_disk
     }
 
-    /// Stores the updates, all or none.
+    /// Stores the updates, all or none. After a failure they may be tried again.
     pub fn append(&mut self, updates: &[Update]) -> Result<()> {
+        // What is known of a trace has run ahead of the file, and is read from there again.
+        self.try_append(updates).inspect_err(|_| self.live.clear())
+    }
+
+    fn try_append(&mut self, updates: &[Update]) -> Result<()> {
+        if self.live.is_empty() {
+            self.live.extend(
+                StoredTrace::load(&self.db, "ended_ms IS NULL")?
+                    .into_iter()
+                    .map(|stored| (stored.trace.id, stored)),
+            );
+        }
         let db = self.db.transaction()?;
         for update in updates {
             names::save(&db, update)?;
@@ -75,7 +93,8 @@ impl Writer {
             }
         }
         let now = updates.iter().filter_map(|update| Some(update.point.as_ref()?.start)).max();
-        if let (Purpose::History(retention), Some(now)) = (self.purpose, now) {
+        if let Purpose::History(retention) = self.purpose {
+            let now = now.unwrap_or_else(|| time::tick_of(time::now()));
             self.fits_disk = retention.enforce(&db, &mut self.live, now)?;
         }
         Ok(db.commit()?)

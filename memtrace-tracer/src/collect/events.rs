@@ -38,8 +38,11 @@ impl LiveTrace {
     }
 
     fn add_stack(&mut self, hash: StackHash, mut stack: RawStack) {
-        self.code.jit.name_runtime_frames(&mut stack);
-        self.stacks.push((hash, stack));
+        // With its map full, the kernel reports a stack again and again.
+        self.stacks.entry(hash).or_insert_with(|| {
+            self.code.jit.name_runtime_frames(&mut stack);
+            stack
+        });
     }
 
     /// Tells the kernel of new code, and probes any new allocator.

@@ -26,7 +26,7 @@ pub(super) struct Followed {
     pub(super) trace: Option<TraceId>,
     /// The trace whose probes it was born with.
     pub(super) inherited: Option<TraceId>,
-    /// While it moves to the gate: alive until its direct probes are all off.
+    /// While its trace is begun again: alive until the old probes are all off.
     pub(super) old_lease: Option<Weak<Lease>>,
     /// It was made by `vfork`, and has no heap of its own until it calls exec.
     shares_memory: bool,

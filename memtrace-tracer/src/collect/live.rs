@@ -1,5 +1,6 @@
 //! One trace while it runs: attaching, and letting go.
 
+use std::collections::HashMap;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::time::Instant;
@@ -44,7 +45,7 @@ pub(super) struct LiveTrace {
     pub(super) space: AddressSpace,
     pub(super) gauges: Gauges,
     /// Those that have not been passed on yet.
-    pub(super) stacks: Vec<(StackHash, RawStack)>,
+    pub(super) stacks: HashMap<StackHash, RawStack>,
     pub(super) changes: Vec<Change>,
     /// The kernel's copies of `code`. The last is current, and a program may still be reading another.
     pub(super) code_tables: Vec<Table>,
@@ -87,7 +88,7 @@ impl LiveTrace {
             code: Code::new(&process)?,
             space: AddressSpace::default(),
             gauges: Gauges::new(&process, cgroup.limit(&process), &tools.options),
-            stacks: Vec::new(),
+            stacks: HashMap::new(),
             code_tables: Vec::new(),
             walker: None,
             code_serial: 0,

@@ -36,6 +36,7 @@ pub(crate) use self::remote::Hold;
 pub use self::remote::Remote;
 use self::remote::{Answer, Request};
 pub(crate) use self::tick::{RawChange, RawTick, RawUpdate};
+use crate::clock::WallClock;
 use crate::gate::{self, Stopper};
 use crate::inspect::{Modules, survive_truncated_files};
 use crate::kernel::{Event, Kernel, News};
@@ -70,6 +71,7 @@ pub struct Tracer {
     /// More processes may come, even when there is none.
     is_open_ended: bool,
     sweeper: sweep::Sweeper,
+    wall_clock: WallClock,
     remote: Remote,
     requests: Receiver<Request>,
 }
@@ -99,6 +101,7 @@ impl Tracer {
             supervisor: None,
             is_open_ended: false,
             sweeper: sweep::Sweeper::default(),
+            wall_clock: WallClock::new(),
             remote,
             requests,
         })
@@ -157,6 +160,11 @@ impl Tracer {
         let (mut last_turn, mut next_step) = (Instant::now(), Instant::now() + pacing::STEP);
         loop {
             self.wait(deadline.map_or(next_step, |deadline| deadline.min(next_step)))?;
+            if let Some(step_ms) = self.wall_clock.step() {
+                let tick = RawTick { updates: self.begin_anew(step_ms)?, waiting: Vec::new() };
+                // A failure is noticed at the next tick.
+                let _ = ticks.send(tick);
+            }
             self.handle_events();
             self.attach_those_due();
             if Instant::now() >= next_step {
@@ -186,7 +194,7 @@ impl Tracer {
             if is_done {
                 self.traces.values_mut().for_each(|trace| trace.end(EndReason::Detached));
             }
-            // The second test keeps ticks coming while a clock that was set back catches up.
+            // The second test keeps ticks coming while a clock that was set back a little catches up.
             let is_due = time::tick_of(time::now()) > self.tools.kernel.tick()
                 || last_turn.elapsed() > Duration::from_millis(1500);
             if is_done || is_due || !waiting.is_empty() {

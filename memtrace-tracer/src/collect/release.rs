@@ -1,13 +1,16 @@
-//! Lets go of processes that live on, and leaves them as they were found.
+//! Ends the traces of processes that live on: to leave them as they were found, or to begin again.
 
 use std::sync::Arc;
 use std::time::Instant;
 
 use anyhow::Result;
+use memtrace_profile::time::{self, start_of};
 use memtrace_profile::trace::{EndReason, TraceId};
+use memtrace_profile::units::duration;
 
-use super::Tracer;
+use super::family::Followed;
 use super::probes::Target;
+use super::{RawUpdate, Tracer};
 use crate::gate;
 use crate::options::GateUse;
 use crate::process::{Pid, Process, descendants};
@@ -58,11 +61,42 @@ impl Tracer {
 
     /// A gate would not see the frees of the blocks recorded so far, so the trace ends and another begins.
     pub(super) fn move_to_gate(&mut self, pid: Pid) {
+        if let Some(Followed { policy: Some(policy), .. }) = self.followed.get_mut(&pid) {
+            policy.gate = GateUse::Always;
+            self.restart(pid);
+        }
+    }
+
+    /// A trace's history cannot go back, and must not hold hours that never were. So after the clock has
+    /// stepped, every trace ends by the old time and another begins by the new. Returns their last tick.
+    pub(super) fn begin_anew(&mut self, step_ms: i64) -> Result<Vec<RawUpdate>> {
+        let way = if step_ms < 0 { "back" } else { "forward" };
+        let notice = format!(
+            "the clock was set {way} by {}, and a new trace goes on from there",
+            duration(step_ms.unsigned_abs())
+        );
+        let live = self.traces.values_mut().filter(|live| live.trace.is_live());
+        let pids: Vec<Pid> = live
+            .map(|live| {
+                live.warn(notice.clone());
+                live.process.pid()
+            })
+            .collect();
+        pids.into_iter().for_each(|pid| self.restart(pid));
+        let latest = start_of(self.tools.kernel.tick() + 1);
+        for end in self.traces.values_mut().filter_map(|live| live.trace.end.as_mut()) {
+            end.at_ms = end.at_ms.clamp(latest - 1000, latest);
+        }
+        let updates = self.gather()?;
+        self.tools.kernel.turn_over(time::tick_of(time::now()), |_, _| {})?;
+        Ok(updates)
+    }
+
+    fn restart(&mut self, pid: Pid) {
         let Some(followed) = self.followed.get_mut(&pid) else { return };
         let trace = followed.trace.and_then(|id| self.traces.get(&id));
         followed.old_lease = trace.map(|trace| Arc::downgrade(&trace.lease));
         followed.due = Some(Instant::now());
-        followed.policy.iter_mut().for_each(|policy| policy.gate = GateUse::Always);
         self.end_trace(pid, EndReason::Detached);
     }
 }

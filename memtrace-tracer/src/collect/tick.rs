@@ -34,7 +34,7 @@ pub(crate) struct RawUpdate {
     pub(crate) modules: Vec<Arc<Module>>,
     /// The frames of JIT code that have been named, or named anew.
     pub(crate) names: Vec<(Frame, Location)>,
-    pub(crate) stacks: Vec<(StackHash, RawStack)>,
+    pub(crate) stacks: HashMap<StackHash, RawStack>,
     pub(crate) changes: Vec<RawChange>,
 }
 
@@ -140,7 +140,7 @@ impl LiveTrace {
                 self.reread_code(tools);
             }
         }
-        let stacks = self.stacks.iter_mut().map(|(_, stack)| stack);
+        let stacks = self.stacks.values_mut();
         let problem = self.code.jit.name_from_perf_map(stacks, &self.process, &self.code.root);
         self.code.problems.extend(problem);
         self.trace.runtime = self.code.jit.describe();
@@ -182,7 +182,7 @@ impl LiveTrace {
     /// Whether a new stack lies in a file that was made executable by `mprotect`, which the kernel
     /// does not report as new code.
     fn has_stray_frames(&self) -> bool {
-        let mut frames = self.stacks.iter().flat_map(|(_, stack)| &stack.frames);
+        let mut frames = self.stacks.values().flat_map(|stack| &stack.frames);
         frames.any(|frame| frame.module() == ModuleId::NONE && self.space.is_file(frame.address()))
     }
 }

@@ -215,3 +215,18 @@ pub fn detach(mut pending: Vec<Process>) -> Vec<(Pid, Result<()>)> {
     }
     outcomes
 }
+
+#[cfg(feature = "fuzz")]
+pub(crate) fn fuzz(bytes: &[u8]) {
+    let manifest = [&[0; layout::STUBS.end as usize][..], bytes].concat();
+    patches_in(&manifest)
+        .iter()
+        .for_each(|patch| assert_eq!(patch.original().len(), patch.jump().len()));
+    let steps = bytes.as_chunks().0.iter().map(|&[a, b, jt, jf, k @ ..]: &[u8; 8]| {
+        libc::sock_filter { code: u16::from_le_bytes([a, b]), jt, jf, k: u32::from_le_bytes(k) }
+    });
+    seccomp::evaluate(
+        &steps.collect::<Vec<_>>(),
+        &seccomp::Call { name: "", number: 9, arguments: [Some(1); 6] },
+    );
+}

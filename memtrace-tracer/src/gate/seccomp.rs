@@ -64,7 +64,7 @@ impl Call {
 }
 
 /// Classic BPF, as far as filters use it. `None` for anything else. Jumps only go forward.
-fn evaluate(filter: &[sock_filter], call: &Call) -> Option<u32> {
+pub(super) fn evaluate(filter: &[sock_filter], call: &Call) -> Option<u32> {
     use libc::{
         BPF_A, BPF_ABS, BPF_ALU, BPF_AND, BPF_IMM, BPF_JA, BPF_JEQ, BPF_JGE, BPF_JGT, BPF_JMP,
         BPF_JSET,

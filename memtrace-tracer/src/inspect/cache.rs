@@ -4,6 +4,7 @@ use std::collections::{HashMap, HashSet};
 use std::fs::File;
 use std::io::Write;
 use std::os::unix::fs::FileExt;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
 use std::sync::Arc;
@@ -83,6 +84,7 @@ impl Modules {
             return Ok(None);
         }
         let elf = image.parse()?;
+        elf.check_limits()?;
         let debug_file = debug_file::find(&elf, path, root, &self.debug_dirs);
         let key = Key {
             contents: match elf.build_id() {
@@ -97,8 +99,11 @@ impl Modules {
         {
             return Ok(Some(Arc::clone(&entry.module)));
         }
-        let module =
-            Arc::new(Module::inspect(self.unused_id()?, key.name.clone(), &image, debug_file)?);
+        let (id, name) = (self.unused_id()?, key.name.clone());
+        // A panic over one target's file must not end the tracing of the others.
+        let inspected =
+            catch_unwind(AssertUnwindSafe(|| Module::inspect(id, name, &image, debug_file)));
+        let module = Arc::new(inspected.ok().context("it is damaged")??);
         let rows = module.rows.iter().map(|&(address, rule)| (address, rule.to_bits()));
         let table = self
             .pages

@@ -88,7 +88,10 @@ pub(super) fn find(
     let ours = under(Path::new(SYSTEM_DIR)).into_iter().map(|path| open_regular(&path));
     given.chain(targets).chain(ours).filter_map(|file| Image::map(file.ok()?).ok()).find(
         |candidate| {
-            let Ok(found) = candidate.parse() else { return false };
+            let Some(found) = candidate.parse().ok().filter(|found| found.check_limits().is_ok())
+            else {
+                return false;
+            };
             let adds = |section| found.section(section).is_some() && elf.section(section).is_none();
             (adds(".debug_info") || adds(".symtab"))
                 && match (&build_id, link) {

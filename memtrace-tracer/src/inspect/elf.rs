@@ -8,6 +8,7 @@ use std::os::unix::fs::MetadataExt;
 
 use anyhow::{Context, Result, ensure};
 use memmap2::Mmap;
+use memtrace_profile::units;
 use nix::sys::memfd::{MFdFlags, memfd_create};
 use object::read::elf::{ElfFile64, ProgramHeader};
 use object::{
@@ -17,6 +18,9 @@ use object::{
 
 /// No address in a real file comes near this, and sums of those below it cannot overflow.
 pub(super) const MAX_ADDRESS: u64 = 1 << 47;
+
+const MAX_CODE_BYTES: u64 = 2 << 30;
+const MAX_TABLE_BYTES: u64 = 256 << 20;
 
 /// Changes whenever a file's contents do.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -77,6 +81,29 @@ pub(super) struct Function<'a> {
 pub(super) struct Elf<'a>(ElfFile64<'a, LittleEndian>);
 
 impl<'a> Elf<'a> {
+    /// Inspecting takes time and memory in proportion to these.
+    pub(super) fn check_limits(&self) -> Result<()> {
+        let code: u64 = self.text().iter().map(|range| range.end - range.start).sum();
+        let size = |name| self.section(name).map_or(0, <[u8]>::len) as u64;
+        for (what, bytes, most) in [
+            (
+                "code",
+                code.max(self.code_segments().iter().map(|segment| segment.size).sum()),
+                MAX_CODE_BYTES,
+            ),
+            ("unwind table", size(".eh_frame"), MAX_TABLE_BYTES),
+            ("symbol table", size(".symtab").max(size(".dynsym")), MAX_TABLE_BYTES),
+        ] {
+            ensure!(
+                bytes <= most,
+                "its {what} takes {}, and the limit is {}",
+                units::bytes(bytes),
+                units::bytes(most)
+            );
+        }
+        Ok(())
+    }
+
     pub(super) fn build_id(&self) -> Option<String> {
         let id = self.0.build_id().ok()?.filter(|id| (2..=64).contains(&id.len()))?;
         Some(id.iter().map(|byte| format!("{byte:02x}")).collect())

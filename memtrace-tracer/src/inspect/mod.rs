@@ -121,3 +121,12 @@ impl Module {
         after.checked_sub(1).map_or(Rule::UNKNOWN, |row| self.rows[row].1)
     }
 }
+
+#[cfg(feature = "fuzz")]
+pub(crate) fn fuzz(file: std::fs::File) -> Option<()> {
+    let image = Image::map(file).ok()?;
+    image.parse().ok()?.check_limits().ok()?;
+    let module = Module::inspect(ModuleId(1), "libc.so.6".to_owned(), &image, None).ok()?;
+    module.plan.sites(false);
+    module.plan.blueprint?.ok()?.build(0x7f00_0000_0000, 0x7f00_1000_0000).map(drop)
+}

@@ -77,7 +77,7 @@ fn hierarchies(membership: &str) -> impl Iterator<Item = (&str, &str)> {
 }
 
 /// Whether the memory controller is in the unified hierarchy, and the path there.
-fn memory_cgroup(membership: &str) -> Option<(bool, &str)> {
+pub(super) fn memory_cgroup(membership: &str) -> Option<(bool, &str)> {
     let legacy = hierarchies(membership)
         .find(|(controllers, _)| controllers.split(',').any(|name| name == "memory"));
     let (controllers, path) = legacy
@@ -87,7 +87,7 @@ fn memory_cgroup(membership: &str) -> Option<(bool, &str)> {
 
 /// Docker, CRI-O and Kubernetes put 64 hex digits in the path. Plain containerd and runc end it with
 /// a name, which is taken for an ID if the process has namespaces of its own.
-fn container_id(path: &str, is_apart: bool) -> Option<String> {
+pub(super) fn container_id(path: &str, is_apart: bool) -> Option<String> {
     let is_id = |word: &&str| word.len() == 64 && word.bytes().all(|byte| byte.is_ascii_hexdigit());
     let name = || path.rsplit('/').next().filter(|name| is_apart && !matches!(*name, "" | ".."));
     path.rsplit(['/', '-', '.', ':']).find(is_id).or_else(name).map(str::to_owned)

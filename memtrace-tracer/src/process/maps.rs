@@ -30,7 +30,7 @@ pub(super) fn without_deleted(path: &OsStr) -> &OsStr {
     path.as_bytes().strip_suffix(b" (deleted)").map_or(path, OsStr::from_bytes)
 }
 
-fn parse(line: &[u8]) -> Option<Mapping> {
+pub(super) fn parse(line: &[u8]) -> Option<Mapping> {
     let mut fields = line.splitn(6, |&byte| byte == b' ');
     let mut text = || str::from_utf8(fields.next()?).ok();
     let hex = |digits: &str| u64::from_str_radix(digits, 16).ok();

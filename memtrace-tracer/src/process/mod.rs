@@ -91,7 +91,7 @@ impl Status {
     }
 
     pub(crate) fn bytes(&self, field: &str) -> Option<u64> {
-        Some(self.number::<u64>(field)? * 1024)
+        self.number::<u64>(field)?.checked_mul(1024)
     }
 }
 
@@ -254,4 +254,12 @@ pub(crate) fn descendants(pid: Pid) -> io::Result<Vec<Pid>> {
         next += 1;
     }
     Ok(found.split_off(1))
+}
+
+#[cfg(feature = "fuzz")]
+pub(crate) fn fuzz(bytes: &[u8]) {
+    maps::parse(bytes);
+    let status = Status(String::from_utf8_lossy(bytes).into_owned());
+    let _ = (status.innermost_pid(), status.effective_user(), status.bytes("VmRSS"));
+    cgroup::memory_cgroup(&status.0).and_then(|(_, path)| cgroup::container_id(path, true));
 }

@@ -23,7 +23,11 @@ pub(crate) struct TargetMemory {
 
 impl TargetMemory {
     pub(super) fn open(process: &Process) -> io::Result<Self> {
-        Ok(Self { file: File::open(process.path("mem"))?, pieces: RefCell::default() })
+        File::open(process.path("mem")).map(Self::of)
+    }
+
+    pub(super) fn of(file: File) -> Self {
+        Self { file, pieces: RefCell::default() }
     }
 
     /// What has been read so far is read anew from here on.

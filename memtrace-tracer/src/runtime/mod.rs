@@ -14,6 +14,7 @@ use std::io;
 use memtrace_common::unwind::hotspot::Walker;
 use memtrace_common::unwind::{Frame, ModuleId, Outcome};
 use memtrace_profile::record::{CodeKind, Function, Location};
+use memtrace_profile::units;
 
 pub(crate) use self::memory::TargetMemory;
 use self::numbering::Numbering;
@@ -158,11 +159,27 @@ impl Jit {
             };
             *frame = numbered.unwrap_or(*frame);
         }
-        has_changed.err()
+        has_changed.err().or_else(|| {
+            let most = units::bytes(perf_map::MAX_READ_BYTES);
+            self.perf_map
+                .has_skipped
+                .then(|| format!("its perf map is so long that only its last {most} were read"))
+        })
     }
 
     /// The frames that have been named, or named anew, since the last call.
     pub(crate) fn take_names(&mut self) -> Vec<(Frame, Location)> {
         std::mem::take(&mut self.numbering.new)
     }
+}
+
+#[cfg(feature = "fuzz")]
+pub(crate) fn fuzz_perf_map(file: &std::fs::File, name: &str) {
+    let _ = file.metadata().and_then(|metadata| PerfMap::default().read(file, &metadata));
+    hotspot::names::from_perf_map(name);
+}
+
+#[cfg(feature = "fuzz")]
+pub(crate) fn fuzz_jvm(memory: std::fs::File) {
+    hotspot::fuzz::run(&TargetMemory::of(memory));
 }

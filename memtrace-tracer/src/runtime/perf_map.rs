@@ -14,7 +14,7 @@ use crate::process::{Process, Root};
 use crate::range_map::RangeMap;
 
 /// Of what has not been read yet, only so much of the end is.
-const MAX_READ_BYTES: u64 = 64 << 20;
+pub(super) const MAX_READ_BYTES: u64 = 64 << 20;
 /// Past this, the older entries are dropped.
 const MAX_ENTRIES: usize = 400_000;
 const MAX_LINE_BYTES: u64 = 4096;
@@ -32,6 +32,7 @@ pub(super) struct PerfMap {
     seen: (u64, u64, Option<SystemTime>),
     read_to: u64,
     tail: Vec<u8>,
+    pub(super) has_skipped: bool,
 }
 
 impl PerfMap {
@@ -65,7 +66,7 @@ impl PerfMap {
         }
     }
 
-    fn read(&mut self, file: &File, metadata: &Metadata) -> io::Result<bool> {
+    pub(super) fn read(&mut self, file: &File, metadata: &Metadata) -> io::Result<bool> {
         let seen = (metadata.ino(), metadata.len(), metadata.modified().ok());
         if seen == self.seen {
             return Ok(false);
@@ -77,6 +78,7 @@ impl PerfMap {
         self.seen = seen;
         let start = self.read_to.max(seen.1.saturating_sub(MAX_READ_BYTES));
         let mut is_mid_line = start > self.read_to;
+        self.has_skipped |= is_mid_line;
         let (mut reader, mut line) = (BufReader::new(file), Vec::new());
         reader.seek(SeekFrom::Start(start))?;
         let mut reader = reader.take(seen.1 - start);

@@ -67,3 +67,8 @@ fn rename(
     }
     updates
 }
+
+#[cfg(feature = "fuzz")]
+pub(crate) fn fuzz(symbol: &str) {
+    demangle::plain_name(symbol);
+}

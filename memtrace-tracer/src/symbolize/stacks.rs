@@ -18,6 +18,11 @@ use crate::kernel::RawStack;
 
 /// Every sampled instruction makes a stack of its own, without end. Later ones count as lost.
 const MAX_CPU_STACKS: u64 = 200_000;
+/// Past this many, a stack keeps only its innermost frames, which still name a leak.
+const MAX_WHOLE_STACKS: usize = 500_000;
+const INNERMOST_FRAMES: usize = 6;
+/// Past this many, new ones count as lost.
+const MAX_HASHES: usize = 3_000_000;
 /// Functions that only pass a request on to `malloc`.
 const SHIMS: [&str; 5] = ["operator new", "__rust_", "__rustc::__r", "__rdl_", "__rg_"];
 /// tcmalloc replaces these for the whole program, so to be in one says nothing of who asked.
@@ -64,8 +69,18 @@ impl TraceNames {
         let RawUpdate { trace, mut point, modules, names, stacks, changes } = raw;
         self.trace.clone_from(&trace);
         self.modules.extend(modules.into_iter().map(|module| (module.id, module)));
-        for (hash, stack) in stacks {
-            self.by_hash.entry(hash).or_insert(Known::Unnamed(stack));
+        for (hash, mut stack) in stacks {
+            if self.by_content.len() >= MAX_WHOLE_STACKS && stack.frames.len() > INNERMOST_FRAMES {
+                stack = RawStack {
+                    frames: stack.frames[..INNERMOST_FRAMES].into(),
+                    outcome: Outcome::NewCode,
+                };
+            }
+            if self.by_hash.len() < MAX_HASHES {
+                self.by_hash.entry(hash).or_insert(Known::Unnamed(stack));
+            } else if !self.by_hash.contains_key(&hash) {
+                *point.flows.losses.entry("stacks".to_owned()).or_default() += 1;
+            }
         }
         let mut update = Update { trace, ..Update::default() };
         for (frame, location) in names {

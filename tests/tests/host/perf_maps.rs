@@ -51,8 +51,14 @@ fn an_unknown_jvm_gets_advice_and_then_names_from_jcmds_map() {
 }
 
 #[test]
-fn a_map_that_is_a_fifo_or_a_link_gets_a_reason() {
-    for trap in ["mkfifo perf-1.map", "ln -s /etc/passwd perf-1.map"] {
+fn a_map_that_is_a_fifo_a_link_or_enormous_gets_a_reason() {
+    let not_regular = "/tmp/perf-1.map is not used: not a regular file";
+    let traps = [
+        ("mkfifo perf-1.map", not_regular),
+        ("ln -s /etc/passwd perf-1.map", not_regular),
+        ("truncate -s 10G perf-1.map", "only its last 64.0 MiB"),
+    ];
+    for (trap, reason) in traps {
         let (mut node, pid) = node();
         let script = format!("cd /proc/{pid}/root/tmp && rm perf-1.map && {trap}");
         stdout_of(&mut command(&["sh", "-c", &script]));
@@ -60,7 +66,7 @@ fn a_map_that_is_a_fifo_or_a_link_gets_a_reason() {
         let truth = node.step();
         let report = daemon.report(&[]);
         assert!(report.total >= truth.0["keepBuffers"]);
-        let reason = "/tmp/perf-1.map is not used: not a regular file";
+
         assert!(
             report.notices.iter().any(|notice| notice.contains(reason)),
             "{:?}",

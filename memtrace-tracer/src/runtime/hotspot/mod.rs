@@ -3,8 +3,10 @@
 
 mod code_cache;
 mod compiled;
+#[cfg(feature = "fuzz")]
+pub(super) mod fuzz;
 mod methods;
-mod names;
+pub(super) mod names;
 mod stream;
 mod structs;
 
@@ -12,7 +14,7 @@ use std::collections::HashMap;
 use std::ops::Range;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use memtrace_common::unwind::hotspot::{JavaFrame, Walker};
 use memtrace_common::unwind::{Frame, Memory};
 use memtrace_profile::record::{CodeKind, Function};
@@ -39,7 +41,7 @@ enum State {
     /// `call_stub` is the address of a variable that is set once the tables are complete.
     Starting {
         since: Instant,
-        call_stub: Option<u64>,
+        call_stub: Result<u64, String>,
     },
     Known(Box<Jvm>),
     Unknown(String),
@@ -63,7 +65,7 @@ impl HotSpot {
         let state = if variables.is_empty() || debug_switch("no-vmstructs") {
             State::Unknown("it exports no VMStructs".to_owned())
         } else {
-            State::Starting { since: Instant::now(), call_stub: None }
+            State::Starting { since: Instant::now(), call_stub: Err(String::new()) }
         };
         (module.name == "libjvm.so" || !variables.is_empty()).then_some(Self { variables, state })
     }
@@ -78,14 +80,19 @@ impl HotSpot {
     fn start(&mut self, memory: &TargetMemory) -> Result<()> {
         let State::Starting { since, call_stub } = &mut self.state else { return Ok(()) };
         let structs = || Structs::read(&self.variables, memory);
-        if call_stub.is_none() {
-            match structs().and_then(|structs| structs.address(code_cache::CALL_STUB_RETURN)) {
-                Ok(address) => *call_stub = Some(address),
-                Err(error) if since.elapsed() > MAX_LOADING => return Err(error),
-                Err(_) => {}
-            }
+        if call_stub.is_err() {
+            let found = structs().and_then(|structs| structs.address(code_cache::CALL_STUB_RETURN));
+            *call_stub = found.map_err(|error| error.to_string());
         }
-        if call_stub.and_then(|address| memory.read(address)).is_some_and(|stub| stub != 0) {
+        if let Err(problem) = call_stub
+            && since.elapsed() > MAX_LOADING
+        {
+            bail!("{problem}");
+        }
+        if call_stub
+            .as_ref()
+            .is_ok_and(|&address| memory.read(address).is_some_and(|stub| stub != 0))
+        {
             memory.forget();
             self.state = State::Known(Box::new(Jvm::new(&structs()?, memory)?));
         }
@@ -129,6 +136,9 @@ impl Jvm {
 impl Runtime for HotSpot {
     fn describe(&self) -> String {
         match &self.state {
+            State::Starting { call_stub: Err(problem), .. } => {
+                format!("a JVM whose tables make no sense yet ({problem})")
+            }
             State::Starting { .. } => "a JVM that has not started yet".to_owned(),
             State::Known(jvm) => format!("{}; Java frames come from its VMStructs", jvm.release),
             State::Unknown(reason) => format!(

@@ -13,7 +13,7 @@ pub(super) fn is_hidden(name: &str) -> bool {
 }
 
 /// jcmd writes `void pkg.Class.method(int)`, and perf-map-agent `Lpkg/Class;::method`.
-pub(super) fn from_perf_map(name: &str) -> String {
+pub(in crate::runtime) fn from_perf_map(name: &str) -> String {
     if let Some((class, method)) = name.strip_prefix('L').and_then(|rest| rest.split_once(";::")) {
         return qualified(class, method.split('(').next().unwrap_or(method));
     }

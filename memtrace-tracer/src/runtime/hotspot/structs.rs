@@ -87,6 +87,21 @@ impl Structs {
         Ok(Self { members: members.collect(), types: types.collect() })
     }
 
+    /// Each name is a type and a member, at the offset or address that its byte gives; 255 leaves it out.
+    #[cfg(feature = "fuzz")]
+    pub(super) fn invented<'a>(names: impl Iterator<Item = (&'a str, u8)>) -> Self {
+        let (mut members, mut types) = (HashMap::new(), HashMap::new());
+        for (name, byte) in names.filter(|&(_, byte)| byte != u8::MAX) {
+            let place = u64::from(byte);
+            members.insert(
+                name.to_owned(),
+                Member { type_name: "PcDesc".to_owned(), offset: place, address: 512 + 8 * place },
+            );
+            types.insert(name.to_owned(), Type { superclass: None, size: place % 16 });
+        }
+        Self { members, types }
+    }
+
     /// Fields move between a class and its superclasses from release to release.
     fn member(&self, path: &str) -> Result<&Member> {
         let (class, name) = path.split_once("::").unwrap_or_default();

@@ -205,3 +205,6 @@ fn recognize(expression: &[Operation<Bytes<'_>>]) -> Option<Rule> {
     };
     Some(Rule { extra: extra.try_into().ok()?, ..Rule::new(cfa, offset.try_into().ok()?) })
 }
+
+#[cfg(test)]
+mod tests;
