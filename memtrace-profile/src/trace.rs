@@ -107,7 +107,7 @@ impl fmt::Display for EndReason {
             Self::Killed { signal } => write!(f, "was killed by signal {signal}"),
             Self::OomKilled => f.write_str("was OOM-killed"),
             Self::Exec => f.write_str("called exec"),
-            Self::Detached => f.write_str("was detached from"),
+            Self::Detached => f.write_str("was detached"),
             Self::Lost => f.write_str("was lost track of"),
         }
     }

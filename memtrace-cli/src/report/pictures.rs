@@ -48,7 +48,7 @@ pub(crate) struct Graph {
     #[arg(long)]
     format: Option<GraphFormat>,
     /// The most functions to show
-    #[arg(short = 'n', long, value_name = "N", default_value_t = 50, value_parser = clap::value_parser!(u16).range(1..=500))]
+    #[arg(short = 'n', long, value_name = "N", default_value_t = 40, value_parser = clap::value_parser!(u16).range(1..=500))]
     nodes: u16,
     #[command(flatten)]
     output: Output,

@@ -10,8 +10,8 @@ use crate::profile::Profile;
 /// As in pprof: shares of the total under which a function, or a call, is left out.
 const MIN_NODE_SHARE: f64 = 0.005;
 const MIN_EDGE_SHARE: f64 = 0.001;
-/// Laying out more takes long, and shows nothing.
-const MAX_EDGES_PER_NODE: usize = 2;
+/// Beside its heaviest, a function shows only the callers that bring this much of it.
+const MIN_CALLER_SHARE: f64 = 0.2;
 
 pub struct Graph {
     pub nodes: Vec<Row>,
@@ -73,7 +73,11 @@ impl Graph {
         let mut edges: Vec<Edge> =
             edges.filter(|edge| share(edge.value, total) >= MIN_EDGE_SHARE).collect();
         edges.sort_by_key(|edge| Reverse(edge.value));
-        edges.truncate(max_nodes.saturating_mul(MAX_EDGES_PER_NODE));
+        let mut has_caller = vec![false; nodes.len()];
+        edges.retain(|edge| {
+            !std::mem::replace(&mut has_caller[edge.callee], true)
+                || share(edge.value, nodes[edge.callee].cumulative) >= MIN_CALLER_SHARE
+        });
         Self { pruned_nodes: count - nodes.len(), nodes, edges }
     }
 }

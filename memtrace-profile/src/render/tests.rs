@@ -89,13 +89,13 @@ fn recursion_counts_once_and_a_pruned_caller_leaves_an_indirect_call() {
     let sample =
         |frames: &[u32], value| Sample { frames: frames.to_vec(), value, ..Sample::default() };
     profile.samples =
-        vec![sample(&[0, 1, 1, 1], 600), sample(&[0, 1, 3], 398), sample(&[0, 2, 3], 2)];
+        vec![sample(&[0, 1, 1, 1], 600), sample(&[0, 1, 3], 6), sample(&[0, 2, 3], 2)];
     let figures: Vec<_> = rows(&profile, By::Function, false)
         .into_iter()
         .map(|row| (row.flat, row.cumulative))
         .collect();
-    assert_eq!(figures, [(600, 998), (400, 400), (0, 1000), (0, 2)]);
+    assert_eq!(figures, [(600, 606), (8, 8), (0, 608), (0, 2)]);
     let graph = Graph::new(&profile, 10);
     let edges: Vec<_> = graph.edges.iter().map(|edge| (edge.value, edge.is_direct)).collect();
-    assert_eq!((graph.pruned_nodes, edges), (1, vec![(998, true), (398, true), (2, false)]));
+    assert_eq!((graph.pruned_nodes, edges), (1, vec![(606, true), (6, true), (2, false)]));
 }

@@ -110,7 +110,7 @@ fn options_can_come_from_the_environment() {
         _ = daemon.env("MEMTRACED_DURATION", "1s").env("MEMTRACED_NO_CHILDREN", "1")
     });
     assert!(daemon.process.finish().success());
-    assert!(daemon.data_dir.status().contains("was detached from"));
+    assert!(daemon.data_dir.status().contains("was detached"));
 }
 
 #[test]

@@ -58,8 +58,8 @@ fn a_kill_at_any_moment_loses_at_most_a_tick_and_the_next_daemon_goes_on() {
 #[test]
 fn a_full_disk_is_waited_out_and_loses_nothing() {
     let (mut target, scratch) = (leaking(), Scratch::default());
-    let (disk, listen) = (scratch.path("disk/."), format!("unix:{}", scratch.path("socket")));
-    let script = format!("mount -t tmpfs -o size=2m none {disk} && exec \"$@\"");
+    let (disk, listen) = (scratch.path("disk"), format!("unix:{}", scratch.path("socket")));
+    let script = format!("mkdir {disk} && mount -t tmpfs -o size=2m none {disk} && exec \"$@\"");
     let mut daemon = command(&[
         "unshare",
         "--mount",

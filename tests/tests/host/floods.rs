@@ -47,7 +47,8 @@ fn more_stacks_than_the_map_of_them_holds() {
 fn a_full_ring_buffer() {
     let (report, truth) = flood(["stacks", "60000"], &["--sample", "exact"], true);
     assert_eq!(report.total, truth.0["flood"]);
-    assert_eq!(report.under("flood") + 10 * report.losses["stacks"], report.total);
+    // CPU samples and mappings lose their stacks too.
+    assert!((1..=10 * report.losses["stacks"]).contains(&(report.total - report.under("flood"))));
 }
 
 #[test]
