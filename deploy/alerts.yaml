@@ -4,7 +4,8 @@ groups:
   - name: memtrace
     rules:
       - alert: NativeMemoryKeepsGrowing
-        expr: min_over_time(memtrace_growth_bytes_per_second[30m]) > 10 * 1024
+        expr: memtrace_growth_bytes_per_second > 10 * 1024
+        for: 30m
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.workload }} has grown for half an hour. See `memtrace leaks`."

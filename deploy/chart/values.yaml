@@ -17,6 +17,7 @@ config:
 env: []
 
 # Needed on kernels before 6.6, and for the gate in pods that have a seccomp profile.
+# It also takes off the daemon's own profile.
 sysAdmin: false
 
 # Where history is kept on each node.

@@ -153,16 +153,14 @@ impl Source for Client {
     }
 
     fn recording(&self, query: &Query) -> Result<File> {
-        let unavailable = |error| {
-            Error::Unavailable(format!("cannot write a temporary file: {error}. Set TMPDIR"))
-        };
-        let (mut file, mut written) = (tempfile::tempfile().map_err(unavailable)?, Ok(()));
+        let (mut file, mut written) =
+            (tempfile::tempfile().map_err(Error::no_temporary_file)?, Ok(()));
         self.read_all(self.stub.clone().get_recording(v1::Query::from(query.clone())), |piece| {
             if written.is_ok() {
                 written = file.write_all(&piece.bytes);
             }
         })?;
-        written.and_then(|()| file.rewind()).map_err(unavailable)?;
+        written.and_then(|()| file.rewind()).map_err(Error::no_temporary_file)?;
         Ok(file)
     }
 }

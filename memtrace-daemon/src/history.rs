@@ -5,6 +5,8 @@ use std::fs::{self, DirBuilder, File};
 use std::io;
 use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
 
 use anyhow::{Context, Result, bail};
 use memtrace_profile::record::Update;
@@ -28,6 +30,8 @@ pub(crate) fn create_directory(path: &Path) -> io::Result<()> {
 pub(crate) struct History {
     pub(crate) path: PathBuf,
     pub(crate) writer: Writer,
+    /// The ticks before this one are in the store, whole.
+    pub(crate) stored_until: Arc<AtomicU32>,
     waiting: VecDeque<Vec<Update>>,
     waiting_parts: usize,
 }
@@ -61,7 +65,13 @@ impl History {
             }
             writer => writer?,
         };
-        Ok(Self { path, writer, waiting: VecDeque::new(), waiting_parts: 0 })
+        Ok(Self {
+            path,
+            writer,
+            stored_until: Arc::default(),
+            waiting: VecDeque::new(),
+            waiting_parts: 0,
+        })
     }
 
     /// Stores a tick, and any that waited for the disk. Returns those that were stored.
@@ -74,6 +84,11 @@ impl History {
             match self.writer.append(tick) {
                 Ok(()) => {
                     self.waiting_parts -= parts(tick);
+                    // A tick may come in several parts. With no trace, there is nothing to wait for.
+                    let latest =
+                        tick.iter().filter_map(|update| Some(update.point.as_ref()?.start)).max();
+                    self.stored_until
+                        .store(latest.unwrap_or_else(|| time::tick_of(time::now()) - 2), SeqCst);
                     stored.extend(self.waiting.pop_front());
                 }
                 Err(error @ Error::Damaged(_)) => {

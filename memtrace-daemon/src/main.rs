@@ -44,7 +44,7 @@ fn run(config: Config) -> Result<()> {
     tracer.number_traces_from(history.writer.next_trace_id()?);
 
     let (publisher, metrics) = (Publisher::new(), Arc::new(Metrics::default()));
-    push::start(config.push, &store, Arc::clone(&metrics))?;
+    push::start(config.push, &history, Arc::clone(&metrics))?;
     let backend = Backend {
         store,
         tracer: tracer.remote(),

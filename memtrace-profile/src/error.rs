@@ -19,6 +19,10 @@ pub enum Error {
 }
 
 impl Error {
+    pub fn no_temporary_file(error: std::io::Error) -> Self {
+        Self::Unavailable(format!("cannot write a temporary file: {error}. Set TMPDIR"))
+    }
+
     pub(crate) fn damaged(what: impl std::fmt::Display) -> Self {
         Self::Damaged(what.to_string())
     }

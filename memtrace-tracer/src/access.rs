@@ -20,7 +20,7 @@ pub fn share(path: &Path, group_bits: u32) -> io::Result<()> {
     let mode = if group.is_some() { 0o600 | group_bits } else { 0o600 };
     lchown(
         path,
-        sudo_user().map(|(user, _)| user.as_raw()),
+        Some(sudo_user().map_or(geteuid(), |(user, _)| user).as_raw()),
         group.map(|group| group.gid.as_raw()),
     )?;
     fs::set_permissions(path, Permissions::from_mode(mode))

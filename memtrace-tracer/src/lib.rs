@@ -29,7 +29,7 @@ pub use collect::{Examination, Remote, Tracer};
 pub use gate::detach;
 pub use kernel::News;
 pub use options::{Budget, GateUse, Options, Policy, Sampling};
-pub use process::{Cgroup, Limit, Pid, Process, Resident};
+pub use process::{Cgroup, Pid, Process, Resident};
 
 /// Gives back to the system what the allocator would otherwise keep after a passing need.
 fn return_free_memory() {

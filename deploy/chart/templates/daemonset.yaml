@@ -45,7 +45,8 @@ spec:
             runAsUser: 0
             readOnlyRootFilesystem: true
             allowPrivilegeEscalation: {{ .Values.sysAdmin }}
-            seccompProfile: {type: RuntimeDefault}
+            {{- /* The kernel shows another process's filter only to one that has none. */}}
+            seccompProfile: {type: {{ ternary "Unconfined" "RuntimeDefault" .Values.sysAdmin }}}
             # The default profile forbids looking into other containers' processes.
             appArmorProfile: {type: Unconfined}
             capabilities:

@@ -58,7 +58,8 @@ impl Export {
                     "a recording keeps every stack. Give --focus and --ignore when you read it"
                 );
                 let mut file = source.recording(&selection.query)?;
-                self.output.write(|out| io::copy(&mut file, out).map(drop))
+                Output { is_private: true, ..self.output }
+                    .write(|out| io::copy(&mut file, out).map(drop))
             }
         }
     }

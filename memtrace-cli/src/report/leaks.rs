@@ -39,7 +39,10 @@ impl Leaks {
             Format::Json => writeln!(out, "{}", leaks::json(&found)),
         })?;
         if let Some(most) = self.fail_above {
-            ensure!(found.has_verdict, "there is no verdict, so --fail-above cannot pass");
+            ensure!(
+                found.has_verdict && !found.has_gaps,
+                "a process has no verdict, so --fail-above cannot pass"
+            );
             let total = found.bytes_per_second();
             ensure!(
                 total <= most,

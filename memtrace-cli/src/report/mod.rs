@@ -8,7 +8,7 @@ mod tables;
 
 use std::fs::File;
 use std::io::{self, BufWriter, IsTerminal, Write};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
 use memtrace_profile::profile::Profile;
@@ -31,11 +31,24 @@ struct Output {
     /// Write here, not to standard output
     #[arg(short, long, value_name = "FILE")]
     output: Option<PathBuf>,
+    #[arg(skip)]
+    is_private: bool,
 }
 
 impl Output {
     fn path(&self) -> Option<&PathBuf> {
         self.output.as_ref().filter(|path| path.as_os_str() != "-")
+    }
+
+    fn create(&self, path: &Path) -> io::Result<File> {
+        let mut options = File::options();
+        // A recording is for its owner alone, as the history that it was cut from is.
+        #[cfg(unix)]
+        std::os::unix::fs::OpenOptionsExt::mode(
+            &mut options,
+            if self.is_private { 0o600 } else { 0o666 },
+        );
+        options.write(true).create(true).truncate(true).open(path)
     }
 
     fn has_extension(&self, extension: &str) -> bool {
@@ -60,7 +73,8 @@ impl Output {
             Some(path) if memtrace_profile::store::is_store(path) => {
                 bail!("{} is a recording, and would be lost. Choose another -o", path.display())
             }
-            Some(path) => File::create(path)
+            Some(path) => self
+                .create(path)
                 .and_then(|mut file| write(&mut file))
                 .with_context(|| format!("cannot write {}", path.display())),
             None => Ok(write(&mut io::stdout().lock())?),

@@ -28,7 +28,7 @@ struct Rows {
 impl Rows {
     fn first<T>(&self, mut all: Vec<T>) -> Vec<T> {
         if self.rows != 0 && all.len() > self.rows {
-            eprintln!("note: these are {} of {} rows. -n shows more", self.rows, all.len());
+            eprintln!("note: these are {} of {} rows. --rows shows more", self.rows, all.len());
             all.truncate(self.rows);
         }
         all

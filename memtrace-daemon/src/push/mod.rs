@@ -5,8 +5,9 @@ mod request;
 use std::collections::HashSet;
 use std::fs;
 use std::ops::Range;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
 use std::thread::{self, sleep};
 use std::time::Duration;
 
@@ -19,13 +20,13 @@ use memtrace_profile::time::{self, Tick, period_of, tick_of};
 use memtrace_profile::trace::TraceId;
 use memtrace_profile::units::parse_duration;
 
+use crate::history::History;
 use crate::serve::Metrics;
 
 const ROUTE: &str = "/push.v1.PusherService/Push";
 /// Pyroscope refuses what is more than an hour old.
 const MAX_AGE: Tick = 3300;
-/// A tick is in the store by then.
-const LAG: Tick = 2;
+
 const RETRY_PAUSES: [Duration; 2] = [Duration::from_millis(500), Duration::from_secs(2)];
 const TIMEOUT: Duration = Duration::from_secs(20);
 
@@ -68,12 +69,13 @@ struct Pusher {
     headers: Vec<(HeaderName, HeaderValue)>,
     agent: ureq::Agent,
     store: PathBuf,
+    stored_until: Arc<AtomicU32>,
     metrics: Arc<Metrics>,
     /// Of the window that is being sent, what has arrived: each trace's heap (false) and CPU (true).
     sent: HashSet<(TraceId, bool)>,
 }
 
-pub(crate) fn start(options: Options, store: &Path, metrics: Arc<Metrics>) -> Result<()> {
+pub(crate) fn start(options: Options, history: &History, metrics: Arc<Metrics>) -> Result<()> {
     let Some(url) = options.push else { return Ok(()) };
     let mut headers = options.push_header;
     headers.extend(
@@ -87,7 +89,8 @@ pub(crate) fn start(options: Options, store: &Path, metrics: Arc<Metrics>) -> Re
         url,
         headers,
         agent: agent.build().into(),
-        store: store.to_owned(),
+        store: history.path.clone(),
+        stored_until: Arc::clone(&history.stored_until),
         metrics,
         sent: HashSet::new(),
     };
@@ -115,7 +118,7 @@ impl Pusher {
         let mut is_away = false;
         loop {
             let window = window(cursor, interval, now());
-            if window.end + LAG > now() {
+            if window.end > self.stored_until.load(SeqCst) {
                 sleep(Duration::from_secs(1));
                 continue;
             }

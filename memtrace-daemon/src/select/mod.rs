@@ -3,6 +3,7 @@
 mod cgroups;
 mod growth;
 mod kubernetes;
+mod meter;
 mod rules;
 mod selector;
 

@@ -19,6 +19,7 @@ pub(crate) struct Rules {
     cgroups: Vec<Subtree>,
     excluded_cgroups: Vec<Subtree>,
     pub(super) pods: Option<Pods>,
+    takes_children: bool,
     for_pid: Policy,
     for_others: Policy,
 }
@@ -28,6 +29,8 @@ pub(super) struct Identity {
     /// Its own, and its executable's.
     names: [String; 2],
     pub(super) cgroup: Cgroup,
+    /// As it was last known. A process may outlive its pod's record.
+    container: Option<Container>,
 }
 
 #[derive(Clone, PartialEq)]
@@ -43,7 +46,11 @@ impl Identity {
     pub(super) fn of(process: &Process) -> Self {
         let program = process.executable().unwrap_or_default();
         let program = program.file_name().unwrap_or_default().to_string_lossy().into_owned();
-        Self { names: [process.name().unwrap_or_default(), program], cgroup: Cgroup::of(process) }
+        Self {
+            names: [process.name().unwrap_or_default(), program],
+            cgroup: Cgroup::of(process),
+            container: None,
+        }
     }
 
     fn is_in_pod(&self) -> bool {
@@ -81,10 +88,16 @@ impl Rules {
             cgroups: subtrees(&options.cgroup),
             excluded_cgroups: subtrees(&options.exclude_cgroup),
             pods: options.kubernetes.then(|| Pods::watch(options.node_name.clone())).transpose()?,
-            for_pid: tracing.policy(Budget::FOR_PID),
+            takes_children: !tracing.no_children && options.when_growing && !options.pid.is_empty(),
+            for_pid: Policy { is_selected: true, ..tracing.policy(Budget::FOR_PID) },
             for_others: Policy { is_selected: true, ..tracing.policy(Budget::FOR_SELECTORS) },
             options,
         })
+    }
+
+    /// Whether the descendants of `--pid` are watched for growth as it is.
+    pub(super) fn takes_children(&self) -> bool {
+        self.takes_children
     }
 
     pub(super) fn has_only_pids(&self) -> bool {
@@ -92,16 +105,18 @@ impl Rules {
     }
 
     /// `is_named` says that `--pid` named it, and `may_wait` that its pod may yet become known.
-    pub(super) fn wish(&self, identity: &Identity, is_named: bool, may_wait: bool) -> Wish {
-        let has_name = |names: &GlobSet| identity.names.iter().any(|name| names.is_match(name));
-        let is_in = |subtrees: &[Subtree]| {
-            identity.cgroup.paths().any(|place| subtrees.iter().any(|subtree| subtree.holds(place)))
-        };
-        let container = self
+    pub(super) fn wish(&self, identity: &mut Identity, is_named: bool, may_wait: bool) -> Wish {
+        let known = self
             .pods
             .as_ref()
             .zip(identity.cgroup.container.as_ref())
             .and_then(|(pods, id)| pods.container(id));
+        identity.container = known.or(identity.container.take());
+        let has_name = |names: &GlobSet| identity.names.iter().any(|name| names.is_match(name));
+        let is_in = |subtrees: &[Subtree]| {
+            identity.cgroup.paths().any(|place| subtrees.iter().any(|subtree| subtree.holds(place)))
+        };
+        let container = identity.container.clone();
         // A pod's sandbox is in no status, and holds nothing.
         let is_pods = self.pods.is_some()
             && (container.is_some() || identity.is_in_pod() && identity.names[0] != "pause");
@@ -119,8 +134,11 @@ impl Rules {
         let Container { pod, trace, gate } = container.clone().unwrap_or_default();
         let is_excluded =
             container.is_some() && self.options.exclude_namespace.contains(&pod.namespace);
+        // A pod that is not known may have forbidden the gate.
+        let has_gate =
+            gate.unwrap_or(policy.gate != GateUse::Never && (container.is_some() || !is_pods));
         policy.pod = container.map(|_| pod);
-        policy.gate = match gate.unwrap_or(policy.gate != GateUse::Never) {
+        policy.gate = match has_gate {
             false => GateUse::Never,
             true if self.options.when_growing && trace != Some(true) => GateUse::WhenBusy,
             true => GateUse::Always,

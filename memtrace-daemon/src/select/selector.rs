@@ -6,38 +6,30 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use memtrace_tracer::{Limit, News, Pid, Policy, Process, Remote, Resident};
+use memtrace_tracer::{News, Pid, Policy, Process, Remote};
 
-use super::growth::Growth;
+use super::meter::Meter;
 use super::rules::{Identity, Rules, Wish};
 
 const ROUND: Duration = Duration::from_millis(170);
 const MIN_AGE: Duration = Duration::from_millis(500);
-/// In rounds: how often memory is read, and all of `/proc` in case some news was lost.
+/// In rounds: how often memory is read, and how often all else is checked.
 const READ_EVERY: u32 = 18;
 const READ_MOVING_EVERY: u32 = 3;
-const SCAN_EVERY: u32 = 180;
+const CHECK_EVERY: u32 = 180;
 /// How long a container's processes wait for their pod's annotations.
 const POD_PATIENCE: Duration = Duration::from_secs(10);
-const NEAR_LIMIT: f64 = 0.8;
 
 struct Candidate {
     process: Process,
     identity: Identity,
-    /// By `--pid`.
+    /// By `--pid`, or the descendant of one that was.
     is_named: bool,
     seen: Instant,
     wish: Wish,
     meter: Option<Meter>,
     /// What the tracer was last asked for, and whether it refused.
     asked: Option<(Policy, bool)>,
-}
-
-struct Meter {
-    resident: Resident,
-    limit: Limit,
-    growth: Growth,
-    is_near_limit: bool,
 }
 
 struct Selector {
@@ -61,9 +53,11 @@ pub(crate) fn start(
         named.into_iter().for_each(|process| selector.admit(process, true));
         present.into_iter().for_each(|pid| selector.look_at(pid));
         tracing::info!("watching for processes to trace");
-        for round in (0..SCAN_EVERY * READ_EVERY).cycle() {
+        for round in (0..CHECK_EVERY * READ_EVERY).cycle() {
             thread::sleep(ROUND);
-            selector.young.extend(news.take().into_iter().map(|pid| (Instant::now(), pid)));
+            let pids =
+                news.take().unwrap_or_else(|| Pid::all().unwrap_or_default().into_iter().collect());
+            selector.young.extend(pids.into_iter().map(|pid| (Instant::now(), pid)));
             selector.round(round + 1);
         }
     })?;
@@ -79,8 +73,8 @@ impl Selector {
         due.sort_unstable();
         due.dedup();
         due.into_iter().for_each(|pid| self.look_at(pid));
-        if round.is_multiple_of(SCAN_EVERY) {
-            self.scan();
+        if round.is_multiple_of(CHECK_EVERY) {
+            self.check();
         }
         let have_pods_changed = self.rules.pods.as_ref().is_some_and(|pods| pods.take_change());
         let now = Instant::now();
@@ -92,7 +86,7 @@ impl Selector {
                 let every =
                     if meter.growth.has_moved_lately(now) { READ_MOVING_EVERY } else { READ_EVERY };
                 if (round + pid.0).is_multiple_of(every)
-                    && !meter.read(now)
+                    && !meter.read(now, &candidate.process, &candidate.identity)
                     && candidate.process.has_exited()
                 {
                     return false;
@@ -108,19 +102,16 @@ impl Selector {
         }
     }
 
-    /// Forgets the dead, finds any that the news missed, and tries again those that were refused.
-    fn scan(&mut self) {
+    /// Forgets the dead, and looks again at limits. It also asks again for what the tracer refused.
+    fn check(&mut self) {
         let present = Pid::all().unwrap_or_default();
         self.candidates.retain(|pid, _| present.contains(pid));
-        self.young.extend(
-            present
-                .into_iter()
-                .filter(|pid| !self.candidates.contains_key(pid))
-                .map(|pid| (Instant::now(), pid)),
-        );
-        for candidate in self.candidates.values_mut() {
-            if let Some((policy, is_refused @ true)) = &mut candidate.asked {
-                *is_refused = trace(&self.tracer, &candidate.process, policy).is_err();
+        for Candidate { process, identity, meter, asked, .. } in self.candidates.values_mut() {
+            if let Some(meter) = meter {
+                meter.check_limit(process, identity);
+            }
+            if let Some((policy, is_refused @ true)) = asked {
+                *is_refused = trace(&self.tracer, process, policy).is_err();
             }
         }
     }
@@ -131,9 +122,9 @@ impl Selector {
             Some(mut candidate) => {
                 candidate.identity = Identity::of(&candidate.process);
                 // Its cgroup may have changed, and after an exec its trace has ended.
-                candidate.meter.iter_mut().for_each(|meter| {
-                    meter.limit = candidate.identity.cgroup.limit(&candidate.process)
-                });
+                if let Some(meter) = &mut candidate.meter {
+                    meter.check_limit(&candidate.process, &candidate.identity);
+                }
                 candidate.judge(&self.rules);
                 if candidate.wanted().is_some() {
                     candidate.asked = None;
@@ -141,8 +132,19 @@ impl Selector {
                 candidate.act(&self.tracer);
                 self.candidates.insert(pid, candidate);
             }
-            None if pid == Pid::own() || self.rules.has_only_pids() => {}
-            None => Process::open(pid).into_iter().for_each(|process| self.admit(process, false)),
+            None => {
+                let Some(process) = Process::open(pid).ok().filter(|_| pid != Pid::own()) else {
+                    return;
+                };
+                let is_named = self.rules.takes_children()
+                    && process
+                        .parent()
+                        .and_then(|parent| self.candidates.get(&parent))
+                        .is_some_and(|parent| parent.is_named);
+                if is_named || !self.rules.has_only_pids() {
+                    self.admit(process, is_named);
+                }
+            }
         }
     }
 
@@ -171,7 +173,8 @@ fn trace(tracer: &Remote, process: &Process, policy: &Policy) -> Result<()> {
 
 impl Candidate {
     fn judge(&mut self, rules: &Rules) {
-        self.wish = rules.wish(&self.identity, self.is_named, self.seen.elapsed() < POD_PATIENCE);
+        self.wish =
+            rules.wish(&mut self.identity, self.is_named, self.seen.elapsed() < POD_PATIENCE);
         match self.wish {
             Wish::Never | Wish::Always(_) => self.meter = None,
             _ if self.meter.is_none() => self.meter = Meter::new(&self.process, &self.identity),
@@ -207,39 +210,10 @@ impl Candidate {
             }
             None => {
                 if !self.process.has_exited() {
-                    tracer.release(self.process.pid(), !self.is_named);
+                    tracer.release(self.process.pid(), true);
                 }
                 None
             }
         };
     }
-}
-
-impl Meter {
-    fn new(process: &Process, identity: &Identity) -> Option<Self> {
-        let (resident, limit) = (Resident::open(process).ok()?, identity.cgroup.limit(process));
-        let (all, anonymous) = resident.read()?;
-        let is_near_limit = is_near(all, &limit);
-        Some(Self {
-            resident,
-            limit,
-            growth: Growth::new(anonymous, Instant::now()),
-            is_near_limit,
-        })
-    }
-
-    /// Returns false if there is nothing to read.
-    fn read(&mut self, now: Instant) -> bool {
-        let Some((all, anonymous)) = self.resident.read() else { return false };
-        if self.growth.observe(anonymous, now) || self.is_near_limit {
-            // Once near, it must fall well back, or it would be let go and taken again and again.
-            self.is_near_limit =
-                is_near(if self.is_near_limit { all + all / 8 } else { all }, &self.limit);
-        }
-        true
-    }
-}
-
-fn is_near(resident: u64, limit: &Limit) -> bool {
-    limit.bytes().is_some_and(|limit| resident as f64 >= NEAR_LIMIT * limit as f64)
 }

@@ -8,7 +8,7 @@ use globset::{Glob, GlobSet, GlobSetBuilder};
 use super::{Filter, Query};
 use crate::store::StoredTrace;
 use crate::time::{self, UnixMs, start_of};
-use crate::trace::Trace;
+use crate::trace::{EndReason, Trace};
 use crate::{Error, Result};
 
 impl Filter {
@@ -51,7 +51,7 @@ pub(super) fn by_default<'a>(
 ) -> Vec<&'a StoredTrace> {
     let live: Vec<_> = matching.iter().copied().filter(|stored| stored.trace.is_live()).collect();
     if query.previous || !is_recording && live.is_empty() {
-        last_to_end(matching)
+        last_to_end(matching, query.previous)
     } else if is_recording {
         matching.to_vec()
     } else {
@@ -61,7 +61,9 @@ pub(super) fn by_default<'a>(
 
 /// The last to end of each container and process name, with any that ran beside it to its last second,
 /// as a server's workers do.
-fn last_to_end<'a>(traces: &[&'a StoredTrace]) -> Vec<&'a StoredTrace> {
+///
+/// With `prefers_deaths`, a successor that was merely let go does not hide its predecessor's end.
+fn last_to_end<'a>(traces: &[&'a StoredTrace], prefers_deaths: bool) -> Vec<&'a StoredTrace> {
     let ended = || traces.iter().filter_map(|&stored| Some((stored, stored.trace.end?.at_ms)));
     // A pod's container has a new ID each time that it restarts.
     let process = |StoredTrace { trace, .. }: &'a StoredTrace| match &trace.pod {
@@ -70,12 +72,14 @@ fn last_to_end<'a>(traces: &[&'a StoredTrace]) -> Vec<&'a StoredTrace> {
     };
     let mut last = HashMap::new();
     for (stored, end) in ended() {
-        let latest = last.entry(process(stored)).or_insert((0, 0, 0));
-        *latest = (end, stored.trace.id, stored.trace.started_ms).max(*latest);
+        let has_died =
+            prefers_deaths && stored.trace.end.is_some_and(|end| end.reason != EndReason::Detached);
+        let latest = last.entry(process(stored)).or_insert((false, 0, 0, 0));
+        *latest = (has_died, end, stored.trace.id, stored.trace.started_ms).max(*latest);
     }
     let is_last = |&(stored, end): &(&'a StoredTrace, UnixMs)| {
-        let (last_end, id, started) = last[&process(stored)];
-        id == stored.trace.id || end + 1000 >= last_end && end > started
+        let (_, last_end, id, started) = last[&process(stored)];
+        id == stored.trace.id || end.abs_diff(last_end) <= 1000 && end > started
     };
     ended().filter(is_last).map(|(stored, _)| stored).collect()
 }

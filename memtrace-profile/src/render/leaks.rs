@@ -35,7 +35,7 @@ pub fn write_text(leaks: &Leaks, count: usize, out: &mut dyn Write) -> io::Resul
     }
     match leaks.suspects.len().saturating_sub(count) {
         0 => Ok(()),
-        more => writeln!(out, "\nand {more} more, which -n shows"),
+        more => writeln!(out, "\nand {more} more, which --suspects shows"),
     }
 }
 

@@ -15,10 +15,7 @@ use crate::{Error, Result};
 
 impl Snapshot<'_> {
     pub(crate) fn excerpt(&self, parts: &[(StoredTrace, Window)]) -> Result<File> {
-        let unavailable = |error| {
-            Error::Unavailable(format!("cannot write a temporary file: {error}. Set TMPDIR"))
-        };
-        let file = NamedTempFile::new().map_err(unavailable)?;
+        let file = NamedTempFile::new().map_err(Error::no_temporary_file)?;
         let mut db = Connection::open(&file)?;
         schema::create(&db, true)?;
         let transaction = db.transaction()?;

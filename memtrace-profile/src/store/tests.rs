@@ -303,6 +303,20 @@ fn a_second_writer_a_foreign_file_and_a_newer_format_are_refused() {
 }
 
 #[test]
+fn previous_finds_the_death_behind_a_successor_that_was_let_go() {
+    let file = NamedTempFile::new().unwrap();
+    let mut writer = Writer::open(file.path(), history(1 << 30, 1 << 30)).unwrap();
+    let mut killed = update(1, "p", START, true);
+    killed.trace.end.as_mut().unwrap().reason = EndReason::OomKilled;
+    writer.append(&[killed, update(2, "p", START + 60, true)]).unwrap();
+    let reader = Reader::beside_writer(file.path()).unwrap();
+    assert_eq!(
+        [true, false].map(|previous| covered(&reader, Query { previous, ..Query::default() })),
+        [[1], [2]]
+    );
+}
+
+#[test]
 fn workers_that_end_together_are_all_covered() {
     let file = NamedTempFile::new().unwrap();
     let mut writer = Writer::open(file.path(), history(86_400, 1 << 30)).unwrap();

@@ -196,6 +196,12 @@ struct StackCopy<'a> {
 impl Memory for StackCopy<'_> {
     fn read(&self, address: u64) -> Option<u64> {
         let copied = || self.bytes.get(address.checked_sub(self.base)? as usize..)?.first_chunk();
-        copied().map(|&word| u64::from_le_bytes(word)).or_else(|| self.rest?.read(address))
+        // What lies just past the copy is the rest of the stack, which has changed since.
+        let is_stack = address.wrapping_sub(self.base) < self.bytes.len() as u64 + (64 << 10);
+        if is_stack {
+            copied().map(|&word| u64::from_le_bytes(word))
+        } else {
+            self.rest?.read(address)
+        }
     }
 }

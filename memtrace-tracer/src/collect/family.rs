@@ -54,25 +54,11 @@ impl Tracer {
         let pid = process.pid();
         // Its last exec, or the exit of an earlier owner of its ID, must be known first.
         self.handle_events();
-        if let Some(Followed { policy: Some(old), trace, due, .. }) = self.followed.get_mut(&pid)
-            && (trace.is_some() || due.is_some())
-        {
-            if let Some(live) = trace.and_then(|id| self.traces.get_mut(&id)) {
-                live.adopt(&policy);
-            }
-            old.is_selected &= policy.is_selected;
-            old.pod = policy.pod.or(old.pod.take());
-            return Ok(());
-        }
-        // A stray that cannot be traced must still be cleaned.
-        let stray = self.followed.remove(&pid).filter(|stray| stray.policy.is_none());
-        self.register(process, &policy)?;
-        if let Err(error) = self.attach(pid, Start::Running) {
-            match stray {
-                Some(stray) => _ = self.followed.insert(pid, stray),
-                None => self.unfollow(pid),
-            }
-            return Err(error.context(format!("cannot trace pid {pid}")));
+        if self.is_traced(pid) {
+            self.adopt(pid, &policy);
+        } else {
+            self.register(process, &policy)?;
+            self.attach(pid, Start::Running).with_context(|| format!("cannot trace pid {pid}"))?;
         }
         if self.tools.options.no_children || policy.is_selected {
             return Ok(());
@@ -81,7 +67,9 @@ impl Tracer {
         // were born between the first and their parent's registration.
         for _ in 0..2 {
             for child in descendants(pid)? {
-                if !self.followed.contains_key(&child)
+                if self.is_traced(child) {
+                    self.adopt(child, &policy);
+                } else if self.followed.get(&child).is_none_or(|followed| !followed.shares_memory)
                     && Process::open(child)
                         .is_ok_and(|process| self.register(process, &policy).is_ok())
                 {
@@ -93,13 +81,21 @@ impl Tracer {
         Ok(())
     }
 
+    /// Or is about to be.
+    fn is_traced(&self, pid: Pid) -> bool {
+        self.followed.get(&pid).is_some_and(|followed| {
+            followed.policy.is_some() && (followed.trace.is_some() || followed.due.is_some())
+        })
+    }
+
     fn register(&mut self, process: Process, policy: &Policy) -> Result<()> {
         self.tools
             .kernel
             .processes
             .set(&process.pid().0, &Slot::NONE)
             .context("too many processes")?;
-        self.followed.insert(process.pid(), Followed::new(process, Some(policy.clone())));
+        let followed = self.followed.entry(process.pid()).or_insert(Followed::new(process, None));
+        followed.policy = Some(policy.clone());
         Ok(())
     }
 
@@ -115,13 +111,19 @@ impl Tracer {
             return Ok(());
         };
         *due = None;
-        let trace = LiveTrace::attach(
-            self.next_id,
-            Process::open(pid)?,
-            policy.clone(),
-            start,
-            &mut self.tools,
-        )?;
+        let attached = Process::open(pid).map_err(Into::into).and_then(|process| {
+            LiveTrace::attach(self.next_id, process, policy.clone(), start, &mut self.tools)
+        });
+        let trace = match attached {
+            Ok(trace) => trace,
+            // It may have been given a gate already. One that came with its parent may yet exec, or fork.
+            Err(error) if policy.is_selected || start == Start::Running => {
+                self.clean(pid, self.followed.get(&pid).and_then(|followed| followed.inherited));
+                self.unfollow(pid);
+                return Err(error);
+            }
+            Err(error) => return Err(error),
+        };
         *id = Some(self.next_id);
         self.traces.insert(self.next_id, trace);
         self.next_id += 1;
@@ -143,11 +145,7 @@ impl Tracer {
         let first = due.min_by_key(|&(_, due)| due).filter(|&(_, due)| due <= Instant::now());
         let Some((pid, due)) = first else { return };
         match self.followed.get_mut(&pid) {
-            Some(Followed { policy: None, inherited, .. }) => {
-                let inherited = *inherited;
-                self.clean(pid, inherited);
-                self.unfollow(pid);
-            }
+            Some(Followed { policy: None, .. }) => self.dismiss(pid),
             Some(followed)
                 if followed.old_lease.as_ref().is_some_and(|lease| lease.strong_count() > 0) =>
             {

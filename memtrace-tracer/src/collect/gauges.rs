@@ -167,6 +167,12 @@ impl LiveTrace {
         if phase == before {
             return false;
         }
+        if self.policy.gate == GateUse::WhenBusy && tools.options.allows_gate() {
+            self.warn(
+                "it is too busy for direct probes. A new trace goes on through the gate".to_owned(),
+            );
+            return true;
+        }
         if before == Phase::Continuous {
             let (overhead, budget) = (percent(overhead), percent(self.policy.budget.0));
             let cost = format!(
@@ -178,10 +184,6 @@ impl LiveTrace {
                 self.gauges.pacer = Pacer::new(now);
                 self.warn(format!("{cost}. It is now sampled at least {interval} apart. To accept the cost, raise --max-overhead"));
                 return false;
-            }
-            if self.policy.gate == GateUse::WhenBusy && tools.options.allows_gate() {
-                self.warn(format!("{cost}. A new trace goes on through the gate"));
-                return true;
             }
             if self.lease.epoch.get() == 0 {
                 self.warn(format!(

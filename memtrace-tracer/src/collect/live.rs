@@ -19,7 +19,7 @@ use super::gauges::Gauges;
 use super::mappings::AddressSpace;
 use super::probes::{Probes, Target};
 use crate::kernel::{Lease, LinkKind, RawStack, Table};
-use crate::options::{GateUse, Policy};
+use crate::options::Policy;
 use crate::process::{Cgroup, Mapping, Pid, Process};
 
 /// How the process stood when we came to it.
@@ -164,16 +164,6 @@ impl LiveTrace {
             if were_classic && leaving.is_none() {
                 self.warn("calls were missed for a moment when the thread that the probes were tied to exited".to_owned());
             }
-        }
-    }
-
-    /// Takes what can change of a policy while the trace runs.
-    pub(super) fn adopt(&mut self, policy: &Policy) {
-        if policy.pod.is_some() {
-            self.trace.pod.clone_from(&policy.pod);
-        }
-        if self.policy.gate == GateUse::Never && policy.gate != GateUse::Never {
-            self.policy.gate = GateUse::WhenBusy;
         }
     }
 

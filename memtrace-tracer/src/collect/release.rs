@@ -1,7 +1,7 @@
 //! Ends the traces of processes that live on: to leave them as they were found, or to begin again.
 
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use memtrace_profile::time::{self, start_of};
@@ -12,8 +12,8 @@ use super::family::Followed;
 use super::probes::Target;
 use super::{RawUpdate, Tracer};
 use crate::gate;
-use crate::options::GateUse;
-use crate::process::{Pid, Process, descendants};
+use crate::options::{GateUse, Policy};
+use crate::process::{Claim, Pid, Process, descendants};
 
 impl Tracer {
     /// Returns whether the process was being traced. Children that came with it go with it.
@@ -28,35 +28,79 @@ impl Tracer {
         };
         let came_with_it =
             children.into_iter().filter(|&child| is_selected(self, child) == Some(false));
-        for pid in std::iter::once(pid).chain(came_with_it).collect::<Vec<_>>() {
+        let all: Vec<Pid> = std::iter::once(pid).chain(came_with_it).collect();
+        // From here on, what any of them forks is a stray too.
+        for &pid in &all {
             self.end_trace(pid, EndReason::Detached);
-            self.clean(pid, None);
-            // Until it is clean, its new children need cleaning too.
-            self.handle_events();
-            self.unfollow(pid);
+            self.followed
+                .entry(pid)
+                .and_modify(|followed| (followed.policy, followed.inherited) = (None, None));
         }
+        all.into_iter().for_each(|pid| self.dismiss(pid));
         true
     }
 
+    /// Cleans a process that is not traced, and forgets it. If that fails, it is tried again later.
+    pub(super) fn dismiss(&mut self, pid: Pid) {
+        const RETRY: Duration = Duration::from_secs(30);
+        let is_clean =
+            self.clean(pid, self.followed.get(&pid).and_then(|followed| followed.inherited));
+        // Its last children were born with what it had.
+        self.handle_events();
+        match self.followed.get_mut(&pid) {
+            Some(stray) if !is_clean => {
+                (stray.policy, stray.due) = (None, Some(Instant::now() + RETRY))
+            }
+            _ => self.unfollow(pid),
+        }
+    }
+
+    /// Brings the policy of a process that is being traced up to date.
+    pub(super) fn adopt(&mut self, pid: Pid, new: &Policy) {
+        let Some(Followed { policy: Some(policy), trace, .. }) = self.followed.get_mut(&pid) else {
+            return;
+        };
+        let gate = match (policy.gate, new.gate) {
+            // Only the rule that allowed the gate takes that back.
+            (old, GateUse::Never) if !(policy.is_selected && new.is_selected) => old,
+            (GateUse::Always, GateUse::WhenBusy) => GateUse::Always,
+            (_, gate) => gate,
+        };
+        let must_restart = (gate == GateUse::Always) != (policy.gate == GateUse::Always)
+            && self.tools.options.allows_gate();
+        if !new.is_selected {
+            (policy.is_selected, policy.budget) = (false, new.budget);
+        }
+        (policy.gate, policy.pod) = (gate, new.pod.clone().or(policy.pod.take()));
+        if let Some(live) = trace.and_then(|id| self.traces.get_mut(&id)) {
+            (live.policy, live.trace.pod) = (policy.clone(), policy.pod.clone());
+            if must_restart {
+                self.restart(pid);
+            }
+        }
+    }
+
     /// Takes the gate's patches out of a process that is not traced, and the breakpoints of a trace that
-    /// it was forked from.
-    pub(super) fn clean(&mut self, pid: Pid, inherited: Option<TraceId>) {
+    /// it was forked from. Returns whether nothing is left.
+    pub(super) fn clean(&mut self, pid: Pid, inherited: Option<TraceId>) -> bool {
         let mut clean = || -> Result<()> {
             let process = &Process::open(pid)?;
             if self.tools.has_used_gates {
-                gate::remove_abandoned(process, &(0..u64::MAX))?;
+                // A gate that another memtrace attends is that one's to remove.
+                if let Ok(_claim) = Claim::share(process) {
+                    gate::remove_abandoned(process, &(0..u64::MAX))?;
+                }
             }
             let Some(parent) = inherited.and_then(|id| self.traces.get(&id)) else { return Ok(()) };
             let kernel = &mut self.tools.kernel;
             parent.probes.clear_from(&mut Target { process, lease: &kernel.slots.lease()?, kernel })
         };
-        if let Err(error) = clean()
-            && Process::open(pid).is_ok()
-        {
-            tracing::warn!(
-                "pid {pid} keeps probes or a gate: {error:#}. Try `memtrace detach --pid {pid}` later"
-            );
-        }
+        let error = clean().err().filter(|_| Process::open(pid).is_ok());
+        error
+            .inspect(|error| {
+                tracing::warn!("pid {pid} keeps its probes or its gate for now: {error:#}")
+            })
+            .is_none()
     }
 
     /// A gate would not see the frees of the blocks recorded so far, so the trace ends and another begins.

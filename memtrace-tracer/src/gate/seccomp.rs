@@ -33,7 +33,7 @@ pub(super) fn allows(thread: Pid, calls: &[Call]) -> Result<()> {
         }) {
             Err(Errno::ENOENT) => break,
             length => filter.truncate(
-                length.context("it has a seccomp filter, and reading that takes CAP_SYS_ADMIN")?
+                length.context("it has a seccomp filter, and reading that takes CAP_SYS_ADMIN, and no filter on memtrace itself")?
                     as usize,
             ),
         }

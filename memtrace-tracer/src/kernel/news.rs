@@ -25,10 +25,12 @@ impl News {
         Ok(Self { ring, _links: links.collect::<Result<_>>()? })
     }
 
-    /// Those since the last call. In a storm of forks some may be missing.
-    pub fn take(&mut self) -> Vec<Pid> {
-        const MOST: usize = 1 << 16;
+    /// Those since the last call. `None` if the ring was full, so that some may be missing.
+    pub fn take(&mut self) -> Option<Vec<Pid>> {
+        /// Nearly all that the ring holds.
+        const MOST: usize = 16_000;
         let next = || Some(Pid(u32::from_ne_bytes(*self.ring.next()?.first_chunk()?)));
-        std::iter::from_fn(next).take(MOST).collect()
+        Some(std::iter::from_fn(next).take(MOST).collect::<Vec<_>>())
+            .filter(|pids| pids.len() < MOST)
     }
 }

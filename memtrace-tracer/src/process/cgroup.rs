@@ -1,6 +1,7 @@
 //! What a process's cgroup tells: its container, and its memory limit.
 
 use std::fs::{self, File};
+use std::io::{self, Read};
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
@@ -17,8 +18,7 @@ pub struct Cgroup {
 }
 
 /// The files that hold the limits of a cgroup, and of each above it.
-#[derive(Default)]
-pub struct Limit(Vec<File>);
+pub(crate) struct Limit(Vec<File>);
 
 impl Cgroup {
     pub fn of(process: &Process) -> Self {
@@ -40,36 +40,56 @@ impl Cgroup {
         hierarchies(&self.membership)
     }
 
-    pub fn limit(&self, process: &Process) -> Limit {
-        let Some((is_unified, path)) = memory_cgroup(&self.membership) else {
-            return Limit::default();
+    pub(crate) fn limit(&self, process: &Process) -> Limit {
+        Limit(self.open(process, ["memory.limit_in_bytes", "memory.max"]))
+    }
+
+    /// The largest share of its limit that the anonymous memory of this cgroup, or of one above it, takes;
+    /// and that limit.
+    pub fn fullness(&self, process: &Process) -> Option<(f64, u64)> {
+        let anonymous = |file: File| {
+            let text = io::read_to_string(file.take(1 << 16)).ok()?;
+            text.lines().find_map(|line| {
+                line.strip_prefix("anon ").or(line.strip_prefix("total_rss "))?.parse::<u64>().ok()
+            })
         };
-        let (mount, file) = match is_unified {
-            true => (Path::new("/sys/fs/cgroup"), "memory.max"),
-            false => (Path::new("/sys/fs/cgroup/memory"), "memory.limit_in_bytes"),
-        };
-        let directories = Path::new(path.trim_start_matches('/')).ancestors();
-        let mut files = directories.map(|directory| File::open(mount.join(directory).join(file)));
+        // The root of the unified hierarchy, which comes last, has no limit.
+        let levels = self.limit(process).0.into_iter().zip(self.open(process, ["memory.stat"; 2]));
+        let levels = levels.filter_map(|(limit, stat)| read_limit(&limit).zip(anonymous(stat)));
+        levels
+            .map(|(limit, used)| (used as f64 / limit as f64, limit))
+            .max_by(|a, b| a.0.total_cmp(&b.0))
+    }
+
+    /// A file of the cgroup and of each above it, by its names in the two versions.
+    fn open(&self, process: &Process, names: [&str; 2]) -> Vec<File> {
+        let Some((is_unified, path)) = memory_cgroup(&self.membership) else { return Vec::new() };
+        let mount = Path::new(if is_unified { "/sys/fs/cgroup" } else { "/sys/fs/cgroup/memory" });
+        let (file, own) = (names[usize::from(is_unified)], Path::new(path.trim_start_matches('/')));
         // From inside a pod, no other pod's cgroup can be seen. But a container has its own mounted.
-        Limit(match files.next().filter(|_| !path.starts_with("/..")) {
-            Some(own) if own.is_ok() || self.container.is_none() => {
-                own.into_iter().chain(files.flatten()).collect()
-            }
-            _ => process.root().and_then(|root| root.open(&mount.join(file))).into_iter().collect(),
-        })
+        if path.starts_with("/..") || self.container.is_some() && !mount.join(own).exists() {
+            return process
+                .root()
+                .and_then(|root| root.open(&mount.join(file)))
+                .into_iter()
+                .collect();
+        }
+        let controlled = own.ancestors().map(|directory| mount.join(directory).join(file));
+        controlled.filter_map(|path| File::open(path).ok()).collect()
     }
 }
 
 impl Limit {
     /// The tightest.
-    pub fn bytes(&self) -> Option<u64> {
-        let limits = self.0.iter().filter_map(|file| {
-            let mut line = [0; 32];
-            let length = file.read_at(&mut line, 0).ok()?;
-            str::from_utf8(&line[..length]).ok()?.trim().parse().ok()
-        });
-        limits.filter(|&limit| limit < NO_LIMIT).min()
+    pub(crate) fn bytes(&self) -> Option<u64> {
+        self.0.iter().filter_map(read_limit).min()
     }
+}
+
+fn read_limit(file: &File) -> Option<u64> {
+    let mut line = [0; 32];
+    let length = file.read_at(&mut line, 0).ok()?;
+    str::from_utf8(&line[..length]).ok()?.trim().parse().ok().filter(|&limit| limit < NO_LIMIT)
 }
 
 fn hierarchies(membership: &str) -> impl Iterator<Item = (&str, &str)> {
@@ -90,7 +110,9 @@ pub(super) fn memory_cgroup(membership: &str) -> Option<(bool, &str)> {
 pub(super) fn container_id(path: &str, is_apart: bool) -> Option<String> {
     let is_id = |word: &&str| word.len() == 64 && word.bytes().all(|byte| byte.is_ascii_hexdigit());
     let name = || path.rsplit('/').next().filter(|name| is_apart && !matches!(*name, "" | ".."));
-    path.rsplit(['/', '-', '.', ':']).find(is_id).or_else(name).map(str::to_owned)
+    // The monitor of a CRI-O or podman container has its ID, and is not in it.
+    let id = path.rsplit(['/', '-', '.', ':']).find(is_id).or_else(name);
+    id.filter(|_| !path.contains("conmon-")).map(str::to_owned)
 }
 
 #[cfg(test)]

@@ -18,7 +18,8 @@ use anyhow::{Result, bail};
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::time::ClockId;
 
-pub use self::cgroup::{Cgroup, Limit};
+pub use self::cgroup::Cgroup;
+pub(crate) use self::cgroup::Limit;
 pub(crate) use self::claim::Claim;
 pub(crate) use self::files::{Root, open_regular, path_of};
 pub(crate) use self::maps::Mapping;
@@ -147,6 +148,10 @@ impl Process {
 
     pub fn pid(&self) -> Pid {
         self.pid
+    }
+
+    pub fn parent(&self) -> Option<Pid> {
+        self.pid.status().ok()?.number("PPid")
     }
 
     /// Prefers the first thread, and then the oldest, which is likely to stay.

@@ -1,6 +1,6 @@
 //! Reads a running process's memory, which may hold anything and change at any moment.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::collections::HashMap;
 use std::fs::File;
 use std::io;
@@ -12,6 +12,8 @@ use crate::process::Process;
 
 const PIECE_BYTES: u64 = 1024;
 const MAX_PIECES: usize = 8192;
+/// For one batch of events: far more than a real runtime takes, and about a second.
+const MAX_READS: u32 = 30_000_000;
 
 type Piece = Box<[u8; PIECE_BYTES as usize]>;
 
@@ -19,6 +21,7 @@ pub(crate) struct TargetMemory {
     file: File,
     /// Most reads are small, and near the last.
     pieces: RefCell<HashMap<u64, Option<Piece>>>,
+    reads: Cell<u32>,
 }
 
 impl TargetMemory {
@@ -27,15 +30,24 @@ impl TargetMemory {
     }
 
     pub(super) fn of(file: File) -> Self {
-        Self { file, pieces: RefCell::default() }
+        Self { file, pieces: RefCell::default(), reads: Cell::new(0) }
     }
 
     /// What has been read so far is read anew from here on.
     pub(super) fn forget(&self) {
         self.pieces.take();
+        if !self.is_exhausted() {
+            self.reads.set(0);
+        }
+    }
+
+    /// Once it is, nothing more can be read.
+    pub(super) fn is_exhausted(&self) -> bool {
+        self.reads.get() >= MAX_READS
     }
 
     fn fill(&self, mut address: u64, mut bytes: &mut [u8]) -> Option<()> {
+        (!self.is_exhausted()).then(|| self.reads.update(|reads| reads + 1))?;
         let mut pieces = self.pieces.borrow_mut();
         while !bytes.is_empty() {
             if pieces.len() >= MAX_PIECES {

@@ -8,7 +8,7 @@ use std::ops::Range;
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
-use std::time::{Duration, SystemTime};
+use std::time::{Duration, Instant, SystemTime};
 
 use crate::process::{Process, Root};
 use crate::range_map::RangeMap;
@@ -18,6 +18,8 @@ pub(super) const MAX_READ_BYTES: u64 = 64 << 20;
 /// Past this, the older entries are dropped.
 const MAX_ENTRIES: usize = 400_000;
 const MAX_LINE_BYTES: u64 = 4096;
+/// Any more wait for the next turn, which comes no sooner than ten times as long as this one took.
+const MAX_LINES_AT_ONCE: usize = 500_000;
 const MAX_NAME_BYTES: usize = 300;
 /// So many of the last bytes that were read tell a file that has grown from one that is new.
 const TAIL_BYTES: u64 = 256;
@@ -31,6 +33,10 @@ pub(super) struct PerfMap {
     /// The file's inode, size and time of change, when it was last read.
     seen: (u64, u64, Option<SystemTime>),
     read_to: u64,
+    /// `read_to` lies inside a line that is being skipped.
+    is_mid_line: bool,
+    is_unfinished: bool,
+    next_turn: Option<Instant>,
     tail: Vec<u8>,
     pub(super) has_skipped: bool,
 }
@@ -47,6 +53,10 @@ impl PerfMap {
 
     /// Returns whether the file has changed, or why it is not used.
     pub(super) fn refresh(&mut self, process: &Process, root: &Root) -> Result<bool, String> {
+        let begun = Instant::now();
+        if self.next_turn.is_some_and(|turn| begun < turn) {
+            return Ok(false);
+        }
         let status = process.thread.status().ok();
         let pid = status.as_ref().and_then(|status| status.innermost_pid());
         let path = pid.map(|pid| format!("/tmp/perf-{pid}.map").into()).or(self.path.clone());
@@ -60,7 +70,11 @@ impl PerfMap {
             self.path = Some(path.clone());
             self.read(&file, &metadata)
         };
-        match read() {
+        let outcome = read();
+        self.next_turn = Some(begun.elapsed())
+            .filter(|took| took.as_millis() > 50)
+            .map(|took| begun + 10 * took);
+        match outcome {
             Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(false),
             outcome => outcome.map_err(|error| format!("{} is not used: {error}", path.display())),
         }
@@ -68,30 +82,34 @@ impl PerfMap {
 
     pub(super) fn read(&mut self, file: &File, metadata: &Metadata) -> io::Result<bool> {
         let seen = (metadata.ino(), metadata.len(), metadata.modified().ok());
-        if seen == self.seen {
+        if seen == self.seen && !self.is_unfinished {
             return Ok(false);
         }
-        let has_grown = seen.0 == self.seen.0 && seen.1 > self.seen.1;
-        if !has_grown || tail(file, self.read_to).ok().as_ref() != Some(&self.tail) {
-            (self.entries, self.read_to) = Default::default();
+        let may_go_on = seen == self.seen || seen.0 == self.seen.0 && seen.1 > self.seen.1;
+        if !may_go_on || tail(file, self.read_to).ok().as_ref() != Some(&self.tail) {
+            (self.entries, self.read_to, self.is_mid_line) = Default::default();
         }
         self.seen = seen;
-        let start = self.read_to.max(seen.1.saturating_sub(MAX_READ_BYTES));
-        let mut is_mid_line = start > self.read_to;
-        self.has_skipped |= is_mid_line;
+        if seen.1 - self.read_to > MAX_READ_BYTES {
+            (self.read_to, self.is_mid_line, self.has_skipped) =
+                (seen.1 - MAX_READ_BYTES, true, true);
+        }
         let (mut reader, mut line) = (BufReader::new(file), Vec::new());
-        reader.seek(SeekFrom::Start(start))?;
-        let mut reader = reader.take(seen.1 - start);
-        while (&mut reader).take(MAX_LINE_BYTES).read_until(b'\n', &mut line)? > 0 {
+        reader.seek(SeekFrom::Start(self.read_to))?;
+        let mut reader = reader.take(seen.1 - self.read_to);
+        self.is_unfinished = true;
+        for _ in 0..MAX_LINES_AT_ONCE {
+            line.clear();
+            let length = (&mut reader).take(MAX_LINE_BYTES).read_until(b'\n', &mut line)? as u64;
             let whole = line.strip_suffix(b"\n");
-            if let Some((range, name)) = whole.filter(|_| !is_mid_line).and_then(parse) {
+            if whole.is_none() && length < MAX_LINE_BYTES {
+                self.is_unfinished = false;
+                break;
+            }
+            if let Some((range, name)) = whole.filter(|_| !self.is_mid_line).and_then(parse) {
                 self.insert(range, &name);
             }
-            is_mid_line = whole.is_none();
-            if !is_mid_line {
-                self.read_to = seen.1 - reader.limit();
-            }
-            line.clear();
+            (self.read_to, self.is_mid_line) = (self.read_to + length, whole.is_none());
         }
         self.tail = tail(file, self.read_to).unwrap_or_default();
         Ok(true)

@@ -40,7 +40,9 @@ fn holds(new: &Value, old: &Value) -> bool {
 fn a_recording_of_format_1_gives_the_same_figures() {
     let scratch = Scratch::default();
     let recording = scratch.copy(released("format-1.memtrace"), "copy");
-    for line in fs::read_to_string(released("format-1.answers")).unwrap().lines() {
+    let answers = fs::read_to_string(released("format-1.answers")).unwrap();
+    assert!(answers.contains("session::copy_token"));
+    for line in answers.lines() {
         let (question, old) = line.split_once('\t').unwrap();
         let new = recording.json(&question.split(' ').collect::<Vec<_>>());
         assert!(holds(&new, &serde_json::from_str(old).unwrap()), "{question}: {new}");

@@ -140,3 +140,15 @@ fn the_doctor_says_what_is_wrong_and_how_to_mend_it() {
         );
     }
 }
+
+#[test]
+fn when_growing_watches_the_children_of_a_pid() {
+    let grow = program("grow-glibc");
+    let parent =
+        Running::target(&["unshare", "--pid", "--fork", "--kill-child", &grow, "1000", "600"]);
+    let mut daemon = Daemon::spawn(&parent.pid(), |daemon| _ = daemon.arg("--when-growing"));
+    daemon.process.read_until(&format!("tracing pid {} ", parent.child_pid()));
+    assert_eq!(daemon.traces().len(), 1);
+    drop(parent);
+    assert!(daemon.process.finish().success());
+}

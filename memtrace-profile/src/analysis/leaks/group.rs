@@ -56,7 +56,7 @@ struct Candidate<'a> {
     is_claimed: bool,
 }
 
-fn is_telling(name: &str) -> bool {
+pub(super) fn is_telling(name: &str) -> bool {
     let is_entry = |entry: &&str| {
         name.strip_prefix(entry).is_some_and(|rest| *entry != "main" || rest.is_empty())
     };

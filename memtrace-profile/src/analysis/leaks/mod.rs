@@ -11,6 +11,7 @@ use self::group::Finding;
 use super::Labels;
 use crate::profile::{Frame, Metric, Profile, Sample, Slice};
 use crate::query::{At, Selection};
+use crate::render::printable;
 use crate::trace::{Summary, TraceId};
 use crate::units::{self, duration};
 use crate::{Result, Source};
@@ -24,6 +25,8 @@ pub struct Leaks {
     pub suspects: Vec<Suspect>,
     /// Whether any process could be judged.
     pub has_verdict: bool,
+    /// Whether one that lived long enough could not.
+    pub has_gaps: bool,
     pub notices: Vec<String>,
 }
 
@@ -65,24 +68,32 @@ impl Leaks {
             .for_each(|sample| samples.entry(sample.trace).or_default().push(sample));
 
         let labels = Labels::by_function(&profile);
-        let (mut suspects, mut notices, mut has_verdict) = (Vec::new(), Vec::new(), false);
+        let (mut suspects, mut notices, mut has_verdict, mut has_gaps) =
+            (Vec::new(), Vec::new(), false, false);
         let is_covered =
             |summary: &&Summary| profile.traces.iter().any(|trace| trace.id == summary.trace.id);
         for summary in summaries.iter().filter(is_covered) {
-            if let Some(reason) = why_not(&profile, summary) {
+            let (too_short, flaw) = (too_short(&profile, summary), flaw(&profile, summary));
+            has_gaps |= too_short.is_none() && flaw.is_some();
+            if let Some(reason) = flaw.or(too_short) {
                 notices.push(format!("no verdict on {}: {reason}", summary.trace));
                 continue;
             }
             has_verdict = true;
-            let findings =
-                group::find(&samples.remove(&summary.trace.id).unwrap_or_default(), &labels);
-            notices.extend(doubt(&findings, summary));
+            let samples = samples.remove(&summary.trace.id).unwrap_or_default();
+            let findings = group::find(&samples, &labels);
+            notices.extend(
+                doubt(&findings, summary).into_iter().chain(growing_buffer(&samples, &profile)),
+            );
+            let room = room(summary, &summaries);
             suspects.extend(
-                findings.iter().map(|finding| Suspect::new(finding, &profile, &labels, summary)),
+                findings
+                    .iter()
+                    .map(|finding| Suspect::new(finding, &profile, &labels, summary, room)),
             );
         }
         suspects.sort_by(|a, b| b.bytes_per_second.total_cmp(&a.bytes_per_second));
-        Ok(Self { profile, suspects, has_verdict, notices })
+        Ok(Self { profile, suspects, has_verdict, has_gaps, notices })
     }
 
     pub fn bytes_per_second(&self) -> f64 {
@@ -90,13 +101,59 @@ impl Leaks {
     }
 }
 
-fn why_not(profile: &Profile, Summary { totals, .. }: &Summary) -> Option<String> {
+/// Why its figures could make a leak of what is none, or hide one.
+fn flaw(profile: &Profile, Summary { trace, totals }: &Summary) -> Option<String> {
+    let lost = totals.flows.losses.get("allocations").copied().unwrap_or(0);
+    let flaws = [
+        (
+            trace.allocators.is_empty(),
+            "it has no allocator that memtrace can see. Try --metric mapped_space",
+        ),
+        (
+            profile.in_bursts && totals.flows.skipped_ms > 0,
+            "it was watched in bursts, which miss frees. Trace it with --gate",
+        ),
+        (
+            lost > totals.levels.heap_objects / 100 + 100,
+            "too many of its allocations were lost. Raise --max-blocks, or sample",
+        ),
+    ];
+    let (_, reason) =
+        flaws.into_iter().find(|&(holds, _)| holds && profile.metric != Metric::MappedSpace)?;
+    Some(reason.to_owned())
+}
+
+/// What is left of its limit, beside the traced processes that share that.
+fn room(Summary { trace, totals }: &Summary, all: &[Summary]) -> Option<u64> {
+    let shares_it = |other: &&Summary| {
+        other.trace.id == trace.id
+            || trace.is_live()
+                && other.trace.is_live()
+                && other.trace.container == trace.container
+                && other.totals.levels.limit_bytes == totals.levels.limit_bytes
+    };
+    let others = all.iter().filter(shares_it).map(|other| other.totals.levels.anonymous_bytes);
+    Some(totals.levels.limit_bytes?.saturating_sub(others.sum()))
+}
+
+/// The largest, if it is worth a word.
+fn growing_buffer(samples: &[&Sample], profile: &Profile) -> Option<String> {
+    let sample = samples
+        .iter()
+        .find(|sample| sample.value >= 1 << 20 && verdict::is_growing_buffer(&sample.history))?;
+    let names = profile.names_of(sample);
+    let name = names.iter().rfind(|name| group::is_telling(name)).or(names.last())?;
+    Some(format!(
+        "a buffer of {} has grown again and again, to {}. See whether anything bounds it",
+        printable(name),
+        units::bytes(sample.value)
+    ))
+}
+
+fn too_short(profile: &Profile, Summary { totals, .. }: &Summary) -> Option<String> {
     let overlap =
         totals.end.min(profile.window.at).saturating_sub(totals.start.max(profile.window.since));
     let watched_ms = totals.flows.watched_ms.min(u64::from(overlap) * 1000);
-    if profile.in_bursts && profile.metric != Metric::MappedSpace && totals.flows.skipped_ms > 0 {
-        return Some("it was watched in bursts, which miss frees. Trace it with --gate".to_owned());
-    }
     (watched_ms + 500 < MIN_HISTORY_MS).then(|| {
         format!(
             "there is only {} of history, and a verdict takes {}",
@@ -118,7 +175,13 @@ fn doubt(findings: &[Finding<'_>], Summary { trace, totals }: &Summary) -> Optio
 }
 
 impl Suspect {
-    fn new(finding: &Finding<'_>, profile: &Profile, labels: &Labels, summary: &Summary) -> Self {
+    fn new(
+        finding: &Finding<'_>,
+        profile: &Profile,
+        labels: &Labels,
+        summary: &Summary,
+        room: Option<u64>,
+    ) -> Self {
         let (Summary { trace, totals }, growth) = (summary, finding.growth);
         let old = match growth.lifetime_seconds {
             0 => "it frees next to nothing".to_owned(),
@@ -127,10 +190,6 @@ impl Suspect {
                 duration(u64::from(age) * 1000)
             ),
         };
-        let room = totals
-            .levels
-            .limit_bytes
-            .map(|limit| limit.saturating_sub(totals.levels.resident_bytes));
         Self {
             stack: profile.names_of(finding.samples[0]),
             bytes: growth.bytes,

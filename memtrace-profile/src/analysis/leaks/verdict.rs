@@ -14,6 +14,7 @@ const MIN_SIGMAS: f64 = 2.9;
 const MIN_SHARE_OF_A_THIRD: f64 = 0.12;
 /// The least ratio of the last third to the first. Below it, growth is levelling off.
 const MIN_TREND: f64 = 0.6;
+const LEVEL: f64 = 0.95;
 /// A slice with less than this share of the mean rate is a pause.
 const PAUSE_RATE: f64 = 0.25;
 const MIN_SLICES: usize = 4;
@@ -66,6 +67,17 @@ pub(super) fn could_contribute(history: &[Slice]) -> bool {
     kept > 0.0 && freed <= kept * MAX_FREED_SHARE
 }
 
+/// Whether it is one buffer that is replaced by a larger one, again and again. Doubling pauses for ever
+/// longer, so nobody can tell whether it has stopped.
+pub(super) fn is_growing_buffer(history: &[Slice]) -> bool {
+    let held = || history.array_windows().map(|[before, after]| (before.held, after.held));
+    let last = history.last().map_or(0, |slice| slice.held);
+    history.iter().any(|slice| slice.kept == last)
+        && held().all(|(before, after)| before <= after)
+        && held().filter(|(before, after)| before < after).count() >= 3
+        && history.get(history.len() / 3).is_some_and(|early| early.held <= last / 2)
+}
+
 fn from_onset(history: &[Slice], onset: usize) -> Option<Growth> {
     let (before, since) = history.split_at(onset);
     let (window, duration) = (seconds(history), seconds(since));
@@ -90,10 +102,15 @@ fn from_onset(history: &[Slice], onset: usize) -> Option<Growth> {
     // The tail of a curve that flattens looks straight, so what came just before must not be steeper.
     // For a short stretch to mean anything, it must be far flatter.
     let just_before = kept(before) - kept_until(before, seconds(before) - span / 3.0);
-    let allowed = if duration * 2.0 >= window { 1.5 } else { 0.5 };
+    let allowed = match duration / window {
+        // Long and level, it has only changed its pace.
+        0.25.. if duration >= ENOUGH_SECONDS && thirds[2] >= thirds[0] * LEVEL => f64::INFINITY,
+        0.5.. => 1.5,
+        _ => 0.5,
+    };
     let rate = total / span;
     (just_before <= allowed * total / 3.0 && goes_on(settled, rate)).then_some(Growth {
-        bytes: total as u64,
+        bytes: (kept(before) + total) as u64,
         bytes_per_second: rate,
         seconds: duration as u32,
         lifetime_seconds: seconds(young) as u32,
@@ -182,6 +199,27 @@ mod tests {
         for (index, case) in cases.into_iter().enumerate() {
             assert_eq!(judge(&history(case)), None, "{index}");
         }
+    }
+
+    #[test]
+    fn a_leak_that_changes_its_pace_is_still_one() {
+        let slice = |hour| Slice {
+            seconds: 3600,
+            kept: if hour < 12 { 1000 } else { 300 },
+            ..Slice::default()
+        };
+        assert!(judge(&(0..24).map(slice).collect::<Vec<_>>()).is_some());
+    }
+
+    #[test]
+    fn a_doubling_vector_is_a_growing_buffer() {
+        let slice = |second: u64| Slice {
+            held: second.next_power_of_two(),
+            kept: if second == 33 { 64 } else { 0 },
+            ..Slice::default()
+        };
+        let history: Vec<_> = (1..60).map(slice).collect();
+        assert!(is_growing_buffer(&history) && !is_growing_buffer(&history[..32]));
     }
 
     #[test]

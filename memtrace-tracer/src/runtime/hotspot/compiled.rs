@@ -107,7 +107,8 @@ impl Compiled {
                 (stream.unsigned()?, stream.unsigned()?, stream.unsigned()?);
             let slot = debug.metadata.checked_add(8 * u64::from(method.checked_sub(1)?))?;
             scopes.push((memory.read(slot)?, bytecode.saturating_sub(1).try_into().ok()));
-            position = caller.into();
+            // A caller is always written before its callee.
+            position = Some(caller.into()).filter(|&caller| caller < position)?;
         }
         Some(scopes)
     }

@@ -78,6 +78,7 @@ impl HotSpot {
     }
 
     fn start(&mut self, memory: &TargetMemory) -> Result<()> {
+        ensure!(!memory.is_exhausted(), "its tables lead on without end");
         let State::Starting { since, call_stub } = &mut self.state else { return Ok(()) };
         let structs = || Structs::read(&self.variables, memory);
         if call_stub.is_err() {

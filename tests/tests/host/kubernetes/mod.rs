@@ -128,6 +128,15 @@ fn pods_are_labelled_by_a_watch_that_the_manifests_rights_allow() {
             && of("shy").is_none()
     );
 
+    for (annotation, is_gated) in [("false", false), ("true", true)] {
+        cluster.run(&format!(
+            "kubectl -n shop annotate pod gated --overwrite memtrace/gate={annotation}"
+        ));
+        wait_until("the annotation is followed", || {
+            of("gated").is_some_and(|trace| (trace["probes"] == "the gate") == is_gated)
+        });
+    }
+
     let restarted = containerd.run();
     stdout_of(&mut cluster.sandbox.command(&[
         "ctr",
