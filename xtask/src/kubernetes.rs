@@ -7,7 +7,7 @@ use anyhow::Result;
 use crate::{image, install, programs, test, vm};
 
 pub(crate) fn run() -> Result<()> {
-    install::debian_packages(&[vm::PACKAGES, &["e2fsprogs", "xz-utils"]].concat())?;
+    install::debian_packages(&[vm::PACKAGES, &["e2fsprogs", "iproute2", "xz-utils"]].concat())?;
     let programs = programs::build(&["grow-glibc"])?;
     programs::link(&vm::kernel_package("6.12")?)?;
     for package in ["cni-plugins", "kubernetes-node=1.34"] {

@@ -32,7 +32,7 @@ impl Snapshot<'_> {
         let mut copy = StoredTrace { totals, aged_to: stored.grid().last, ..stored.clone() };
         for point in &points {
             copy.totals.extend(point);
-            copy.merge_points(db, point.start..point.end, Some(point))?;
+            copy.add_point(db, point)?;
         }
         let (trace, at_ms) = (&mut copy.trace, start_of(copy.totals.end));
         trace.started_ms = trace.started_ms.max(start_of(first.start));
@@ -50,7 +50,7 @@ impl Snapshot<'_> {
                 }
             })?;
             for (tick, changes) in buckets {
-                copy.ledger(db, account).merge(tick..tick + 1, changes, copy.grid())?;
+                copy.ledger(db, account).add(tick, changes, copy.grid())?;
             }
         }
         let id = stored.trace.id;

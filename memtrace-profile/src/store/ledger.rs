@@ -77,7 +77,12 @@ impl Ledger<'_> {
     ) -> Result<()> {
         self.read(Table::Buckets, period.clone(), 0, &mut |_, change| changes.push(change))?;
         self.delete(Table::Buckets, period.clone())?;
-        self.insert(Table::Buckets, period.start, &encode_changes(changes, grid))
+        self.add(period.start, changes, grid)
+    }
+
+    /// Makes the bucket of a period that has none.
+    pub(super) fn add(&self, start: Tick, changes: Vec<Change>, grid: Grid) -> Result<()> {
+        self.insert(Table::Buckets, start, &encode_changes(changes, grid))
     }
 
     /// Brings the buckets and checkpoints into line with the grid.

@@ -58,6 +58,12 @@ impl StoredTrace {
         Ok(())
     }
 
+    pub(super) fn save_totals(&self, db: &Connection) -> Result<()> {
+        let mut update = db.prepare_cached("UPDATE traces SET totals = ? WHERE id = ?")?;
+        update.execute(params![serde_json::to_string(&self.totals)?, self.trace.id])?;
+        Ok(())
+    }
+
     /// The points that start within `ticks`, one for each period of the grid.
     pub(super) fn points(&self, db: &Connection, ticks: Range<Tick>) -> Result<Vec<Point>> {
         let mut select = db.prepare_cached(
@@ -97,11 +103,12 @@ impl StoredTrace {
         points.for_each(|point| merged.extend(&point));
         db.prepare_cached("DELETE FROM points WHERE trace = ? AND start >= ? AND start < ?")?
             .execute([self.trace.id, period.start, period.end])?;
-        db.prepare_cached("INSERT INTO points VALUES (?, ?, ?)")?.execute(params![
-            self.trace.id,
-            merged.start,
-            serde_json::to_string(&merged)?
-        ])?;
+        self.add_point(db, &merged)
+    }
+
+    pub(super) fn add_point(&self, db: &Connection, point: &Point) -> Result<()> {
+        let mut insert = db.prepare_cached("INSERT INTO points VALUES (?, ?, ?)")?;
+        insert.execute(params![self.trace.id, point.start, serde_json::to_string(point)?])?;
         Ok(())
     }
 }

@@ -119,6 +119,9 @@ fn append_point(
     point: &Point,
 ) -> Result<()> {
     let id = update.trace.id;
+    let is_described = live.get(&id).is_some_and(|stored| stored.trace == update.trace);
+    // The usual case, which needs nothing read or replaced. A query can make one tick come in parts.
+    let is_new_tick = live.get(&id).is_none_or(|stored| stored.totals.end <= point.start);
     let mut stored = match live.remove(&id) {
         Some(stored) => stored,
         None => {
@@ -128,17 +131,27 @@ fn append_point(
         }
     };
     let epoch_before = stored.grid().last / compact::EVERY_TICKS;
-    stored.trace.clone_from(&update.trace);
     stored.totals.extend(point);
-    stored.save(db)?;
+    if is_described {
+        stored.save_totals(db)?;
+    } else {
+        stored.trace.clone_from(&update.trace);
+        stored.save(db)?;
+    }
 
     let period = point.start..point.end;
-    stored.merge_points(db, period.clone(), Some(point))?;
+    match is_new_tick {
+        true => stored.add_point(db, point)?,
+        false => stored.merge_points(db, period.clone(), Some(point))?,
+    }
     for account in Account::ALL {
         let of_account = update.changes.iter().filter(|change| change.0 == account);
-        let changes: Vec<_> = of_account.map(|change| change.1).collect();
-        if !changes.is_empty() {
-            stored.ledger(db, account).merge(period.clone(), changes, stored.grid())?;
+        let (changes, ledger): (Vec<_>, _) =
+            (of_account.map(|change| change.1).collect(), stored.ledger(db, account));
+        match is_new_tick {
+            _ if changes.is_empty() => {}
+            true => ledger.add(point.start, changes, stored.grid())?,
+            false => ledger.merge(period.clone(), changes, stored.grid())?,
         }
     }
     if stored.grid().last / compact::EVERY_TICKS != epoch_before {

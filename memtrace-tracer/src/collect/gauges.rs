@@ -6,7 +6,7 @@ use anyhow::Result;
 use memtrace_common::trace::{self, Hits};
 use memtrace_profile::time;
 use memtrace_profile::trace::{Flows, LOSSES, Levels, Losses};
-use memtrace_profile::units::{bytes, percent};
+use memtrace_profile::units::percent;
 
 use super::Tools;
 use super::live::LiveTrace;
@@ -179,10 +179,11 @@ impl LiveTrace {
                 "tracing added {overhead} to its CPU time, at {hits_per_second:.0} probe hits a second, and the budget is {budget}"
             );
             if self.probes.are_all_gated() {
-                let interval = bytes(self.gauges.steering.back_off());
+                if self.gauges.steering.back_off() {
+                    self.warn(format!("{cost}. It is sampled less often from now on. To accept the cost, raise --max-overhead"));
+                }
                 self.gauges.steering.apply(&self.lease, self.probes.gates());
                 self.gauges.pacer = Pacer::new(now);
-                self.warn(format!("{cost}. It is now sampled at least {interval} apart. To accept the cost, raise --max-overhead"));
                 return false;
             }
             if self.lease.epoch.get() == 0 {

@@ -140,7 +140,7 @@ impl LiveTrace {
         if let Some(sampler) = &tools.kernel.cpu_sampler {
             match sampler.attach(&self.process) {
                 Ok(links) => self.cpu_links = links,
-                Err(error) => self.warn(format!("its CPU time is not sampled: {error:#}")),
+                Err(error) => self.warn(format!("its CPU time is not sampled: {error:#}. Where kernel.perf_event_paranoid is 3, that takes CAP_SYS_ADMIN; --cpu-hz 0 does without")),
             }
         }
         Ok(())

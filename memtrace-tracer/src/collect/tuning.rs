@@ -60,10 +60,12 @@ impl Steering {
         }
     }
 
-    /// Returns the new least interval.
-    pub(super) fn back_off(&mut self) -> u64 {
-        self.least_interval = (self.gate_interval * 4).clamp(4096, MAX_INTERVAL);
-        self.least_interval
+    /// Returns whether this is the first time.
+    pub(super) fn back_off(&mut self) -> bool {
+        std::mem::replace(
+            &mut self.least_interval,
+            (self.gate_interval * 4).clamp(4096, MAX_INTERVAL),
+        ) == 0
     }
 
     pub(super) fn apply<'a>(&mut self, state: &TraceState, gates: impl Iterator<Item = &'a Gate>) {

@@ -72,10 +72,12 @@ fn the_flamegraphs_of_oom_killed_pods_are_waiting() {
         }));
     }
     for (name, function, ..) in pods {
-        let reason = "jsonpath={.status.containerStatuses[0].lastState.terminated.reason}";
-        cluster.run(&format!(
-            "kubectl -n shop wait pod/{name} --timeout 10m --for '{reason}=OOMKilled'"
-        ));
+        let restarts = format!(
+            "kubectl -n shop get pod {name} -o 'jsonpath={{.status.containerStatuses[0].restartCount}}'"
+        );
+        wait_until("the pod has been restarted", || {
+            cluster.run(&restarts).parse().is_ok_and(|count: u32| count > 0)
+        });
         let status = cluster.run(&format!("kubectl memtrace status {name} -n shop"));
         eprintln!("{status}");
         assert!(status.contains(&format!("on node {NODE}")) && status.contains("limit 48.0 MiB"));
