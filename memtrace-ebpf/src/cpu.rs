@@ -8,7 +8,7 @@ use memtrace_common::unwind::{Arrival, CodeRange, MAX_KERNEL_FRAMES, Outcome, Re
 
 use crate::maps::{CPU_WALK, Thread, Trace, clock, setting};
 use crate::stack::{Walk, code_range};
-use crate::task::{Task, field, now_ns, read_user};
+use crate::task::{Task, field, now_ns, read_user, work_since};
 use crate::{changes, context_pointer};
 
 const INT3: u8 = 0xcc;
@@ -31,7 +31,7 @@ pub(crate) fn sample(context: &pt_regs) -> Option<()> {
         walk_user_frames(trace, walk, kernel_frames);
     }
     let stack = walk.identify(trace);
-    trace.state.other_ns.add(now_ns().wrapping_sub(started));
+    trace.state.other_ns.add(work_since(started));
     if !changes::note(trace, clock()?, (stack, ChangeKey::CPU), &Weight::exact(0, 1), false) {
         trace.state.losses.cpu_samples.add(1);
     }

@@ -7,7 +7,7 @@ use memtrace_common::sampling::weigh_countdown;
 use memtrace_common::unwind::{Memory, Registers};
 
 use crate::maps::{Thread, Trace};
-use crate::task::{now_ns, random};
+use crate::task::{now_ns, random, work_since};
 use crate::{account, snapshot};
 
 /// A block that has left the table while the allocator resizes it.
@@ -52,6 +52,6 @@ pub(crate) fn sample(trace: Trace, registers: &pt_regs) -> Option<()> {
     let stack = snapshot::identify_or_hand_over(trace, walk, caller);
     account::note_interval(trace, interval);
     account::allocate(trace, address, stack, weigh_countdown(size, interval, random()));
-    trace.state.busy_ns.add(now_ns().wrapping_sub(started));
+    trace.state.busy_ns.add(work_since(started));
     Some(())
 }

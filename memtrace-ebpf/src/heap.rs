@@ -10,7 +10,7 @@ use memtrace_common::unwind::{Memory, Registers};
 
 use crate::maps::{HITS, Thread, Trace};
 use crate::stack::{ReturnProbe, UserStack, Walk};
-use crate::task::{now_ns, random, read_kernel, read_user};
+use crate::task::{now_ns, random, read_kernel, read_user, work_since};
 use crate::{account, context_pointer, gate, snapshot};
 
 /// A call further down the stack than this is not taken to be nested in another.
@@ -192,7 +192,7 @@ fn leave(trace: Trace, probe: Probe, registers: &pt_regs, hits: &mut Hits) -> Op
     let caller =
         Registers::new(return_address.wrapping_sub(1), slot + 8, registers.rbp, registers.rbx);
     finish(trace, call, result, caller, walk, hits);
-    trace.state.busy_ns.add(now_ns().wrapping_sub(started));
+    trace.state.busy_ns.add(work_since(started));
     Some(())
 }
 

@@ -11,7 +11,7 @@ use memtrace_common::ledger::{StackHash, TraceId};
 use memtrace_common::unwind::Registers;
 
 use crate::maps::{EVENTS, Thread, Trace, ring_has_room};
-use crate::task::now_ns;
+use crate::task::{now_ns, work_since};
 use crate::{code, snapshot};
 
 const PROT_EXEC: u64 = 4;
@@ -50,7 +50,7 @@ pub(crate) fn syscall_exit(registers: &pt_regs, result: &u64) -> Option<()> {
         let descriptor = (!is_anonymous).then_some(registers.r8 as u32);
         code::mapped(trace, *result, registers.rsi, descriptor, registers.r9);
     }
-    trace.state.other_ns.add(now_ns().wrapping_sub(started));
+    trace.state.other_ns.add(work_since(started));
     Some(())
 }
 

@@ -42,6 +42,12 @@ pub(crate) fn now_ns() -> u64 {
     unsafe { bpf_ktime_get_ns() }
 }
 
+/// In nanoseconds. No program takes a millisecond: it was preempted, and that is no cost of ours.
+#[inline(always)]
+pub(crate) fn work_since(started: u64) -> u64 {
+    now_ns().wrapping_sub(started).min(1_000_000)
+}
+
 /// The address of a `task_struct`.
 #[repr(transparent)]
 #[derive(Clone, Copy)]

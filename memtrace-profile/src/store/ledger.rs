@@ -110,10 +110,10 @@ impl Ledger<'_> {
     /// Sums all that happened before `tick`, if enough has since the last checkpoint.
     pub(super) fn checkpoint(&self, tick: Tick, grid: Grid) -> Result<()> {
         let last = self.ticks(Table::Checkpoints, 0..Tick::MAX)?.pop().unwrap_or(0);
-        let sql = format!("SELECT sum(length(changes)) FROM {}", Table::Buckets.rows());
-        let bytes: Option<u64> =
-            (self.db.prepare_cached(&sql)?).query_row(self.key(last..tick), |row| row.get(0))?;
-        if bytes.unwrap_or(0) < MIN_BYTES_PER_CHECKPOINT {
+        let (since, before) =
+            (self.bytes(Table::Buckets, last..tick)?, self.bytes(Table::Checkpoints, last..tick)?);
+        // Writing one costs as much as it is large, so the larger they are, the rarer.
+        if since < MIN_BYTES_PER_CHECKPOINT.max(before / 4) {
             return Ok(());
         }
         let mut changes = Vec::new();
@@ -127,6 +127,11 @@ impl Ledger<'_> {
 
     fn key(&self, ticks: Range<Tick>) -> [u32; 4] {
         [self.trace, self.account as u32, ticks.start, ticks.end]
+    }
+
+    fn bytes(&self, table: Table, within: Range<Tick>) -> Result<u64> {
+        let sql = format!("SELECT coalesce(sum(length(changes)), 0) FROM {}", table.rows());
+        Ok(self.db.prepare_cached(&sql)?.query_row(self.key(within), |row| row.get(0))?)
     }
 
     fn ticks(&self, table: Table, within: Range<Tick>) -> Result<Vec<Tick>> {

@@ -159,6 +159,8 @@ mod tests {
         slices
     }
 
+    type Workload = fn(usize) -> Vec<(u64, usize)>;
+
     const EVER: usize = 1000;
 
     fn when(condition: bool, size: u64) -> (u64, usize) {
@@ -167,7 +169,7 @@ mod tests {
 
     #[test]
     fn leaks_are_found_with_their_rate() {
-        let cases: [fn(usize) -> Vec<(u64, usize)>; 5] = [
+        let cases: [Workload; 5] = [
             |_| vec![(100, EVER)],
             |second| vec![when(second % 10 == 5, 1000)],
             |second| vec![when(second >= 45, 100)],
@@ -182,7 +184,7 @@ mod tests {
 
     #[test]
     fn their_look_alikes_are_cleared() {
-        let cases: [fn(usize) -> Vec<(u64, usize)>; 8] = [
+        let cases: [Workload; 8] = [
             |second| vec![when(second < 2, 5000)],
             |second| vec![when(second < 48, 100)],
             |second| vec![when(second == 20 || second == 55, 5000)],
