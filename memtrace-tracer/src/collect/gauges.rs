@@ -145,6 +145,9 @@ impl LiveTrace {
 
     /// Measures the overhead, and acts on it. Returns whether it is time for the gate.
     pub(super) fn pace(&mut self, tools: &mut Tools) -> bool {
+        if !self.gauges.pacer.is_due(self.policy.budget.0) {
+            return false;
+        }
         let (Ok(cpu), Ok(hits), true) =
             (self.process.cpu_time(), self.lease.hits(), self.trace.is_live())
         else {

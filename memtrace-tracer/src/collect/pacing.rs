@@ -81,6 +81,12 @@ impl Pacer {
         }
     }
 
+    /// One that costs next to nothing can do with every other step.
+    pub(super) fn is_due(&self, budget: f64) -> bool {
+        let is_calm = self.phase == Phase::Continuous && self.overhead < budget.min(1.0) / 20.0;
+        !is_calm || self.recent.back().is_none_or(|last| last.at.elapsed() > STEP * 3 / 2)
+    }
+
     /// Moves to the phase that should hold from now on.
     pub(super) fn step(&mut self, now: Usage, budget: f64) {
         if self.recent.back().is_some_and(|last| now.blocks < last.blocks) {

@@ -50,7 +50,9 @@ pub(crate) struct RawChange {
 
 impl Tracer {
     pub(super) fn gather(&mut self) -> Result<Vec<RawUpdate>> {
-        self.forget_the_dead();
+        if self.followed.len() < 10 || self.tools.kernel.tick().is_multiple_of(4) {
+            self.forget_the_dead();
+        }
         // Only what had ended before the turn is sure to have nothing in the next tick.
         let ended: HashSet<TraceId> = self
             .traces

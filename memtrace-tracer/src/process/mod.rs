@@ -103,6 +103,7 @@ pub struct Process {
     pub(crate) thread: Pid,
     /// Tells this process from a later one with its ID.
     pidfd: OwnedFd,
+    cpu_clock: ClockId,
 }
 
 impl Process {
@@ -141,7 +142,9 @@ impl Process {
         let result = unsafe { libc::syscall(libc::SYS_pidfd_open, pid.0, 0) };
         let fd = nix::errno::Errno::result(result)? as i32;
         // SAFETY: the descriptor is new.
-        let mut process = Self { pid, thread: pid, pidfd: unsafe { OwnedFd::from_raw_fd(fd) } };
+        let pidfd = unsafe { OwnedFd::from_raw_fd(fd) };
+        let mut process =
+            Self { pid, thread: pid, pidfd, cpu_clock: ClockId::pid_cpu_clock_id(pid.for_nix())? };
         process.find_live_thread(None)?;
         Ok(process)
     }
@@ -197,7 +200,7 @@ impl Process {
     }
 
     pub(crate) fn cpu_time(&self) -> io::Result<Duration> {
-        Ok(nix::time::clock_getcpuclockid(self.pid.for_nix())?.now()?.into())
+        Ok(self.cpu_clock.now()?.into())
     }
 
     /// Where the `brk` heap begins.

@@ -66,16 +66,13 @@ impl Drop for Host {
     }
 }
 
-/// Nanoseconds for a malloc/free pair, in the host's namespace but of a name that is not selected.
-fn pair(lab: &Lab, host: Option<&Host>) -> Result<f64> {
+/// Nanoseconds for a malloc/free pair in a process that is not selected: with the libc that the others
+/// have probes in, or with a copy of it.
+fn pair(lab: &Lab, host: &Host, has_own_libc: bool) -> Result<f64> {
     let mut command = Command::new("nsenter");
-    command.args(
-        host.iter().flat_map(|host| ["-t".to_owned(), host.daemon.to_string(), "-p".to_owned()]),
-    );
-    let output = command
-        .args([&lab.volume(), "pairs", "100000000"])
-        .stdin(std::process::Stdio::null())
-        .read()?;
+    command.args(["-t", &host.daemon.to_string(), "-p", &lab.volume(), "pairs", "50000000"]);
+    command.envs(has_own_libc.then_some(("LD_LIBRARY_PATH", lab.scratch.path())));
+    let output = command.stdin(std::process::Stdio::null()).read()?;
     let figure = output.lines().find_map(|line| line.strip_prefix("truth picoseconds "));
     Ok(figure.context("no figure")?.parse::<f64>()? / 1000.0)
 }
@@ -87,7 +84,7 @@ pub(super) fn run(lab: &Lab) -> Result<()> {
     drop(idle);
 
     let [mut alone, mut beside] = [(); 2].map(|()| Spread::default());
-    (0..lab.runs * 3).try_for_each(|_| pair(lab, None).map(|ns| alone.add(ns)))?;
+
     let quiet = Host::start(lab, 100, 1, "--name grow-glibc")?;
     println!(
         "| tracing 100 that each allocate ten times a second, % of a core | {} |",
@@ -97,9 +94,12 @@ pub(super) fn run(lab: &Lab) -> Result<()> {
         "| the daemon's memory then, BPF maps included, MB | {} |",
         memory(quiet.daemon)? / 1_000_000
     );
-    (0..lab.runs * 3).try_for_each(|_| pair(lab, Some(&quiet)).map(|ns| beside.add(ns)))?;
+    for _ in 0..lab.runs * 5 {
+        beside.add(pair(lab, &quiet, false)?);
+        alone.add(pair(lab, &quiet, true)?);
+    }
     println!("| a malloc/free pair in a process that is not selected, ns | {beside} |");
-    println!("| and with no daemon, ns | {alone} |");
+    println!("| and with a copy of libc that has no probe, ns | {alone} |");
 
     let begun = Instant::now();
     kill(Pid::from_raw(quiet.daemon as i32), Signal::SIGTERM)?;
