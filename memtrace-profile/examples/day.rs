@@ -1,5 +1,7 @@
 //! Writes a day of history for the benchmark: `day FILE STACKS`. In each second a twentieth of the
 //! stacks allocate, with lifetimes from an instant to an hour. One stack in a thousand leaks.
+//!
+//! Each period is written whole, as merging would have left it. Tick by tick would take half an hour.
 
 use std::collections::BTreeMap;
 use std::error::Error;
@@ -10,7 +12,7 @@ use memtrace_profile::record::{
     Account, Change, Function, Location, LocationId, Stack, StackId, Update, Weight,
 };
 use memtrace_profile::store::{Purpose, Retention, Writer};
-use memtrace_profile::time::{self, Tick, start_of};
+use memtrace_profile::time::{self, Tick, period_of, start_of};
 use memtrace_profile::trace::{Flows, Point, Trace};
 
 const DAY: Tick = 86_400;
@@ -57,7 +59,7 @@ fn main() -> Result<(), Box<dyn Error>> {
     let mut writer = Writer::open(path.as_ref(), Purpose::History(retention))?;
 
     let end = time::tick_of(time::now());
-    let start = end - DAY;
+    let mut start = end - DAY;
     let trace = Trace {
         id: 1,
         name: "day".to_owned(),
@@ -65,30 +67,49 @@ fn main() -> Result<(), Box<dyn Error>> {
         allocators: vec!["glibc".to_owned()],
         ..Trace::default()
     };
+    let period = |tick| period_of(tick, end - 1);
     let (mut random, mut deaths) = (Random(1), BTreeMap::<Tick, Vec<Change>>::new());
     let mut update = Update::default();
     name_stacks(&mut update, stacks);
-    for tick in start..end {
-        for _ in 0..stacks / 20 {
-            let (stack, weight) = (
-                StackId(random.below(stacks)),
-                Weight::exact(16 + u64::from(random.below(4000)), 1),
+    while start < end {
+        let ticks = start..period(start).0 + period(start).1;
+        // The periods in which its blocks may be freed, and for each second from here on, which that is in.
+        let mut periods: Vec<Tick> =
+            (ticks.start..ticks.end + LIFETIMES[7]).map(|tick| period(tick).0.max(start)).collect();
+        let ranks: Vec<usize> = periods
+            .chunk_by(PartialEq::eq)
+            .enumerate()
+            .flat_map(|(rank, ticks)| vec![rank; ticks.len()])
+            .collect();
+        periods.dedup();
+        for stack in (0..stacks).map(StackId) {
+            let (mut allocated, mut own) = (Weight::default(), BTreeMap::<usize, Weight>::new());
+            let mut offset = random.below(20);
+            while offset < ticks.len() as u32 {
+                let weight = Weight::exact(16 + u64::from(random.below(4000)), 1);
+                allocated += weight;
+                if !stack.0.is_multiple_of(1000) {
+                    let longest = LIFETIMES[random.below(8) as usize];
+                    *own.entry(ranks[(offset + random.below(longest)) as usize]).or_default() +=
+                        weight;
+                }
+                offset += 1 + random.below(39);
+            }
+            update.changes.extend(
+                (allocated.objects > 0)
+                    .then_some((Account::Heap, Change::allocated(stack, start, allocated))),
             );
-            update.changes.push((Account::Heap, Change::allocated(stack, tick, weight)));
-            if !stack.0.is_multiple_of(1000) {
-                let longest = LIFETIMES[random.below(8) as usize];
-                deaths
-                    .entry(tick + random.below(longest))
-                    .or_default()
-                    .push(Change::freed(stack, tick, weight));
+            for (rank, weight) in own {
+                deaths.entry(periods[rank]).or_default().push(Change::freed(stack, start, weight));
             }
         }
         update.changes.extend(
-            deaths.remove(&tick).into_iter().flatten().map(|change| (Account::Heap, change)),
+            deaths.remove(&start).into_iter().flatten().map(|change| (Account::Heap, change)),
         );
-        let flows = Flows { watched_ms: 1000, ..Flows::default() };
-        let point = Some(Point { start: tick, end: tick + 1, flows, ..Point::default() });
+        let flows = Flows { watched_ms: 1000 * ticks.len() as u64, ..Flows::default() };
+        let point = Some(Point { start, end: ticks.end, flows, ..Point::default() });
         writer.append(&[Update { trace: trace.clone(), point, ..std::mem::take(&mut update) }])?;
+        start = ticks.end;
     }
     Ok(writer.close()?)
 }

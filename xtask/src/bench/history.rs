@@ -14,16 +14,11 @@ pub(super) fn run(lab: &Lab) -> Result<()> {
         "| A day of history | the store, MB | `flame --since 10m`, ms | `leaks`, ms | leaks found |\n|---|---|---|---|---|"
     );
     for stacks in [10_000, 100_000] {
-        let store = lab.target_dir.join(format!("day-{stacks}.memtrace"));
-        // Writing one takes minutes, so it is kept. One that was cut short still has its log.
-        if !store.exists() || store.with_extension("memtrace-wal").exists() {
-            let _ = ["memtrace-wal", "memtrace-shm"]
-                .map(|extension| std::fs::remove_file(store.with_extension(extension)));
-            Command::new(lab.target_dir.join("release/examples/day"))
-                .arg(&store)
-                .arg(stacks.to_string())
-                .run()?;
-        }
+        let store = lab.scratch.path().join(format!("day-{stacks}.memtrace"));
+        Command::new(lab.target_dir.join("release/examples/day"))
+            .arg(&store)
+            .arg(stacks.to_string())
+            .run()?;
         let (mut flame, mut leaks, mut found) = (Spread::default(), Spread::default(), 0);
         for _ in 0..lab.runs {
             for (spread, words) in [
