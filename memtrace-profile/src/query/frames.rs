@@ -1,7 +1,8 @@
 //! From stored stacks to the frames of a profile.
 
-use std::collections::HashMap;
 use std::collections::hash_map::Entry;
+
+use foldhash::HashMap;
 
 use crate::Result;
 use crate::profile::Frame;

@@ -1,8 +1,8 @@
 //! Sums the ledger in slices of time: how each stack grew, and how old its blocks got.
 
-use std::collections::HashMap;
 use std::ops::Range;
 
+use foldhash::HashMap;
 use memtrace_common::sampling::VARIANCE_UNIT;
 
 use crate::profile::{Metric, Sample, Slice, Unit, Window};
@@ -56,7 +56,8 @@ pub(super) fn of_each_stack(
     let ends = ends(stored, &ticks);
     let slice_of = |tick: Tick| ends.partition_point(|&end| end <= tick).min(ends.len() - 1);
 
-    let mut rows: HashMap<StackId, Vec<Sums>> = HashMap::new();
+    // Changes come in the order of their stacks, so a column for each slice is walked straight through.
+    let (mut rows, mut columns) = (HashMap::default(), vec![Vec::<Sums>::new(); ends.len()]);
     let mut last = None;
     store.each_bucket(stored, metric.account(), window.since..ticks.end, |tick, change| {
         if change.born >= window.until {
@@ -70,29 +71,34 @@ pub(super) fn of_each_stack(
             last = Some(((tick, change.born), slices));
         }
         let [now, born, as_old] = last.map_or([0; 3], |(_, slices)| slices);
-        let row = rows.entry(change.stack).or_insert_with(|| vec![Sums::default(); ends.len()]);
+        let row = *rows.entry(change.stack).or_insert_with(|| {
+            columns.iter_mut().for_each(|column| column.push(Sums::default()));
+            columns[0].len() - 1
+        });
         let (allocated, freed) = (change.allocated, change.freed);
         let add =
             |sum: &mut u64, more: u64, less: u64| *sum = sum.wrapping_add(more).wrapping_sub(less);
-        add(&mut row[now].growth, allocated.bytes, freed.bytes);
-        add(&mut row[born].kept, allocated.bytes, freed.bytes);
-        add(&mut row[born].kept_variance, allocated.variance, freed.variance);
-        add(&mut row[as_old].freed_at_this_age, freed.bytes, 0);
+        add(&mut columns[now][row].growth, allocated.bytes, freed.bytes);
+        add(&mut columns[born][row].kept, allocated.bytes, freed.bytes);
+        add(&mut columns[born][row].kept_variance, allocated.variance, freed.variance);
+        add(&mut columns[as_old][row].freed_at_this_age, freed.bytes, 0);
     })?;
 
     let starts = std::iter::once(start).chain(ends.iter().copied());
     let seconds: Vec<u32> =
         starts.zip(&ends).map(|(start, end)| end.saturating_sub(start)).collect();
-    let samples = rows.into_iter().map(|(stack, row)| (stack, sample(&row, &seconds)));
+    let samples = rows
+        .into_iter()
+        .map(|(stack, row)| (stack, sample(columns.iter().map(|column| column[row]), &seconds)));
     let mut samples: Vec<_> = samples.filter(|(_, sample)| sample.value != 0).collect();
     samples.sort_unstable_by_key(|&(stack, _)| stack);
     Ok(samples)
 }
 
-fn sample(row: &[Sums], seconds: &[u32]) -> Sample {
+fn sample(row: impl Iterator<Item = Sums>, seconds: &[u32]) -> Sample {
     let positive = |sum: u64| (sum as i64).max(0) as u64;
     let mut held = 0_u64;
-    let slices = row.iter().zip(seconds).map(|(sums, &seconds)| {
+    let slices = row.zip(seconds).map(|(sums, &seconds)| {
         held = held.wrapping_add(sums.growth);
         Slice {
             seconds,

@@ -1,8 +1,8 @@
 //! Sums the ledger into a profile.
 
 use std::cmp::Reverse;
-use std::collections::HashMap;
 
+use foldhash::HashMap;
 use memtrace_common::sampling::VARIANCE_UNIT;
 
 use super::plan::Plan;
@@ -66,7 +66,7 @@ fn values(
     window: Window,
     metric: Metric,
 ) -> Result<Vec<(StackId, Sample)>> {
-    let mut sums: HashMap<StackId, [Weight; 2]> = HashMap::new();
+    let mut sums: HashMap<StackId, [Weight; 2]> = HashMap::default();
     let end = if metric.is_outstanding() { window.at } else { window.until };
     store.replay(stored, metric.account(), window.since..end, |change| {
         if change.born < window.until {

@@ -9,6 +9,7 @@ use super::{caption, folded, xml_text};
 use crate::profile::{Profile, TRUNCATED};
 use crate::record::CodeKind;
 
+const CROWDED: usize = 2000;
 const GREY: Color = Color { r: 200, g: 200, b: 200 };
 
 /// Native code is blue, Java green, other JIT code yellow and the kernel orange; each name a shade.
@@ -52,6 +53,10 @@ pub(super) fn options<'a>(profile: &Profile, subtitle: String, reverse: bool) ->
     options.count_name = profile.metric.unit().name().to_owned();
     options.bgcolors = Some(BackgroundColor::Grey);
     options.reverse_stack_order = reverse;
+    if profile.samples.len() > CROWDED {
+        // In percent: about half a pixel. Thinner frames would be most of the file.
+        options.min_width = 0.05;
+    }
     options.text_truncate_direction = TextTruncateDirection::Right;
     options
 }

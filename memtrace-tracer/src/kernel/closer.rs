@@ -8,7 +8,7 @@ use std::thread::{self, JoinHandle};
 
 use super::Lease;
 
-const THREADS: usize = 16;
+const THREADS: usize = 64;
 
 type Job = (OwnedFd, Arc<Lease>);
 

@@ -11,7 +11,7 @@ use crate::shell::Run;
 
 pub(super) fn run(lab: &Lab) -> Result<()> {
     println!(
-        "| A day of history | the store, MB | `flame --since 10m`, ms | `leaks`, ms | leaks found |\n|---|---|---|---|---|"
+        "| A day of history | the store, MB | `flame --since 10m`, ms | `leaks`, ms | leaking stacks found |\n|---|---|---|---|---|"
     );
     for stacks in [10_000, 100_000] {
         let store = lab.scratch.path().join(format!("day-{stacks}.memtrace"));
@@ -31,7 +31,14 @@ pub(super) fn run(lab: &Lab) -> Result<()> {
                     report.args(words).arg("-i").arg(&store).stderr(Stdio::null()).output()?;
                 spread.add(begun.elapsed().as_secs_f64() * 1000.0);
                 ensure!(output.status.success(), "{words:?} failed");
-                found = String::from_utf8_lossy(&output.stdout).matches("bytes_per_second").count();
+                let verdict: serde_json::Value =
+                    serde_json::from_slice(&output.stdout).unwrap_or_default();
+                found = verdict["suspects"]
+                    .as_array()
+                    .into_iter()
+                    .flatten()
+                    .filter_map(|suspect| suspect["stacks"].as_u64())
+                    .sum();
             }
         }
         let (megabytes, planted) = (store.metadata()?.len() / 1_000_000, stacks / 1000);
