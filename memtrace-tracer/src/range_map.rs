@@ -52,6 +52,23 @@ impl<T: Clone> RangeMap<T> {
             .collect()
     }
 
+    /// Makes one range of the two that meet at `address`, if their values are the same.
+    pub(crate) fn join_at(&mut self, address: u64)
+    where
+        T: PartialEq,
+    {
+        let mut around = self.0.range_mut(..=address).rev();
+        if let (Some((&start, (upper_end, upper))), Some((_, (end, lower)))) =
+            (around.next(), around.next())
+            && start == address
+            && *end == address
+            && lower == upper
+        {
+            *end = *upper_end;
+            self.0.remove(&address);
+        }
+    }
+
     fn split_at(&mut self, address: u64) {
         if let Some((_, (end, value))) = self.0.range_mut(..address).next_back()
             && address < *end

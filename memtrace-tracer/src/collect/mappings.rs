@@ -21,7 +21,7 @@ pub(super) struct Owner {
     pub(super) born: Tick,
 }
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 enum Region {
     File,
     /// Anonymous and inaccessible.
@@ -140,6 +140,9 @@ impl AddressSpace {
             }
         }
         self.count(&range, region, 1);
+        // A heap grows by many small calls.
+        self.regions.join_at(range.start);
+        self.regions.join_at(range.end);
     }
 
     fn unmap(&mut self, range: Range<u64>, thread: u64) -> Vec<Range<u64>> {
@@ -171,7 +174,9 @@ impl AddressSpace {
                     Region::Reserved { origin: owner.map(|owner| owner.origin) }
                 }
                 unchanged => {
-                    self.regions.insert(piece, unchanged);
+                    self.regions.insert(piece.clone(), unchanged);
+                    self.regions.join_at(piece.start);
+                    self.regions.join_at(piece.end);
                     continue;
                 }
             };

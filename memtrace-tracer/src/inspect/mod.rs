@@ -70,7 +70,9 @@ impl Module {
         // Go switches stacks in ways that its instructions do not show, and keeps frame pointers.
         table.fill_gaps(&elf, !is_go);
         let plan = Plan::new(&elf, &name, &functions, &table.boundaries);
-        let stripped = || allocators::stripped_allocator(elf.section(".rodata")?, &plan.allocators);
+        // memtrace holds every allocator's marks, and none of their code.
+        let constants = elf.section(".rodata").filter(|_| !name.starts_with("memtrace"));
+        let stripped = || allocators::stripped_allocator(constants?, &plan.allocators);
         Ok(Self {
             id,
             build_id: elf.build_id(),

@@ -35,6 +35,7 @@ pub(super) struct Symbols {
     parsed: HashMap<ModuleId, Parsed>,
     debuginfod: Option<Debuginfod>,
     downloads: HashMap<String, Download>,
+    last_eviction: Instant,
 }
 
 impl Symbols {
@@ -43,6 +44,7 @@ impl Symbols {
             parsed: HashMap::new(),
             debuginfod: Debuginfod::from_environment(),
             downloads: HashMap::new(),
+            last_eviction: Instant::now(),
         }
     }
 
@@ -117,9 +119,10 @@ impl Symbols {
     }
 
     pub(super) fn evict_idle(&mut self) {
-        let count = self.parsed.len();
-        self.parsed.retain(|_, parsed| parsed.last_used.elapsed() < KEEP_IDLE);
-        if self.parsed.len() < count {
+        if self.last_eviction.elapsed() > KEEP_IDLE / 2 {
+            self.last_eviction = Instant::now();
+            self.parsed.retain(|_, parsed| parsed.last_used.elapsed() < KEEP_IDLE);
+            // That, and what queries and ended traces have freed meanwhile.
             crate::return_free_memory();
         }
     }
