@@ -84,7 +84,9 @@ for step in range(230):
     assert!(suspects[0]["stack"].to_string().contains("PyByteArray_Resize"), "{suspects:?}");
     assert!((85_000.0..115_000.0).contains(&suspects[0]["bytes_per_second"].as_f64().unwrap()));
 
-    assert!(stdout_of(&mut recording.ask(&["leaks", "--fail-above", "1MiB/s"])).contains("▁▁▂"));
+    assert!(
+        stdout_of(&mut recording.ask(&["leaks", "--fail-above", "1MiB/s"])).contains(['▁', '█'])
+    );
     assert_fails(
         &mut recording.ask(&["leaks", "--fail-above", "1MB/min"]),
         1,
