@@ -50,6 +50,10 @@ pub(crate) struct Options {
     filters: Vec<String>,
 }
 
+/// More allocators, and other ways of linking them. A kernel sees no difference, so under emulation only
+/// `--slow` runs these.
+const VARIANTS: [&str; 6] =
+    ["_static", "_prefixed", "rust_", "mimalloc", "heap_tcmalloc", "each_allocator"];
 /// The suites that have tasks of their own.
 const APART: [&str; 2] = [NODE, SOAK];
 pub(crate) const SOAK: &str = "soak::";
@@ -94,11 +98,22 @@ pub(crate) fn run(options: &Options) -> Result<()> {
             if !is_root() {
                 test.env("CARGO_TARGET_X86_64_UNKNOWN_LINUX_GNU_RUNNER", "sudo");
             }
-            test.args(["test", "--workspace", "--tests", "--no-fail-fast", "--"])
+            // Many of the tests wait for time to pass.
+            let threads =
+                format!("--test-threads={}", 2 * std::thread::available_parallelism()?.get());
+            test.args(["test", "--workspace", "--tests", "--no-fail-fast", "--", &threads])
                 .args(&arguments)
                 .run()?;
         } else {
-            vm::run_tests(kernel, &kernel_tests()?, &arguments)?;
+            let variants = VARIANTS
+                .into_iter()
+                .filter(|_| !options.slow)
+                .flat_map(|word| ["--skip", word].map(str::to_owned));
+            vm::run_tests(
+                kernel,
+                &kernel_tests()?,
+                &arguments.iter().cloned().chain(variants).collect::<Vec<_>>(),
+            )?;
         }
     }
     Ok(())
