@@ -26,8 +26,12 @@ pub(crate) fn run(options: &Options) -> Result<()> {
         return Ok(());
     }
     let scratch = tempfile::tempdir()?;
-    let [installed, packages, system] =
-        ["cargo", "dist", "system"].map(|name| scratch.path().join(name));
+    let [source, installed, packages, system] =
+        ["source", "cargo", "dist", "system"].map(|name| scratch.path().join(name));
+    // Cargo cannot fetch from a shallow clone, so the commit gets a repository of its own.
+    let copy = r#"mkdir "$0" && git archive HEAD | tar -x -C "$0" && cd "$0" && git init -q && git add -Af &&
+        git -c user.name=check -c user.email=check@localhost commit -qm check"#;
+    Command::new("sh").args(["-c", copy]).arg(&source).current_dir(root()).run()?;
     // Unoptimized, and beside the tests' build, since a release build would double the time of CI.
     let mut install = cargo();
     install.args([
@@ -35,7 +39,7 @@ pub(crate) fn run(options: &Options) -> Result<()> {
         "--locked",
         "--debug",
         "--git",
-        &format!("file://{}", root().display()),
+        &format!("file://{}", source.display()),
     ]);
     install
         .args(["memtrace-cli", "memtrace-daemon", "--target-dir"])
@@ -72,7 +76,7 @@ fn package(binaries: &Path, out: &Path) -> Result<PathBuf> {
         fs::create_dir_all(tree.join(path).parent().context("a path with no directory")?)?;
         Ok(tree.join(path))
     };
-    let manuals = place("usr/share/man/man1/.")?;
+    let manuals = tree.join("usr/share/man/man1");
     fs::create_dir_all(&manuals)?;
     for (name, prefix) in BINARIES.into_iter().zip(["", "--"]) {
         let binary = place(&format!("usr/bin/{name}"))?;
