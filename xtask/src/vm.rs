@@ -13,6 +13,7 @@ use crate::install;
 use crate::shell::{Run, target_dir};
 
 pub(crate) const PACKAGES: &[&str] = &["busybox-static", "cpio", "qemu-system-x86"];
+const EMULATOR_FAULT: &str = "Oops: int3";
 const PASSED: &str = "the tests passed in the guest";
 /// Loaded by name, so that `ldd` does not list them.
 const LOADED_LATER: [&str; 4] = [
@@ -28,6 +29,17 @@ pub(crate) fn run_tests(series: &str, tests: &Path, arguments: &[String]) -> Res
     let scratch = tempfile::tempdir()?;
     let initramfs = initramfs(scratch.path(), tests, arguments)?;
     eprintln!("Running the kernel tests on Linux {series}");
+    let mut console = boot(&kernel, &initramfs)?;
+    if console.contains(EMULATOR_FAULT) {
+        eprintln!("QEMU ran a stale breakpoint in the guest's kernel. Booting it once more");
+        console = boot(&kernel, &initramfs)?;
+    }
+    ensure!(console.lines().any(|line| line == PASSED), "the tests failed on Linux {series}");
+    Ok(())
+}
+
+/// Shows the console, and returns all that it said.
+fn boot(kernel: &Path, initramfs: &Path) -> Result<String> {
     let mut qemu = Command::new("timeout")
         .args([
             "30m",
@@ -43,19 +55,18 @@ pub(crate) fn run_tests(series: &str, tests: &Path, arguments: &[String]) -> Res
         ])
         .args(["-nodefaults", "-display", "none", "-serial", "stdio", "-no-reboot"])
         .args(["-append", "console=ttyS0 loglevel=3 panic=-1 preempt=full mitigations=off"])
-        .args([Path::new("-kernel"), &kernel, Path::new("-initrd"), &initramfs])
+        .args([Path::new("-kernel"), kernel, Path::new("-initrd"), initramfs])
         .stdin(Stdio::null())
         .stdout(Stdio::piped())
         .spawn()?;
-    let mut has_passed = false;
+    let mut console = String::new();
     for line in BufReader::new(qemu.stdout.take().context("no console")?).split(b'\n') {
         let line = String::from_utf8_lossy(&line?).trim_end().to_owned();
-        has_passed |= line == PASSED;
         println!("{line}");
+        console += &(line + "\n");
     }
     qemu.wait()?;
-    ensure!(has_passed, "the tests failed on Linux {series}");
-    Ok(())
+    Ok(console)
 }
 
 /// The files of the newest of Debian's cloud kernels in a series.
@@ -104,6 +115,8 @@ fn initramfs(scratch: &Path, tests: &Path, arguments: &[String]) -> Result<PathB
         fs::create_dir_all(copy.parent().context("a file with no directory")?)?;
         fs::copy(file, copy).with_context(|| format!("cannot copy {}", file.display()))?;
     }
+    // QEMU can run a stale breakpoint of the kernel's own code patching, and panic it. Two idle daemons
+    // keep the tracepoints and perf hooks on, so that nothing is patched as the tests' daemons come and go.
     let init = format!(
         "#!/bin/busybox sh
         /bin/busybox --install -s /bin
@@ -112,9 +125,13 @@ fn initramfs(scratch: &Path, tests: &Path, arguments: &[String]) -> Result<PathB
         mount -t proc proc /proc; mount -t sysfs sysfs /sys; mount -t devtmpfs dev /dev
         mount -t cgroup2 cgroup /sys/fs/cgroup
          echo +memory > /sys/fs/cgroup/cgroup.subtree_control
-        uname -rv
+        sleep 3600 & idle=$!
+         for n in 1 2; do '{}' --pid $idle --listen unix:/tmp/idle$n.sock --data-dir /tmp/idle$n 2>/tmp/idle$n.log & done
+         for n in 1 2; do until grep -q 'tracing pid\\|memtraced:' /tmp/idle$n.log; do sleep 1; done; done
+         uname -rv
         '{}' --color never {} && echo {PASSED}
         reboot -f\n",
+        target_dir().join("debug/memtraced").display(),
         tests.display(),
         arguments.join(" ")
     );

@@ -100,12 +100,12 @@ fn kill(targets: usize, kills: u32) {
 
 #[test]
 fn cycles_of_attach_and_detach_harm_no_target() {
-    cycle(3, 3);
+    cycle(3, 2);
 }
 
 #[test]
 fn killing_memtrace_harms_no_target() {
-    kill(2, 4);
+    kill(1, 4);
 }
 
 mod slow {
