@@ -101,6 +101,25 @@ for step in range(230):
 }
 
 #[test]
+fn a_buffer_that_realloc_keeps_extending_is_a_leak() {
+    let script = "
+import os, time
+begun = time.monotonic()
+def extend(log):
+    for step in range(230):
+        log += 'x' * 10000
+        time.sleep(max(0, begun + (step + 1) / 10 - time.monotonic()))
+    os._exit(0)
+extend('')";
+    let suspects = suspects(&Recording::of(&["/usr/bin/python3", "-c", script]));
+    assert!(
+        suspects.len() == 1 && suspects[0]["evidence"].to_string().contains("one buffer"),
+        "{suspects:?}"
+    );
+    assert!((85_000.0..115_000.0).contains(&suspects[0]["bytes_per_second"].as_f64().unwrap()));
+}
+
+#[test]
 fn redis_evicting_at_its_limit_is_cleared() {
     let scratch = Scratch::default();
     let socket = scratch.path("socket");

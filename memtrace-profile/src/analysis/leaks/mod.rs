@@ -136,11 +136,12 @@ fn room(Summary { trace, totals }: &Summary, all: &[Summary]) -> Option<u64> {
     Some(totals.levels.limit_bytes?.saturating_sub(others.sum()))
 }
 
-/// The largest, if it is worth a word.
+/// The largest of those that get no verdict, if it is worth a word.
 fn growing_buffer(samples: &[&Sample], profile: &Profile) -> Option<String> {
     let sample = samples
         .iter()
-        .find(|sample| sample.value >= 1 << 20 && verdict::is_growing_buffer(&sample.history))?;
+        .filter(|sample| sample.value >= 1 << 20 && verdict::is_growing_buffer(&sample.history))
+        .find(|sample| verdict::judge(&sample.history).is_none())?;
     let names = profile.names_of(sample);
     let name = names.iter().rfind(|name| group::is_telling(name)).or(names.last())?;
     Some(format!(
@@ -184,6 +185,7 @@ impl Suspect {
     ) -> Self {
         let (Summary { trace, totals }, growth) = (summary, finding.growth);
         let old = match growth.lifetime_seconds {
+            _ if growth.is_buffer => "it is one buffer that never shrinks".to_owned(),
             0 => "it frees next to nothing".to_owned(),
             age => format!(
                 "next to nothing that outlives {} is ever freed",

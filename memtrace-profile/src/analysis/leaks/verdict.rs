@@ -30,6 +30,8 @@ pub(super) struct Growth {
     pub(super) seconds: u32,
     /// The age up to which the same code does free blocks.
     pub(super) lifetime_seconds: u32,
+    /// It is one block, which is replaced by ever larger ones.
+    pub(super) is_buffer: bool,
 }
 
 fn seconds(slices: &[Slice]) -> f64 {
@@ -53,10 +55,26 @@ fn kept_until(slices: &[Slice], mut until: f64) -> f64 {
 
 /// The growth with the earliest onset that passes every test.
 pub(super) fn judge(history: &[Slice]) -> Option<Growth> {
-    if history.iter().filter(|slice| slice.kept > 0).count() < 3 {
-        return None;
+    let earliest =
+        |history: &[Slice]| (0..history.len()).find_map(|onset| from_onset(history, onset));
+    if history.iter().filter(|slice| slice.kept > 0).count() >= 3 {
+        earliest(history)
+    } else if is_growing_buffer(history) {
+        earliest(&by_increase(history)).map(|growth| Growth { is_buffer: true, ..growth })
+    } else {
+        None
     }
-    (0..history.len()).find_map(|onset| from_onset(history, onset))
+}
+
+/// A buffer's history as if each byte had stayed in the block that it was first put in.
+fn by_increase(history: &[Slice]) -> Vec<Slice> {
+    let before = std::iter::once(0).chain(history.iter().map(|slice| slice.held));
+    let increase = |(slice, before): (&Slice, u64)| Slice {
+        kept: slice.held - before,
+        freed_at_this_age: 0,
+        ..*slice
+    };
+    history.iter().zip(before).map(increase).collect()
 }
 
 /// Whether a history could be one of many that leak together, though too thin to tell alone.
@@ -114,6 +132,7 @@ fn from_onset(history: &[Slice], onset: usize) -> Option<Growth> {
         bytes_per_second: rate,
         seconds: duration as u32,
         lifetime_seconds: seconds(young) as u32,
+        is_buffer: false,
     })
 }
 
@@ -211,6 +230,20 @@ mod tests {
             ..Slice::default()
         };
         assert!(judge(&(0..24).map(slice).collect::<Vec<_>>()).is_some());
+    }
+
+    #[test]
+    fn a_buffer_that_grows_steadily_leaks_until_it_stops() {
+        let buffer = |stop: u64| {
+            let slice = |second: u64| Slice {
+                seconds: 1,
+                held: 100 * second.min(stop),
+                kept: if second == stop { 100 * stop } else { 0 },
+                ..Slice::default()
+            };
+            judge(&(1..=60).map(slice).collect::<Vec<_>>()).map(|growth| growth.bytes_per_second)
+        };
+        assert_eq!([60, 45].map(buffer), [Some(100.0), None]);
     }
 
     #[test]
