@@ -29,6 +29,8 @@ impl Role {
     /// The gate is about to return from a call. Its first four argument registers hold the new block
     /// if that was sampled, its size, the interval, and an [`OldBlock`].
     pub const GATE_SAMPLE: Self = Self(7);
+    /// A call that returns a new copy of a string, or of its first `count` bytes.
+    pub const DUPLICATE: Self = Self(8);
 }
 
 /// What became of the block that the gate took; 0 if it took none.

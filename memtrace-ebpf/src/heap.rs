@@ -10,7 +10,7 @@ use memtrace_common::unwind::{Memory, Registers};
 
 use crate::maps::{HITS, Thread, Trace};
 use crate::stack::{ReturnProbe, UserStack, Walk};
-use crate::task::{now_ns, random, read_kernel, read_user, work_since};
+use crate::task::{now_ns, random, read_kernel, read_user, string_bytes, work_since};
 use crate::{account, context_pointer, gate, snapshot};
 
 /// A call further down the stack than this is not taken to be nested in another.
@@ -199,7 +199,7 @@ fn leave(trace: Trace, probe: Probe, registers: &pt_regs, hits: &mut Hits) -> Op
 #[inline(always)]
 fn finish(
     trace: Trace,
-    call: &Call,
+    call: &mut Call,
     result: u64,
     caller: Registers,
     walk: &mut Walk,
@@ -211,6 +211,7 @@ fn finish(
             (call.pointer, result.min(call.size.wrapping_add(call.count).max(call.size)))
         }
         Role::ALLOCATE => (result, call.size),
+        Role::DUPLICATE if result != 0 => (result, string_bytes(result, &mut call.size)),
         _ => (0, call.size),
     };
     if call.old.born != 0 {

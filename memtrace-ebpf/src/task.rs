@@ -1,6 +1,8 @@
 //! Asking the kernel: for its structures, the current thread's memory, the time and chance.
 
-use aya_ebpf::helpers::generated::{bpf_get_current_task, bpf_get_prandom_u32, bpf_ktime_get_ns};
+use aya_ebpf::helpers::generated::{
+    bpf_get_current_task, bpf_get_prandom_u32, bpf_ktime_get_ns, bpf_loop, bpf_probe_read_user_str,
+};
 use aya_ebpf::helpers::{bpf_get_current_pid_tgid, bpf_probe_read_kernel, bpf_probe_read_user};
 
 use crate::maps::setting;
@@ -28,6 +30,23 @@ pub(crate) fn read_kernel<T: Default>(base: u64, offset: u32) -> T {
 pub(crate) fn read_user(address: u64) -> Option<u64> {
     // SAFETY: the helper checks the address.
     unsafe { bpf_probe_read_user(address as *const u64) }.ok()
+}
+
+/// The size of a string with its terminator, up to 63 MiB. `cursor` must lie in a map value.
+#[inline(always)]
+pub(crate) fn string_bytes(start: u64, mut cursor: &mut u64) -> u64 {
+    extern "C" fn advance(_: u64, cursor: &mut &mut u64) -> u64 {
+        let mut piece = [0_u8; 64];
+        // SAFETY: the helper checks the source, and `piece` has the size given.
+        let copied =
+            unsafe { bpf_probe_read_user_str(piece.as_mut_ptr().cast(), 64, **cursor as _) };
+        **cursor = cursor.wrapping_add(copied.max(1) as u64 - 1);
+        u64::from(copied < 64)
+    }
+    *cursor = start;
+    // SAFETY: the callback's signature is the helper's, and its context outlives the call.
+    unsafe { bpf_loop(1 << 20, advance as *mut _, (&raw mut cursor).cast(), 0) };
+    cursor.wrapping_sub(start) + 1
 }
 
 #[inline(always)]

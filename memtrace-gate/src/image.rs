@@ -16,6 +16,8 @@ pub enum Purpose {
     Free,
     Allocate,
     AllocateInto,
+    /// `strdup`, or with a `count`, `strndup`.
+    Duplicate,
     Resize,
     ResizeInPlace,
     /// `operator new`, with the `malloc` or `memalign` of the same heap.

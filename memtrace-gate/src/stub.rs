@@ -3,7 +3,7 @@
 
 use iced_x86::code_asm::{
     AsmRegister64, CodeAssembler, byte_ptr, eax, edi, get_gpr64, qword_ptr, r9, r10, r11, r11d,
-    rax, rsp,
+    rax, rdi, rsp,
 };
 use iced_x86::{Code, Decoder, DecoderOptions, IcedError, Instruction, MemoryOperand, Register};
 
@@ -56,7 +56,10 @@ impl Stub<'_> {
         if !undoes_late {
             self.undo_prologue()?;
         }
-        let size = self.size(function)?;
+        let size = match function.purpose {
+            Purpose::Duplicate => self.string_size(function.count)?,
+            _ => self.size(function)?,
+        };
         // Threads have stacks of their own, so the stack pointer spreads them over the countdowns.
         self.code.mov(rax, rsp)?;
         self.code.shr(rax, 16)?;
@@ -75,7 +78,7 @@ impl Stub<'_> {
             Purpose::AllocateInto => flags::STORES,
             Purpose::New { is_aligned: false, .. } => flags::THROWS,
             Purpose::New { is_aligned: true, .. } => flags::THROWS | flags::SWAPS,
-            Purpose::Allocate | Purpose::Free => 0,
+            Purpose::Allocate | Purpose::Duplicate | Purpose::Free => 0,
         };
         if flags & flags::RESIZES != 0 {
             self.test_filter()?;
@@ -116,6 +119,26 @@ impl Stub<'_> {
         self.code.mov(r11, -1_i64)?;
         self.code.imul_2(r10, general(ARGUMENTS[count]))?;
         self.code.cmovo(r10, r11)?;
+        Ok(r10)
+    }
+
+    /// The same for a copy of the first argument, whose length the argument at `limit` may bound.
+    fn string_size(&mut self, limit: Option<usize>) -> Result<AsmRegister64> {
+        let [mut next, mut end] = [(); 2].map(|()| self.code.create_label());
+        self.code.xor(r10, r10)?;
+        self.code.test(rdi, rdi)?;
+        self.code.jz(end)?;
+        self.code.set_label(&mut next)?;
+        if let Some(limit) = limit {
+            self.code.cmp(r10, general(ARGUMENTS[limit]))?;
+            self.code.jae(end)?;
+        }
+        self.code.cmp(byte_ptr(rdi + r10), 0)?;
+        self.code.je(end)?;
+        self.code.inc(r10)?;
+        self.code.jmp(next)?;
+        self.code.set_label(&mut end)?;
+        self.code.inc(r10)?;
         Ok(r10)
     }
 

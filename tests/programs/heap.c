@@ -100,12 +100,16 @@ SITE void extras(void) {
 #elif defined MIMALLOC
 void *mi_zalloc(size_t), *mi_malloc_aligned(size_t, size_t), *mi_recalloc(void *, size_t, size_t);
 void mi_free_size(void *, size_t);
+char *mi_strdup(const char *), *mi_strndup(const char *, size_t);
 
 SITE void extras(void) {
     keep(mi_recalloc(mi_zalloc(10), 20, 30));
     keep(mi_malloc_aligned(1000, 512));
     mi_free_size(mi_zalloc(80), 80);
-    HOLDS(600 + 1000);
+    static char text[5001];
+    memset(text, 'x', 5000);
+    CHECK(mi_strdup(text) && mi_strdup("") && mi_strndup(text, 63) && mi_strndup("four", 99) && !mi_strdup(NULL));
+    HOLDS(600 + 1000 + 5001 + 1 + 64 + 5);
 }
 #else
 SITE void extras(void) {}

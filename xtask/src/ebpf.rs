@@ -96,6 +96,11 @@ fn without_dwarf(object: &[u8]) -> Result<Vec<u8>> {
             section.name.starts_with(b".debug") || section.name.starts_with(b".rel.debug");
     }
     builder.delete_orphans();
+    // A mangled name holds a hash of the path at which this machine keeps the source of `core`.
+    for symbol in &mut builder.symbols {
+        let plain = format!("{:#}", rustc_demangle::demangle(str::from_utf8(&symbol.name)?));
+        symbol.name = plain.into_bytes().into();
+    }
     // LLVM keeps the names of sections with those of symbols, and this writer keeps them apart.
     let names = builder.sections.add();
     names.name = ".shstrtab".into();

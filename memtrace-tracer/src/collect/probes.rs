@@ -202,7 +202,7 @@ impl Attachment {
         let may_probe_returns = target.kernel.has_safe_return_probes
             && !target.process.thread.status()?.has_shadow_stack();
         let is_start = |site: &Site| {
-            site.probe.role == Role::ALLOCATE_INTO
+            matches!(site.probe.role, Role::ALLOCATE_INTO | Role::DUPLICATE)
                 || site.probe.role == Role::ALLOCATE && site.probe.pointer == Argument::ABSENT
         };
         let (start_sites, end_sites): (Vec<_>, Vec<_>) =

@@ -39,6 +39,8 @@ const REALLOC: Signature = Signature { pointer: Some(0), size: Some(1), ..MALLOC
 const REALLOCARRAY: Signature = Signature { size: Some(2), count: Some(1), ..REALLOC };
 const POSIX_MEMALIGN: Signature = Signature { role: Role::ALLOCATE_INTO, size: Some(2), ..REALLOC };
 const XALLOCX: Signature = Signature { role: Role::RESIZE_IN_PLACE, count: Some(2), ..REALLOC };
+const STRDUP: Signature = Signature { role: Role::DUPLICATE, size: None, ..MALLOC };
+const STRNDUP: Signature = Signature { count: Some(1), ..STRDUP };
 const FREE: Signature = Signature { role: Role::FREE, pointer: Some(0), size: None, ..MALLOC };
 /// The nothrow forms count too: they run the `new_handler`, which may do anything.
 const NEW: Signature = Signature { may_throw: true, ..MALLOC };
@@ -82,6 +84,7 @@ const TCMALLOC: Functions = &[
     (FREE, "deletearray_aligned_nothrow deletearray_sized_aligned"),
 ];
 
+/// Not `mi_heap_*`: a heap is destroyed with no free of its blocks, which would then pass for leaks.
 const MIMALLOC: Functions = &[
     (
         MALLOC,
@@ -90,6 +93,8 @@ const MIMALLOC: Functions = &[
     (CALLOC, "mallocn calloc_aligned calloc_aligned_at"),
     (REALLOC, "rezalloc realloc_aligned realloc_aligned_at rezalloc_aligned rezalloc_aligned_at"),
     (REALLOCARRAY, "reallocn recalloc recalloc_aligned recalloc_aligned_at"),
+    (STRDUP, "strdup"),
+    (STRNDUP, "strndup"),
     (NEW, "new new_nothrow"),
     (NEW_ALIGNED, "new_aligned new_aligned_nothrow"),
     (FREE, "free_size free_aligned free_size_aligned"),

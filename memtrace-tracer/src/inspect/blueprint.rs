@@ -31,6 +31,7 @@ pub(super) fn draw(
             }
             _ if may_throw => return Err(format!("there is no safe way to sample its {name}")),
             (Role::ALLOCATE_INTO, _) => Purpose::AllocateInto,
+            (Role::DUPLICATE, _) => Purpose::Duplicate,
             (Role::RESIZE_IN_PLACE, _) => Purpose::ResizeInPlace,
             _ if pointer.is_some() => Purpose::Resize,
             _ => Purpose::Allocate,
@@ -54,7 +55,7 @@ pub(super) fn draw(
             pad_near,
         )
         .ok_or_else(|| format!("its {name} has no instruction that can safely be replaced"))?;
-        let count = count.filter(|_| role == Role::ALLOCATE);
+        let count = count.filter(|_| role != Role::RESIZE_IN_PLACE);
         blueprint.functions.push(Function {
             prologue,
             purpose,
