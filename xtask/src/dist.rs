@@ -6,7 +6,7 @@ use std::process::Command;
 
 use anyhow::{Context, Result};
 
-use crate::shell::{Run, cargo, root, target_dir};
+use crate::shell::{Run, as_root, cargo, root, target_dir};
 use crate::{demo, image, programs};
 
 const VERSION: &str = env!("CARGO_PKG_VERSION");
@@ -53,18 +53,22 @@ pub(crate) fn run(options: &Options) -> Result<()> {
     demo::show(&installed.join("bin"), &scratch.path().join("demo"))?;
 
     let deb = package(&installed.join("bin"), &packages)?;
-    // A database of its own leaves this machine as it is. That knows no libc, and has no shell for scripts.
-    fs::create_dir_all(system.join("var/lib/dpkg"))?;
-    let mut dpkg = Command::new("dpkg");
-    dpkg.args([
-        "--force-not-root",
-        "--force-depends",
-        "--force-script-chrootless",
-        "--log=/dev/null",
-        "--root",
-    ]);
-    dpkg.arg(&system).arg("--unpack").arg(deb).run()?;
+    install_aside(&deb, &system)?;
     demo::show(&system.join("usr/bin"), &scratch.path().join("demo"))
+}
+
+/// Installs the package for real, and leaves this machine as it is: all that dpkg writes lands in `system`.
+fn install_aside(deb: &Path, system: &Path) -> Result<()> {
+    let script = r#"set -e
+        trap 'chown -R --reference="$0" "$1"' EXIT
+        for top in etc usr var; do
+            mkdir -p "$1/$top" "$1/work/$top"
+            mount -t overlay -o "lowerdir=/$top,upperdir=$1/$top,workdir=$1/work/$top" overlay "/$top"
+        done
+        mount -t tmpfs tmpfs /run
+        dpkg --install "$0"
+        getent group memtrace"#;
+    as_root(&[], "unshare").args(["--mount", "sh", "-c", script]).args([deb, system]).run()
 }
 
 /// Returns the path of the .deb.
