@@ -24,6 +24,8 @@ pub(super) struct Followed {
     /// `None` for a stray: a child that is not to be traced, and is to be rid of what it has inherited.
     pub(super) policy: Option<Policy>,
     pub(super) trace: Option<TraceId>,
+    /// The process that was asked for, if this one is followed as its descendant.
+    pub(super) came_with: Option<Pid>,
     /// The trace whose probes it was born with.
     pub(super) inherited: Option<TraceId>,
     /// While its trace is begun again: alive until the old probes are all off.
@@ -40,6 +42,7 @@ impl Followed {
             process,
             policy,
             trace: None,
+            came_with: None,
             inherited: None,
             old_lease: None,
             shares_memory: false,
@@ -73,6 +76,9 @@ impl Tracer {
                     && Process::open(child)
                         .is_ok_and(|process| self.register(process, &policy).is_ok())
                 {
+                    self.followed
+                        .entry(child)
+                        .and_modify(|followed| followed.came_with = Some(pid));
                     self.attach_or_warn(child, Start::Running);
                 }
             }
@@ -165,6 +171,8 @@ impl Tracer {
         match event {
             LifeEvent::Forked { parent, shares_memory } => {
                 let parent = self.followed.get(&parent);
+                let came_with =
+                    parent.map(|parent| parent.came_with.unwrap_or(parent.process.pid()));
                 let inherited = parent.and_then(|parent| parent.trace.or(parent.inherited));
                 let policy = parent
                     .and_then(|parent| parent.policy.clone())
@@ -177,6 +185,7 @@ impl Tracer {
                     let due = if policy.is_some() { due } else { Some(Instant::now() + STRAY) }
                         .filter(|_| !shares_memory);
                     let child = Followed {
+                        came_with,
                         inherited,
                         shares_memory,
                         due,

@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 use std::os::fd::OwnedFd;
+use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Instant;
 
@@ -57,6 +58,7 @@ pub(super) struct LiveTrace {
     pub(super) code_events: u64,
     pub(super) probes: Probes,
     cpu_links: Vec<OwnedFd>,
+    _system_calls: Rc<OwnedFd>,
 }
 
 impl LiveTrace {
@@ -95,6 +97,7 @@ impl LiveTrace {
             code_events: 0,
             probes: Probes::default(),
             cpu_links: Vec::new(),
+            _system_calls: tools.kernel.watch_system_calls()?,
             changes: Vec::new(),
             policy,
             process,

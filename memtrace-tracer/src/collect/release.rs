@@ -1,5 +1,6 @@
 //! Ends the traces of processes that live on: to leave them as they were found, or to begin again.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -21,9 +22,17 @@ impl Tracer {
         self.handle_events();
         let is_selected =
             |tracer: &Self, pid| Some(tracer.followed.get(&pid)?.policy.as_ref()?.is_selected);
-        let children = match is_selected(self, pid) {
-            Some(true) => Vec::new(),
-            Some(false) if !only_if_selected => descendants(pid).unwrap_or_default(),
+        // These may have lost the parents that led to it.
+        let heirs = self
+            .followed
+            .iter()
+            .filter(|(_, followed)| followed.came_with == Some(pid))
+            .map(|(&heir, _)| heir);
+        let children: BTreeSet<Pid> = match is_selected(self, pid) {
+            Some(true) => BTreeSet::new(),
+            Some(false) if !only_if_selected => {
+                heirs.chain(descendants(pid).unwrap_or_default()).collect()
+            }
             _ => return false,
         };
         let came_with_it =

@@ -16,7 +16,7 @@ mod uprobes;
 
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::fs::MetadataExt;
-use std::rc::Rc;
+use std::rc::{Rc, Weak};
 use std::sync::Arc;
 use std::{fs, io};
 
@@ -78,6 +78,8 @@ pub(crate) struct Kernel {
     events: RingBuf<MapData>,
     log: aya_log::EbpfLogger<&'static dyn log::Log>,
     _tracepoints: Vec<OwnedFd>,
+    syscall_program: OwnedFd,
+    syscall_link: Weak<OwnedFd>,
     /// Programs that are loaded later still refer to these maps by descriptor.
     maps: aya::Ebpf,
 }
@@ -97,7 +99,18 @@ impl Kernel {
                 "cannot create the BPF maps. memtrace needs Linux 6.1 or later; is memory short?",
             )?;
         let programs = Programs::new(OBJECT, &ebpf)?;
-        let tracepoints = attach_tracepoints(&programs, &layout)?;
+        let tracepoints = [
+            ("process_fork", c"sched_process_fork"),
+            ("process_exec", c"sched_process_exec"),
+            ("thread_exit", c"sched_process_exit"),
+        ];
+        let tracepoints = programs.attach_raw(&tracepoints)?;
+        let syscall_program = programs.load(
+            "syscall_exit",
+            BPF_PROG_TYPE_TRACING,
+            AttachType::BtfTracepoint,
+            layout.sys_exit_type,
+        )?;
         let cpu_sampler = match 1_000_000_000_u64.checked_div(options.cpu_hz.into()) {
             Some(period_ns) => {
                 let program = programs.load(
@@ -157,8 +170,21 @@ impl Kernel {
                 .try_into()?,
             log: aya_log::EbpfLogger::init(&mut ebpf)?,
             _tracepoints: tracepoints,
+            syscall_program,
+            syscall_link: Weak::new(),
             maps: ebpf,
         })
+    }
+
+    /// Every system call on the machine pays for this link, so it lasts only while a trace holds it.
+    pub(crate) fn watch_system_calls(&mut self) -> Result<Rc<OwnedFd>> {
+        if let Some(link) = self.syscall_link.upgrade() {
+            return Ok(link);
+        }
+        let link = sys::link_tracepoint(self.syscall_program.as_fd(), None);
+        let link = Rc::new(link.context("cannot attach to sys_exit")?);
+        self.syscall_link = Rc::downgrade(&link);
+        Ok(link)
     }
 
     /// This works once.
@@ -250,23 +276,4 @@ fn settings(layout: &Layout, options: &Options) -> Result<Settings> {
         reads_in_interrupts: hazards::may_read_in_interrupts(&fs::read_to_string("/proc/version")?)
             .into(),
     })
-}
-
-fn attach_tracepoints(programs: &Programs, layout: &Layout) -> Result<Vec<OwnedFd>> {
-    let program = programs.load(
-        "syscall_exit",
-        BPF_PROG_TYPE_TRACING,
-        AttachType::BtfTracepoint,
-        layout.sys_exit_type,
-    )?;
-    let mut links =
-        vec![sys::link_tracepoint(program.as_fd(), None).context("cannot attach to sys_exit")?];
-    for (name, tracepoint) in [
-        ("process_fork", c"sched_process_fork"),
-        ("process_exec", c"sched_process_exec"),
-        ("thread_exit", c"sched_process_exit"),
-    ] {
-        links.push(programs.attach_raw(name, tracepoint)?);
-    }
-    Ok(links)
 }

@@ -20,9 +20,7 @@ impl News {
             ("news_of_name", c"task_rename"),
             ("news_of_cgroup", c"cgroup_attach_task"),
         ];
-        let links =
-            links.into_iter().map(|(name, tracepoint)| programs.attach_raw(name, tracepoint));
-        Ok(Self { ring, _links: links.collect::<Result<_>>()? })
+        Ok(Self { ring, _links: programs.attach_raw(&links)? })
     }
 
     /// Those since the last call. `None` if the ring was full, so that some may be missing.

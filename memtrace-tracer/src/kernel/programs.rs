@@ -74,15 +74,19 @@ impl Programs {
         })
     }
 
-    pub(super) fn attach_raw(&self, name: &str, tracepoint: &CStr) -> Result<OwnedFd> {
-        let program = self.load(
-            name,
-            bpf_prog_type::BPF_PROG_TYPE_RAW_TRACEPOINT,
-            AttachType::Unspecified,
-            0,
-        )?;
-        sys::link_tracepoint(program.as_fd(), Some(tracepoint))
-            .with_context(|| format!("cannot attach to {tracepoint:?}"))
+    /// Attaches each named program to its raw tracepoint.
+    pub(super) fn attach_raw(&self, programs: &[(&str, &CStr)]) -> Result<Vec<OwnedFd>> {
+        let attach = |&(name, tracepoint): &(&str, &CStr)| {
+            let program = self.load(
+                name,
+                bpf_prog_type::BPF_PROG_TYPE_RAW_TRACEPOINT,
+                AttachType::Unspecified,
+                0,
+            )?;
+            sys::link_tracepoint(program.as_fd(), Some(tracepoint))
+                .with_context(|| format!("cannot attach to {tracepoint:?}"))
+        };
+        programs.iter().map(attach).collect()
     }
 
     /// A uprobe program that does nothing: the benchmark's measure of the traps alone.

@@ -1,5 +1,7 @@
 //! A daemon that looks after a whole host: by name, by growth, on request, and beside `record`.
 
+use std::fs;
+
 use memtrace_tests::{
     Cgroup, Daemon, Running, Sandbox, Scratch, Source, assert_fails, binary, command, memtrace,
     program, stdout_of, wait_until,
@@ -151,4 +153,44 @@ fn when_growing_watches_the_children_of_a_pid() {
     assert_eq!(daemon.traces().len(), 1);
     drop(parent);
     assert!(daemon.process.finish().success());
+}
+
+#[test]
+fn system_calls_are_watched_only_while_something_is_traced() {
+    let sandbox = Sandbox::default();
+    let mut daemon = Daemon::selecting(&sandbox, &["--name", "grow-glibc"]);
+    let descriptors = format!("/proc/{}/fdinfo", daemon.process.child_pid());
+    let is_watching = || {
+        let mut infos = fs::read_dir(&descriptors)
+            .unwrap()
+            .flatten()
+            .flat_map(|file| fs::read_to_string(file.path()));
+        infos.any(|info| info.contains("sys_exit"))
+    };
+    assert!(!is_watching());
+    let mut target = sandbox.target(&[
+        "sh",
+        "-c",
+        &format!("{} 0 0 & read line; kill $!", program("grow-glibc")),
+    ]);
+    daemon.process.read_until("tracing pid");
+    assert!(is_watching());
+    target.finish();
+    wait_until("the tracepoint is off", || !is_watching());
+}
+
+#[test]
+fn stopping_a_trace_lets_go_of_descendants_that_have_lost_their_parent() {
+    let (sandbox, script) =
+        (Sandbox::default(), "echo ready $$; read line; (sleep 1000 &); read line");
+    let daemon = Daemon::selecting(&sandbox, &["--name", "nothing"]);
+    let mut shell = sandbox.target(&["sh", "-c", script]);
+    let pid = shell.lines[0].replace("ready ", "");
+    stdout_of(&mut daemon.ask(&["start", "--pid", &pid]));
+    shell.resume();
+    wait_until("the orphan is traced", || {
+        daemon.traces().iter().any(|trace| trace["name"] == "sleep")
+    });
+    stdout_of(&mut daemon.ask(&["stop", "--pid", &pid]));
+    assert!(daemon.traces().iter().all(|trace| !trace["end"].is_null()), "{}", daemon.status());
 }
