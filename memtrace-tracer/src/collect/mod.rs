@@ -192,6 +192,8 @@ impl Tracer {
             }
             is_done |= self.followed.is_empty() && !self.is_open_ended;
             if is_done {
+                // The stop may be for an exit that was reported after the events above were read.
+                self.handle_events();
                 self.traces.values_mut().for_each(|trace| trace.end(EndReason::Detached));
             }
             // The second test keeps ticks coming while a clock that was set back a little catches up.
