@@ -39,6 +39,8 @@ struct EarlyUnmap {
     region: Region,
     noticed_by: u64,
     at: Tick,
+    /// How many threads have yet to report one here. The other fields are of the latest.
+    owed: u32,
 }
 
 #[derive(Default)]
@@ -136,7 +138,10 @@ impl AddressSpace {
         for (piece, old) in self.regions.insert(range.clone(), region) {
             self.count(&piece, old, -1);
             if let Some((noticed_by, at)) = was_vacant {
-                self.early.insert(piece, EarlyUnmap { region: old, noticed_by, at });
+                let early = EarlyUnmap { region: old, noticed_by, at, owed: 1 };
+                for (overlap, earlier) in self.early.insert(piece, early) {
+                    self.early.insert(overlap, EarlyUnmap { owed: earlier.owed + 1, ..early });
+                }
             }
         }
         self.count(&range, region, 1);
@@ -153,6 +158,9 @@ impl AddressSpace {
             } else {
                 due.push(position..piece.start);
                 position = piece.end;
+                if early.owed > 1 {
+                    self.early.insert(piece, EarlyUnmap { owed: early.owed - 1, ..early });
+                }
             }
         }
         due.push(position..range.end);
@@ -263,5 +271,13 @@ mod tests {
             (1, MUNMAP, [10, 4, 0, 0], 0),
         ];
         assert_eq!(owners(&calls), [(1, 2)]);
+    }
+
+    #[test]
+    fn and_so_do_several_at_one_address() {
+        let map = |thread| (thread, MMAP, [0, 3, 3, ANONYMOUS], 10);
+        let unmap = |thread| (thread, MUNMAP, [10, 3, 0, 0], 0);
+        assert_eq!(owners(&[map(1), map(2), map(3), unmap(1), unmap(2)]), [(2, 3)]);
+        assert_eq!(owners(&[map(1), map(2), map(3), unmap(3), unmap(2), unmap(1)]), []);
     }
 }
