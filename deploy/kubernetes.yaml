@@ -109,7 +109,7 @@ spec:
             appArmorProfile: {type: Unconfined}
             capabilities:
               drop: [ALL]
-              add: [BPF, PERFMON, SYS_PTRACE, CHECKPOINT_RESTORE, DAC_OVERRIDE, SYSLOG]
+              add: [BPF, PERFMON, SYS_PTRACE, CHECKPOINT_RESTORE, DAC_OVERRIDE]
           volumeMounts:
             - {name: history, mountPath: /var/lib/memtrace}
             - {name: config, mountPath: /etc/memtrace, readOnly: true}

@@ -12,13 +12,12 @@ use memtrace_tracer::{Budget, Examination, Options, Pid, Process, Tracer};
 const TRIAL: Duration = Duration::from_secs(1);
 
 /// Each with its bit, and what it is needed for.
-const CAPABILITIES: [(&str, u32, &str); 7] = [
+const CAPABILITIES: [(&str, u32, &str); 6] = [
     ("BPF", 39, "tracing"),
     ("PERFMON", 38, "tracing"),
     ("SYS_PTRACE", 19, "other users' processes"),
     ("DAC_OVERRIDE", 1, "other users' files, and the gate"),
     ("CHECKPOINT_RESTORE", 40, "deleted libraries, and the gate"),
-    ("SYSLOG", 34, "the names of kernel frames"),
     ("SYS_ADMIN", 21, "kernels before 6.6, and the gate under a seccomp filter"),
 ];
 

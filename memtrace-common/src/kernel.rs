@@ -75,3 +75,6 @@ pub struct Settings {
     /// Nonzero if user memory may be read from an interrupt that arrived in kernel mode.
     pub reads_in_interrupts: u32,
 }
+
+/// A kernel address as `%pS` prints it.
+pub type SymbolText = [u8; 512];

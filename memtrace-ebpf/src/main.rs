@@ -16,13 +16,15 @@ mod heap;
 mod life;
 mod mapping;
 mod maps;
+mod recent;
 mod snapshot;
 mod stack;
 mod task;
 
 use aya_ebpf::bindings::pt_regs;
 use aya_ebpf::cty::c_void;
-use aya_ebpf::helpers::generated::{bpf_get_attach_cookie, bpf_get_func_ip};
+use aya_ebpf::helpers::generated::{bpf_get_attach_cookie, bpf_get_func_ip, bpf_snprintf};
+use memtrace_common::kernel::SymbolText;
 use memtrace_common::probe::{Probe, Role};
 
 use crate::task::Task;
@@ -128,6 +130,18 @@ program! {
 program! {
     "raw_tp/cgroup_attach_task", fn news_of_cgroup(cgroup_path_and_task: [Task; 3]) {
         life::announce(cgroup_path_and_task[2]);
+        0
+    }
+}
+
+program! {
+    /// Attached to nothing: userspace runs it, and reads the answer.
+    "raw_tp/none", fn name_address(argument: u64) {
+        if let Some(text) = maps::SYMBOL.get_ptr_mut(0) {
+            let (size, mut address) = (size_of::<SymbolText>() as u32, *argument);
+            // SAFETY: `text` has that size, and the format takes one argument of eight bytes.
+            unsafe { bpf_snprintf(text.cast(), size, c"%pS".as_ptr(), &raw mut address, 8) };
+        }
         0
     }
 }

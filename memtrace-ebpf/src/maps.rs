@@ -9,7 +9,7 @@ use aya_ebpf::helpers::generated::{bpf_map_update_elem, bpf_ringbuf_query};
 use aya_ebpf::macros::map;
 use aya_ebpf::maps::{Array, HashMap, PerCpuArray, RingBuf};
 use memtrace_common::event::RING_BYTES;
-use memtrace_common::kernel::Settings;
+use memtrace_common::kernel::{Settings, SymbolText};
 use memtrace_common::ledger::{
     Block, BlockKey, Change, ChangeKey, Clock, FILTER_ENTRIES, StackKey, Tally,
 };
@@ -18,11 +18,11 @@ use memtrace_common::table::{Page, PageId};
 use memtrace_common::trace::{Hits, MAX_STACKS, MAX_TRACES, Slot, TraceState};
 use memtrace_common::unwind::hotspot::Walker;
 
-use crate::context_pointer;
 use crate::gate::Resizing;
 use crate::heap::Calls;
 use crate::stack::Walk;
 use crate::task::Task;
+use crate::{context_pointer, recent};
 
 const FEW_CHANGES: u32 = 1 << 12;
 pub(crate) const MORE_CHANGES: u32 = 1 << 17;
@@ -78,6 +78,10 @@ pub(crate) static SPILLED: Array<Shared> = Array::with_max_entries(2, BPF_F_MMAP
 
 #[map]
 pub(crate) static PAGES: HashMap<PageId, Page> = on_demand(1 << 16);
+#[map]
+pub(crate) static RECENT: Array<recent::Entry> = Array::with_max_entries(1 << recent::BITS, 0);
+#[map]
+pub(crate) static SYMBOL: Array<SymbolText> = Array::with_max_entries(1, 0);
 
 /// By trace, for each JVM.
 #[map]

@@ -11,9 +11,9 @@ use memtrace_common::unwind::{
     CodeRange, Frame, MAX_FRAMES, MAX_KERNEL_FRAMES, Memory, ModuleId, Outcome, Registers, Rule,
 };
 
-use crate::context_pointer;
 use crate::maps::{EVENTS, PAGES, STACKS, Trace, WALKERS, find, ring_has_room};
 use crate::task::{Task, field, read_user};
+use crate::{context_pointer, recent};
 
 const CAPACITY: usize = MAX_KERNEL_FRAMES + MAX_FRAMES;
 
@@ -122,7 +122,7 @@ impl Walk {
     #[inline(always)]
     fn step(&mut self) -> Result<(), Outcome> {
         let pc = self.registers.pc;
-        let frame = code_range(self.code_ranges, pc).frame(pc);
+        let (frame, rule) = locate(self.code_ranges, pc);
         // A runtime's code stays where it is, however much more of it is mapped.
         let is_runtimes = frame.module() == ModuleId::RUNTIME;
         if !is_runtimes && pc.wrapping_sub(self.new_code_start) < self.new_code_length {
@@ -135,10 +135,6 @@ impl Walk {
             let walker = find(&WALKERS, &self.trace).ok_or(Outcome::NoRule)?;
             return walker.step(&mut self.registers, &self.stack, place, &mut self.salt);
         }
-        let rule = match frame.module() {
-            ModuleId::NONE => 0,
-            ModuleId(table) => search(table.into(), frame.address()).unwrap_or(0),
-        };
         self.registers.step(Rule::from_bits(rule), &self.stack)
     }
 
@@ -167,6 +163,21 @@ impl Walk {
         }
         key.stack
     }
+}
+
+/// The frame at an address, and the bits of its rule.
+#[inline(always)]
+fn locate(code_ranges: u64, pc: u64) -> (Frame, u64) {
+    let key = recent::Key::new(code_ranges, pc);
+    if let Some(found) = key.recall() {
+        return found;
+    }
+    let frame = code_range(code_ranges, pc).frame(pc);
+    let rule = match frame.module() {
+        ModuleId::NONE | ModuleId::RUNTIME => None,
+        ModuleId(table) => search(table.into(), frame.address()),
+    };
+    (frame, rule.inspect(|&rule| key.remember(frame, rule)).unwrap_or(0))
 }
 
 #[inline(always)]

@@ -51,7 +51,7 @@ spec:
             appArmorProfile: {type: Unconfined}
             capabilities:
               drop: [ALL]
-              add: [BPF, PERFMON, SYS_PTRACE, CHECKPOINT_RESTORE, DAC_OVERRIDE, SYSLOG{{ if .Values.sysAdmin }}, SYS_ADMIN{{ end }}]
+              add: [BPF, PERFMON, SYS_PTRACE, CHECKPOINT_RESTORE, DAC_OVERRIDE{{ if .Values.sysAdmin }}, SYS_ADMIN{{ end }}]
           volumeMounts:
             - {name: history, mountPath: /var/lib/memtrace}
             - {name: config, mountPath: /etc/memtrace, readOnly: true}

@@ -135,9 +135,11 @@ impl Tracer {
     pub fn run(mut self, store: impl FnMut(Vec<Update>) -> Result<()> + Send) -> Result<()> {
         crate::return_free_memory();
         let (ticks, backlog) = mpsc::sync_channel(MAX_BACKLOG);
+        let kernel_names = self.tools.kernel.names()?;
         thread::scope(|scope| {
             let naming = thread::Builder::new().name("symbolize".into());
-            let naming = naming.spawn_scoped(scope, || symbolize::run(backlog, store))?;
+            let naming =
+                naming.spawn_scoped(scope, || symbolize::run(backlog, kernel_names, store))?;
             let traced = self.trace(ticks);
             drop(self);
             naming.join().map_err(|_| anyhow!("naming stacks failed"))?.and(traced)

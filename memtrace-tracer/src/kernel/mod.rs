@@ -6,6 +6,7 @@ mod events;
 mod hazards;
 mod layout;
 mod map;
+mod names;
 mod news;
 mod programs;
 mod selftest;
@@ -38,6 +39,7 @@ use self::cpu::CpuSampler;
 pub(crate) use self::events::{Event, LifeEvent, RawStack, TraceEvent};
 use self::layout::Layout;
 use self::map::{GracePeriod, Map, SharedArray};
+pub(crate) use self::names::KernelNames;
 pub use self::news::News;
 use self::programs::Programs;
 pub(crate) use self::selftest::Costs;
@@ -191,6 +193,10 @@ impl Kernel {
     pub(crate) fn news(&mut self) -> Result<News> {
         let ring = self.maps.take_map("NEWS").context("the news have a reader already")?;
         News::attach(ring.try_into()?, &self.uprobes.programs)
+    }
+
+    pub(crate) fn names(&self) -> Result<KernelNames> {
+        KernelNames::load(&self.uprobes.programs, &self.maps)
     }
 
     pub(crate) fn cpu_period_ns(&self) -> u64 {

@@ -104,6 +104,14 @@ pub(super) fn link_tracepoint(program: BorrowedFd<'_>, name: Option<&CStr>) -> i
     unsafe { bpf_new_fd(bpf_cmd::BPF_RAW_TRACEPOINT_OPEN, &mut attributes) }
 }
 
+/// Runs a raw tracepoint's program on this thread.
+pub(super) fn run_once(program: BorrowedFd<'_>, arguments: &[u64]) -> io::Result<()> {
+    let size = pair(size_of_val(arguments), 0);
+    let mut attributes = [raw(program), 0, 0, 0, 0, size, address(arguments), 0, 0, 0];
+    // SAFETY: `BPF_PROG_TEST_RUN`'s fields, with no data, and a context that comes with its size.
+    unsafe { bpf(bpf_cmd::BPF_PROG_TEST_RUN, &mut attributes) }.map(drop)
+}
+
 pub(super) fn link_perf_event(
     program: BorrowedFd<'_>,
     event: BorrowedFd<'_>,

@@ -17,15 +17,17 @@ use memtrace_profile::trace::{EndReason, TraceId};
 use self::stacks::TraceNames;
 use self::symbols::Symbols;
 use crate::collect::RawTick;
+use crate::kernel::KernelNames;
 
 /// How long the end of tracing waits for debug files that are on their way.
 const PATIENCE: Duration = Duration::from_secs(15);
 
 pub(crate) fn run(
     ticks: Receiver<RawTick>,
+    kernel: KernelNames,
     mut store: impl FnMut(Vec<Update>) -> Result<()>,
 ) -> Result<()> {
-    let mut symbols = Symbols::new();
+    let mut symbols = Symbols::new(kernel);
     let mut traces: HashMap<TraceId, TraceNames> = HashMap::new();
     for RawTick { updates, waiting } in ticks {
         let mut named = rename(&mut symbols, &mut traces, Duration::ZERO);

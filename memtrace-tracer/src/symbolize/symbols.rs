@@ -6,8 +6,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
-use blazesym::MaybeDefault;
-use blazesym::symbolize::source::{Elf, Kernel, Source};
+use blazesym::symbolize::source::{Elf, Source};
 use blazesym::symbolize::{CodeInfo, Input, Sym, Symbolizer};
 use memtrace_common::unwind::ModuleId;
 use memtrace_profile::record::Function;
@@ -15,6 +14,7 @@ use memtrace_profile::record::Function;
 use super::debuginfod::Debuginfod;
 use super::demangle::plain_name;
 use crate::inspect::{Module, SymbolFile};
+use crate::kernel::KernelNames;
 
 /// Parsed DWARF is large, and a service soon stops showing new stacks.
 const KEEP_IDLE: Duration = Duration::from_secs(30);
@@ -32,6 +32,7 @@ enum Download {
 }
 
 pub(super) struct Symbols {
+    kernel: KernelNames,
     parsed: HashMap<ModuleId, Parsed>,
     debuginfod: Option<Debuginfod>,
     downloads: HashMap<String, Download>,
@@ -39,8 +40,9 @@ pub(super) struct Symbols {
 }
 
 impl Symbols {
-    pub(super) fn new() -> Self {
+    pub(super) fn new(kernel: KernelNames) -> Self {
         Self {
+            kernel,
             parsed: HashMap::new(),
             debuginfod: Debuginfod::from_environment(),
             downloads: HashMap::new(),
@@ -55,7 +57,7 @@ impl Symbols {
             Some(Download::Done(file)) => file.as_ref(),
             _ => None,
         };
-        let symbolizer = symbolizer(&mut self.parsed, module.id, Arc::downgrade(module));
+        let symbolizer = symbolizer(&mut self.parsed, module);
         // Where the DWARF is damaged, the symbol table may still be good.
         let files = downloaded.into_iter().chain(&module.symbol_files);
         let mut attempts = files
@@ -63,7 +65,7 @@ impl Symbols {
             .filter(|&(file, dwarf)| file.has_dwarf || !dwarf);
         let found = attempts.find_map(|(file, debug_syms)| {
             let source = Source::Elf(Elf { debug_syms, ..Elf::new(file.path()?) });
-            let symbol = look_up(symbolizer, &source, Input::VirtOffset(address))?;
+            let symbol = look_up(symbolizer, &source, address)?;
             let is_inside =
                 symbol.size.is_some() || symbol.code_info.is_some() || symbol.offset == 0;
             (is_inside && !symbol.name.is_empty()).then(|| functions(&symbol))
@@ -73,17 +75,7 @@ impl Symbols {
 
     /// The kernel function at `address`, and the offset into it.
     pub(super) fn kernel_function(&mut self, address: u64) -> Option<(Function, u64)> {
-        let source = Source::Kernel(Kernel {
-            vmlinux: MaybeDefault::None,
-            debug_syms: false,
-            ..Kernel::default()
-        });
-        let symbol = look_up(
-            symbolizer(&mut self.parsed, ModuleId::KERNEL, Weak::new()),
-            &source,
-            Input::AbsAddr(address),
-        )?;
-        Some((function(&symbol.name, None), symbol.offset as u64))
+        self.kernel.function(address).map(|(name, offset)| (function(&name, None), offset))
     }
 
     fn request_debug_file(&mut self, module: &Module) {
@@ -128,11 +120,8 @@ impl Symbols {
     }
 }
 
-fn symbolizer(
-    all: &mut HashMap<ModuleId, Parsed>,
-    id: ModuleId,
-    module: Weak<Module>,
-) -> &Symbolizer {
+fn symbolizer<'a>(all: &'a mut HashMap<ModuleId, Parsed>, module: &Arc<Module>) -> &'a Symbolizer {
+    let (id, module) = (module.id, Arc::downgrade(module));
     if all.get(&id).is_some_and(|parsed| !parsed.module.ptr_eq(&module)) {
         all.remove(&id);
     }
@@ -149,15 +138,13 @@ fn symbolizer(
 }
 
 /// A panic over one target's file must not end the tracing of the others.
-fn look_up<'a>(
-    symbolizer: &'a Symbolizer,
-    source: &Source<'_>,
-    input: Input<u64>,
-) -> Option<Sym<'a>> {
-    catch_unwind(AssertUnwindSafe(|| symbolizer.symbolize_single(source, input)))
-        .ok()?
-        .ok()?
-        .into_sym()
+fn look_up<'a>(symbolizer: &'a Symbolizer, source: &Source<'_>, address: u64) -> Option<Sym<'a>> {
+    catch_unwind(AssertUnwindSafe(|| {
+        symbolizer.symbolize_single(source, Input::VirtOffset(address))
+    }))
+    .ok()?
+    .ok()?
+    .into_sym()
 }
 
 fn functions(symbol: &Sym<'_>) -> Vec<Function> {
