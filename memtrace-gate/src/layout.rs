@@ -30,8 +30,8 @@ pub const TOTAL_BYTES: u64 = SET + (16 << FILTER_BITS);
 
 pub(crate) const COUNTDOWN_BITS: u32 = 10;
 pub(crate) const FILTER_BITS: u32 = 16;
-/// 2^32 over the golden ratio, which spreads addresses that are evenly spaced.
-pub(crate) const HASH_FACTOR: i32 = 0x9e37_79b1_u32 as i32;
+/// 2^16 over the golden ratio, which spreads addresses that are evenly spaced.
+pub(crate) const HASH_FACTOR: i32 = 0x9e37;
 /// Gives blocks 16 bytes apart the next byte of the filter, so that a program's working set needs
 /// few cache lines of it; and being odd, still spreads blocks that are pages apart.
 pub(crate) const FILTER_FACTOR: i32 = 4255;

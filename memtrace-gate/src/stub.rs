@@ -2,8 +2,8 @@
 //! function expects anything in, `rax`, `r10` and `r11`.
 
 use iced_x86::code_asm::{
-    AsmRegister64, CodeAssembler, byte_ptr, eax, edi, get_gpr64, qword_ptr, r9, r10, r11, r11d,
-    rax, rdi, rsp,
+    AsmRegister64, CodeAssembler, byte_ptr, eax, edi, esp, get_gpr64, qword_ptr, r9, r10, r11,
+    r11d, rax, rdi, rsp,
 };
 use iced_x86::{Code, Decoder, DecoderOptions, IcedError, Instruction, MemoryOperand, Register};
 
@@ -51,7 +51,8 @@ impl Stub<'_> {
     }
 
     fn allocate(&mut self, function: &Function) -> Result {
-        let [mut unsampled, mut slow, mut resume] = [(); 3].map(|()| self.code.create_label());
+        let [mut unsampled, mut due, mut slow, mut resume] =
+            [(); 4].map(|()| self.code.create_label());
         let undoes_late = self.prologue.is_clear && !function.jumps_to_another;
         if !undoes_late {
             self.undo_prologue()?;
@@ -61,17 +62,16 @@ impl Stub<'_> {
             _ => self.size(function)?,
         };
         // Threads have stacks of their own, so the stack pointer spreads them over the countdowns.
-        self.code.mov(rax, rsp)?;
-        self.code.shr(rax, 16)?;
+        // The allocator's loads may wait until the store's address is known, so each cycle counts.
+        self.code.mov(eax, esp)?;
+        self.code.shr(eax, 16)?;
         self.code.imul_3(eax, eax, HASH_FACTOR)?;
-        self.code.shr(eax, 32 - COUNTDOWN_BITS)?;
-        self.code.shl(eax, 6)?;
+        self.code.and(eax, (64 << COUNTDOWN_BITS) - 64)?;
         self.load_address(r11, self.gate + COUNTDOWNS.start)?;
-        self.code.add(rax, r11)?;
-        self.code.sub(qword_ptr(rax), size)?;
-        self.code.jbe(slow)?;
+        self.code.sub(qword_ptr(r11 + rax), size)?;
+        self.code.jbe(due)?;
         // Another thread that shares the countdown may have left it below zero.
-        self.code.js(slow)?;
+        self.code.js(due)?;
         let flags = match function.purpose {
             Purpose::Resize => flags::RESIZES,
             Purpose::ResizeInPlace => flags::RESIZES | flags::IN_PLACE,
@@ -96,6 +96,9 @@ impl Stub<'_> {
 
         self.code.set_label(&mut unsampled)?;
         self.code.xor(eax, eax)?;
+        self.code.jmp(slow)?;
+        self.code.set_label(&mut due)?;
+        self.code.add(rax, r11)?;
         self.code.set_label(&mut slow)?;
         if undoes_late {
             self.undo_prologue()?;
