@@ -1,8 +1,13 @@
 //! Reads the layout of the kernel's structures from its BTF.
 
+use std::fs::File;
+use std::io;
+use std::os::fd::AsRawFd;
+
 use anyhow::{Context, Result, bail};
-use btf_rs::{Btf, Type};
+use btf_rs::{Backend, Btf, Type};
 use memtrace_common::kernel::Offsets;
+use nix::sys::memfd::{MFdFlags, memfd_create};
 
 const PATH: &str = "/sys/kernel/btf/vmlinux";
 
@@ -15,7 +20,7 @@ pub(super) struct Layout {
 
 impl Layout {
     pub(super) fn read() -> Result<Self> {
-        let btf = Btf::from_file(PATH).with_context(|| {
+        let btf = open().with_context(|| {
             format!("cannot read {PATH}. memtrace needs sysfs, and Linux 6.1 or later with CONFIG_DEBUG_INFO_BTF")
         })?;
         let id = |name: &str| btf.resolve_ids_by_name(name).ok()?.first().copied();
@@ -32,6 +37,13 @@ impl Layout {
                 .any(|name| id(name).is_some()),
         })
     }
+}
+
+/// Mapped, since parsing every type takes far longer than finding our few. Before Linux 6.16 only a copy can be.
+fn open() -> Result<Btf> {
+    let mut copy = File::from(memfd_create(c"btf", MFdFlags::MFD_CLOEXEC)?);
+    io::copy(&mut File::open(PATH)?, &mut copy)?;
+    Ok(Btf::from_file_with_backend(format!("/proc/self/fd/{}", copy.as_raw_fd()), Backend::Mmap)?)
 }
 
 /// The offset of `struct.field.subfield`.
