@@ -9,6 +9,7 @@
 #include "truth.h"
 
 static volatile sig_atomic_t stopping;
+static long period_us;
 
 static void churn(unsigned seed) {
     unsigned char *blocks[16] = {0};
@@ -36,7 +37,7 @@ static void on_timer(int signal) {
     for (volatile int i = signal; i < 2000; i++) {}
 }
 
-static void set_timer(long period_us) { setitimer(ITIMER_REAL, &(struct itimerval){{0, period_us}, {0, period_us}}, NULL); }
+static void set_timer(void) { setitimer(ITIMER_REAL, &(struct itimerval){{0, period_us}, {0, period_us}}, NULL); }
 
 /* A thousand signals a second, or where signals are slow, as many as take a twentieth of a core. */
 static long affordable_period_us(void) {
@@ -55,8 +56,8 @@ static void *work(void *role) {
         churn(round);
         if (role == (void *)1 && round % 8 == 0) on_threads(2, brief);
         /* Under emulation or direct probes, a fixed rest would leave no CPU for the tracer. */
-        long rest = 5000 + 20 * (now_us() - begun);
-        for (long end = now_us() + (rest < 500000 ? rest : 500000); now_us() < end;) usleep(5000);
+        long rest = 5 * period_us + 20 * (now_us() - begun);
+        for (long end = now_us() + (rest < 500000 ? rest : 500000); now_us() < end;) usleep(5 * period_us);
         if (role == (void *)2 && round % 32 == 0) {
             pid_t child = fork();
             if (child == 0) churn(round), usleep(round % 64 ? 0 : 50000), churn(round), _exit(0);
@@ -77,9 +78,9 @@ int main(void) {
     pthread_t thread;
     sigset_t timer, after;
     sigaction(SIGALRM, &(struct sigaction){.sa_handler = on_timer, .sa_flags = SA_RESTART}, NULL);
-    long period_us = affordable_period_us();
+    period_us = affordable_period_us();
     sigemptyset(&timer), sigaddset(&timer, SIGALRM), sigprocmask(SIG_BLOCK, &timer, NULL);
-    set_timer(period_us);
+    set_timer();
     pthread_create(&thread, NULL, workers, NULL);
     int poller = epoll_create1(0), interruptions = 0;
     struct epoll_event event = {.events = EPOLLIN};

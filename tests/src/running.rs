@@ -17,9 +17,14 @@ const PATIENCE: Duration = Duration::from_secs(300);
 
 pub fn wait_until(what: &str, mut condition: impl FnMut() -> bool) {
     let deadline = Instant::now() + PATIENCE;
-    while !condition() {
-        assert!(Instant::now() < deadline, "timed out waiting until {what}");
-        thread::sleep(Duration::from_millis(20));
+    loop {
+        let begun = Instant::now();
+        if condition() {
+            return;
+        }
+        assert!(begun < deadline, "timed out waiting until {what}");
+        // A costly check must not starve what it waits for.
+        thread::sleep(begun.elapsed().clamp(Duration::from_millis(20), Duration::from_secs(1)));
     }
 }
 

@@ -50,10 +50,24 @@ pub(crate) struct Options {
     filters: Vec<String>,
 }
 
-/// More allocators, and other ways of linking them. A kernel sees no difference, so under emulation only
-/// `--slow` runs these.
-const VARIANTS: [&str; 6] =
-    ["_static", "_prefixed", "rust_", "mimalloc", "heap_tcmalloc", "each_allocator"];
+/// More allocators, other ways of linking them, and the arithmetic of sampling. They ask nothing more of a
+/// kernel than the rest do, so under emulation only `--slow` runs them.
+const VARIANTS: &[&str] = &[
+    "_static",
+    "_prefixed",
+    "_preloaded",
+    "rust_",
+    "mimalloc",
+    "heap_jemalloc",
+    "heap_tcmalloc",
+    "each_allocator",
+    "through_musl",
+    "children_can_be_left",
+    "sampling::an_estimate",
+    "sampling::auto_",
+    "sampling::exact_",
+    "sampling::through_",
+];
 /// The suites that have tasks of their own.
 const APART: [&str; 2] = [NODE, SOAK];
 pub(crate) const SOAK: &str = "soak::";
@@ -106,7 +120,7 @@ pub(crate) fn run(options: &Options) -> Result<()> {
                 .run()?;
         } else {
             let variants = VARIANTS
-                .into_iter()
+                .iter()
                 .filter(|_| !options.slow)
                 .flat_map(|word| ["--skip", word].map(str::to_owned));
             vm::run_tests(
