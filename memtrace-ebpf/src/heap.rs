@@ -6,7 +6,7 @@ use memtrace_common::ledger::Block;
 use memtrace_common::probe::{Argument, Flags, Probe, Role};
 use memtrace_common::sampling::{is_certain, is_drawn, weigh};
 use memtrace_common::trace::Hits;
-use memtrace_common::unwind::{Memory, Registers};
+use memtrace_common::unwind::Registers;
 
 use crate::maps::{HITS, Thread, Trace};
 use crate::stack::{ReturnProbe, UserStack, Walk};
@@ -102,12 +102,12 @@ fn enter(trace: Trace, probe: Probe, registers: &pt_regs, hits: &mut Hits) -> Op
         // A product that overflows makes the call fail, and must not look like a size of zero.
         size = size.wrapping_mul(count).max(count.min(1));
     }
-    let Some(Thread { calls, .. }) = Thread::current_or_new() else {
+    let Some(Thread { calls, walk, .. }) = Thread::current_or_new() else {
         trace.state.losses.allocations.add(1);
         return None;
     };
     let slot = registers.rsp;
-    if calls.encloses(trace, probe, slot, size) {
+    if calls.encloses(trace, probe, slot, size, &mut walk.stack) {
         return None;
     }
     let ends_at_ret = probe.flags.has(Flags::ENDS_AT_RET);
@@ -119,7 +119,8 @@ fn enter(trace: Trace, probe: Probe, registers: &pt_regs, hits: &mut Hits) -> Op
     call.trace = trace.id;
     call.epoch = trace.state.epoch.get();
     call.slot = slot;
-    call.return_address = read_user(slot).unwrap_or(0);
+    call.return_address =
+        if ends_at_ret { walk.stack.caller_at(slot) } else { read_user(slot) }.unwrap_or(0);
     call.probe = probe;
     call.pointer = argument(registers, probe.pointer);
     call.size = size;
@@ -151,7 +152,14 @@ impl Calls {
 
     /// Whether a call entered at `slot` is the work of one that is under way, and so not to count.
     #[inline(always)]
-    fn encloses(&self, trace: Trace, probe: Probe, slot: u64, size: u64) -> bool {
+    fn encloses(
+        &self,
+        trace: Trace,
+        probe: Probe,
+        slot: u64,
+        size: u64,
+        stack: &mut UserStack,
+    ) -> bool {
         // At the same slot, another function is a tail call; the same function is a fresh start.
         let lies_above = |call: &Call| {
             call.is_of(trace)
@@ -163,7 +171,7 @@ impl Calls {
             // This one may have thrown long ago, so it takes more evidence.
             || lies_above(throwing)
                 && size >= throwing.size
-                && read_user(throwing.slot) == Some(throwing.return_address)
+                && stack.caller_at(throwing.slot) == Some(throwing.return_address)
     }
 }
 
@@ -183,8 +191,7 @@ fn leave(trace: Trace, probe: Probe, registers: &pt_regs, hits: &mut Hits) -> Op
     walk.stack.assume_intact();
     if probe.role == Role::RET {
         result = argument(registers, probe.pointer);
-        walk.stack.find_return_probes();
-        return_address = UserStack::read_return_address(&walk.stack, slot)?;
+        return_address = walk.stack.caller_at(slot)?;
         if return_address != call.return_address {
             return None;
         }

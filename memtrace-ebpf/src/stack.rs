@@ -52,6 +52,13 @@ impl UserStack {
             instance = field!(instance, return_next);
         }
     }
+
+    /// The return address at `slot`, even if a return probe, perhaps another tracer's, has replaced it.
+    #[inline(always)]
+    pub(crate) fn caller_at(&mut self, slot: u64) -> Option<u64> {
+        self.find_return_probes();
+        self.read_return_address(slot)
+    }
 }
 
 impl Memory for UserStack {

@@ -79,6 +79,20 @@ fn rets_serve_where_return_probes_are_unsafe() {
     recording.report(&[]).assert_exact(&recording.truth);
 }
 
+/// Without session links, a return probe in any process that shares the library has the same effect.
+#[test]
+fn rets_serve_beside_the_return_probes_of_another_tracer() {
+    let mut target = Running::target(&[&program("heap-glibc")]);
+    let other = Daemon::exact(&target.pid());
+    let daemon = Daemon::with(&target.pid(), |daemon| {
+        daemon.args(["--sample=exact", "--max-overhead=none"]);
+        daemon.env("MEMTRACE_DEBUG", "no-return-probes");
+    });
+    let truth = target.step();
+    daemon.report(&[]).assert_exact(&truth);
+    other.report(&[]).assert_exact(&truth);
+}
+
 #[test]
 fn a_program_under_a_killing_seccomp_filter_survives() {
     let mut target = Running::target(&[&program("life-glibc"), "sandboxed"]);
