@@ -57,7 +57,7 @@ pub(super) fn to(
                 unit: profile.metric.unit().name(),
                 total: profile.total(),
                 top: rows.take_while(|row| row.flat > 0).take(TOP_ROWS).collect(),
-                tree: Tree::new(&profile),
+                tree: Tree::new(&profile, false),
             })?);
         }
         _ => bail!("there is no such page"),

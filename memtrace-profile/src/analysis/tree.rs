@@ -1,5 +1,7 @@
 //! Stacks merged into a tree, as columns that a browser can draw from without building objects.
 
+use std::ops::Range;
+
 use serde::Serialize;
 
 use super::Labels;
@@ -17,17 +19,19 @@ pub struct Tree {
 }
 
 impl Tree {
-    pub fn new(profile: &Profile) -> Self {
+    /// With `reverse`, the roots are the innermost frames, and the processes are the leaves.
+    pub fn new(profile: &Profile, reverse: bool) -> Self {
         let mut labels = Labels::by_function(profile);
         let mut stacks = Vec::new();
         for sample in &profile.samples {
             let process =
                 profile.trace_of(sample).map(|trace| trace.name.clone()).unwrap_or_default();
             let root = labels.number(process, CodeKind::Native);
-            stacks.push((
-                std::iter::once(root).chain(labels.of(sample)).collect::<Vec<_>>(),
-                sample.value,
-            ));
+            let mut stack: Vec<_> = std::iter::once(root).chain(labels.of(sample)).collect();
+            if reverse {
+                stack.reverse();
+            }
+            stacks.push((stack, sample.value));
         }
         stacks.sort_unstable();
         let (mut tree, mut path) = (Self { labels: labels.all, ..Self::default() }, Vec::new());
@@ -42,10 +46,16 @@ impl Tree {
             tree.value.resize(tree.label.len(), 0);
             tree.size.resize(tree.label.len(), 0);
             for &node in &path {
-                tree.value[node] += value;
+                tree.value[node] = tree.value[node].saturating_add(value);
                 tree.size[node] = tree.label.len() - node;
             }
         }
         tree
+    }
+
+    /// The nodes in a range that have no parent in it.
+    pub(crate) fn tops(&self, nodes: Range<usize>) -> impl Iterator<Item = usize> {
+        let after = |&node: &usize| Some(node + self.size.get(node)?);
+        std::iter::successors(Some(nodes.start), after).take_while(move |&node| node < nodes.end)
     }
 }

@@ -2,9 +2,9 @@
 
 use std::ops::Range;
 
-use foldhash::HashMap;
 use memtrace_common::sampling::VARIANCE_UNIT;
 
+use super::rows::Rows;
 use crate::profile::{Metric, Sample, Slice, Unit, Window};
 use crate::record::StackId;
 use crate::store::{Snapshot, StoredTrace};
@@ -57,7 +57,7 @@ pub(super) fn of_each_stack(
     let slice_of = |tick: Tick| ends.partition_point(|&end| end <= tick).min(ends.len() - 1);
 
     // Changes come in the order of their stacks, so a column for each slice is walked straight through.
-    let (mut rows, mut columns) = (HashMap::default(), vec![Vec::<Sums>::new(); ends.len()]);
+    let (mut rows, mut columns) = (Rows::default(), vec![Vec::<Sums>::new(); ends.len()]);
     let mut last = None;
     store.each_bucket(stored, metric.account(), window.since..ticks.end, |tick, change| {
         if change.born >= window.until {
@@ -71,9 +71,8 @@ pub(super) fn of_each_stack(
             last = Some(((tick, change.born), slices));
         }
         let [now, born, as_old] = last.map_or([0; 3], |(_, slices)| slices);
-        let row = *rows.entry(change.stack).or_insert_with(|| {
-            columns.iter_mut().for_each(|column| column.push(Sums::default()));
-            columns[0].len() - 1
+        let row = rows.of(change.stack, || {
+            columns.iter_mut().for_each(|column| column.push(Sums::default()))
         });
         let (allocated, freed) = (change.allocated, change.freed);
         let add =
@@ -87,9 +86,8 @@ pub(super) fn of_each_stack(
     let starts = std::iter::once(start).chain(ends.iter().copied());
     let seconds: Vec<u32> =
         starts.zip(&ends).map(|(start, end)| end.saturating_sub(start)).collect();
-    let samples = rows
-        .into_iter()
-        .map(|(stack, row)| (stack, sample(columns.iter().map(|column| column[row]), &seconds)));
+    let samples = (rows.stacks.into_iter().enumerate())
+        .map(|(row, stack)| (stack, sample(columns.iter().map(|column| column[row]), &seconds)));
     let mut samples: Vec<_> = samples.filter(|(_, sample)| sample.value != 0).collect();
     samples.sort_unstable_by_key(|&(stack, _)| stack);
     Ok(samples)

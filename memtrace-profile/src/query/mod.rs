@@ -4,6 +4,7 @@ mod choose;
 mod frames;
 mod history;
 mod plan;
+mod rows;
 mod selection;
 mod sum;
 

@@ -2,10 +2,10 @@
 
 use std::cmp::Reverse;
 
-use foldhash::HashMap;
 use memtrace_common::sampling::VARIANCE_UNIT;
 
 use super::plan::Plan;
+use super::rows::Rows;
 use super::{Names, Query, history};
 use crate::profile::{Metric, Profile, Sample, Unit, Window};
 use crate::record::{Account, StackId, Weight};
@@ -66,18 +66,19 @@ fn values(
     window: Window,
     metric: Metric,
 ) -> Result<Vec<(StackId, Sample)>> {
-    let mut sums: HashMap<StackId, [Weight; 2]> = HashMap::default();
+    let (mut rows, mut sums) = (Rows::default(), Vec::<[Weight; 2]>::new());
     let end = if metric.is_outstanding() { window.at } else { window.until };
     store.replay(stored, metric.account(), window.since..end, |change| {
         if change.born < window.until {
-            let [allocated, freed] = sums.entry(change.stack).or_default();
+            let row = rows.of(change.stack, || sums.push(Default::default()));
+            let [allocated, freed] = &mut sums[row];
             *allocated += change.allocated;
             if metric.is_outstanding() {
                 *freed += change.freed;
             }
         }
     })?;
-    let mut values: Vec<_> = (sums.into_iter())
+    let mut values: Vec<_> = (rows.stacks.into_iter().zip(sums))
         .map(|(stack, [allocated, freed])| {
             let value = match metric.unit() {
                 Unit::Objects => allocated.objects.saturating_sub(freed.objects),

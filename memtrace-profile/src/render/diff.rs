@@ -65,7 +65,7 @@ pub fn write_flame(diff: &Diff, out: &mut dyn Write) -> io::Result<()> {
         .into_iter()
         .map(|(stack, [before, after])| format!("{stack} {before} {after}"))
         .collect();
-    let mut options = flame::options(&diff.later, headline(diff), false);
+    let mut options = flame::options(&diff.later, headline(diff));
     options.title += ": red has grown, blue has shrunk";
     flamegraph::from_lines(&mut options, lines.iter().map(String::as_str), out)
 }

@@ -6,6 +6,7 @@ use inferno::flamegraph::color::{BackgroundColor, Color, PaletteMap};
 use inferno::flamegraph::{self, Options, TextTruncateDirection};
 
 use super::{caption, folded, xml_text};
+use crate::analysis::tree::Tree;
 use crate::profile::{Profile, TRUNCATED};
 use crate::record::CodeKind;
 
@@ -26,33 +27,51 @@ fn color(kind: CodeKind, name: &str) -> Color {
 
 /// With `reverse`, the graph grows from the innermost frames.
 pub fn write(profile: &Profile, reverse: bool, out: &mut dyn Write) -> io::Result<()> {
-    let lines = folded::lines(profile);
-    if lines.is_empty() {
+    if profile.samples.is_empty() {
         return write_empty(profile, out);
     }
-    let mut colors = PaletteMap::default();
-    colors.insert(TRUNCATED, GREY);
-    for frame in &profile.frames {
-        let name = folded::frame_name(&frame.name());
-        let color = color(frame.kind, &name);
-        colors.insert(name, color);
+    let mut options = options(profile, caption::headline(profile));
+    let least = (profile.total() as f64 * options.min_width / 100.0) as u64;
+    let (lines, mut colors) = visible(&Tree::new(profile, reverse), least);
+    let processes = profile.traces.iter().map(|trace| folded::frame_name(&trace.name));
+    for name in processes.chain([TRUNCATED.to_owned(), String::new()]) {
+        colors.insert(name, GREY);
     }
-    for trace in &profile.traces {
-        colors.insert(folded::frame_name(&trace.name), GREY);
-    }
-    colors.insert("", GREY);
-    let mut options = options(profile, caption::headline(profile), reverse);
     options.palette_map = Some(&mut colors);
     flamegraph::from_lines(&mut options, lines.iter().map(String::as_str), out)
 }
 
-pub(super) fn options<'a>(profile: &Profile, subtitle: String, reverse: bool) -> Options<'a> {
+/// Folded lines that stop at frames under `least`, and the colours of the rest. inferno would drop those frames
+/// too, but only after reading and sorting their text, which is nearly all of a crowded profile's.
+fn visible(tree: &Tree, least: u64) -> (Vec<String>, PaletteMap) {
+    let (mut lines, mut colors) = (Vec::new(), PaletteMap::default());
+    let roots = tree.tops(0..tree.size.len());
+    let mut pending: Vec<_> = roots.map(|root| (root, String::new())).collect();
+    while let Some((node, callers)) = pending.pop() {
+        let (label, kind) = &tree.labels[tree.label[node]];
+        let name = folded::frame_name(label);
+        let stack = callers + &name;
+        colors.insert(&name, color(*kind, &name));
+        let mut own = tree.value[node];
+        for child in tree.tops(node + 1..node + tree.size[node]) {
+            if tree.value[child] >= least {
+                own = own.saturating_sub(tree.value[child]);
+                pending.push((child, format!("{stack};")));
+            }
+        }
+        if own > 0 {
+            lines.push(format!("{stack} {own}"));
+        }
+    }
+    (lines, colors)
+}
+
+pub(super) fn options<'a>(profile: &Profile, subtitle: String) -> Options<'a> {
     let mut options = Options::default();
     options.title = profile.title().to_owned();
     options.subtitle = Some(subtitle);
     options.count_name = profile.metric.unit().name().to_owned();
     options.bgcolors = Some(BackgroundColor::Grey);
-    options.reverse_stack_order = reverse;
     if profile.samples.len() > CROWDED {
         // In percent: about half a pixel. Thinner frames would be most of the file.
         options.min_width = 0.05;

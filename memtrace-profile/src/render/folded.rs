@@ -22,12 +22,6 @@ pub(super) fn frame_name(name: &str) -> String {
     }
 }
 
-/// Sorted, with stacks that read the same summed.
-pub(super) fn lines(profile: &Profile) -> Vec<String> {
-    let stacks = sums(profile, |sample| profile.trace_of(sample).map_or("", |trace| &trace.name));
-    stacks.into_iter().map(|(stack, value)| format!("{stack} {value}")).collect()
-}
-
 /// The value of each stack, under the name that `root` gives it.
 pub(super) fn sums<'a>(
     profile: &Profile,
@@ -49,6 +43,8 @@ pub(super) fn sums<'a>(
     stacks
 }
 
+/// Sorted, with stacks that read the same summed.
 pub fn write(profile: &Profile, out: &mut dyn Write) -> io::Result<()> {
-    lines(profile).iter().try_for_each(|line| writeln!(out, "{line}"))
+    let stacks = sums(profile, |sample| profile.trace_of(sample).map_or("", |trace| &trace.name));
+    stacks.iter().try_for_each(|(stack, value)| writeln!(out, "{stack} {value}"))
 }

@@ -54,6 +54,21 @@ fn names_stay_text_in_a_flamegraph_even_an_empty_one() {
 }
 
 #[test]
+fn a_frame_too_thin_to_draw_still_counts_for_its_callers() {
+    let mut profile = profile("p", &["main", "wide", "thin"]);
+    let sample =
+        |frames: &[u32], value| Sample { frames: frames.to_vec(), value, ..Sample::default() };
+    profile.samples = vec![sample(&[0, 1], 900_000), sample(&[0], 5000), sample(&[0, 2], 7)];
+    for (reverse, main) in [(false, "main (905,007 bytes"), (true, "main (5,000 bytes")] {
+        let svg = text(|out| flame::write(&profile, reverse, out));
+        for title in ["all (905,007 bytes", "wide (900,000 bytes", main] {
+            assert!(svg.contains(title), "{title}");
+        }
+        assert!(!svg.contains("thin ("));
+    }
+}
+
+#[test]
 fn status_explains_growth_that_the_heap_does_not() {
     let status = |heap_bytes| {
         let levels = Levels {
