@@ -7,6 +7,7 @@ mod pyroscope;
 mod report;
 mod running;
 mod sandbox;
+mod steal;
 
 use std::path::{Path, PathBuf};
 use std::process::{Command, Output, Stdio};
@@ -17,6 +18,7 @@ pub use pyroscope::Pyroscope;
 pub use report::{Report, Sample};
 pub use running::{Running, Truth, status_bytes, wait_until};
 pub use sandbox::{Cgroup, Sandbox};
+pub use steal::with_stolen_time;
 use tempfile::TempDir;
 
 /// Cargo's `target/debug`.

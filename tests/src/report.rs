@@ -84,10 +84,22 @@ impl Report {
     /// Asserts that every figure is within this share of the program's own.
     #[track_caller]
     pub fn assert_near(&self, truth: &Truth, tolerance: f64) {
+        self.assert_near_or_above(truth, tolerance, 0);
+    }
+
+    /// The same, but beyond that share the figures may together be up to `excess` too high.
+    #[track_caller]
+    pub fn assert_near_or_above(&self, truth: &Truth, tolerance: f64, excess: u64) {
         let found = self.by_site(truth);
-        let is_near = |(site, &value): (&String, &u64)| {
-            found[site].abs_diff(value) as f64 <= value as f64 * tolerance
-        };
-        assert!(truth.0.iter().all(is_near), "found {found:?}, expected {truth:?}");
+        let (mut under, mut over) = (0, 0);
+        for (site, &value) in &truth.0 {
+            let margin = (value as f64 * tolerance) as u64;
+            under += value.saturating_sub(found[site] + margin);
+            over += found[site].saturating_sub(value + margin);
+        }
+        assert!(
+            under == 0 && over <= excess,
+            "found {found:?}, expected {truth:?} and up to {excess} more"
+        );
     }
 }

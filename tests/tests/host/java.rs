@@ -4,6 +4,7 @@ use std::process::Command;
 
 use memtrace_tests::{
     Daemon, Recording, Report, Running, Sample, Source, Truth, command, program, text,
+    with_stolen_time,
 };
 
 const FONT: &str = "/usr/share/fonts/truetype/dejavu/DejaVuSans.ttf";
@@ -158,9 +159,9 @@ fn through_the_font_scaler(release: u32) {
 fn in_cpu_samples(release: u32) {
     let mut jvm = start(leaks(release, &[], &["spin"]));
     let daemon = Daemon::start(&jvm.pid(), &["--cpu-hz", "499"]);
-    let truth = jvm.step();
+    let (truth, stolen) = with_stolen_time(|| jvm.step());
     let report = daemon.report(&["--metric", "cpu"]);
-    report.assert_near(&truth, 0.15);
+    report.assert_near_or_above(&truth, 0.15, stolen);
     let whole = report.samples.iter().filter(|sample| sample.truncated.is_none());
     for sample in whole.filter(|sample| sample.has("java.lang.Integer.toString")) {
         assert!(
