@@ -13,6 +13,7 @@ use crate::install;
 use crate::shell::{Run, target_dir};
 
 pub(crate) const PACKAGES: &[&str] = &["busybox-static", "cpio", "qemu-system-x86"];
+/// QEMU crashes about one boot in a hundred this way, even with only busybox in the guest.
 const EMULATOR_FAULT: &str = "Oops: int3";
 const PASSED: &str = "the tests passed in the guest";
 /// Loaded by name, so that `ldd` does not list them.
