@@ -11,7 +11,7 @@ pub type TraceId = u32;
 
 /// A hash of a stack's frames.
 #[repr(transparent)]
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Pod, Zeroable)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Pod, Zeroable)]
 pub struct StackHash(pub u64);
 
 impl StackHash {

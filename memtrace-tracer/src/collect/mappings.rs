@@ -1,7 +1,9 @@
 //! A model of a process's address space, from which each system call's effect on anonymous memory
 //! follows.
 
+use std::collections::BTreeSet;
 use std::ops::Range;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use memtrace_common::event::{Mapping as Call, syscall};
 use memtrace_common::ledger::StackHash;
@@ -19,6 +21,30 @@ pub(super) struct Owner {
     /// Who had done so first. Memory that an allocator mapped stays its own, whoever protects it.
     pub(super) origin: StackHash,
     pub(super) born: Tick,
+}
+
+/// The stacks through which an allocator maps memory. The thread that names stacks finds them out.
+#[derive(Clone, Default)]
+pub(crate) struct AllocatorStacks(Arc<Mutex<BTreeSet<StackHash>>>);
+
+impl AllocatorStacks {
+    pub(crate) fn add(&self, stack: StackHash) {
+        self.lock().insert(stack);
+    }
+
+    /// An allocator's memory is never reported, so one owner serves for all of it. A heap that grows
+    /// page by page then stays one region.
+    fn owner(&self, stack: StackHash, origin: StackHash, born: Tick) -> Owner {
+        let stacks = self.lock();
+        match stacks.first() {
+            Some(&any) if stacks.contains(&origin) => Owner { stack: any, origin: any, born: 0 },
+            _ => Owner { stack, origin, born },
+        }
+    }
+
+    fn lock(&self) -> MutexGuard<'_, BTreeSet<StackHash>> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -48,6 +74,7 @@ pub(super) struct AddressSpace {
     regions: RangeMap<Region>,
     early: RangeMap<EarlyUnmap>,
     program_break: u64,
+    pub(super) allocators: AllocatorStacks,
     /// Bytes gained (positive) and lost since this was last emptied.
     pub(super) changes: Vec<(Owner, i64)>,
 }
@@ -77,8 +104,7 @@ impl AddressSpace {
     /// Returns the addresses whose old contents are gone.
     pub(super) fn apply(&mut self, call: &Call, now: Tick) -> Vec<Range<u64>> {
         let [address, length, third, flags, _] = call.arguments;
-        let owned =
-            Region::Anonymous(Some(Owner { stack: call.stack, origin: call.stack, born: now }));
+        let owned = Region::Anonymous(Some(self.allocators.owner(call.stack, call.stack, now)));
         let has = |flag: i32| flags & flag as u64 != 0;
         let is_accessible =
             third & (libc::PROT_READ | libc::PROT_WRITE | libc::PROT_EXEC) as u64 != 0;
@@ -176,7 +202,8 @@ impl AddressSpace {
         for (piece, old) in self.regions.take(range) {
             let new = match old {
                 Region::Reserved { origin } if is_accessible => {
-                    Region::Anonymous(Some(Owner { stack, origin: origin.unwrap_or(stack), born }))
+                    let origin = origin.unwrap_or(stack);
+                    Region::Anonymous(Some(self.allocators.owner(stack, origin, born)))
                 }
                 Region::Anonymous(owner) if !is_accessible => {
                     Region::Reserved { origin: owner.map(|owner| owner.origin) }
@@ -250,6 +277,22 @@ mod tests {
             (1, MPROTECT, [10, 1, 0, 0], 0),
         ];
         assert_eq!(owners(&calls), [(1, 3), (2, 2)]);
+    }
+
+    #[test]
+    fn an_allocators_heap_stays_one_region_however_it_grows() {
+        let mut space = AddressSpace::default();
+        (0..3).for_each(|stack| space.allocators.add(StackHash(stack)));
+        space.regions.insert(0..100 * PAGE_BYTES, Region::Reserved { origin: None });
+        for page in 0..100 {
+            let (stack, arguments) =
+                (StackHash(page % 3), [page * PAGE_BYTES, PAGE_BYTES, 3, 0, 0]);
+            space.apply(
+                &Call { stack, number: MPROTECT, arguments, ..Call::zeroed() },
+                page as Tick,
+            );
+        }
+        assert_eq!(space.regions.len(), 1);
     }
 
     #[test]

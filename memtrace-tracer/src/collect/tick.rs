@@ -15,6 +15,7 @@ use memtrace_profile::time;
 use memtrace_profile::trace::{Point, Trace, TraceId};
 
 use super::live::LiveTrace;
+use super::mappings::AllocatorStacks;
 use super::tuning::Room;
 use super::{Tools, Tracer};
 use crate::inspect::Module;
@@ -36,6 +37,7 @@ pub(crate) struct RawUpdate {
     pub(crate) names: Vec<(Frame, Location)>,
     pub(crate) stacks: HashMap<StackHash, RawStack>,
     pub(crate) changes: Vec<RawChange>,
+    pub(crate) allocators: AllocatorStacks,
 }
 
 pub(crate) struct RawChange {
@@ -178,6 +180,7 @@ impl LiveTrace {
             names: self.code.jit.take_names(),
             stacks: std::mem::take(&mut self.stacks),
             changes,
+            allocators: self.space.allocators.clone(),
         })
     }
 

@@ -66,7 +66,7 @@ impl TraceNames {
     }
 
     pub(super) fn name(&mut self, raw: RawUpdate, symbols: &mut Symbols) -> Update {
-        let RawUpdate { trace, mut point, modules, names, stacks, changes } = raw;
+        let RawUpdate { trace, mut point, modules, names, stacks, changes, allocators } = raw;
         self.trace.clone_from(&trace);
         self.modules.extend(modules.into_iter().map(|module| (module.id, module)));
         for (hash, mut stack) in stacks {
@@ -89,7 +89,11 @@ impl TraceNames {
         }
         for RawChange { account, stack, origin, born, allocated, freed } in changes {
             let mut id = |hash| self.stack(hash, account, symbols, &mut update);
-            let Some(stack) = id(origin).and_then(|_| id(stack)) else { continue };
+            if id(origin).is_none() {
+                allocators.add(origin);
+                continue;
+            }
+            let Some(stack) = id(stack) else { continue };
             update.changes.push((account, Change { stack, born, allocated, freed }));
             let adjust = |total: &mut u64, more: u64, less: u64| {
                 *total = total.wrapping_add(more).wrapping_sub(less)
