@@ -123,6 +123,8 @@ impl Server {
     pub(crate) fn start(backend: Backend, options: &Options) -> Result<Self> {
         let runtime = runtime::Builder::new_multi_thread()
             .worker_threads(1)
+            // A new thread for each query would leave megabytes behind in one malloc arena after another.
+            .thread_keep_alive(Duration::MAX)
             .thread_name("serve")
             .enable_all()
             .build()?;
