@@ -71,7 +71,6 @@ pub struct Settings {
     /// The inode of the tracer's PID namespace, in which all process IDs are given; 0 for the
     /// initial one.
     pub pid_namespace: u32,
-    pub follow_children: u32,
     /// Nonzero if user memory may be read from an interrupt that arrived in kernel mode.
     pub reads_in_interrupts: u32,
 }

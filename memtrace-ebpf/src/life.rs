@@ -5,7 +5,7 @@ use aya_log_ebpf::warn;
 use memtrace_common::event::{Header, Kind, Life, OOM_KILLED};
 use memtrace_common::trace::Slot;
 
-use crate::maps::{EVENTS, NEWS, PROCESSES, Thread, Trace, find, setting};
+use crate::maps::{EVENTS, NEWS, PROCESSES, Thread, Trace, find};
 use crate::task::{Task, field};
 
 const SIGNAL_GROUP_EXIT: u32 = 4;
@@ -37,7 +37,7 @@ pub(crate) fn forked(child: Task) -> Option<()> {
     }
     let pid = child.id()?;
     // From here its own children are followed too, even if it is never traced itself.
-    if setting!(follow_children) != 0 && PROCESSES.insert(pid, Slot::NONE, 0).is_err() {
+    if PROCESSES.insert(pid, Slot::NONE, 0).is_err() {
         warn!(&(), "cannot follow pid {}: too many processes are being followed", pid);
         return None;
     }

@@ -69,6 +69,19 @@ static void prefork(void) {
     done();
 }
 
+/* Forks twice. Only the grandchild stays, and it speaks once its parent is gone. */
+static void daemonize(void) {
+    ready();
+    if (fork()) _exit(0);
+    pid_t middle = getpid();
+    if (fork()) _exit(0);
+    while (getppid() == middle) usleep(1000);
+    dprintf(1, "orphan %d\n", getpid());
+    done();
+    in_child(900);
+    done();
+}
+
 /* Each library is used at once and unloaded, so that the next takes its addresses. */
 SITE void load_plugins(void) {
     ready();
@@ -127,6 +140,7 @@ int main(int count, char **values) {
     else if (!strcmp(event, "executed")) after_exec(300);
     else if (!strcmp(event, "reuse-pid")) reuse_pid();
     else if (!strcmp(event, "prefork")) prefork();
+    else if (!strcmp(event, "daemonize")) daemonize();
     else if (!strcmp(event, "plugins")) load_plugins();
     else if (!strcmp(event, "late-allocator")) by_late_allocator(dlopen("libmimalloc.so.2", RTLD_NOW));
     else if (!strcmp(event, "main-thread-leaves")) main_thread_leaves();

@@ -122,6 +122,14 @@ impl Running {
         kill(Pid::from_raw(self.child.id() as i32), signal).unwrap();
     }
 
+    /// Keeps it from seeing `work` until that is over.
+    pub fn stopped_during<T>(&self, work: impl FnOnce() -> T) -> T {
+        self.signal(Signal::SIGSTOP);
+        let outcome = work();
+        self.signal(Signal::SIGCONT);
+        outcome
+    }
+
     /// The bytes of all its code that comes from files.
     pub fn code(&self) -> Vec<u8> {
         let memory = File::open(format!("/proc/{}/mem", self.pid())).unwrap();

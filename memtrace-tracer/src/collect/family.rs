@@ -19,8 +19,10 @@ const SETTLE: Duration = Duration::from_millis(20);
 const STRAY: Duration = Duration::from_millis(1200);
 
 /// A process whose forks, execs and exit the kernel reports.
+#[derive(Default)]
 pub(super) struct Followed {
-    pub(super) process: Process,
+    /// `None` if it was gone before we heard of it. What it forked still descends through it.
+    pub(super) process: Option<Process>,
     /// `None` for a stray: a child that is not to be traced, and is to be rid of what it has inherited.
     pub(super) policy: Option<Policy>,
     pub(super) trace: Option<TraceId>,
@@ -37,17 +39,8 @@ pub(super) struct Followed {
 }
 
 impl Followed {
-    fn new(process: Process, policy: Option<Policy>) -> Self {
-        Self {
-            process,
-            policy,
-            trace: None,
-            came_with: None,
-            inherited: None,
-            old_lease: None,
-            shares_memory: false,
-            due: None,
-        }
+    fn has_exited(&self) -> bool {
+        self.process.as_ref().is_none_or(Process::has_exited)
     }
 }
 
@@ -100,8 +93,8 @@ impl Tracer {
             .processes
             .set(&process.pid().0, &Slot::NONE)
             .context("too many processes")?;
-        let followed = self.followed.entry(process.pid()).or_insert(Followed::new(process, None));
-        followed.policy = Some(policy.clone());
+        let followed = self.followed.entry(process.pid()).or_default();
+        (followed.process, followed.policy) = (Some(process), Some(policy.clone()));
         Ok(())
     }
 
@@ -166,43 +159,17 @@ impl Tracer {
     }
 
     pub(super) fn on_life_event(&mut self, pid: Pid, event: LifeEvent) {
-        // A launched process is attached to while it is held.
-        let due = self.supervisor.is_none().then(|| Instant::now() + SETTLE);
         match event {
-            LifeEvent::Forked { parent, shares_memory } => {
-                let parent = self.followed.get(&parent);
-                let came_with =
-                    parent.map(|parent| parent.came_with.unwrap_or(parent.process.pid()));
-                let inherited = parent.and_then(|parent| parent.trace.or(parent.inherited));
-                let policy = parent
-                    .and_then(|parent| parent.policy.clone())
-                    .filter(|policy| !policy.is_selected);
-                if self.tools.options.no_children {
-                    if !shares_memory {
-                        self.clean(pid, inherited);
-                    }
-                } else if let Ok(process) = Process::open(pid) {
-                    let due = if policy.is_some() { due } else { Some(Instant::now() + STRAY) }
-                        .filter(|_| !shares_memory);
-                    let child = Followed {
-                        came_with,
-                        inherited,
-                        shares_memory,
-                        due,
-                        ..Followed::new(process, policy)
-                    };
-                    self.followed.entry(pid).or_insert(child);
-                }
-            }
+            LifeEvent::Forked { parent, shares_memory } => self.on_fork(pid, parent, shares_memory),
             LifeEvent::Executed => {
                 self.end_trace(pid, EndReason::Exec);
+                let due = self.once_settled();
                 match self.followed.get_mut(&pid) {
                     Some(
                         followed @ Followed {
                             policy: Some(Policy { is_selected: false, .. }), ..
                         },
                     ) => followed.due = due,
-                    _ if self.supervisor.is_some() => {}
                     _ => self.unfollow(pid),
                 }
             }
@@ -212,6 +179,35 @@ impl Tracer {
             }
             LifeEvent::AnchorExited => self.move_anchor(pid, None),
         }
+    }
+
+    fn on_fork(&mut self, pid: Pid, parent_pid: Pid, shares_memory: bool) {
+        let no_children = self.tools.options.no_children;
+        let parent = self.followed.get(&parent_pid);
+        let policy = parent
+            .and_then(|parent| parent.policy.clone())
+            .filter(|policy| !policy.is_selected && !no_children);
+        let due = match policy {
+            _ if shares_memory => None,
+            Some(_) => self.once_settled(),
+            None if no_children => Some(Instant::now()),
+            None => Some(Instant::now() + STRAY),
+        };
+        let child = Followed {
+            process: Process::open(pid).ok(),
+            policy,
+            came_with: parent.map(|parent| parent.came_with.unwrap_or(parent_pid)),
+            inherited: parent.and_then(|parent| parent.trace.or(parent.inherited)),
+            shares_memory,
+            due,
+            ..Followed::default()
+        };
+        self.followed.entry(pid).or_insert(child);
+    }
+
+    /// When to attach after a fork or an exec. A launched process is attached to while it is held.
+    fn once_settled(&self) -> Option<Instant> {
+        self.supervisor.is_none().then(|| Instant::now() + SETTLE)
     }
 
     /// Returns whether the stop was our doing.
@@ -263,13 +259,13 @@ impl Tracer {
 
     /// Forgets the processes whose exit went unreported, before their IDs are given to strangers.
     pub(super) fn forget_the_dead(&mut self) {
-        let dead = self.followed.iter().filter(|(_, followed)| followed.process.has_exited());
+        let dead = self.followed.iter().filter(|(_, followed)| followed.has_exited());
         let dead: Vec<Pid> = dead.map(|(&pid, _)| pid).collect();
         if !dead.is_empty() {
             self.handle_events();
         }
         for pid in dead {
-            if self.followed.get(&pid).is_some_and(|followed| followed.process.has_exited()) {
+            if self.followed.get(&pid).is_some_and(Followed::has_exited) {
                 self.tools.kernel.processes.remove(&pid.0);
                 self.on_life_event(pid, LifeEvent::Exited(EndReason::Lost));
             }

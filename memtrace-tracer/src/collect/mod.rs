@@ -259,7 +259,7 @@ impl Drop for Tracer {
         self.requests = mpsc::channel().1;
         // A process can be stopped for its patches to come out only once nobody else holds it.
         self.supervisor.take().into_iter().for_each(Supervisor::release);
-        let processes = self.followed.values().map(|followed| &followed.process);
+        let processes = self.followed.values().filter_map(|followed| followed.process.as_ref());
         let alive = processes.filter(|process| self.tools.has_used_gates && !process.has_exited());
         for (pid, outcome) in
             gate::detach(alive.filter_map(|process| Process::open(process.pid()).ok()).collect())

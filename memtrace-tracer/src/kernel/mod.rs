@@ -90,7 +90,7 @@ impl Kernel {
     pub(crate) fn load(options: &Options) -> Result<Self> {
         let grace_period = GracePeriod::new().or_else(explain_refusal)?;
         let layout = Layout::read()?;
-        let settings = settings(&layout, options)?;
+        let settings = settings(&layout)?;
         let capacity = options.max_blocks.max(MIN_BLOCKS);
         let mut ebpf = aya::EbpfLoader::new()
             .btf(None)
@@ -273,12 +273,11 @@ fn explain_refusal<T>(error: io::Error) -> Result<T> {
     }
 }
 
-fn settings(layout: &Layout, options: &Options) -> Result<Settings> {
+fn settings(layout: &Layout) -> Result<Settings> {
     let namespace = fs::metadata("/proc/self/ns/pid").context("/proc is not mounted")?.ino();
     Ok(Settings {
         offsets: layout.offsets,
         pid_namespace: if namespace == INITIAL_PID_NAMESPACE { 0 } else { namespace.try_into()? },
-        follow_children: (!options.no_children).into(),
         reads_in_interrupts: hazards::may_read_in_interrupts(&fs::read_to_string("/proc/version")?)
             .into(),
     })

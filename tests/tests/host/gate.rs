@@ -115,6 +115,17 @@ fn forked_children_are_traced_through_their_parents_gate_and_cleaned() {
 }
 
 #[test]
+fn a_grandchild_that_is_not_to_be_traced_is_cleaned_though_its_parent_is_gone() {
+    let mut target = Running::target(&[&program("life-glibc"), "daemonize"]);
+    let mut daemon = Daemon::start(&target.pid(), &["--gate", "--no-children"]);
+    assert!(daemon.status().contains("through the gate"));
+    daemon.process.stopped_during(|| target.step());
+    assert!(daemon.process.finish().success());
+    let orphan = target.lines.iter().find_map(|line| line.strip_prefix("orphan ")).unwrap();
+    assert_fails(&mut memtrace(&["detach", "--pid", orphan]), 0, &["nothing to remove"]);
+}
+
+#[test]
 fn a_launched_command_is_cleaned_and_let_go_when_tracing_ends() {
     let scratch = Scratch::default();
     let words = ["record", "-o", &scratch.path("out"), "--duration", "2s", &program("heap-glibc")];

@@ -63,6 +63,16 @@ fn a_preforking_server_shows_all_its_workers() {
 }
 
 #[test]
+fn a_double_fork_is_followed_though_the_tracer_hears_of_it_late() {
+    let mut target = Running::target(&[&program("life-glibc"), "daemonize"]);
+    let mut daemon = Daemon::exact(&target.pid());
+    daemon.process.stopped_during(|| target.step());
+    daemon.process.read_until("tracing pid");
+    let truth = target.step();
+    daemon.report(&[]).assert_exact(&truth);
+}
+
+#[test]
 fn exec_ends_one_trace_and_begins_another() {
     let mut target = Running::target(&[&program("life-glibc"), "exec", &program("heap-glibc")]);
     let daemon = Daemon::exact(&target.pid());
