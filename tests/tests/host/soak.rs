@@ -9,7 +9,8 @@ use memtrace_tests::{Daemon, Running, Sandbox, Scratch, Source, program, status_
 use crate::java;
 
 const MINUTES: usize = 30;
-const MAX_DISK: u64 = 16 << 20;
+/// The load fills this about halfway through.
+const MAX_DISK: u64 = 8 << 20;
 
 #[test]
 fn memory_and_descriptors_stay_flat_and_the_store_inside_its_limit() {
