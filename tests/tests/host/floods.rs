@@ -1,17 +1,16 @@
 //! More than the maps and the ring can hold. Memory stays bounded, and a later leak is still found.
 
 use memtrace_tests::{Daemon, Report, Running, Source, Truth, program, status_bytes};
-use nix::sys::signal::Signal;
 
 /// Returns the report of the flood, and the program's own account of that.
 fn flood(what: [&str; 2], options: &[&str], is_daemon_stopped: bool) -> (Report, Truth) {
     let mut target = Running::target(&[&program("flood-glibc"), what[0], what[1]]);
     let daemon = Daemon::start(&target.pid(), &[options, &["--max-overhead", "none"]].concat());
-    if is_daemon_stopped {
-        daemon.process.signal(Signal::SIGSTOP);
-    }
-    let truth = target.step();
-    daemon.process.signal(Signal::SIGCONT);
+    let truth = if is_daemon_stopped {
+        daemon.process.stopped_during(|| target.step())
+    } else {
+        target.step()
+    };
     let own = ["--pid", &target.pid()];
     let report = daemon.report(&own);
     assert!(
