@@ -65,7 +65,7 @@ pub(crate) fn merge(profile: &mut Profile, chunk: v1::Profile) {
 mod tests {
     use memtrace_profile::profile::{Frame, Metric, Sample};
     use memtrace_profile::record::Cut;
-    use memtrace_profile::trace::{End, EndReason, Trace};
+    use memtrace_profile::trace::{End, EndReason, Losses, Trace, TraceId};
 
     use super::*;
 
@@ -74,8 +74,11 @@ mod tests {
         let end = Some(End { at_ms: 5, reason: EndReason::Killed { signal: 9 } });
         let profile = Profile {
             metric: Metric::MappedSpace,
-            losses: [("stacks".to_owned(), 3)].into(),
-            traces: vec![Trace { id: 2, end, ..Trace::default() }],
+            losses: Losses::from_names([
+                ("stacks".to_owned(), 3),
+                ("from_the_future".to_owned(), 1),
+            ]),
+            traces: vec![Trace { id: TraceId(2), end, ..Trace::default() }],
             frames: (0..5000)
                 .map(|offset| Frame { function: Some("f".repeat(900)), offset, ..Frame::default() })
                 .collect(),

@@ -1,11 +1,13 @@
 //! Between the schema's messages and the store's types, both ways.
 
+use std::collections::BTreeMap;
+
 use memtrace_profile::profile::{Frame, Metric, Profile, Sample, Slice, Window};
 use memtrace_profile::query::{At, Filter, Query};
 use memtrace_profile::record::{Account, Change, CodeKind, Cut, StackId, Weight};
-use memtrace_profile::time::Time;
+use memtrace_profile::time::{Tick, Time};
 use memtrace_profile::trace::{
-    End, EndReason, Flows, Levels, Pod, Point, Summary, Timeline, Trace,
+    End, EndReason, Flows, Levels, Losses, Pod, Point, Summary, Timeline, Trace, TraceId,
 };
 use memtrace_profile::{Error, Result};
 use tonic::{Code, Status};
@@ -68,70 +70,112 @@ macro_rules! repeated {
     )*};
 }
 
-/// An enum is a number on the wire. One that is not known is read as the last that is listed.
+/// A type that wraps a `u32` is that bare number on the wire.
+macro_rules! unwrapped {
+    ($($name:ident),*) => {$(
+        impl Wire for $name {
+            type Form = u32;
+            fn encode(self) -> u32 {
+                self.0
+            }
+            fn decode(form: u32) -> Self {
+                Self(form)
+            }
+        }
+    )*};
+}
+
+/// An enum is a number on the wire. Each row pairs one of our values with a variant of the schema's
+/// enum. Both directions are a `match` with no catch-all arm, so a variant that is left out on either
+/// side does not compile. A number that the schema does not know is read as the value after `else`.
 macro_rules! numbered {
-    ($name:ty: $($value:expr => $form:expr),*) => {
+    ($name:ty as $form:ty { $([$($value:tt)+] => $variant:ident),* } else $unknown:expr) => {
         impl Wire for $name {
             type Form = i32;
 
             fn encode(self) -> i32 {
-                [$(($value, $form as i32)),*].into_iter().find(|pair| pair.0 == self).map_or(0, |pair| pair.1)
+                match self {
+                    $($($value)+ => <$form>::$variant.into(),)*
+                }
             }
 
             fn decode(form: i32) -> Self {
-                let pairs = [$(($value, $form as i32)),*];
-                pairs.into_iter().find(|pair| pair.1 == form).unwrap_or(pairs[pairs.len() - 1]).0
+                match <$form>::try_from(form) {
+                    $(Ok(<$form>::$variant) => $($value)+,)*
+                    Err(_) => $unknown,
+                }
             }
         }
     };
 }
 
-message!(Filter { pids, names, containers, pods, namespaces, trace; });
+message!(Filter { pids, names, containers, pods, namespaces; trace });
 message!(Levels {
     heap_bytes, heap_objects, mapped_bytes, resident_bytes, anonymous_bytes, swapped_bytes, limit_bytes,
     overhead;
 });
-message!(Flows { watched_ms, skipped_ms, allocated_bytes, probe_hits, overhead_ns, sample_interval, losses; });
-message!(Point { start, end; levels, flows });
+message!(Flows { watched_ms, skipped_ms, allocated_bytes, probe_hits, overhead_ns, sample_interval; losses });
+message!(Point { ; start, end, levels, flows });
 message!(Trace {
-    id, pid, name, executable, container, started_ms, resident_at_attach, anonymous_at_attach, allocators, probes, runtime, notices;
-    end, pod
+    pid, name, executable, container, started_ms, resident_at_attach, anonymous_at_attach, allocators, probes, runtime, notices;
+    id, end, pod
 });
 message!(Pod { namespace, name, container, workload, node; });
 message!(Summary { ; trace, totals });
 message!(Timeline { ; trace, points });
 message!(Frame { function, file, line, inlined, library, build_id, offset; kind });
-message!(Sample { trace, frames, value, variance; cut, history });
+message!(Sample { frames, value, variance; trace, cut, history });
 message!(Slice { seconds, held, kept, kept_variance, freed_at_this_age; });
 nested!(Filter, Levels, Flows, Point, Trace);
 repeated!(Point, Slice);
+unwrapped!(Tick, TraceId);
 
-numbered!(Metric:
-    Metric::InuseSpace => v1::Metric::InuseSpace,
-    Metric::InuseObjects => v1::Metric::InuseObjects,
-    Metric::AllocSpace => v1::Metric::AllocSpace,
-    Metric::AllocObjects => v1::Metric::AllocObjects,
-    Metric::MappedSpace => v1::Metric::MappedSpace,
-    Metric::Cpu => v1::Metric::Cpu
-);
-numbered!(CodeKind:
-    CodeKind::Kernel => v1::frame::Kind::Kernel,
-    CodeKind::Java => v1::frame::Kind::Java,
-    CodeKind::Jit => v1::frame::Kind::Jit,
-    CodeKind::Native => v1::frame::Kind::Native
-);
-numbered!(Option<Cut>:
-    None => v1::Cut::Whole,
-    Some(Cut::TooDeep) => v1::Cut::TooDeep,
-    Some(Cut::Unreadable) => v1::Cut::Unreadable,
-    Some(Cut::NoUnwindTable) => v1::Cut::NoUnwindTable,
-    Some(Cut::Lost) => v1::Cut::FramesLost
-);
-numbered!(Account:
-    Account::Heap => v1::change::Account::Heap,
-    Account::Mapped => v1::change::Account::Mapped,
-    Account::Cpu => v1::change::Account::CpuTime
-);
+numbered!(Metric as v1::Metric {
+    [Metric::InuseSpace] => InuseSpace,
+    [Metric::InuseObjects] => InuseObjects,
+    [Metric::AllocSpace] => AllocSpace,
+    [Metric::AllocObjects] => AllocObjects,
+    [Metric::MappedSpace] => MappedSpace,
+    [Metric::Cpu] => Cpu
+} else Metric::Cpu);
+numbered!(CodeKind as v1::frame::Kind {
+    [CodeKind::Native] => Native,
+    [CodeKind::Kernel] => Kernel,
+    [CodeKind::Java] => Java,
+    [CodeKind::Jit] => Jit
+} else CodeKind::Native);
+numbered!(Option<Cut> as v1::Cut {
+    [None] => Whole,
+    [Some(Cut::TooDeep)] => TooDeep,
+    [Some(Cut::Unreadable)] => Unreadable,
+    [Some(Cut::NoUnwindTable)] => NoUnwindTable,
+    [Some(Cut::Lost)] => FramesLost
+} else Some(Cut::Lost));
+numbered!(Account as v1::change::Account {
+    [Account::Heap] => Heap,
+    [Account::Mapped] => Mapped,
+    [Account::Cpu] => CpuTime
+} else Account::Cpu);
+
+impl Wire for Option<TraceId> {
+    type Form = Option<u32>;
+    fn encode(self) -> Self::Form {
+        self.map(Wire::encode)
+    }
+    fn decode(form: Self::Form) -> Self {
+        form.map(Wire::decode)
+    }
+}
+
+impl Wire for Losses {
+    type Form = BTreeMap<String, u64>;
+    fn encode(self) -> Self::Form {
+        self.iter().map(|(name, count)| (name.to_owned(), count)).collect()
+    }
+    fn decode(form: Self::Form) -> Self {
+        Self::from_names(form)
+    }
+}
 
 impl Wire for Option<Pod> {
     type Form = Option<v1::Pod>;
@@ -243,13 +287,13 @@ impl From<&Profile> for v1::Header {
         let Window { since, until, at } = profile.window;
         Self {
             metric: profile.metric.encode(),
-            since,
-            until,
-            at,
+            since: since.encode(),
+            until: until.encode(),
+            at: at.encode(),
             watched_ms: profile.watched_ms,
             in_bursts: profile.in_bursts,
             sample_interval: profile.sample_interval,
-            losses: profile.losses.clone(),
+            losses: profile.losses.clone().encode(),
             notices: profile.notices.clone(),
         }
     }
@@ -268,7 +312,9 @@ impl From<v1::Header> for Profile {
             losses,
             notices,
         } = header;
-        let (metric, window) = (Wire::decode(metric), Window { since, until, at });
+        let (metric, window) =
+            (Wire::decode(metric), Window { since: Tick(since), until: Tick(until), at: Tick(at) });
+        let losses = Wire::decode(losses);
         Self {
             metric,
             window,
@@ -293,7 +339,7 @@ impl From<(Account, Change)> for v1::Change {
         Self {
             account: account.encode(),
             stack: change.stack.0,
-            born: change.born,
+            born: change.born.encode(),
             allocated_bytes: change.allocated.bytes,
             allocated_objects: change.allocated.objects,
             freed_bytes: change.freed.bytes,
@@ -308,7 +354,7 @@ impl From<v1::Change> for (Account, Change) {
         let freed = Weight::exact(change.freed_bytes, change.freed_objects);
         (
             Wire::decode(change.account),
-            Change { stack: StackId(change.stack), born: change.born, allocated, freed },
+            Change { stack: StackId(change.stack), born: Tick(change.born), allocated, freed },
         )
     }
 }

@@ -4,7 +4,7 @@ use std::fs;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
-use memtrace_profile::render::printable;
+use memtrace_profile::text::printable;
 use memtrace_profile::trace::{Flows, Trace};
 use memtrace_profile::units::percent;
 use memtrace_tracer::{Budget, Examination, Options, Pid, Process, Tracer};

@@ -88,7 +88,7 @@ impl History {
                     let latest =
                         tick.iter().filter_map(|update| Some(update.point.as_ref()?.start)).max();
                     self.stored_until
-                        .store(latest.unwrap_or_else(|| time::tick_of(time::now()) - 2), SeqCst);
+                        .store(latest.unwrap_or_else(|| time::tick_of(time::now()) - 2).0, SeqCst);
                     stored.extend(self.waiting.pop_front());
                 }
                 Err(error @ Error::Damaged(_)) => {

@@ -13,9 +13,9 @@ use memtrace_profile::record::{
 };
 use memtrace_profile::store::{Purpose, Retention, Writer};
 use memtrace_profile::time::{self, Tick, period_of, start_of};
-use memtrace_profile::trace::{Flows, Point, Trace};
+use memtrace_profile::trace::{Flows, Point, Trace, TraceId};
 
-const DAY: Tick = 86_400;
+const DAY: u32 = 86_400;
 const LIFETIMES: [u32; 8] = [1, 1, 1, 1, 10, 60, 600, 3600];
 const DEPTH: u32 = 24;
 
@@ -61,7 +61,7 @@ fn main() -> Result<(), Box<dyn Error>> {
     let end = time::tick_of(time::now());
     let mut start = end - DAY;
     let trace = Trace {
-        id: 1,
+        id: TraceId::FIRST,
         name: "day".to_owned(),
         started_ms: start_of(start),
         allocators: vec!["glibc".to_owned()],
@@ -73,9 +73,10 @@ fn main() -> Result<(), Box<dyn Error>> {
     name_stacks(&mut update, stacks);
     while start < end {
         let ticks = start..period(start).0 + period(start).1;
+        let seconds = ticks.end.since(start);
         // The periods in which its blocks may be freed, and for each second from here on, which that is in.
         let mut periods: Vec<Tick> =
-            (ticks.start..ticks.end + LIFETIMES[7]).map(|tick| period(tick).0.max(start)).collect();
+            (0..seconds + LIFETIMES[7]).map(|second| period(start + second).0.max(start)).collect();
         let ranks: Vec<usize> = periods
             .chunk_by(PartialEq::eq)
             .enumerate()
@@ -85,7 +86,7 @@ fn main() -> Result<(), Box<dyn Error>> {
         for stack in (0..stacks).map(StackId) {
             let (mut allocated, mut own) = (Weight::default(), BTreeMap::<usize, Weight>::new());
             let mut offset = random.below(20);
-            while offset < ticks.len() as u32 {
+            while offset < seconds {
                 let weight = Weight::exact(16 + u64::from(random.below(4000)), 1);
                 allocated += weight;
                 if !stack.0.is_multiple_of(1000) {
@@ -106,7 +107,7 @@ fn main() -> Result<(), Box<dyn Error>> {
         update.changes.extend(
             deaths.remove(&start).into_iter().flatten().map(|change| (Account::Heap, change)),
         );
-        let flows = Flows { watched_ms: 1000 * ticks.len() as u64, ..Flows::default() };
+        let flows = Flows { watched_ms: 1000 * u64::from(seconds), ..Flows::default() };
         let point = Some(Point { start, end: ticks.end, flows, ..Point::default() });
         writer.append(&[Update { trace: trace.clone(), point, ..std::mem::take(&mut update) }])?;
         start = ticks.end;

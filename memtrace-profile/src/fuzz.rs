@@ -1,8 +1,9 @@
 //! Feeds any bytes to this crate's parsers. None may panic.
 
 use crate::query::Selection;
-use crate::store::{Grid, encoding};
-use crate::time::{self, Time};
+use crate::store::encoding;
+use crate::store::grid::Grid;
+use crate::time::{self, Tick, Time};
 use crate::units;
 
 pub fn typed(bytes: &[u8]) {
@@ -23,14 +24,17 @@ pub fn store(bytes: &[u8]) {
     let _ = encoding::decode_locations(bytes);
     let decode = |bytes: &[u8]| {
         let mut changes = Vec::new();
-        encoding::decode_changes(bytes, 0, &mut |change| changes.push(change)).map(|()| changes)
+        encoding::decode_changes(bytes, Tick::MIN, &mut |change| changes.push(change))
+            .map(|()| changes)
     };
     let sum = |changes: &[crate::record::Change]| {
         changes.iter().map(|change| change.freed.bytes).fold(0, u64::wrapping_add)
     };
     if let Ok(changes) = decode(bytes) {
-        let again =
-            encoding::encode_changes(changes.clone(), Grid { last: 1_800_000_000, horizon: 1000 });
+        let again = encoding::encode_changes(
+            changes.clone(),
+            Grid { last: Tick(1_800_000_000), horizon: Tick(1000) },
+        );
         assert_eq!(decode(&again).ok().map(|again| sum(&again)), Some(sum(&changes)));
     }
 }

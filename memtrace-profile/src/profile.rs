@@ -6,7 +6,7 @@ use std::str::FromStr;
 use regex::Regex;
 use serde::Serialize;
 
-use crate::record::{Account, CodeKind, Cut, Location};
+use crate::record::{Account, CodeKind, Cut, Location, Weight};
 use crate::time::Tick;
 use crate::trace::{Losses, Trace, TraceId};
 use crate::units;
@@ -69,13 +69,18 @@ impl Metric {
         match self {
             Self::MappedSpace => Account::Mapped,
             Self::Cpu => Account::Cpu,
-            _ => Account::Heap,
+            Self::InuseSpace | Self::InuseObjects | Self::AllocSpace | Self::AllocObjects => {
+                Account::Heap
+            }
         }
     }
 
     /// Whether what has been freed is left out.
     pub fn is_outstanding(self) -> bool {
-        matches!(self, Self::InuseSpace | Self::InuseObjects | Self::MappedSpace)
+        match self {
+            Self::InuseSpace | Self::InuseObjects | Self::MappedSpace => true,
+            Self::AllocSpace | Self::AllocObjects | Self::Cpu => false,
+        }
     }
 }
 
@@ -105,6 +110,14 @@ impl Unit {
             Self::Bytes => "bytes",
             Self::Objects => "objects",
             Self::Nanoseconds => "nanoseconds",
+        }
+    }
+
+    /// The figure of a weight that this unit measures. CPU time is recorded in the place of bytes.
+    pub fn of(self, weight: Weight) -> u64 {
+        match self {
+            Self::Bytes | Self::Nanoseconds => weight.bytes,
+            Self::Objects => weight.objects,
         }
     }
 

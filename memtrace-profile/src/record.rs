@@ -1,6 +1,7 @@
 //! What a tracer produces each tick, and a store takes in.
 
-pub use memtrace_common::sampling::Weight;
+use std::ops::AddAssign;
+
 use serde::{Deserialize, Serialize};
 
 use crate::time::Tick;
@@ -108,6 +109,36 @@ pub enum Account {
 
 impl Account {
     pub const ALL: [Self; 3] = [Self::Heap, Self::Mapped, Self::Cpu];
+}
+
+/// An amount of memory. If allocations were sampled, it is an estimate of all that the samples stand for.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Weight {
+    pub bytes: u64,
+    pub objects: u64,
+    /// The estimated variance of `bytes`, in units of [`VARIANCE_UNIT`]. It is 0 for an exact amount.
+    pub variance: u64,
+}
+
+/// The unit of [`Weight::variance`], in square bytes. It is large enough that sums do not overflow, and
+/// it is part of the stored format.
+pub const VARIANCE_UNIT: u64 = 256;
+
+impl Weight {
+    /// An amount that was counted, and not estimated from samples.
+    pub const fn exact(bytes: u64, objects: u64) -> Self {
+        Self { bytes, objects, variance: 0 }
+    }
+}
+
+/// Sums wrap around, so that allocated minus freed stays right however large each total has grown.
+impl AddAssign for Weight {
+    #[inline]
+    fn add_assign(&mut self, other: Self) {
+        self.bytes = self.bytes.wrapping_add(other.bytes);
+        self.objects = self.objects.wrapping_add(other.objects);
+        self.variance = self.variance.wrapping_add(other.variance);
+    }
 }
 
 /// What happened to the memory that one stack allocated in one period.

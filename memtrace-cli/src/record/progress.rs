@@ -10,8 +10,9 @@ use memtrace_profile::analysis::leaks::MIN_HISTORY_MS;
 use memtrace_profile::analysis::top::{self, By};
 use memtrace_profile::query::Query;
 use memtrace_profile::record::Update;
-use memtrace_profile::render::{caption, printable};
+use memtrace_profile::render::caption;
 use memtrace_profile::store::Reader;
+use memtrace_profile::text::printable;
 use memtrace_profile::trace::TraceId;
 use memtrace_profile::units::{bytes, duration};
 

@@ -5,14 +5,14 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use memtrace_api::v1;
 use memtrace_profile::Source;
-use memtrace_profile::profile::{Frame, TRUNCATED, Unit};
+use memtrace_profile::profile::{Frame, TRUNCATED};
 use memtrace_profile::query::{At, Filter, Selection};
 use memtrace_profile::record::{Account, Change};
 use memtrace_profile::time::{self, Tick, Time, start_of, tick_of};
 use memtrace_profile::trace::{Point, Trace, TraceId};
 
 /// A process that has ended stays in view for so many seconds.
-const LINGER: Tick = 10;
+const LINGER: u32 = 10;
 
 /// Outermost first.
 pub(super) type Names = Arc<[String]>;
@@ -91,7 +91,7 @@ impl Board {
             selection,
             processes: BTreeMap::new(),
             frames: Vec::new(),
-            since: since.map_or(0, tick_of),
+            since: since.map_or(Tick::MIN, tick_of),
         }
     }
 
@@ -156,10 +156,7 @@ impl Board {
             else {
                 continue;
             };
-            let [more, less] = [allocated, freed].map(|weight| match metric.unit() {
-                Unit::Objects => weight.objects as i64,
-                _ => weight.bytes as i64,
-            });
+            let [more, less] = [allocated, freed].map(|weight| metric.unit().of(weight) as i64);
             process.stacks.entry(names).or_default().pending +=
                 if metric.is_outstanding() { more - less } else { more };
         }

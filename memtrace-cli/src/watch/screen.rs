@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use anyhow::{Result, anyhow};
 use memtrace_profile::profile::Unit;
-use memtrace_profile::render::printable;
+use memtrace_profile::text::printable;
 use memtrace_profile::trace::TraceId;
 use memtrace_profile::units::{bytes, percent};
 use ratatui::Frame;

@@ -25,7 +25,7 @@ use crate::serve::Metrics;
 
 const ROUTE: &str = "/push.v1.PusherService/Push";
 /// Pyroscope refuses what is more than an hour old.
-const MAX_AGE: Tick = 3300;
+const MAX_AGE_SECONDS: u32 = 3300;
 
 const RETRY_PAUSES: [Duration; 2] = [Duration::from_millis(500), Duration::from_secs(2)];
 const TIMEOUT: Duration = Duration::from_secs(20);
@@ -94,31 +94,32 @@ pub(crate) fn start(options: Options, history: &History, metrics: Arc<Metrics>) 
         metrics,
         sent: HashSet::new(),
     };
-    let interval = (options.push_interval.as_secs().clamp(1, 256) as Tick).next_power_of_two();
+    let interval = (options.push_interval.as_secs().clamp(1, 256) as u32).next_power_of_two();
     thread::Builder::new().name("push".into()).spawn(move || pusher.run(interval))?;
     Ok(())
 }
 
 /// The first whole window from `cursor` on, in the periods that history has `now`.
-fn window(cursor: Tick, interval: Tick, now: Tick) -> Range<Tick> {
+fn window(cursor: Tick, interval: u32, now: Tick) -> Range<Tick> {
     let boundary = |tick: Tick| match period_of(tick, now) {
         (start, width) if start < tick => start + width,
         _ => tick,
     };
-    let start = boundary(cursor.max(now.saturating_sub(MAX_AGE)));
-    start..boundary((start + 1).next_multiple_of(interval))
+    let start = boundary(cursor.max(now - MAX_AGE_SECONDS));
+    start..boundary(start.round_down(interval) + interval)
 }
 
 impl Pusher {
-    fn run(mut self, interval: Tick) {
+    fn run(mut self, interval: u32) {
         let (file, now) = (self.store.with_file_name("pushed-until"), || tick_of(time::now()));
-        let stored = fs::read_to_string(&file).ok().and_then(|text| text.trim().parse().ok());
+        let stored =
+            fs::read_to_string(&file).ok().and_then(|text| text.trim().parse().ok().map(Tick));
         // The first tick began while the daemon was starting.
         let mut cursor = stored.unwrap_or_else(|| now() - 60).min(now());
         let mut is_away = false;
         loop {
             let window = window(cursor, interval, now());
-            if window.end > self.stored_until.load(SeqCst) {
+            if window.end > Tick(self.stored_until.load(SeqCst)) {
                 sleep(Duration::from_secs(1));
                 continue;
             }
@@ -130,7 +131,7 @@ impl Pusher {
                 Ok(()) => {
                     (cursor, self.sent, is_away) = (window.end, HashSet::new(), false);
                     // Without it, a restart only skips what was waiting.
-                    let _ = fs::write(&file, cursor.to_string());
+                    let _ = fs::write(&file, cursor.0.to_string());
                 }
                 Err(error) => {
                     if !std::mem::replace(&mut is_away, true) {
@@ -206,14 +207,14 @@ mod tests {
 
     #[test]
     fn catching_up_goes_by_whole_periods_with_no_gap_and_nothing_too_old() {
-        let now = 1_800_000_123;
-        let mut next = window(0, 16, now);
-        assert!(now - next.start <= MAX_AGE);
+        let now = Tick(1_800_000_123);
+        let mut next = window(Tick::MIN, 16, now);
+        assert!(now.since(next.start) <= MAX_AGE_SECONDS);
         while next.end < now {
             assert!([next.start, next.end].iter().all(|&tick| period_of(tick, now).0 == tick));
             let end = next.end;
             next = window(end, 16, now);
-            assert!(next.start == end && next.len() >= 16);
+            assert!(next.start == end && next.end.since(next.start) >= 16);
         }
     }
 }

@@ -5,7 +5,7 @@ use std::ops::Range;
 use memtrace_profile::profile::Metric;
 use memtrace_profile::query::{At, Filter, Query};
 use memtrace_profile::render::pprof::Pprof;
-use memtrace_profile::render::printable;
+use memtrace_profile::text::printable;
 use memtrace_profile::time::{Tick, Time, start_of};
 use memtrace_profile::trace::Summary;
 use memtrace_profile::{Error, Result, Source};

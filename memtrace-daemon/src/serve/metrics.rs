@@ -6,15 +6,15 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use memtrace_profile::record::Update;
-use memtrace_profile::render::printable;
+use memtrace_profile::text::printable;
 use memtrace_profile::time::Tick;
-use memtrace_profile::trace::{EndReason, Flows, LOSSES, Levels, Trace, TraceId};
+use memtrace_profile::trace::{EndReason, Flows, Levels, Loss, Trace, TraceId};
 
 /// Any more are summed as the workload `(other)`.
 const MAX_WORKLOADS: usize = 200;
 /// A workload with no trace keeps its series for this long, so that its death is seen.
 const LINGER: Duration = Duration::from_secs(3600);
-const GROWTH_TICKS: Tick = 300;
+const GROWTH_SECONDS: u32 = 300;
 const STALL: Duration = Duration::from_secs(120);
 
 /// The namespace, the workload and the container; outside Kubernetes, only the process's name.
@@ -51,7 +51,7 @@ impl Live {
     fn growth(&self) -> f64 {
         match (self.held.front(), self.held.back()) {
             (Some(first), Some(last)) if last.0 > first.0 => {
-                (last.1 as f64 - first.1 as f64) / f64::from(last.0 - first.0)
+                (last.1 as f64 - first.1 as f64) / f64::from(last.0.since(first.0))
             }
             _ => 0.0,
         }
@@ -96,7 +96,7 @@ impl Metrics {
                 point.end,
                 point.levels.heap_bytes.saturating_add(point.levels.mapped_bytes),
             ));
-            held.pop_front_if(|(tick, _)| *tick + GROWTH_TICKS < point.end);
+            held.pop_front_if(|(tick, _)| *tick + GROWTH_SECONDS < point.end);
             if trace.is_live() {
                 state.live.insert(trace.id, Live { workload, levels: point.levels.clone(), held });
             }
@@ -136,7 +136,9 @@ impl Metrics {
         let by_kind = |kind: &str, count: Option<&u64>| {
             (format!(r#"{{kind="{kind}"}}"#), count.map_or(0.0, |&count| count as f64))
         };
-        let mut losses = LOSSES.into_iter().map(|kind| by_kind(kind, state.flows.losses.get(kind)));
+        let mut losses = Loss::ALL
+            .into_iter()
+            .map(|loss| by_kind(loss.name(), Some(&state.flows.losses.get(loss))));
         family("lost_total", "What could not be recorded.", &mut losses);
         let mut failures =
             Self::FAILURES.into_iter().map(|kind| by_kind(kind, state.failures.get(kind)));
@@ -217,9 +219,10 @@ mod tests {
         let metrics = Metrics::default();
         for end in 1000..1400 {
             let levels = Levels { heap_bytes: 7 * u64::from(end), ..Levels::default() };
-            let point = Some(Point { start: end - 1, end, levels, ..Point::default() });
+            let point =
+                Some(Point { start: Tick(end - 1), end: Tick(end), levels, ..Point::default() });
             let update = |id| Update {
-                trace: Trace { id, name: format!("\"{id}\n"), ..Trace::default() },
+                trace: Trace { id: TraceId(id), name: format!("\"{id}\n"), ..Trace::default() },
                 point: point.clone(),
                 ..Update::default()
             };

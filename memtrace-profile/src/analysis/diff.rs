@@ -42,7 +42,7 @@ impl Diff {
             later = as_of(until)?;
         }
         let base = match since.map(&mut as_of) {
-            None | Some(Err(Error::NotCovered(_))) => later.before_anything(),
+            None | Some(Err(Error::NotCovered(_))) => before_anything(&later),
             Some(base) => base?,
         };
         if base.window.at > later.window.at {
@@ -55,7 +55,7 @@ impl Diff {
         self.later.total().wrapping_sub(self.base.total()) as i64
     }
 
-    /// Those that differ, the largest change first, whichever way it goes.
+    /// The rows that differ, the largest change first, whichever way it goes.
     pub fn rows(&self, by: By, is_cumulative: bool) -> Vec<Row> {
         let mut sides: BTreeMap<String, [top::Row; 2]> = BTreeMap::new();
         for (side, profile) in [&self.base, &self.later].into_iter().enumerate() {
@@ -82,11 +82,9 @@ impl Diff {
     }
 }
 
-impl Profile {
-    /// The same traces, as they began.
-    fn before_anything(&self) -> Self {
-        let mut window = self.window;
-        (window.until, window.at) = (window.since, window.since);
-        Self { metric: self.metric, window, traces: self.traces.clone(), ..Self::default() }
-    }
+/// An empty profile of the same traces, as they stood when the window of `profile` began.
+fn before_anything(profile: &Profile) -> Profile {
+    let mut window = profile.window;
+    (window.until, window.at) = (window.since, window.since);
+    Profile { metric: profile.metric, window, traces: profile.traces.clone(), ..Profile::default() }
 }

@@ -3,7 +3,7 @@
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, HashMap};
 
-use super::Labels;
+use super::labels::Labels;
 use super::top::{self, By, Row};
 use crate::profile::Profile;
 

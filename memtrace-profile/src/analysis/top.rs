@@ -5,7 +5,7 @@ use std::str::FromStr;
 
 use serde::Serialize;
 
-use super::Labels;
+use super::labels::Labels;
 use crate::profile::Profile;
 use crate::record::CodeKind;
 

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use serde::Serialize;
 
-use super::Labels;
+use super::labels::Labels;
 use crate::profile::Profile;
 use crate::record::CodeKind;
 

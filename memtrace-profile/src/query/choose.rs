@@ -1,47 +1,12 @@
 //! Which traces a query covers.
 
 use std::collections::HashMap;
-use std::path::Path;
 
-use globset::{Glob, GlobSet, GlobSetBuilder};
-
-use super::{Filter, Query};
+use super::question::Query;
+use crate::Error;
 use crate::store::StoredTrace;
 use crate::time::{self, UnixMs, start_of};
-use crate::trace::{EndReason, Trace};
-use crate::{Error, Result};
-
-impl Filter {
-    pub fn matcher(&self) -> Result<impl Fn(&Trace) -> bool + use<>> {
-        let (names, pods) = (globs("--name", &self.names)?, globs("--pod", &self.pods)?);
-        let Self { pids, containers, namespaces, trace: id, .. } = self.clone();
-        Ok(move |trace: &Trace| {
-            let program = Path::new(&trace.executable).file_name().unwrap_or_default();
-            let pod = trace.pod.as_ref();
-            let is_in = |wanted: &String| {
-                trace.container.as_ref().is_some_and(|id| id.starts_with(wanted))
-                    || pod.is_some_and(|pod| pod.container == *wanted)
-            };
-            id.is_none_or(|id| id == trace.id)
-                && (pids.is_empty() || pids.contains(&trace.pid))
-                && (names.is_empty() || names.is_match(&trace.name) || names.is_match(program))
-                && (containers.is_empty() || containers.iter().any(is_in))
-                && (pods.is_empty() || pod.is_some_and(|pod| pods.is_match(&pod.name)))
-                && (namespaces.is_empty()
-                    || pod.is_some_and(|pod| namespaces.contains(&pod.namespace)))
-        })
-    }
-}
-
-/// Errors name `option`.
-pub fn globs(option: &str, patterns: &[String]) -> Result<GlobSet> {
-    let invalid = |error| Error::Invalid(format!("{option}: {error}"));
-    let mut set = GlobSetBuilder::new();
-    for pattern in patterns {
-        set.add(Glob::new(pattern).map_err(invalid)?);
-    }
-    set.build().map_err(invalid)
-}
+use crate::trace::{EndReason, TraceId};
 
 /// The traces that a query covers when it names no moment.
 pub(super) fn by_default<'a>(
@@ -70,11 +35,11 @@ fn last_to_end<'a>(traces: &[&'a StoredTrace], prefers_deaths: bool) -> Vec<&'a 
         Some(pod) => (Some([&pod.namespace, &pod.name, &pod.container]), None, &trace.name),
         None => (None, trace.container.as_ref(), &trace.name),
     };
-    let mut last = HashMap::new();
+    let mut last: HashMap<_, (bool, UnixMs, TraceId, UnixMs)> = HashMap::new();
     for (stored, end) in ended() {
         let has_died =
             prefers_deaths && stored.trace.end.is_some_and(|end| end.reason != EndReason::Detached);
-        let latest = last.entry(process(stored)).or_insert((false, 0, 0, 0));
+        let latest = last.entry(process(stored)).or_default();
         *latest = (has_died, end, stored.trace.id, stored.trace.started_ms).max(*latest);
     }
     let is_last = |&(stored, end): &(&'a StoredTrace, UnixMs)| {

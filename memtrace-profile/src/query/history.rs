@@ -2,11 +2,9 @@
 
 use std::ops::Range;
 
-use memtrace_common::sampling::VARIANCE_UNIT;
-
 use super::rows::Rows;
 use crate::profile::{Metric, Sample, Slice, Unit, Window};
-use crate::record::StackId;
+use crate::record::{StackId, VARIANCE_UNIT};
 use crate::store::{Snapshot, StoredTrace};
 use crate::time::Tick;
 use crate::{Error, Result};
@@ -26,7 +24,7 @@ struct Sums {
 
 /// The end of each slice.
 fn ends(stored: &StoredTrace, ticks: &Range<Tick>) -> Vec<Tick> {
-    let span = u64::from(ticks.end.saturating_sub(ticks.start));
+    let span = u64::from(ticks.end.since(ticks.start));
     let even =
         (1..EVEN_SLICES).map(|slice| (span * u64::from(slice) / u64::from(EVEN_SLICES)) as u32);
     let recent = std::iter::successors(Some(span as u32 / EVEN_SLICES), |age| Some(age / 3 * 2));
@@ -66,8 +64,8 @@ pub(super) fn of_each_stack(
         // Changes come grouped by both times.
         if last.is_none_or(|(times, _)| times != (tick, change.born)) {
             // History merges as it ages, so this is the least that the age can have been.
-            let age = (tick + 1).saturating_sub(stored.grid().period(change.born).end);
-            let slices = [tick, change.born, ticks.end.saturating_sub(age + 1)].map(slice_of);
+            let age = (tick + 1).since(stored.grid().period(change.born).end);
+            let slices = [tick, change.born, ticks.end - age - 1].map(slice_of);
             last = Some(((tick, change.born), slices));
         }
         let [now, born, as_old] = last.map_or([0; 3], |(_, slices)| slices);
@@ -84,8 +82,7 @@ pub(super) fn of_each_stack(
     })?;
 
     let starts = std::iter::once(start).chain(ends.iter().copied());
-    let seconds: Vec<u32> =
-        starts.zip(&ends).map(|(start, end)| end.saturating_sub(start)).collect();
+    let seconds: Vec<u32> = starts.zip(&ends).map(|(start, end)| end.since(start)).collect();
     let samples = (rows.stacks.into_iter().enumerate())
         .map(|(row, stack)| (stack, sample(columns.iter().map(|column| column[row]), &seconds)));
     let mut samples: Vec<_> = samples.filter(|(_, sample)| sample.value != 0).collect();

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use super::choose::{by_default, not_covered, was_alive};
-use super::{At, Query};
+use super::question::{At, Query};
 use crate::profile::{Metric, Window};
 use crate::store::{Snapshot, StoredTrace};
 use crate::time::{self, Tick, UnixMs, start_of, tick_of};
@@ -81,7 +81,7 @@ impl Plan {
             })
             .collect();
         if query.at == Some(At::Peak)
-            && covered.iter().any(|stored| stored.grid().period(stored.totals.start).len() > 1)
+            && covered.iter().any(|stored| stored.grid().width(stored.totals.start) > 1)
         {
             notices.push(
                 "older history is kept in longer periods, and a short peak inside one is not seen"
@@ -155,20 +155,20 @@ fn precedes(earlier: &StoredTrace, covered: &[&StoredTrace]) -> bool {
 fn peak(store: &Snapshot<'_>, traces: &[&StoredTrace], metric: Metric) -> Result<Tick> {
     let mut steps = Vec::new();
     for stored in traces {
-        for point in store.points(stored, 0..Tick::MAX)? {
+        for point in store.points(stored, Tick::MIN..Tick::MAX)? {
             let level = match metric {
                 Metric::InuseObjects | Metric::AllocObjects => point.levels.heap_objects,
                 Metric::MappedSpace => point.levels.mapped_bytes,
-                _ => point.levels.heap_bytes,
+                Metric::InuseSpace | Metric::AllocSpace | Metric::Cpu => point.levels.heap_bytes,
             };
             steps.push((point.end, stored.trace.id, Some(level)));
         }
         if !stored.trace.is_live() {
-            steps.push((stored.totals.end.saturating_add(1), stored.trace.id, None));
+            steps.push((stored.totals.end + 1, stored.trace.id, None));
         }
     }
     steps.sort_unstable();
-    let (mut levels, mut total, mut peak) = (HashMap::new(), 0_u128, (0, 0));
+    let (mut levels, mut total, mut peak) = (HashMap::new(), 0_u128, (0, Tick::MIN));
     for moment in steps.chunk_by(|a, b| a.0 == b.0) {
         for &(_, trace, level) in moment {
             let level = u128::from(level.unwrap_or(0));

@@ -2,7 +2,8 @@
 
 use regex::Regex;
 
-use super::{Query, Source};
+use super::question::Query;
+use super::source::Source;
 use crate::profile::{Metric, Profile};
 use crate::{Error, Result};
 

@@ -2,15 +2,15 @@
 
 use std::cmp::Reverse;
 
-use memtrace_common::sampling::VARIANCE_UNIT;
-
+use super::frames::Names;
+use super::history;
 use super::plan::Plan;
+use super::question::Query;
 use super::rows::Rows;
-use super::{Names, Query, history};
-use crate::profile::{Metric, Profile, Sample, Unit, Window};
-use crate::record::{Account, StackId, Weight};
-use crate::render::printable;
+use crate::profile::{Metric, Profile, Sample, Window};
+use crate::record::{Account, StackId, VARIANCE_UNIT, Weight};
 use crate::store::{Snapshot, StoredTrace};
+use crate::text::printable;
 use crate::trace::Flows;
 use crate::{Error, Result};
 
@@ -80,10 +80,7 @@ fn values(
     })?;
     let mut values: Vec<_> = (rows.stacks.into_iter().zip(sums))
         .map(|(stack, [allocated, freed])| {
-            let value = match metric.unit() {
-                Unit::Objects => allocated.objects.saturating_sub(freed.objects),
-                _ => allocated.bytes.saturating_sub(freed.bytes),
-            };
+            let value = metric.unit().of(allocated).saturating_sub(metric.unit().of(freed));
             let variance =
                 allocated.variance.wrapping_sub(freed.variance) as f64 * VARIANCE_UNIT as f64;
             (stack, Sample { value, variance, ..Sample::default() })

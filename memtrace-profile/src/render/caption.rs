@@ -2,10 +2,10 @@
 
 use std::collections::BTreeMap;
 
-use super::printable;
 use crate::profile::{Metric, Profile};
+use crate::text::printable;
 use crate::time::{self, start_of};
-use crate::trace::{Losses, Trace};
+use crate::trace::{Loss, Losses, Trace};
 use crate::units;
 
 /// With more traces than this, their notices are counted and not listed.
@@ -93,7 +93,7 @@ fn ending(trace: &Trace, profile: &Profile) -> Option<String> {
 pub(super) fn losses(losses: &Losses) -> Option<String> {
     let counts = losses.iter().map(|(name, count)| format!("{count} {}", name.replace('_', " ")));
     let remedy =
-        if losses.contains_key("allocations") { ". Raise --max-blocks, or sample" } else { "" };
+        if losses.get(Loss::Allocations) > 0 { ". Raise --max-blocks, or sample" } else { "" };
     (!losses.is_empty()).then(|| format!("lost: {}{remedy}", counts.collect::<Vec<_>>().join(", ")))
 }
 

@@ -5,9 +5,10 @@ use std::io::{self, Write};
 
 use inferno::flamegraph;
 
-use super::{caption, flame, folded, printable};
+use super::{caption, flame, folded};
 use crate::analysis::diff::{Diff, Row};
 use crate::profile::Profile;
+use crate::text::printable;
 use crate::time::{self, start_of};
 
 /// One line: the two sides, and the change.

@@ -5,10 +5,11 @@ use std::io::{self, Write};
 use inferno::flamegraph::color::{BackgroundColor, Color, PaletteMap};
 use inferno::flamegraph::{self, Options, TextTruncateDirection};
 
-use super::{caption, folded, xml_text};
+use super::{caption, folded};
 use crate::analysis::tree::Tree;
 use crate::profile::{Profile, TRUNCATED};
 use crate::record::CodeKind;
+use crate::text::xml_text;
 
 const CROWDED: usize = 2000;
 const GREY: Color = Color { r: 200, g: 200, b: 200 };

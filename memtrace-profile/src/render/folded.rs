@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 use std::io::{self, Write};
 
-use super::printable;
 use crate::profile::{Profile, Sample, TRUNCATED};
+use crate::text::printable;
 
 /// A name that readers of this format will take for one frame, and for nothing else.
 pub(super) fn frame_name(name: &str) -> String {

@@ -10,10 +10,11 @@ use layout::std_shapes::shapes::{Arrow, Element, LineEndKind, ShapeKind};
 use layout::topo::layout::VisualGraph;
 
 use super::picture::Picture;
-use super::{caption, flame, printable};
+use super::{caption, flame};
 use crate::analysis::graph::{Edge, Graph};
 use crate::analysis::top::Row;
 use crate::profile::Profile;
+use crate::text::printable;
 use crate::units::percent;
 
 const MAX_NAME_CHARS: usize = 48;

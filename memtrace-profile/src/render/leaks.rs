@@ -4,8 +4,9 @@ use std::io::{self, Write};
 
 use serde_json::json;
 
-use super::{caption, printable};
+use super::caption;
 use crate::analysis::leaks::{Leaks, Suspect};
+use crate::text::printable;
 use crate::time::{rfc3339, start_of};
 use crate::units::{bytes, duration, rate};
 

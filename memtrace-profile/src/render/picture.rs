@@ -7,7 +7,7 @@ use layout::core::format::{ClipHandle, RenderBackend};
 use layout::core::geometry::Point;
 use layout::core::style::StyleAttr;
 
-use super::xml_text;
+use crate::text::xml_text;
 
 const CAPTION_HEIGHT: f64 = 50.0;
 const MIN_WIDTH: f64 = 800.0;

@@ -3,7 +3,8 @@
 use std::cmp::Reverse;
 use std::io::{self, Write};
 
-use super::{caption, printable};
+use super::caption;
+use crate::text::printable;
 use crate::time::{self, start_of};
 use crate::trace::{EndReason, Levels, Summary, Trace};
 use crate::units::{self, bytes, signed_bytes};

@@ -2,9 +2,9 @@
 
 use std::io::{self, Write};
 
-use super::printable;
 use crate::analysis::top::Row;
 use crate::profile::Profile;
+use crate::text::printable;
 
 pub fn write(profile: &Profile, rows: &[Row], out: &mut dyn Write) -> io::Result<()> {
     let (unit, total, mut sum) = (profile.metric.unit(), profile.total(), 0);

@@ -2,47 +2,47 @@
 
 use rusqlite::Connection;
 
-use super::StoredTrace;
-use super::ledger::Ledger;
+use super::traces::StoredTrace;
 use crate::Result;
 use crate::record::Account;
 use crate::time::Tick;
 
-/// Each trace is compacted, and perhaps given a checkpoint, when its clock passes a multiple of this.
-pub(super) const EVERY_TICKS: Tick = 64;
+/// Each trace is compacted, and perhaps given a checkpoint, once in this many seconds of its own clock.
+const EVERY_SECONDS: u32 = 64;
 
-impl StoredTrace {
-    pub(super) fn ledger<'a>(&self, db: &'a Connection, account: Account) -> Ledger<'a> {
-        Ledger { db, trace: self.trace.id, account }
-    }
+/// The tick at which the trace was last due for compaction. It changes when the next one is due.
+pub(super) fn last_due(stored: &StoredTrace) -> Tick {
+    stored.grid().last.round_down(EVERY_SECONDS)
+}
 
-    pub(super) fn compact(&self, db: &Connection) -> Result<()> {
-        let grid = self.grid();
-        for group in self.point_starts(db)?.chunk_by(|&a, &b| grid.floor(a) == grid.floor(b)) {
-            if group.len() > 1 {
-                self.merge_points(db, grid.period(group[0]), None)?;
-            }
+/// Merges the points and the buckets that have come to lie in one period.
+pub(super) fn merge_periods(db: &Connection, stored: &StoredTrace) -> Result<()> {
+    let grid = stored.grid();
+    for group in stored.point_starts(db)?.chunk_by(|&a, &b| grid.floor(a) == grid.floor(b)) {
+        if group.len() > 1 {
+            stored.merge_points(db, grid.period(group[0]), None)?;
         }
-        Account::ALL.into_iter().try_for_each(|account| self.ledger(db, account).compact(grid))
     }
+    Account::ALL.into_iter().try_for_each(|account| stored.ledger(db, account).compact(grid))
+}
 
-    pub(super) fn checkpoint(&self, db: &Connection) -> Result<()> {
-        let grid = self.grid();
-        let tick = grid.floor(grid.last - grid.last % EVERY_TICKS);
-        Account::ALL
-            .into_iter()
-            .try_for_each(|account| self.ledger(db, account).checkpoint(tick, grid))
-    }
+/// Gives a checkpoint to each account in which enough has happened since its last one.
+pub(super) fn checkpoint(db: &Connection, stored: &StoredTrace) -> Result<()> {
+    let grid = stored.grid();
+    let tick = grid.floor(last_due(stored));
+    Account::ALL
+        .into_iter()
+        .try_for_each(|account| stored.ledger(db, account).checkpoint(tick, grid))
+}
 
-    /// Folds the periods that end by `tick` into the baseline. Returns whether there were any.
-    pub(super) fn fold_before(&mut self, db: &Connection, tick: Tick) -> Result<bool> {
-        let horizon = self.grid().floor(tick.min(self.grid().last));
-        if horizon <= self.horizon.max(self.totals.start) {
-            return Ok(false);
-        }
-        self.horizon = horizon;
-        self.save(db)?;
-        self.compact(db)?;
-        Ok(true)
+/// Folds the periods that end by `tick` into the baseline. Returns whether there were any.
+pub(super) fn fold_before(db: &Connection, stored: &mut StoredTrace, tick: Tick) -> Result<bool> {
+    let horizon = stored.grid().floor(tick.min(stored.grid().last));
+    if horizon <= stored.horizon.max(stored.totals.start) {
+        return Ok(false);
     }
+    stored.horizon = horizon;
+    stored.save(db)?;
+    merge_periods(db, stored)?;
+    Ok(true)
 }

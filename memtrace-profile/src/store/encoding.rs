@@ -2,7 +2,7 @@
 
 use std::cmp::Reverse;
 
-use super::Grid;
+use super::grid::Grid;
 use crate::record::{Change, LocationId, StackId, Weight};
 use crate::time::Tick;
 use crate::{Error, Result};
@@ -18,7 +18,7 @@ fn take<T: TryFrom<u64>>(bytes: &mut &[u8]) -> Result<T> {
 
 /// Sums the changes by period and stack, and writes them youngest period first.
 pub(crate) fn encode_changes(mut changes: Vec<Change>, grid: Grid) -> Vec<u8> {
-    let mut period = 0..0;
+    let mut period = Tick::MIN..Tick::MIN;
     for change in &mut changes {
         if !period.contains(&change.born) {
             period = grid.period(change.born);
@@ -38,7 +38,7 @@ pub(crate) fn encode_changes(mut changes: Vec<Change>, grid: Grid) -> Vec<u8> {
 
     let mut bytes = Vec::new();
     for period in changes.chunk_by(|a, b| a.born == b.born) {
-        put(&mut bytes, period[0].born);
+        put(&mut bytes, period[0].born.0);
         put(&mut bytes, period.len() as u64);
         let mut previous = 0;
         for Change { stack, allocated: a, freed: f, .. } in period {
@@ -60,7 +60,7 @@ pub(crate) fn decode_changes(
 ) -> Result<()> {
     let bytes = &mut bytes;
     while !bytes.is_empty() {
-        let born = take(bytes)?;
+        let born = Tick(take(bytes)?);
         if born < since {
             break;
         }

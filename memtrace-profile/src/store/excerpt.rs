@@ -2,31 +2,51 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
+use std::ops::Range;
 
 use rusqlite::Connection;
 use tempfile::NamedTempFile;
 
-use super::{Snapshot, StoredTrace, names, schema};
-use crate::profile::Window;
+use super::reader::Snapshot;
+use super::traces::StoredTrace;
+use super::{names, schema};
 use crate::record::{Account, Update};
-use crate::time::start_of;
+use crate::time::{Tick, start_of};
 use crate::trace::{End, EndReason, Point};
 use crate::{Error, Result};
 
-impl Snapshot<'_> {
-    pub(crate) fn excerpt(&self, parts: &[(StoredTrace, Window)]) -> Result<File> {
+/// A recording that is being filled with parts of another store's traces.
+pub(crate) struct Excerpt {
+    db: Connection,
+    file: NamedTempFile,
+}
+
+impl Excerpt {
+    /// Begins an empty recording in a temporary file.
+    pub(crate) fn new() -> Result<Self> {
         let file = NamedTempFile::new().map_err(Error::no_temporary_file)?;
-        let mut db = Connection::open(&file)?;
+        let db = Connection::open(&file)?;
         schema::create(&db, true)?;
-        let transaction = db.transaction()?;
-        parts.iter().try_for_each(|(stored, window)| self.copy(stored, *window, &transaction))?;
-        transaction.commit()?;
-        Ok(file.into_file())
+        db.execute_batch("BEGIN")?;
+        Ok(Self { db, file })
     }
 
-    /// What was allocated in the window, and all that became of it up to the window's moment.
-    fn copy(&self, stored: &StoredTrace, window: Window, db: &Connection) -> Result<()> {
-        let points = self.points(stored, window.since..window.at)?;
+    /// Returns the finished recording, in a file that no longer has a name.
+    pub(crate) fn finish(self) -> Result<File> {
+        self.db.execute_batch("COMMIT")?;
+        Ok(self.file.into_file())
+    }
+
+    /// Copies what one trace allocated during `born`, and all that became of that memory before `at`.
+    pub(crate) fn add(
+        &self,
+        from: &Snapshot<'_>,
+        stored: &StoredTrace,
+        born: Range<Tick>,
+        at: Tick,
+    ) -> Result<()> {
+        let db = &self.db;
+        let points = from.points(stored, born.start..at)?;
         let Some(first) = points.first() else { return Ok(()) };
         let totals = Point { start: first.start, ..Point::default() };
         let mut copy = StoredTrace { totals, aged_to: stored.grid().last, ..stored.clone() };
@@ -43,8 +63,8 @@ impl Snapshot<'_> {
         let mut stacks = BTreeSet::new();
         for account in Account::ALL {
             let mut buckets: BTreeMap<_, Vec<_>> = BTreeMap::new();
-            self.each_bucket(stored, account, window.since..window.at, |tick, change| {
-                if change.born < window.until {
+            from.each_bucket(stored, account, born.start..at, |tick, change| {
+                if change.born < born.end {
                     stacks.insert(change.stack);
                     buckets.entry(tick).or_default().push(change);
                 }
@@ -56,13 +76,13 @@ impl Snapshot<'_> {
         let id = stored.trace.id;
         let mut update = Update { trace: copy.trace, ..Update::default() };
         for stack in stacks {
-            update.stacks.push((stack, self.stack(id, stack)?));
+            update.stacks.push((stack, from.stack(id, stack)?));
         }
         let stacks = update.stacks.iter();
         for location in
             stacks.flat_map(|(_, stack)| &stack.locations).copied().collect::<BTreeSet<_>>()
         {
-            update.locations.push((location, self.location(id, location)?));
+            update.locations.push((location, from.location(id, location)?));
         }
         names::save(db, &update)
     }

@@ -2,9 +2,7 @@
 
 use std::ops::Range;
 
-use memtrace_common::period::period_of;
-
-use crate::time::Tick;
+use crate::time::{Tick, period_of};
 
 /// A trace ages only while it runs, so the last minutes before a crash keep every second.
 #[derive(Clone, Copy, Debug)]
@@ -18,12 +16,18 @@ impl Grid {
     pub(crate) fn period(self, tick: Tick) -> Range<Tick> {
         let unfolded = |tick| {
             let (start, width) = period_of(tick, self.last);
-            start..start.saturating_add(width)
+            start..start + width
         };
         match unfolded(tick) {
-            period if period.start < self.horizon => 0..unfolded(self.horizon - 1).end,
+            period if period.start < self.horizon => Tick::MIN..unfolded(self.horizon - 1).end,
             period => period,
         }
+    }
+
+    /// The length in seconds of the period that holds `tick`.
+    pub(crate) fn width(self, tick: Tick) -> u32 {
+        let period = self.period(tick);
+        period.end.since(period.start)
     }
 
     pub(crate) fn floor(self, tick: Tick) -> Tick {
@@ -31,6 +35,6 @@ impl Grid {
     }
 
     pub(crate) fn ceiling(self, tick: Tick) -> Tick {
-        tick.checked_sub(1).map_or(0, |before| self.period(before).end)
+        if tick == Tick::MIN { tick } else { self.period(tick - 1).end }
     }
 }

@@ -4,8 +4,8 @@ use std::ops::Range;
 
 use rusqlite::{Connection, params};
 
-use super::Grid;
 use super::encoding::{decode_changes, encode_changes};
+use super::grid::Grid;
 use crate::record::{Account, Change};
 use crate::time::Tick;
 use crate::trace::TraceId;
@@ -49,8 +49,7 @@ impl Ledger<'_> {
         at: Tick,
         mut visit: impl FnMut(Change),
     ) -> Result<()> {
-        let checkpoint =
-            self.ticks(Table::Checkpoints, since.saturating_add(1)..at.saturating_add(1))?.pop();
+        let checkpoint = self.ticks(Table::Checkpoints, since + 1..at + 1)?.pop();
         if let Some(tick) = checkpoint {
             self.read(Table::Checkpoints, tick..tick + 1, since, &mut |_, change| visit(change))?;
         }
@@ -75,7 +74,9 @@ impl Ledger<'_> {
         mut changes: Vec<Change>,
         grid: Grid,
     ) -> Result<()> {
-        self.read(Table::Buckets, period.clone(), 0, &mut |_, change| changes.push(change))?;
+        self.read(Table::Buckets, period.clone(), Tick::MIN, &mut |_, change| {
+            changes.push(change)
+        })?;
         self.delete(Table::Buckets, period.clone())?;
         self.add(period.start, changes, grid)
     }
@@ -87,7 +88,7 @@ impl Ledger<'_> {
 
     /// Brings the buckets and checkpoints into line with the grid.
     pub(super) fn compact(&self, grid: Grid) -> Result<()> {
-        let ticks = self.ticks(Table::Buckets, 0..Tick::MAX)?;
+        let ticks = self.ticks(Table::Buckets, Tick::MIN..Tick::MAX)?;
         for group in ticks.chunk_by(|&a, &b| grid.floor(a) == grid.floor(b)) {
             if group.len() > 1 {
                 self.merge(grid.period(group[0]), Vec::new(), grid)?;
@@ -95,8 +96,8 @@ impl Ledger<'_> {
         }
         // One checkpoint for each doubling of age is kept, and none inside a period.
         let mut is_newest = true;
-        for tick in self.ticks(Table::Checkpoints, 0..Tick::MAX)?.into_iter().rev() {
-            let age = grid.last.saturating_sub(tick);
+        for tick in self.ticks(Table::Checkpoints, Tick::MIN..Tick::MAX)?.into_iter().rev() {
+            let age = grid.last.since(tick);
             let is_round = tick.is_multiple_of((age / 2).next_power_of_two());
             if grid.floor(tick) == tick && (is_newest || is_round) {
                 is_newest = false;
@@ -109,7 +110,7 @@ impl Ledger<'_> {
 
     /// Sums all that happened before `tick`, if enough has since the last checkpoint.
     pub(super) fn checkpoint(&self, tick: Tick, grid: Grid) -> Result<()> {
-        let last = self.ticks(Table::Checkpoints, 0..Tick::MAX)?.pop().unwrap_or(0);
+        let last = self.ticks(Table::Checkpoints, Tick::MIN..Tick::MAX)?.pop().unwrap_or(Tick::MIN);
         let (since, before) =
             (self.bytes(Table::Buckets, last..tick)?, self.bytes(Table::Checkpoints, last..tick)?);
         // Writing one costs as much as it is large, so the larger they are, the rarer.
@@ -117,16 +118,16 @@ impl Ledger<'_> {
             return Ok(());
         }
         let mut changes = Vec::new();
-        self.replay(0, tick, |change| changes.push(change))?;
+        self.replay(Tick::MIN, tick, |change| changes.push(change))?;
         self.insert(Table::Checkpoints, tick, &encode_changes(changes, grid))
     }
 
     pub(super) fn drop_checkpoints(&self) -> Result<()> {
-        self.delete(Table::Checkpoints, 0..Tick::MAX)
+        self.delete(Table::Checkpoints, Tick::MIN..Tick::MAX)
     }
 
-    fn key(&self, ticks: Range<Tick>) -> [u32; 4] {
-        [self.trace, self.account as u32, ticks.start, ticks.end]
+    fn key(&self, ticks: Range<Tick>) -> (TraceId, u32, Tick, Tick) {
+        (self.trace, self.account as u32, ticks.start, ticks.end)
     }
 
     fn bytes(&self, table: Table, within: Range<Tick>) -> Result<u64> {

@@ -3,7 +3,7 @@
 mod compact;
 pub(crate) mod encoding;
 mod excerpt;
-mod grid;
+pub(crate) mod grid;
 mod ledger;
 mod names;
 mod reader;
@@ -12,18 +12,13 @@ mod schema;
 mod traces;
 mod writer;
 
-pub(crate) use grid::Grid;
+pub(crate) use excerpt::Excerpt;
 pub use reader::Reader;
 pub(crate) use reader::Snapshot;
 pub use retention::Retention;
-pub use schema::is_store;
+pub use schema::{DEFAULT_DATA_DIR, FILE_NAME, is_store};
 pub(crate) use traces::StoredTrace;
 pub use writer::{Purpose, Writer};
-
-/// Where a daemon keeps its history, unless told otherwise.
-pub const DEFAULT_DATA_DIR: &str = "/var/lib/memtrace";
-/// The store's name inside a data directory.
-pub const FILE_NAME: &str = "history.memtrace";
 
 #[cfg(test)]
 mod tests;

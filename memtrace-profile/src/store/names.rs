@@ -24,7 +24,7 @@ pub(super) fn save(db: &Connection, update: &Update) -> Result<()> {
 pub(super) fn stack(db: &Connection, trace: TraceId, id: StackId) -> Result<Stack> {
     let (cut, locations): (Option<String>, Vec<u8>) = db
         .prepare_cached("SELECT cut, locations FROM stacks WHERE trace = ? AND id = ?")?
-        .query_row([trace, id.0], |row| row.try_into())?;
+        .query_row((trace, id.0), |row| row.try_into())?;
     Ok(Stack {
         locations: decode_locations(&locations)?,
         cut: cut.as_deref().map(serde_json::from_str).transpose()?,
@@ -34,6 +34,6 @@ pub(super) fn stack(db: &Connection, trace: TraceId, id: StackId) -> Result<Stac
 pub(super) fn location(db: &Connection, trace: TraceId, id: LocationId) -> Result<Location> {
     let json: String = db
         .prepare_cached("SELECT location FROM locations WHERE trace = ? AND id = ?")?
-        .query_row([trace, id.0], |row| row.get(0))?;
+        .query_row((trace, id.0), |row| row.get(0))?;
     Ok(serde_json::from_str(&json)?)
 }

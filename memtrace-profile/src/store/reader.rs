@@ -7,7 +7,9 @@ use std::path::Path;
 
 use rusqlite::{Connection, OpenFlags, Transaction};
 
-use super::{FILE_NAME, StoredTrace, names, schema};
+use super::names;
+use super::schema::{self, FILE_NAME};
+use super::traces::StoredTrace;
 use crate::record::{Account, Change, Location, LocationId, Stack, StackId};
 use crate::time::Tick;
 use crate::trace::{Point, TraceId};
@@ -56,7 +58,7 @@ impl Reader {
 
 /// The store as it stood at one moment.
 pub(crate) struct Snapshot<'a> {
-    pub(super) db: Transaction<'a>,
+    db: Transaction<'a>,
     has_writer: bool,
 }
 

@@ -5,14 +5,15 @@ use std::time::Duration;
 
 use rusqlite::Connection;
 
-use super::{StoredTrace, traces};
+use super::compact::fold_before;
+use super::traces::{self, StoredTrace};
 use crate::Result;
 use crate::record::Account;
 use crate::time::{Tick, start_of};
 use crate::trace::TraceId;
 
 /// For want of room, a trace is not deleted so soon after its end that nobody could have looked.
-const GRACE_TICKS: Tick = 60;
+const GRACE_SECONDS: u32 = 60;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Retention {
@@ -35,20 +36,19 @@ impl Retention {
         live: &mut HashMap<TraceId, StoredTrace>,
         now: Tick,
     ) -> Result<bool> {
-        let retained = Tick::try_from(self.retain.as_secs()).unwrap_or(Tick::MAX);
-        let oldest = now.saturating_sub(retained);
+        let retained = u32::try_from(self.retain.as_secs()).unwrap_or(u32::MAX);
+        let oldest = now - retained;
         while delete_one_ended_before(db, oldest, false)? {}
         // Folding rewrites the baseline, so a little is let pile up first.
         for trace in live.values_mut() {
-            if oldest.saturating_sub(trace.horizon.max(trace.totals.start)) > retained / 16 {
-                trace.fold_before(db, oldest)?;
+            if oldest.since(trace.horizon.max(trace.totals.start)) > retained / 16 {
+                fold_before(db, trace, oldest)?;
             }
         }
         while bytes_used(db)? > self.max_disk - 2 * self.log_bytes() {
             // What the OOM killer ended is the likeliest to be wanted.
-            let delete = |spare_killed| {
-                delete_one_ended_before(db, now.saturating_sub(GRACE_TICKS), spare_killed)
-            };
+            let delete =
+                |spare_killed| delete_one_ended_before(db, now - GRACE_SECONDS, spare_killed);
             if !(delete(true)? || halve(db, live)? || delete(false)?) {
                 return Ok(false);
             }
@@ -66,8 +66,9 @@ fn delete_one_ended_before(db: &Connection, tick: Tick, spare_killed: bool) -> R
 fn halve(db: &Connection, live: &mut HashMap<TraceId, StoredTrace>) -> Result<bool> {
     let mut has_folded = false;
     for trace in live.values_mut() {
-        let middle = trace.horizon.max(trace.totals.start).midpoint(trace.totals.end);
-        has_folded |= trace.fold_before(db, middle)?;
+        let start = trace.horizon.max(trace.totals.start);
+        let middle = start + trace.totals.end.since(start) / 2;
+        has_folded |= fold_before(db, trace, middle)?;
         for account in Account::ALL {
             trace.ledger(db, account).drop_checkpoints()?;
         }

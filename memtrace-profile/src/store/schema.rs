@@ -1,4 +1,4 @@
-//! The tables, and the marks by which a store is known.
+//! Where a store is kept, its tables, and the marks by which it is known.
 
 use std::fs::File;
 use std::io::Read;
@@ -7,6 +7,11 @@ use std::path::Path;
 use rusqlite::Connection;
 
 use crate::{Error, Result};
+
+/// Where a daemon keeps its history, unless told otherwise.
+pub const DEFAULT_DATA_DIR: &str = "/var/lib/memtrace";
+/// The store's name inside a data directory.
+pub const FILE_NAME: &str = "history.memtrace";
 
 /// "MTRC", in SQLite's header.
 const APPLICATION_ID: i32 = 0x4d54_5243;

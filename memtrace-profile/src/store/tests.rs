@@ -3,18 +3,17 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use memtrace_common::period::period_of;
 use tempfile::NamedTempFile;
 
 use super::*;
 use crate::profile::{Metric, Profile};
 use crate::query::{At, Filter, Query};
 use crate::record::{Account, Change, Location, LocationId, Stack, StackId, Update, Weight};
-use crate::time::{Tick, Time, start_of};
-use crate::trace::{End, EndReason, Point, Trace};
+use crate::time::{Tick, Time, period_of, start_of};
+use crate::trace::{End, EndReason, Point, Trace, TraceId};
 use crate::{Error, Source};
 
-const START: Tick = 1_700_000_013;
+const START: Tick = Tick(1_700_000_013);
 const STACKS: u32 = 400;
 
 struct Random(u64);
@@ -42,7 +41,7 @@ fn update(id: u32, name: &str, tick: Tick, ends: bool) -> Update {
     let end = ends.then_some(End { at_ms: start_of(tick + 1), reason: EndReason::Detached });
     Update {
         trace: Trace {
-            id,
+            id: TraceId(id),
             pid: id,
             name: name.into(),
             started_ms: start_of(tick),
@@ -69,7 +68,7 @@ fn simulate_with(
     let mut writer = Writer::open(file.path(), purpose).unwrap();
     let mut blocks = Vec::<Block>::new();
     let mut deaths: BTreeMap<Tick, Vec<usize>> = BTreeMap::new();
-    for tick in START..START + seconds {
+    for tick in (0..seconds).map(|second| START + second) {
         let mut update = update(1, "p", tick, tick == START + seconds - 1);
         if tick == START {
             for id in 0..STACKS {
@@ -174,7 +173,7 @@ fn history_past_retention_folds_into_a_baseline_that_keeps_its_totals() {
         assert_any_window_agrees(&file, &blocks, 1500);
         let timeline =
             Reader::open(file.path()).unwrap().timelines(&Query::default()).unwrap().remove(0);
-        let kept = u64::from(START + 1500 - timeline.points[0].end);
+        let kept = u64::from((START + 1500).since(timeline.points[0].end));
         assert!(kept.abs_diff(retain) <= retain / 4, "{kept} s kept");
     }
 }
@@ -225,7 +224,7 @@ fn four_traces(purpose: Purpose) -> (NamedTempFile, Writer) {
 }
 
 fn covered(reader: &Reader, query: Query) -> Vec<u32> {
-    reader.profile(&query).unwrap().traces.iter().map(|trace| trace.id).collect()
+    reader.profile(&query).unwrap().traces.iter().map(|trace| trace.id.0).collect()
 }
 
 #[test]
@@ -240,7 +239,7 @@ fn a_query_covers_the_live_traces_unless_it_asks_otherwise() {
         covered(&reader, Query { at: at(START + 11).map(At::Time), ..Query::default() }),
         [1]
     );
-    let by_id = Filter { trace: Some(2), ..Filter::default() };
+    let by_id = Filter { trace: Some(TraceId(2)), ..Filter::default() };
     assert_eq!(covered(&reader, Query { filter: by_id, ..Query::default() }), [2]);
 
     let notices =
@@ -279,10 +278,15 @@ fn a_trace_left_open_ends_as_lost_and_old_traces_are_deleted() {
     let (file, writer) = four_traces(history(15, 1 << 30));
     drop(writer);
     let left = Reader::open(file.path()).unwrap().status(&Filter::default()).unwrap();
-    let ends: Vec<_> =
-        left.iter().map(|summary| (summary.trace.id, summary.trace.end.unwrap().reason)).collect();
+    let ends: Vec<_> = left
+        .iter()
+        .map(|summary| (summary.trace.id.0, summary.trace.end.unwrap().reason))
+        .collect();
     assert_eq!(ends, [(3, EndReason::Detached), (4, EndReason::Lost)]);
-    assert_eq!(Writer::open(file.path(), Purpose::Recording).unwrap().next_trace_id().unwrap(), 5);
+    assert_eq!(
+        Writer::open(file.path(), Purpose::Recording).unwrap().next_trace_id().unwrap(),
+        TraceId(5)
+    );
 }
 
 #[test]
@@ -342,5 +346,5 @@ fn for_want_of_room_a_killed_trace_is_deleted_last() {
         writer.append(&[update]).unwrap();
     }
     let left = Reader::beside_writer(file.path()).unwrap().status(&Filter::default()).unwrap();
-    assert_eq!(left.iter().map(|summary| summary.trace.id).collect::<Vec<_>>(), [1, 3]);
+    assert_eq!(left.iter().map(|summary| summary.trace.id.0).collect::<Vec<_>>(), [1, 3]);
 }

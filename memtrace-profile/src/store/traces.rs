@@ -4,8 +4,11 @@ use std::ops::Range;
 
 use rusqlite::{Connection, OptionalExtension, params};
 
-use super::{Grid, schema};
+use super::grid::Grid;
+use super::ledger::Ledger;
+use super::schema;
 use crate::Result;
+use crate::record::Account;
 use crate::time::{Tick, UnixMs, start_of};
 use crate::trace::{End, EndReason, Point, Trace, TraceId};
 
@@ -20,7 +23,11 @@ pub(crate) struct StoredTrace {
 
 impl StoredTrace {
     pub(crate) fn grid(&self) -> Grid {
-        Grid { last: self.totals.end.saturating_sub(1).max(self.aged_to), horizon: self.horizon }
+        Grid { last: (self.totals.end - 1).max(self.aged_to), horizon: self.horizon }
+    }
+
+    pub(super) fn ledger<'a>(&self, db: &'a Connection, account: Account) -> Ledger<'a> {
+        Ledger { db, trace: self.trace.id, account }
     }
 
     /// Ends, at its last stored tick, a trace that a dead tracer left open.
@@ -29,7 +36,7 @@ impl StoredTrace {
         self.trace.end.get_or_insert(End { at_ms, reason: EndReason::Lost });
     }
 
-    /// Those for which the SQL `condition` holds, oldest first.
+    /// Loads the traces for which the SQL `condition` holds, oldest first.
     pub(super) fn load(db: &Connection, condition: &str) -> Result<Vec<Self>> {
         let sql = format!(
             "SELECT description, totals, horizon, aged_to FROM traces WHERE {condition} ORDER BY id"
@@ -69,7 +76,7 @@ impl StoredTrace {
         let mut select = db.prepare_cached(
             "SELECT point FROM points WHERE trace = ? AND start >= ? AND start < ? ORDER BY start",
         )?;
-        let mut rows = select.query([self.trace.id, ticks.start, ticks.end])?;
+        let mut rows = select.query((self.trace.id, ticks.start, ticks.end))?;
         let (mut points, grid) = (Vec::<Point>::new(), self.grid());
         while let Some(row) = rows.next()? {
             let point: Point = serde_json::from_str(&row.get::<_, String>(0)?)?;
@@ -102,7 +109,7 @@ impl StoredTrace {
         };
         points.for_each(|point| merged.extend(&point));
         db.prepare_cached("DELETE FROM points WHERE trace = ? AND start >= ? AND start < ?")?
-            .execute([self.trace.id, period.start, period.end])?;
+            .execute((self.trace.id, period.start, period.end))?;
         self.add_point(db, &merged)
     }
 

@@ -8,10 +8,13 @@ use std::time::Duration;
 
 use rusqlite::Connection;
 
-use super::{Retention, StoredTrace, compact, names, schema};
+use super::retention::Retention;
+use super::traces::StoredTrace;
+use super::{compact, names, schema};
 use crate::record::{Account, Update};
+use crate::time::{self, Tick};
 use crate::trace::{Point, TraceId};
-use crate::{Error, Result, time};
+use crate::{Error, Result};
 
 #[derive(Clone, Copy, Debug)]
 pub enum Purpose {
@@ -127,10 +130,15 @@ fn append_point(
         None => {
             db.execute("UPDATE store SET last_trace = max(last_trace, ?)", [id])?;
             let totals = Point { start: point.start, end: point.end, ..Point::default() };
-            StoredTrace { trace: update.trace.clone(), totals, horizon: 0, aged_to: 0 }
+            StoredTrace {
+                trace: update.trace.clone(),
+                totals,
+                horizon: Tick::MIN,
+                aged_to: Tick::MIN,
+            }
         }
     };
-    let epoch_before = stored.grid().last / compact::EVERY_TICKS;
+    let due_before = compact::last_due(&stored);
     stored.totals.extend(point);
     if is_described {
         stored.save_totals(db)?;
@@ -154,9 +162,9 @@ fn append_point(
             false => ledger.merge(period.clone(), changes, stored.grid())?,
         }
     }
-    if stored.grid().last / compact::EVERY_TICKS != epoch_before {
-        stored.checkpoint(db)?;
-        stored.compact(db)?;
+    if compact::last_due(&stored) != due_before {
+        compact::checkpoint(db, &stored)?;
+        compact::merge_periods(db, &stored)?;
     }
     if stored.trace.is_live() {
         live.insert(id, stored);

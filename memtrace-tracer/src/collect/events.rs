@@ -74,7 +74,7 @@ impl LiveTrace {
         self.code.has_changed = false;
         self.walker = self.code.jit.walker().map(|(walker, _)| *walker);
         if let Some(walker) = &self.walker {
-            tools.kernel.walkers.set(&self.trace.id.into(), walker)?;
+            tools.kernel.walkers.set(&self.trace.id.0.into(), walker)?;
         }
         let table = self
             .code

@@ -4,8 +4,9 @@ use std::sync::Weak;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
+use memtrace_common::ledger::TraceId;
 use memtrace_common::trace::Slot;
-use memtrace_profile::trace::{EndReason, TraceId};
+use memtrace_profile::trace::EndReason;
 
 use super::live::{LiveTrace, Start};
 use super::{Hold, Tools, Tracer};

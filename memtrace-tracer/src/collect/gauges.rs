@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 use memtrace_common::trace::{self, Hits};
 use memtrace_profile::time;
-use memtrace_profile::trace::{Flows, LOSSES, Levels, Losses};
+use memtrace_profile::trace::{Flows, Levels, Loss, Losses};
 use memtrace_profile::units::percent;
 
 use super::Tools;
@@ -216,10 +216,5 @@ fn losses(counters: &trace::Losses) -> Losses {
     let trace::Losses { allocations, frees, stacks, mappings, cpu_samples, life_events } = counters;
     let counts = [allocations, frees, stacks, mappings, cpu_samples, life_events]
         .map(|counter| counter.take());
-    LOSSES
-        .into_iter()
-        .zip(counts)
-        .filter(|&(_, count)| count > 0)
-        .map(|(name, count)| (name.to_owned(), count))
-        .collect()
+    Loss::ALL.into_iter().zip(counts).collect()
 }

@@ -9,9 +9,10 @@ use std::time::Instant;
 use anyhow::{Context, Result, bail};
 use memtrace_common::event::Change;
 use memtrace_common::ledger::StackHash;
+use memtrace_common::ledger::TraceId;
 use memtrace_common::unwind::hotspot::Walker;
-use memtrace_profile::render::printable;
-use memtrace_profile::trace::{End, EndReason, Trace, TraceId};
+use memtrace_profile::text::printable;
+use memtrace_profile::trace::{End, EndReason, Trace};
 use memtrace_profile::{time, units};
 
 use super::Tools;
@@ -76,7 +77,7 @@ impl LiveTrace {
         }
         let cgroup = Cgroup::of(&process);
         let trace = Trace {
-            id,
+            id: memtrace_profile::trace::TraceId(id),
             pid: process.pid().0,
             name: process.name()?,
             executable: executable.to_string_lossy().into_owned(),
@@ -118,7 +119,7 @@ impl LiveTrace {
         self.gauges.steering.apply(state, self.probes.gates());
         state.anchor.set(self.process.thread.0.into());
         tools.kernel.processes.replace(&self.trace.pid, &state.slot).context("it has exited")?;
-        state.id.set(self.trace.id.into());
+        state.id.set(self.trace.id.0.into());
         self.trace.started_ms = time::now();
         self.gauges.start(&self.process);
         if start != (Start::Held { is_fork: false }) {

@@ -23,9 +23,10 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow};
+use memtrace_common::ledger::TraceId;
 use memtrace_profile::record::Update;
 use memtrace_profile::time::{self, start_of};
-use memtrace_profile::trace::{EndReason, TraceId};
+use memtrace_profile::trace::EndReason;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 
@@ -107,8 +108,8 @@ impl Tracer {
         })
     }
 
-    pub fn number_traces_from(&mut self, first: TraceId) {
-        self.next_id = first;
+    pub fn number_traces_from(&mut self, first: memtrace_profile::trace::TraceId) {
+        self.next_id = first.0;
     }
 
     /// Starts a command, and traces it and its descendants until all have ended. `on_exit` is told how
@@ -199,7 +200,7 @@ impl Tracer {
                 self.traces.values_mut().for_each(|trace| trace.end(EndReason::Detached));
             }
             // The second test keeps ticks coming while a clock that was set back a little catches up.
-            let is_due = time::tick_of(time::now()) > self.tools.kernel.tick()
+            let is_due = time::tick_of(time::now()).0 > self.tools.kernel.tick()
                 || last_turn.elapsed() > Duration::from_millis(1500);
             if is_done || is_due || !waiting.is_empty() {
                 last_turn = Instant::now();
@@ -212,8 +213,9 @@ impl Tracer {
     }
 
     fn wait(&self, alarm: Instant) -> Result<()> {
-        let next_tick =
-            start_of(self.tools.kernel.tick() + 1).saturating_sub(time::now()).min(1000);
+        let next_tick = start_of(time::Tick(self.tools.kernel.tick() + 1))
+            .saturating_sub(time::now())
+            .min(1000);
         let alarms = self.followed.values().filter_map(|followed| followed.due).chain([alarm]);
         let timeout = alarms
             .map(|alarm| alarm.saturating_duration_since(Instant::now()) + Duration::from_millis(1))

@@ -1,6 +1,6 @@
 //! What the reports of a trace must say, and its log.
 
-use memtrace_profile::render::printable;
+use memtrace_profile::text::printable;
 use memtrace_profile::time;
 
 use super::live::LiveTrace;

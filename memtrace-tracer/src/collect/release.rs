@@ -5,8 +5,9 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
+use memtrace_common::ledger::TraceId;
 use memtrace_profile::time::{self, start_of};
-use memtrace_profile::trace::{EndReason, TraceId};
+use memtrace_profile::trace::EndReason;
 use memtrace_profile::units::duration;
 
 use super::family::Followed;
@@ -136,12 +137,12 @@ impl Tracer {
             })
             .collect();
         pids.into_iter().for_each(|pid| self.restart(pid));
-        let latest = start_of(self.tools.kernel.tick() + 1);
+        let latest = start_of(time::Tick(self.tools.kernel.tick() + 1));
         for end in self.traces.values_mut().filter_map(|live| live.trace.end.as_mut()) {
             end.at_ms = end.at_ms.clamp(latest - 1000, latest);
         }
         let updates = self.gather()?;
-        self.tools.kernel.turn_over(time::tick_of(time::now()), |_, _| {})?;
+        self.tools.kernel.turn_over(time::tick_of(time::now()).0, |_, _| {})?;
         Ok(updates)
     }
 

@@ -4,8 +4,8 @@
 use std::collections::HashMap;
 use std::io;
 
+use memtrace_common::ledger::TraceId;
 use memtrace_common::trace::MAX_STACKS;
-use memtrace_profile::trace::TraceId;
 
 use super::live::LiveTrace;
 use crate::kernel::Kernel;

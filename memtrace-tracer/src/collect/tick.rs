@@ -9,10 +9,11 @@ use memtrace_common::ledger::{ChangeKey, StackHash};
 use memtrace_common::period::Tick;
 use memtrace_common::sampling::Weight;
 
+use memtrace_common::ledger::TraceId;
 use memtrace_common::unwind::{Frame, ModuleId};
 use memtrace_profile::record::{Account, Location};
 use memtrace_profile::time;
-use memtrace_profile::trace::{Point, Trace, TraceId};
+use memtrace_profile::trace::{Point, Trace};
 
 use super::live::LiveTrace;
 use super::mappings::AllocatorStacks;
@@ -95,7 +96,7 @@ impl Tracer {
         }
         updates.sort_by_key(|update| update.trace.id);
         for live in ended.iter().filter_map(|id| self.traces.remove(id)) {
-            self.tools.kernel.walkers.remove(&live.trace.id.into());
+            self.tools.kernel.walkers.remove(&live.trace.id.0.into());
             self.sweeper.blocks += live.lease.blocks.get();
         }
         if !self.traces.is_empty() || self.is_open_ended {
@@ -109,7 +110,7 @@ impl Tracer {
 fn turn_over(kernel: &mut Kernel) -> std::io::Result<HashMap<TraceId, Vec<RawChange>>> {
     let (tick, mut changes) = (kernel.tick(), HashMap::<_, Vec<_>>::new());
     let period_ns = kernel.cpu_period_ns();
-    kernel.turn_over(time::tick_of(time::now()).max(tick), |key, &weights| {
+    kernel.turn_over(time::tick_of(time::now()).0.max(tick), |key, &weights| {
         changes.entry(key.trace).or_default().push(RawChange::new(key, weights, tick, period_ns));
     })?;
     Ok(changes)
@@ -175,7 +176,12 @@ impl LiveTrace {
         }));
         Ok(RawUpdate {
             trace: self.trace.clone(),
-            point: Point { start: tick, end: tick + 1, levels: self.gauges.levels.clone(), flows },
+            point: Point {
+                start: time::Tick(tick),
+                end: time::Tick(tick + 1),
+                levels: self.gauges.levels.clone(),
+                flows,
+            },
             modules: std::mem::take(&mut self.code.new_modules),
             names: self.code.jit.take_names(),
             stacks: std::mem::take(&mut self.stacks),

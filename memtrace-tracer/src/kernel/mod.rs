@@ -126,7 +126,7 @@ impl Kernel {
             None => None,
         };
         let (clock, clock_map) =
-            (Clock::new(time::tick_of(time::now())), Map::open(&ebpf, "CLOCK")?);
+            (Clock::new(time::tick_of(time::now()).0), Map::open(&ebpf, "CLOCK")?);
         clock_map.set(&0, &clock)?;
 
         let (mut uprobes, slots) = (Uprobes::new(programs)?, Slots::open(&ebpf)?);

@@ -79,7 +79,7 @@ impl TraceNames {
             if self.by_hash.len() < MAX_HASHES {
                 self.by_hash.entry(hash).or_insert(Known::Unnamed(stack));
             } else if !self.by_hash.contains_key(&hash) {
-                *point.flows.losses.entry("stacks".to_owned()).or_default() += 1;
+                point.flows.losses.add(memtrace_profile::trace::Loss::Stacks, 1);
             }
         }
         let mut update = Update { trace, ..Update::default() };
@@ -94,6 +94,13 @@ impl TraceNames {
                 continue;
             }
             let Some(stack) = id(stack) else { continue };
+            let [allocated, freed] =
+                [allocated, freed].map(|weight| memtrace_profile::record::Weight {
+                    bytes: weight.bytes,
+                    objects: weight.objects,
+                    variance: weight.variance,
+                });
+            let born = memtrace_profile::time::Tick(born);
             update.changes.push((account, Change { stack, born, allocated, freed }));
             let adjust = |total: &mut u64, more: u64, less: u64| {
                 *total = total.wrapping_add(more).wrapping_sub(less)

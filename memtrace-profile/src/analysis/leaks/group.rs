@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use super::verdict::{Growth, could_contribute, judge};
-use crate::analysis::Labels;
+use crate::analysis::labels::Labels;
 use crate::profile::{Sample, Slice};
 
 /// How many stacks make a spread: that allocate in one function, or that only pass through it.

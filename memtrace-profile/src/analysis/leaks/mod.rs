@@ -8,11 +8,11 @@ use std::collections::HashMap;
 use serde::Serialize;
 
 use self::group::Finding;
-use super::Labels;
+use super::labels::Labels;
 use crate::profile::{Frame, Metric, Profile, Sample, Slice};
 use crate::query::{At, Selection};
-use crate::render::printable;
-use crate::trace::{Summary, TraceId};
+use crate::text::printable;
+use crate::trace::{Loss, Summary, TraceId};
 use crate::units::{self, duration};
 use crate::{Result, Source};
 
@@ -103,7 +103,7 @@ impl Leaks {
 
 /// Why its figures could make a leak of what is none, or hide one.
 fn flaw(profile: &Profile, Summary { trace, totals }: &Summary) -> Option<String> {
-    let lost = totals.flows.losses.get("allocations").copied().unwrap_or(0);
+    let lost = totals.flows.losses.get(Loss::Allocations);
     let flaws = [
         (
             trace.allocators.is_empty(),
@@ -152,8 +152,7 @@ fn growing_buffer(samples: &[&Sample], profile: &Profile) -> Option<String> {
 }
 
 fn too_short(profile: &Profile, Summary { totals, .. }: &Summary) -> Option<String> {
-    let overlap =
-        totals.end.min(profile.window.at).saturating_sub(totals.start.max(profile.window.since));
+    let overlap = totals.end.min(profile.window.at).since(totals.start.max(profile.window.since));
     let watched_ms = totals.flows.watched_ms.min(u64::from(overlap) * 1000);
     (watched_ms + 500 < MIN_HISTORY_MS).then(|| {
         format!(

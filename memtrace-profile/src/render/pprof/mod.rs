@@ -10,9 +10,11 @@ use flate2::Compression;
 use flate2::write::GzEncoder;
 use prost::Message;
 
-use super::{caption, printable};
+use super::caption;
 use crate::profile::{Frame, Metric, Profile, Sample, TRUNCATED, Unit};
 use crate::query::Selection;
+use crate::text::printable;
+use crate::time::start_of;
 use crate::trace::{Trace, TraceId};
 use crate::{Result, Source};
 
@@ -105,7 +107,6 @@ impl Pprof {
             builder.add(profile, column, self.columns.len());
         }
         let is_cpu = main.metric == Metric::Cpu;
-        let nanos = |ticks: u32| i64::from(ticks) * 1_000_000_000;
         let notices = caption::notices(main);
         schema::Profile {
             period_type: Some(if is_cpu {
@@ -120,10 +121,11 @@ impl Pprof {
                 .chain(&notices)
                 .map(|line| builder.text(line))
                 .collect(),
-            time_nanos: nanos(if is_cpu { main.window.since } else { main.window.at }),
+            time_nanos: start_of(if is_cpu { main.window.since } else { main.window.at }) as i64
+                * 1_000_000,
             // Parca takes a heap profile that has a duration for a difference.
             duration_nanos: if is_cpu {
-                nanos(main.window.until.saturating_sub(main.window.since))
+                i64::from(main.window.until.since(main.window.since)) * 1_000_000_000
             } else {
                 0
             },

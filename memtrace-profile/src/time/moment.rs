@@ -3,7 +3,6 @@
 use std::str::FromStr;
 
 use jiff::{Timestamp, ZonedDateTime, civil};
-pub use memtrace_common::period::{Tick, period_of};
 
 use crate::units::parse_duration;
 
@@ -12,15 +11,6 @@ pub type UnixMs = u64;
 
 pub fn now() -> UnixMs {
     Timestamp::now().as_millisecond().try_into().unwrap_or(0)
-}
-
-/// The tick that holds a moment.
-pub fn tick_of(moment: UnixMs) -> Tick {
-    (moment / 1000).try_into().unwrap_or(Tick::MAX)
-}
-
-pub fn start_of(tick: Tick) -> UnixMs {
-    UnixMs::from(tick) * 1000
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -1,12 +1,15 @@
 //! A trace, which is one process image from attach to its end, and its figures over time.
 
-use std::collections::BTreeMap;
+mod id;
+mod losses;
+
 use std::fmt;
 
-pub use memtrace_common::ledger::TraceId;
 use serde::{Deserialize, Serialize};
 
-use crate::render::printable;
+pub use self::id::TraceId;
+pub use self::losses::{Loss, Losses};
+use crate::text::printable;
 use crate::time::{Tick, UnixMs};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -20,14 +23,14 @@ pub struct Trace {
     pub pod: Option<Pod>,
     pub started_ms: UnixMs,
     pub end: Option<End>,
-    /// What the process held already. A trace sees none of it.
+    /// The memory that was resident when tracing began. The trace sees none of its allocations.
     pub resident_at_attach: u64,
     pub anonymous_at_attach: u64,
-    /// Those whose functions are probed.
+    /// The names of the allocators whose functions are probed.
     pub allocators: Vec<String>,
-    /// How they are probed.
+    /// How those allocators are probed, in words.
     pub probes: String,
-    /// Its JIT, if it has one, and how the frames of that are got.
+    /// The process's JIT runtime, if it has one, and how memtrace finds that runtime's frames.
     pub runtime: Option<String>,
     /// What every report of this trace should say.
     pub notices: Vec<String>,
@@ -113,13 +116,6 @@ impl fmt::Display for EndReason {
     }
 }
 
-/// How many of each thing could not be recorded, by the thing's name.
-pub type Losses = BTreeMap<String, u64>;
-
-/// Those names.
-pub const LOSSES: [&str; 6] =
-    ["allocations", "frees", "stacks", "mapping_calls", "cpu_samples", "process_events"];
-
 /// One period of a trace. Levels are those at its end; flows are sums over it.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
@@ -170,10 +166,7 @@ impl Flows {
         self.probe_hits = self.probe_hits.saturating_add(other.probe_hits);
         self.overhead_ns = self.overhead_ns.saturating_add(other.overhead_ns);
         self.sample_interval = self.sample_interval.max(other.sample_interval);
-        for (name, count) in &other.losses {
-            let total = self.losses.entry(name.clone()).or_default();
-            *total = total.saturating_add(*count);
-        }
+        self.losses.merge(&other.losses);
     }
 }
 

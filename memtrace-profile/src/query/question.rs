@@ -1,0 +1,36 @@
+//! What can be asked of history: a metric, of some traces, over a window of time.
+
+use std::str::FromStr;
+
+use super::filter::Filter;
+use crate::profile::Metric;
+use crate::time::Time;
+
+/// The moment as of which a query is answered.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum At {
+    Time(Time),
+    /// The tick with the largest total.
+    Peak,
+}
+
+impl FromStr for At {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        if text == "peak" { Ok(Self::Peak) } else { text.parse().map(Self::Time) }
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Query {
+    pub metric: Metric,
+    pub filter: Filter,
+    /// Take the last trace to end, even if a successor lives.
+    pub previous: bool,
+    pub since: Option<Time>,
+    pub until: Option<Time>,
+    pub at: Option<At>,
+    /// Give each sample its history.
+    pub with_history: bool,
+}

@@ -1,0 +1,21 @@
+//! The one interface through which a store and a daemon both answer queries.
+
+use std::fs::File;
+
+use super::filter::Filter;
+use super::question::Query;
+use crate::Result;
+use crate::profile::Profile;
+use crate::trace::{Summary, Timeline};
+
+/// Anything that holds history: a store on this machine, or a daemon at the other end of a socket.
+pub trait Source {
+    /// Every trace that matches, live or ended, oldest first.
+    fn status(&self, filter: &Filter) -> Result<Vec<Summary>>;
+    fn profile(&self, query: &Query) -> Result<Profile>;
+    /// Each covered trace's points from `since` to `until`.
+    fn timelines(&self, query: &Query) -> Result<Vec<Timeline>>;
+
+    /// A recording of what the query covers, in a file that has no name.
+    fn recording(&self, query: &Query) -> Result<File>;
+}

@@ -1,0 +1,10 @@
+//! Time, at three scales: moments as people type and read them, the one-second ticks in which history
+//! is recorded, and the wider periods into which old ticks merge.
+
+mod moment;
+mod period;
+mod tick;
+
+pub use moment::{Time, UnixMs, describe, describe_range, now, rfc3339};
+pub use period::period_of;
+pub use tick::{Tick, start_of, tick_of};
