@@ -61,6 +61,16 @@ pub(crate) fn merge(profile: &mut Profile, chunk: v1::Profile) {
     profile.samples.extend(chunk.samples.into_iter().map(Into::into));
 }
 
+/// Adds a chunk to a series of profiles, each of which begins with the chunk that has its header.
+pub(crate) fn merge_into_series(profiles: &mut Vec<Profile>, chunk: v1::Profile) {
+    if chunk.header.is_some() {
+        profiles.push(Profile::default());
+    }
+    if let Some(profile) = profiles.last_mut() {
+        merge(profile, chunk);
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use memtrace_profile::profile::{Frame, Metric, Sample};
@@ -70,7 +80,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_large_profile_comes_back_whole_from_small_messages() {
+    fn large_profiles_come_back_whole_from_small_messages() {
         let end = Some(End { at_ms: 5, reason: EndReason::Killed { signal: 9 } });
         let profile = Profile {
             metric: Metric::MappedSpace,
@@ -98,5 +108,12 @@ mod tests {
             merge(&mut merged, chunk);
         }
         assert!(merged == profile);
+
+        let series = [profile.clone(), Profile::default(), profile];
+        let mut merged = Vec::new();
+        for chunk in series.iter().cloned().flat_map(profile_chunks) {
+            merge_into_series(&mut merged, chunk);
+        }
+        assert!(merged == series);
     }
 }

@@ -4,7 +4,7 @@ use std::fs::File;
 use std::io::{self, Seek, Write};
 use std::time::Duration;
 
-use memtrace_profile::profile::Profile;
+use memtrace_profile::profile::{Metric, Profile};
 use memtrace_profile::query::{Filter, Query};
 use memtrace_profile::trace::{Summary, Timeline};
 use memtrace_profile::{Error, Result, Source};
@@ -13,7 +13,7 @@ use tonic::metadata::{Ascii, MetadataValue};
 use tonic::service::Interceptor;
 use tonic::service::interceptor::InterceptedService;
 use tonic::transport::{Certificate, Channel, ClientTlsConfig, Endpoint};
-use tonic::{Request, Response, Status, Streaming};
+use tonic::{Code, Request, Response, Status, Streaming};
 
 use crate::convert::error_of;
 use crate::v1::memtrace_client::MemtraceClient;
@@ -102,6 +102,18 @@ impl Client {
         }))
     }
 
+    /// Gets the heap's four profiles from an older daemon, which cannot give them as of one moment.
+    ///
+    /// What is in use is asked for first. Allocations that happen between the calls then only add to
+    /// what was allocated, and do not make it look as if more were in use than was ever allocated.
+    fn heap_profiles_one_by_one(&self, query: &Query) -> Result<Vec<Profile>> {
+        let ask = |metric| self.profile(&Query { metric, ..query.clone() });
+        let mut profiles: Vec<_> =
+            Metric::HEAP.into_iter().rev().map(ask).collect::<Result<_>>()?;
+        profiles.reverse();
+        Ok(profiles)
+    }
+
     fn read_all<T>(
         &self,
         call: impl Future<Output = Result<Response<Streaming<T>>, Status>>,
@@ -141,6 +153,24 @@ impl Source for Client {
             chunks::merge(&mut profile, chunk)
         })?;
         Ok(profile)
+    }
+
+    fn heap_profiles(&self, query: &Query) -> Result<Vec<Profile>> {
+        let request = v1::Query::from(query.clone());
+        let answer = self.runtime.block_on(self.stub.clone().get_heap_profiles(request));
+        if answer.as_ref().is_err_and(|status| status.code() == Code::Unimplemented) {
+            return self.heap_profiles_one_by_one(query);
+        }
+        let mut profiles = Vec::new();
+        self.read_all(std::future::ready(answer), |chunk| {
+            chunks::merge_into_series(&mut profiles, chunk)
+        })?;
+        if !profiles.iter().map(|profile| profile.metric).eq(Metric::HEAP) {
+            return Err(Error::Unavailable(
+                "the daemon did not send all four heap profiles. Try again".to_owned(),
+            ));
+        }
+        Ok(profiles)
     }
 
     fn timelines(&self, query: &Query) -> Result<Vec<Timeline>> {

@@ -4,6 +4,7 @@ mod address;
 mod chunks;
 mod client;
 mod convert;
+pub mod v1;
 
 pub use address::Address;
 pub use chunks::{profile_chunks, tick_chunks};
@@ -15,13 +16,4 @@ pub use convert::status_of;
 pub fn install_cryptography() {
     // It fails only if one is installed already.
     let _ = rustls::crypto::ring::default_provider().install_default();
-}
-
-pub mod v1 {
-    #![allow(clippy::allow_attributes_without_reason, reason = "the code is generated")]
-
-    tonic::include_proto!("memtrace.v1");
-
-    /// For server reflection.
-    pub const DESCRIPTORS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/descriptors.bin"));
 }

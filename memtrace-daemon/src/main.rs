@@ -17,7 +17,7 @@ use memtrace_tracer::{Budget, Policy, Process, Tracer};
 use crate::config::Config;
 use crate::history::History;
 use crate::select::Rules;
-use crate::serve::{Backend, Metrics, Publisher, Server};
+use crate::serve::{Backend, Failure, Metrics, Publisher, Server};
 
 fn main() -> ExitCode {
     memtrace_api::install_cryptography();
@@ -69,7 +69,7 @@ fn run(config: Config) -> Result<()> {
             metrics.observe(&updates);
             history.store(updates)?.into_iter().for_each(|tick| publisher.publish(tick));
             if history.is_behind() {
-                metrics.count_failure("store");
+                metrics.count_failure(Failure::Store);
             }
             Ok(())
         })

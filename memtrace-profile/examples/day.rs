@@ -19,15 +19,6 @@ const DAY: u32 = 86_400;
 const LIFETIMES: [u32; 8] = [1, 1, 1, 1, 10, 60, 600, 3600];
 const DEPTH: u32 = 24;
 
-struct Random(u64);
-
-impl Random {
-    fn below(&mut self, bound: u32) -> u32 {
-        self.0 = self.0.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1);
-        (self.0 >> 33) as u32 % bound
-    }
-}
-
 /// Stacks that share their outer frames, as real ones do.
 fn name_stacks(update: &mut Update, count: u32) {
     for id in 0..count {
@@ -68,7 +59,8 @@ fn main() -> Result<(), Box<dyn Error>> {
         ..Trace::default()
     };
     let period = |tick| period_of(tick, end - 1);
-    let (mut random, mut deaths) = (Random(1), BTreeMap::<Tick, Vec<Change>>::new());
+    let (mut random, mut deaths) =
+        (fastrand::Rng::with_seed(1), BTreeMap::<Tick, Vec<Change>>::new());
     let mut update = Update::default();
     name_stacks(&mut update, stacks);
     while start < end {
@@ -85,16 +77,16 @@ fn main() -> Result<(), Box<dyn Error>> {
         periods.dedup();
         for stack in (0..stacks).map(StackId) {
             let (mut allocated, mut own) = (Weight::default(), BTreeMap::<usize, Weight>::new());
-            let mut offset = random.below(20);
+            let mut offset = random.u32(..20);
             while offset < seconds {
-                let weight = Weight::exact(16 + u64::from(random.below(4000)), 1);
+                let weight = Weight::exact(16 + u64::from(random.u32(..4000)), 1);
                 allocated += weight;
                 if !stack.0.is_multiple_of(1000) {
-                    let longest = LIFETIMES[random.below(8) as usize];
-                    *own.entry(ranks[(offset + random.below(longest)) as usize]).or_default() +=
+                    let longest = LIFETIMES[random.u32(..8) as usize];
+                    *own.entry(ranks[(offset + random.u32(..longest)) as usize]).or_default() +=
                         weight;
                 }
-                offset += 1 + random.below(39);
+                offset += 1 + random.u32(..39);
             }
             update.changes.extend(
                 (allocated.objects > 0)

@@ -14,7 +14,7 @@ use crate::units;
 /// Stands for the missing part of a cut stack.
 pub const TRUNCATED: &str = "[truncated]";
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub enum Metric {
     #[default]
     InuseSpace,
@@ -34,6 +34,10 @@ impl Metric {
         Self::MappedSpace,
         Self::Cpu,
     ];
+
+    /// The metrics of the heap, in the order of the columns of Go's heap profiles.
+    pub const HEAP: [Self; 4] =
+        [Self::AllocObjects, Self::AllocSpace, Self::InuseObjects, Self::InuseSpace];
 
     pub fn name(self) -> &'static str {
         match self {

@@ -6,7 +6,7 @@ use anyhow::{Result, ensure};
 use memtrace_profile::render::pprof::Pprof;
 use memtrace_profile::render::{folded, json};
 
-use super::{Output, describe};
+use super::output::{Output, describe};
 use crate::selection::Selection;
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
@@ -58,8 +58,7 @@ impl Export {
                     "a recording keeps every stack. Give --focus and --ignore when you read it"
                 );
                 let mut file = source.recording(&selection.query)?;
-                Output { is_private: true, ..self.output }
-                    .write(|out| io::copy(&mut file, out).map(drop))
+                self.output.private().write(|out| io::copy(&mut file, out).map(drop))
             }
         }
     }

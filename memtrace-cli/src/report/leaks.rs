@@ -5,7 +5,7 @@ use memtrace_profile::analysis;
 use memtrace_profile::render::leaks;
 use memtrace_profile::units::{parse_rate, rate};
 
-use super::{Format, Output, describe};
+use super::output::{Format, Output, describe};
 use crate::selection::Selection;
 
 #[derive(clap::Args)]

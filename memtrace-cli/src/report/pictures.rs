@@ -4,7 +4,7 @@ use anyhow::Result;
 use memtrace_profile::analysis;
 use memtrace_profile::render::{flame, graph};
 
-use super::{Output, describe};
+use super::output::{Output, describe};
 use crate::selection::Selection;
 
 #[derive(clap::Args)]

@@ -3,7 +3,7 @@
 use anyhow::Result;
 use memtrace_profile::render::status;
 
-use super::{Format, Output};
+use super::output::{Format, Output};
 use crate::origin::Origin;
 use crate::selection::Traces;
 

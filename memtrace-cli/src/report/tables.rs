@@ -9,7 +9,7 @@ use memtrace_profile::render::{caption, diff, top};
 use memtrace_profile::store::Reader;
 use serde_json::json;
 
-use super::{Format, Output, describe};
+use super::output::{Format, Output, describe};
 use crate::selection::Selection;
 
 #[derive(clap::Args)]

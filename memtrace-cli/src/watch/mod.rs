@@ -76,11 +76,16 @@ fn feed(
     mut on_second: impl FnMut(&Board, TraceId) -> io::Result<()>,
 ) -> Result<()> {
     let selection = Board::lock(board).selection.clone();
-    for tick in client.watch(&selection.query.filter)? {
+    let mut ticks = client.watch(&selection.query.filter)?;
+    while let Some(tick) = ticks.next() {
         let mut board = Board::lock(board);
         let mut written = Ok(());
         board.apply(tick?, client, |board, id| written = on_second(board, id));
         written?;
+        if board.needs_new_stream() {
+            ticks = client.watch(&selection.query.filter)?;
+            board.begin_new_stream();
+        }
     }
     let mut board = Board::lock(board);
     Ok(board.close().into_iter().try_for_each(|id| on_second(&board, id))?)

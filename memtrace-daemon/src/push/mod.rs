@@ -14,6 +14,7 @@ use std::time::Duration;
 use anyhow::{Result, bail};
 use axum::http::{HeaderName, HeaderValue, Uri};
 use memtrace_profile::Source;
+use memtrace_profile::profile::Metric;
 use memtrace_profile::query::Filter;
 use memtrace_profile::store::Reader;
 use memtrace_profile::time::{self, Tick, period_of, tick_of};
@@ -21,7 +22,7 @@ use memtrace_profile::trace::TraceId;
 use memtrace_profile::units::parse_duration;
 
 use crate::history::History;
-use crate::serve::Metrics;
+use crate::serve::{Failure, Metrics};
 
 const ROUTE: &str = "/push.v1.PusherService/Push";
 /// Pyroscope refuses what is more than an hour old.
@@ -71,8 +72,8 @@ struct Pusher {
     store: PathBuf,
     stored_until: Arc<AtomicU32>,
     metrics: Arc<Metrics>,
-    /// Of the window that is being sent, what has arrived: each trace's heap (false) and CPU (true).
-    sent: HashSet<(TraceId, bool)>,
+    /// The profiles of the current window that have arrived, so that a retry does not send them twice.
+    sent: HashSet<(TraceId, Metric)>,
 }
 
 pub(crate) fn start(options: Options, history: &History, metrics: Arc<Metrics>) -> Result<()> {
@@ -124,7 +125,7 @@ impl Pusher {
                 continue;
             }
             if window.start > cursor {
-                self.metrics.count_failure("push_dropped");
+                self.metrics.count_failure(Failure::PushDropped);
                 (cursor, self.sent) = (window.start, HashSet::new());
             }
             match self.send_window(&window) {
@@ -148,12 +149,12 @@ impl Pusher {
     fn send_window(&mut self, window: &Range<Tick>) -> Result<()> {
         let store = Reader::beside_writer(&self.store)?;
         for summary in store.status(&Filter::default())? {
-            for is_cpu in [false, true] {
-                if !self.sent.contains(&(summary.trace.id, is_cpu))
-                    && let Some(body) = request::body(&store, &summary, window, is_cpu)?
+            for metric in [Metric::InuseSpace, Metric::Cpu] {
+                if !self.sent.contains(&(summary.trace.id, metric))
+                    && let Some(body) = request::body(&store, &summary, window, metric)?
                 {
                     self.send(&body)?;
-                    self.sent.insert((summary.trace.id, is_cpu));
+                    self.sent.insert((summary.trace.id, metric));
                 }
             }
         }
@@ -184,7 +185,7 @@ impl Pusher {
                         text.trim().escape_debug()
                     );
                     if matches!(response.status().as_u16(), 400 | 413 | 422) {
-                        self.metrics.count_failure("push_dropped");
+                        self.metrics.count_failure(Failure::PushDropped);
                         tracing::warn!("a profile is dropped: {problem}");
                         return Ok(());
                     }
@@ -192,7 +193,7 @@ impl Pusher {
                 }
                 Err(error) => error.to_string(),
             };
-            self.metrics.count_failure("push_attempt");
+            self.metrics.count_failure(Failure::PushAttempt);
             match pauses.next() {
                 Some(pause) => sleep(pause),
                 None => bail!("{problem}"),

@@ -3,8 +3,9 @@
 use std::ops::Range;
 
 use memtrace_profile::profile::Metric;
-use memtrace_profile::query::{At, Filter, Query};
+use memtrace_profile::query::{At, Filter, Query, View};
 use memtrace_profile::render::pprof::Pprof;
+use memtrace_profile::store::Reader;
 use memtrace_profile::text::printable;
 use memtrace_profile::time::{Tick, Time, start_of};
 use memtrace_profile::trace::Summary;
@@ -43,20 +44,20 @@ struct RawSample {
     raw_profile: Vec<u8>,
 }
 
-/// `None` if the trace has nothing for this window.
+/// The request that carries a trace's profile of `metric`, or `None` if it has nothing in this window.
+/// A metric of the heap brings all four columns, which are read from one view of the store.
 pub(super) fn body(
-    store: &dyn Source,
+    store: &Reader,
     Summary { trace, totals }: &Summary,
     window: &Range<Tick>,
-    is_cpu: bool,
+    metric: Metric,
 ) -> Result<Option<Vec<u8>>> {
     if totals.end <= window.start || window.end <= totals.start {
         return Ok(None);
     }
     let [since, at] =
         [window.start, window.end.min(totals.end)].map(|tick| Time::Absolute(start_of(tick)));
-    let default = if is_cpu { Metric::Cpu } else { Metric::InuseSpace };
-    let mut pprof = Pprof::empty(default);
+    let (view, mut pprof) = (View::new(store)?, Pprof::empty(metric));
     for column in &mut pprof.columns {
         // Pyroscope adds up what was allocated, and takes what is in use as it comes.
         let query = Query {
@@ -66,11 +67,12 @@ pub(super) fn body(
             at: Some(At::Time(at)),
             ..Query::default()
         };
-        match store.profile(&query) {
+        match view.profile(&query) {
             Err(Error::NotCovered(_)) => return Ok(None),
             profile => *column = profile?,
         }
     }
+    drop(view);
     if pprof.columns.iter().all(|column| column.samples.is_empty()) {
         return Ok(None);
     }
@@ -87,7 +89,7 @@ pub(super) fn body(
         .as_ref()
         .map_or(trace.name.clone(), |pod| format!("{}/{}", pod.namespace, pod.workload));
     let own = [
-        ("__name__", if is_cpu { "process_cpu" } else { "memory" }.to_owned()),
+        ("__name__", if metric == Metric::Cpu { "process_cpu" } else { "memory" }.to_owned()),
         // Otherwise one of its two stores would subtract each profile from the next.
         ("__delta__", "false".to_owned()),
         ("service_name", if service.is_empty() { "unnamed".to_owned() } else { service }),

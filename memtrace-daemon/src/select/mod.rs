@@ -4,65 +4,10 @@ mod cgroups;
 mod growth;
 mod kubernetes;
 mod meter;
+mod options;
 mod rules;
 mod selector;
 
-use std::path::PathBuf;
-
-use memtrace_tracer::Pid;
-
+pub(crate) use self::options::Options;
 pub(crate) use self::rules::Rules;
 pub(crate) use self::selector::start;
-
-#[derive(clap::Args)]
-#[command(next_help_heading = "What to trace")]
-#[group(id = "select")]
-pub(crate) struct Options {
-    /// This process and its descendants; may be repeated
-    #[arg(long, value_name = "PID", value_delimiter = ',')]
-    pub(crate) pid: Vec<Pid>,
-    /// Every process whose name, or whose executable's, matches
-    #[arg(long, value_name = "GLOB")]
-    name: Vec<String>,
-    /// Every process in or below this cgroup: its directory, or its path as /proc shows it
-    #[arg(long, value_name = "PATH")]
-    cgroup: Vec<PathBuf>,
-    /// Every process
-    #[arg(long)]
-    all: bool,
-    /// Every process of this node's pods, labelled with its pod
-    #[arg(long)]
-    kubernetes: bool,
-    /// With --kubernetes, this node's name [default: the host's name]
-    #[arg(long, value_name = "NAME")]
-    node_name: Option<String>,
-    /// But no process of this name
-    #[arg(long, value_name = "GLOB")]
-    exclude_name: Vec<String>,
-    /// But none in or below this cgroup
-    #[arg(long, value_name = "PATH")]
-    exclude_cgroup: Vec<PathBuf>,
-    /// But none in this Kubernetes namespace
-    #[arg(long, value_name = "NAME")]
-    exclude_namespace: Vec<String>,
-    /// Trace a process only while it grows steadily, or is near its memory limit
-    #[arg(long)]
-    pub(crate) when_growing: bool,
-}
-
-impl Options {
-    /// Whether processes are chosen by something other than their IDs.
-    pub(crate) fn has_rules(&self) -> bool {
-        self.all || self.kubernetes || !self.name.is_empty() || !self.cgroup.is_empty()
-    }
-
-    pub(crate) fn check(&self) -> Result<(), String> {
-        if !self.has_rules() && self.pid.is_empty() {
-            return Err(
-                "say what to trace: --pid PID, --name GLOB, --cgroup PATH, --all or --kubernetes"
-                    .to_owned(),
-            );
-        }
-        Ok(())
-    }
-}

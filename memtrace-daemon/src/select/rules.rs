@@ -8,9 +8,9 @@ use globset::GlobSet;
 use memtrace_profile::query::globs;
 use memtrace_tracer::{Budget, Cgroup, GateUse, Policy, Process};
 
-use super::Options;
 use super::cgroups::Subtree;
 use super::kubernetes::{Container, Pods};
+use super::options::Options;
 
 pub(crate) struct Rules {
     options: Options,
@@ -26,17 +26,18 @@ pub(crate) struct Rules {
 
 /// What a process is known by.
 pub(super) struct Identity {
-    /// Its own, and its executable's.
+    /// The name of the process, and the file name of its executable.
     names: [String; 2],
     pub(super) cgroup: Cgroup,
-    /// As it was last known. A process may outlive its pod's record.
+    /// The process's container as Kubernetes last described it. A process may outlive its pod's record.
     container: Option<Container>,
 }
 
+/// What the rules say about tracing one process.
 #[derive(Clone, PartialEq)]
-pub(super) enum Wish {
+pub(super) enum Verdict {
     Never,
-    /// Its pod is not known yet.
+    /// The process is in a pod whose annotations have not arrived yet.
     Unsure,
     WhenGrowing(Policy),
     Always(Policy),
@@ -63,7 +64,8 @@ impl Identity {
 
 impl Rules {
     pub(crate) fn new(options: Options, tracing: &memtrace_tracer::Options) -> Result<Self> {
-        let mounts = fs::read_to_string("/proc/self/mountinfo")?;
+        // Any mount of the host may have a name that is not UTF-8.
+        let mounts = String::from_utf8_lossy(&fs::read("/proc/self/mountinfo")?).into_owned();
         let subtrees = |paths: &[PathBuf]| {
             for missing in paths.iter().filter(|path| path.starts_with("/sys") && !path.is_dir()) {
                 tracing::warn!(
@@ -104,8 +106,14 @@ impl Rules {
         !self.options.has_rules()
     }
 
-    /// `is_named` says that `--pid` named it, and `may_wait` that its pod may yet become known.
-    pub(super) fn wish(&self, identity: &mut Identity, is_named: bool, may_wait: bool) -> Wish {
+    /// Judges one process. `is_named` says that `--pid` named it, and `may_wait` that there is still
+    /// time for its pod to become known.
+    pub(super) fn verdict(
+        &self,
+        identity: &mut Identity,
+        is_named: bool,
+        may_wait: bool,
+    ) -> Verdict {
         let known = self
             .pods
             .as_ref()
@@ -125,10 +133,10 @@ impl Rules {
         if !is_named
             && (!is_matched || has_name(&self.excluded_names) || is_in(&self.excluded_cgroups))
         {
-            return Wish::Never;
+            return Verdict::Never;
         }
         if is_pods && container.is_none() && may_wait {
-            return Wish::Unsure;
+            return Verdict::Unsure;
         }
         let mut policy = if is_named { &self.for_pid } else { &self.for_others }.clone();
         let Container { pod, trace, gate } = container.clone().unwrap_or_default();
@@ -144,10 +152,10 @@ impl Rules {
             true => GateUse::Always,
         };
         match trace {
-            _ if is_excluded && !is_named => Wish::Never,
-            Some(false) if !is_named => Wish::Never,
-            None if self.options.when_growing => Wish::WhenGrowing(policy),
-            _ => Wish::Always(policy),
+            _ if is_excluded && !is_named => Verdict::Never,
+            Some(false) if !is_named => Verdict::Never,
+            None if self.options.when_growing => Verdict::WhenGrowing(policy),
+            _ => Verdict::Always(policy),
         }
     }
 }

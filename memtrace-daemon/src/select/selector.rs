@@ -1,7 +1,8 @@
 //! Keeps the tracer's processes in step with the rules. An idle process costs one short read now and
 //! then, and one that lives less than half a second is never looked at.
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::{BTreeSet, HashMap, VecDeque};
+use std::io;
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -9,7 +10,7 @@ use anyhow::Result;
 use memtrace_tracer::{News, Pid, Policy, Process, Remote};
 
 use super::meter::Meter;
-use super::rules::{Identity, Rules, Wish};
+use super::rules::{Identity, Rules, Verdict};
 
 const ROUND: Duration = Duration::from_millis(170);
 const MIN_AGE: Duration = Duration::from_millis(500);
@@ -23,13 +24,30 @@ const POD_PATIENCE: Duration = Duration::from_secs(10);
 struct Candidate {
     process: Process,
     identity: Identity,
-    /// By `--pid`, or the descendant of one that was.
+    /// Whether `--pid` named this process or one of its ancestors.
     is_named: bool,
     seen: Instant,
-    wish: Wish,
+    verdict: Verdict,
     meter: Option<Meter>,
-    /// What the tracer was last asked for, and whether it refused.
-    asked: Option<(Policy, bool)>,
+    request: Request,
+}
+
+/// What the tracer was last asked to do about a candidate, and how it answered.
+enum Request {
+    /// The tracer has not been asked to trace the process, or has since been told to let it go.
+    None,
+    Granted(Policy),
+    /// The tracer could not trace the process. Each check asks it again.
+    Refused(Policy),
+}
+
+impl Request {
+    fn policy(&self) -> Option<&Policy> {
+        match self {
+            Self::None => None,
+            Self::Granted(policy) | Self::Refused(policy) => Some(policy),
+        }
+    }
 }
 
 struct Selector {
@@ -53,10 +71,10 @@ pub(crate) fn start(
         named.into_iter().for_each(|process| selector.admit(process, true));
         present.into_iter().for_each(|pid| selector.look_at(pid));
         tracing::info!("watching for processes to trace");
+        let mut needs_scan = false;
         for round in (0..CHECK_EVERY * READ_EVERY).cycle() {
             thread::sleep(ROUND);
-            let pids =
-                news.take().unwrap_or_else(|| Pid::all().unwrap_or_default().into_iter().collect());
+            let pids = arrivals(news.take(), &mut needs_scan, Pid::all);
             selector.young.extend(pids.into_iter().map(|pid| (Instant::now(), pid)));
             selector.round(round + 1);
         }
@@ -79,7 +97,7 @@ impl Selector {
         let have_pods_changed = self.rules.pods.as_ref().is_some_and(|pods| pods.take_change());
         let now = Instant::now();
         self.candidates.retain(|pid, candidate| {
-            if have_pods_changed || candidate.wish == Wish::Unsure {
+            if have_pods_changed || candidate.verdict == Verdict::Unsure {
                 candidate.judge(&self.rules);
             }
             if let Some(meter) = &mut candidate.meter {
@@ -104,14 +122,15 @@ impl Selector {
 
     /// Forgets the dead, and looks again at limits. It also asks again for what the tracer refused.
     fn check(&mut self) {
-        let present = Pid::all().unwrap_or_default();
-        self.candidates.retain(|pid, _| present.contains(pid));
-        for Candidate { process, identity, meter, asked, .. } in self.candidates.values_mut() {
+        forget_ended(&mut self.candidates, Pid::all());
+        for Candidate { process, identity, meter, request, .. } in self.candidates.values_mut() {
             if let Some(meter) = meter {
                 meter.check_limit(process, identity);
             }
-            if let Some((policy, is_refused @ true)) = asked {
-                *is_refused = trace(&self.tracer, process, policy).is_err();
+            if let Request::Refused(policy) = request
+                && trace(&self.tracer, process, policy).is_ok()
+            {
+                *request = Request::Granted(policy.clone());
             }
         }
     }
@@ -127,7 +146,7 @@ impl Selector {
                 }
                 candidate.judge(&self.rules);
                 if candidate.wanted().is_some() {
-                    candidate.asked = None;
+                    candidate.request = Request::None;
                 }
                 candidate.act(&self.tracer);
                 self.candidates.insert(pid, candidate);
@@ -155,9 +174,9 @@ impl Selector {
             identity,
             is_named,
             seen,
-            wish: Wish::Never,
+            verdict: Verdict::Never,
             meter: None,
-            asked: None,
+            request: Request::None,
         };
         candidate.judge(&self.rules);
         candidate.act(&self.tracer);
@@ -165,27 +184,55 @@ impl Selector {
     }
 }
 
+/// Drops the candidates that a listing of `/proc` no longer has. A listing that failed, as it does when
+/// the daemon is out of descriptors, says nothing about who has ended.
+fn forget_ended<T>(candidates: &mut HashMap<Pid, T>, listing: io::Result<BTreeSet<Pid>>) {
+    match listing {
+        Ok(present) => candidates.retain(|pid, _| present.contains(pid)),
+        Err(error) => tracing::warn!(
+            "cannot list the processes in /proc: {error}. The next check tries again"
+        ),
+    }
+}
+
+/// The processes to look at in this round. `news` is `None` if the kernel had to drop some of it, and
+/// then every process is looked at. `needs_scan` stays set until a listing of them has succeeded.
+fn arrivals(
+    news: Option<Vec<Pid>>,
+    needs_scan: &mut bool,
+    list: impl FnOnce() -> io::Result<BTreeSet<Pid>>,
+) -> Vec<Pid> {
+    *needs_scan |= news.is_none();
+    if *needs_scan && let Ok(present) = list() {
+        *needs_scan = false;
+        return present.into_iter().collect();
+    }
+    news.unwrap_or_default()
+}
+
 fn trace(tracer: &Remote, process: &Process, policy: &Policy) -> Result<()> {
     let again = Process::open(process.pid())?;
-    // Its ID may have gone to a stranger.
+    // If the process has exited, the ID that was just opened may belong to another one.
     if process.has_exited() { Ok(()) } else { tracer.trace(again, policy.clone()) }
 }
 
 impl Candidate {
     fn judge(&mut self, rules: &Rules) {
-        self.wish =
-            rules.wish(&mut self.identity, self.is_named, self.seen.elapsed() < POD_PATIENCE);
-        match self.wish {
-            Wish::Never | Wish::Always(_) => self.meter = None,
-            _ if self.meter.is_none() => self.meter = Meter::new(&self.process, &self.identity),
-            _ => {}
+        self.verdict =
+            rules.verdict(&mut self.identity, self.is_named, self.seen.elapsed() < POD_PATIENCE);
+        match self.verdict {
+            Verdict::Never | Verdict::Always(_) => self.meter = None,
+            Verdict::Unsure | Verdict::WhenGrowing(_) => {
+                self.meter =
+                    self.meter.take().or_else(|| Meter::new(&self.process, &self.identity));
+            }
         }
     }
 
     fn wanted(&self) -> Option<&Policy> {
-        match (&self.wish, &self.meter) {
-            (Wish::Always(policy), _) => Some(policy),
-            (Wish::WhenGrowing(policy), Some(meter))
+        match (&self.verdict, &self.meter) {
+            (Verdict::Always(policy), _) => Some(policy),
+            (Verdict::WhenGrowing(policy), Some(meter))
                 if meter.growth.is_growing() || meter.is_near_limit =>
             {
                 Some(policy)
@@ -195,10 +242,10 @@ impl Candidate {
     }
 
     fn act(&mut self, tracer: &Remote) {
-        if self.wanted() == self.asked.as_ref().map(|(policy, _)| policy) {
+        if self.wanted() == self.request.policy() {
             return;
         }
-        self.asked = match self.wanted() {
+        self.request = match self.wanted() {
             Some(policy) => {
                 let outcome = trace(tracer, &self.process, policy);
                 if let Err(error) = &outcome
@@ -206,14 +253,44 @@ impl Candidate {
                 {
                     tracing::warn!("{error:#}");
                 }
-                Some((policy.clone(), outcome.is_err()))
+                match outcome {
+                    Ok(()) => Request::Granted(policy.clone()),
+                    Err(_) => Request::Refused(policy.clone()),
+                }
             }
             None => {
                 if !self.process.has_exited() {
                     tracer.release(self.process.pid(), true);
                 }
-                None
+                Request::None
             }
         };
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn failed_listing() -> io::Result<BTreeSet<Pid>> {
+        Err(io::Error::other("too many open files"))
+    }
+
+    #[test]
+    fn a_failed_listing_forgets_no_candidate() {
+        let mut candidates = HashMap::from([(Pid(1), ()), (Pid(2), ())]);
+        forget_ended(&mut candidates, failed_listing());
+        assert_eq!(candidates.len(), 2);
+        forget_ended(&mut candidates, Ok([Pid(2), Pid(3)].into()));
+        assert_eq!(candidates, HashMap::from([(Pid(2), ())]));
+    }
+
+    #[test]
+    fn the_scan_that_makes_up_for_lost_news_is_tried_until_it_succeeds() {
+        let (mut needs_scan, listing) = (false, || Ok([Pid(1), Pid(2)].into()));
+        assert_eq!(arrivals(None, &mut needs_scan, failed_listing), []);
+        assert_eq!(arrivals(Some(vec![Pid(2)]), &mut needs_scan, failed_listing), [Pid(2)]);
+        assert_eq!(arrivals(Some(Vec::new()), &mut needs_scan, listing), [Pid(1), Pid(2)]);
+        assert_eq!(arrivals(Some(Vec::new()), &mut needs_scan, listing), []);
     }
 }

@@ -21,8 +21,8 @@ use tokio_rustls::rustls::crypto::CryptoProvider;
 use tokio_rustls::rustls::pki_types::pem::PemObject;
 use tokio_rustls::rustls::pki_types::{CertificateDer, PrivateKeyDer};
 
-use super::Options;
 use super::auth::{Peer, Right};
+use super::options::Options;
 
 /// A connection has this long to make a request that is let in.
 const PROBATION: Duration = Duration::from_secs(5);

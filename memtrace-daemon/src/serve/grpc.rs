@@ -16,8 +16,8 @@ use tokio_stream::wrappers::ReceiverStream;
 use tonic::service::Routes;
 use tonic::{Request, Response, Status};
 
-use super::Backend;
 use super::auth::Right;
+use super::backend::Backend;
 
 const PIECE_BYTES: u64 = 256 << 10;
 
@@ -27,7 +27,7 @@ type Messages<T> = Iter<IntoIter<Result<T, Status>>>;
 
 struct Service(Arc<Backend>);
 
-/// With reflection and health.
+/// The routes of memtrace's gRPC service, and of the standard reflection and health services.
 pub(super) async fn routes(backend: Arc<Backend>) -> anyhow::Result<axum::Router> {
     let (health, health_service) = tonic_health::server::health_reporter();
     health.set_serving::<MemtraceServer<Service>>().await;
@@ -58,7 +58,7 @@ impl Service {
         .await
     }
 
-    /// Answers with the status of the process.
+    /// Starts or stops a trace with `act`, if the caller may, and answers with the status of the process.
     async fn control(
         &self,
         request: Request<v1::Target>,
@@ -95,6 +95,7 @@ fn pieces(file: File) -> Pieces {
 #[tonic::async_trait]
 impl Memtrace for Service {
     type GetProfileStream = Messages<v1::Profile>;
+    type GetHeapProfilesStream = Messages<v1::Profile>;
     type GetTimelineStream = Messages<v1::Timeline>;
     type GetRecordingStream = Iter<Pieces>;
     type WatchStream = ReceiverStream<Result<v1::Tick, Status>>;
@@ -128,6 +129,17 @@ impl Memtrace for Service {
     async fn get_profile(&self, query: Request<v1::Query>) -> Answer<Self::GetProfileStream> {
         self.ask(|store| {
             Ok(messages(profile_chunks(store.profile(&query.into_inner().try_into()?)?)))
+        })
+        .await
+    }
+
+    async fn get_heap_profiles(
+        &self,
+        query: Request<v1::Query>,
+    ) -> Answer<Self::GetHeapProfilesStream> {
+        self.ask(|store| {
+            let profiles = store.heap_profiles(&query.into_inner().try_into()?)?;
+            Ok(messages(profiles.into_iter().flat_map(profile_chunks)))
         })
         .await
     }

@@ -14,9 +14,10 @@ use memtrace_profile::query::Selection;
 use memtrace_profile::render::pprof::Pprof;
 use memtrace_profile::time::{self, Time, start_of, tick_of};
 
-use super::Backend;
+use super::backend::Backend;
+use super::exposition::CONTENT_TYPE;
 
-/// As in Go.
+/// How long a CPU profile takes if the client does not say. Go's servers use the same default.
 const DEFAULT_CPU_SECONDS: u32 = 30;
 const MAX_SECONDS: u32 = 600;
 
@@ -33,7 +34,7 @@ pub(super) fn routes(backend: Arc<Backend>) -> Router {
 }
 
 async fn metrics(State(backend): State<Arc<Backend>>) -> impl IntoResponse {
-    ([(header::CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")], backend.metrics.render())
+    ([(header::CONTENT_TYPE, CONTENT_TYPE)], backend.metrics.render())
 }
 
 async fn health(State(backend): State<Arc<Backend>>) -> impl IntoResponse {

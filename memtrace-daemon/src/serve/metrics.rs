@@ -1,7 +1,6 @@
 //! The daemon's figures for Prometheus, by workload. They are kept as ticks pass, so a scrape reads no store.
 
 use std::collections::{BTreeMap, HashMap, VecDeque};
-use std::fmt::Write;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
@@ -10,7 +9,9 @@ use memtrace_profile::text::printable;
 use memtrace_profile::time::Tick;
 use memtrace_profile::trace::{EndReason, Flows, Levels, Loss, Trace, TraceId};
 
-/// Any more are summed as the workload `(other)`.
+use super::exposition::{self, Family, Kind, Labels};
+
+/// Workloads beyond this many are summed as the workload `(other)`.
 const MAX_WORKLOADS: usize = 200;
 /// A workload with no trace keeps its series for this long, so that its death is seen.
 const LINGER: Duration = Duration::from_secs(3600);
@@ -20,20 +21,43 @@ const STALL: Duration = Duration::from_secs(120);
 /// The namespace, the workload and the container; outside Kubernetes, only the process's name.
 type Workload = [String; 3];
 
+/// Something that the daemon failed to do, as counted by `memtrace_failures_total`.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Failure {
+    /// One attempt to push a profile failed, and the profile will be sent again.
+    PushAttempt,
+    /// A profile will never be pushed.
+    PushDropped,
+    /// A tick could not be stored, and waits in memory.
+    Store,
+}
+
+impl Failure {
+    const ALL: [Self; 3] = [Self::PushAttempt, Self::PushDropped, Self::Store];
+
+    fn name(self) -> &'static str {
+        match self {
+            Self::PushAttempt => "push_attempt",
+            Self::PushDropped => "push_dropped",
+            Self::Store => "store",
+        }
+    }
+}
+
 struct Live {
     workload: Workload,
     levels: Levels,
-    /// What it held, every ten ticks and now.
+    /// The bytes of heap and mappings that the process held, at every tenth tick and at the latest one.
     held: VecDeque<(Tick, u64)>,
 }
 
 #[derive(Default)]
 struct State {
     live: HashMap<TraceId, Live>,
-    /// When each last had a trace, and its OOM kills.
+    /// For each workload, when it last had a trace and how many of its processes were OOM-killed.
     workloads: BTreeMap<Workload, (Option<Instant>, u64)>,
     flows: Flows,
-    failures: BTreeMap<&'static str, u64>,
+    failures: BTreeMap<Failure, u64>,
     last_tick: Option<Instant>,
 }
 
@@ -59,13 +83,11 @@ impl Live {
 }
 
 impl Metrics {
-    pub(crate) const FAILURES: [&str; 3] = ["push_attempt", "push_dropped", "store"];
-
     fn lock(&self) -> MutexGuard<'_, State> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    pub(crate) fn count_failure(&self, kind: &'static str) {
+    pub(crate) fn count_failure(&self, kind: Failure) {
         *self.lock().failures.entry(kind).or_default() += 1;
     }
 
@@ -103,70 +125,63 @@ impl Metrics {
         }
     }
 
-    /// In Prometheus's text format.
+    /// All the metrics, in Prometheus's text format.
     pub(super) fn render(&self) -> String {
-        let (state, mut text) = (self.lock(), String::new());
-        let mut family =
-            |name: &str, help: &str, series: &mut dyn Iterator<Item = (String, f64)>| {
-                let kind = if name.ends_with("_total") { "counter" } else { "gauge" };
-                // A string takes any write.
-                let _ =
-                    writeln!(text, "# HELP memtrace_{name} {help}\n# TYPE memtrace_{name} {kind}");
-                series.for_each(|(labels, value)| {
-                    _ = writeln!(text, "memtrace_{name}{labels} {value}")
-                });
-            };
-        for (name, help, combine, value) in GAUGES {
+        let state = self.lock();
+        exposition::text(state.gauges().into_iter().chain(state.counters()))
+    }
+}
+
+impl State {
+    fn gauges(&self) -> [Family; GAUGES.len()] {
+        GAUGES.map(|(name, help, combine, value)| {
             let mut values: BTreeMap<&Workload, f64> = BTreeMap::new();
-            for (live, value) in state.live.values().filter_map(|live| Some((live, value(live)?))) {
+            for (live, value) in self.live.values().filter_map(|live| Some((live, value(live)?))) {
                 values
                     .entry(&live.workload)
                     .and_modify(|so_far| *so_far = combine(*so_far, value))
                     .or_insert(value);
             }
-            family(
-                name,
-                help,
-                &mut values.into_iter().map(|(workload, value)| (labels(workload), value)),
-            );
-        }
-        let mut kills =
-            state.workloads.iter().map(|(workload, &(_, kills))| (labels(workload), kills as f64));
-        family("oom_kills_total", "Traced processes that the OOM killer ended.", &mut kills);
-        let by_kind = |kind: &str, count: Option<&u64>| {
-            (format!(r#"{{kind="{kind}"}}"#), count.map_or(0.0, |&count| count as f64))
-        };
-        let mut losses = Loss::ALL
-            .into_iter()
-            .map(|loss| by_kind(loss.name(), Some(&state.flows.losses.get(loss))));
-        family("lost_total", "What could not be recorded.", &mut losses);
-        let mut failures =
-            Self::FAILURES.into_iter().map(|kind| by_kind(kind, state.failures.get(kind)));
-        family(
-            "failures_total",
-            "Pushes that failed or were given up, and ticks that could not be stored.",
-            &mut failures,
-        );
-        for (name, help, value) in [
-            (
-                "probe_hits_total",
+            let series = values.into_iter().map(|(workload, value)| (labels(workload), value));
+            Family { kind: Kind::Gauge, name, help, series: series.collect() }
+        })
+    }
+
+    fn counters(&self) -> [Family; 6] {
+        let counter = |name, help, series| Family { kind: Kind::Counter, name, help, series };
+        let of_kind = |kind: &str, count: u64| (vec![("kind", kind.to_owned())], count as f64);
+        let alone = |value: f64| vec![(Labels::new(), value)];
+        let flows = &self.flows;
+        let kills =
+            self.workloads.iter().map(|(workload, &(_, kills))| (labels(workload), kills as f64));
+        let losses = Loss::ALL.map(|loss| of_kind(loss.name(), flows.losses.get(loss)));
+        let failures = Failure::ALL.map(|failure| {
+            of_kind(failure.name(), self.failures.get(&failure).copied().unwrap_or(0))
+        });
+        [
+            counter("oom_kills", "Traced processes that the OOM killer ended.", kills.collect()),
+            counter("lost", "What could not be recorded.", losses.into()),
+            counter(
+                "failures",
+                "Pushes that failed or were given up, and ticks that could not be stored.",
+                failures.into(),
+            ),
+            counter(
+                "probe_hits",
                 "Traps taken by all traced processes.",
-                state.flows.probe_hits as f64,
+                alone(flows.probe_hits as f64),
             ),
-            (
-                "overhead_seconds_total",
+            counter(
+                "overhead_seconds",
                 "CPU time that tracing added to them.",
-                state.flows.overhead_ns as f64 / 1e9,
+                alone(flows.overhead_ns as f64 / 1e9),
             ),
-            (
-                "skipped_seconds_total",
+            counter(
+                "skipped_seconds",
                 "Their time between bursts, unrecorded.",
-                state.flows.skipped_ms as f64 / 1e3,
+                alone(flows.skipped_ms as f64 / 1e3),
             ),
-        ] {
-            family(name, help, &mut std::iter::once((String::new(), value)));
-        }
-        text
+        ]
     }
 }
 
@@ -202,10 +217,9 @@ const GAUGES: [Gauge; 7] = [
     ),
 ];
 
-fn labels(workload: &Workload) -> String {
-    let [namespace, name, container] =
-        workload.each_ref().map(|text| printable(text).replace('\\', r"\\").replace('"', r#"\""#));
-    format!(r#"{{namespace="{namespace}",workload="{name}",container="{container}"}}"#)
+fn labels(workload: &Workload) -> Labels {
+    let values = workload.iter().map(|text| printable(text).into_owned());
+    ["namespace", "workload", "container"].into_iter().zip(values).collect()
 }
 
 #[cfg(test)]
@@ -213,6 +227,32 @@ mod tests {
     use memtrace_profile::trace::Point;
 
     use super::*;
+
+    #[test]
+    fn a_scrape_has_the_released_names_types_and_escapes() {
+        let metrics = Metrics::default();
+        let losses = [(Loss::MappingCalls, 3)].into_iter().collect();
+        let flows = Flows { overhead_ns: 1_500_000_000, losses, ..Flows::default() };
+        metrics.observe(&[Update {
+            trace: Trace { name: r#"a"b\c"#.to_owned(), ..Trace::default() },
+            point: Some(Point { flows, ..Point::default() }),
+            ..Update::default()
+        }]);
+        metrics.count_failure(Failure::PushDropped);
+        let text = metrics.render();
+        for line in [
+            "# TYPE memtrace_traced_processes gauge",
+            r#"memtrace_traced_processes{namespace="",workload="a\"b\\c",container=""} 1"#,
+            "# HELP memtrace_lost_total What could not be recorded.",
+            "# TYPE memtrace_lost_total counter",
+            r#"memtrace_lost_total{kind="frees"} 0"#,
+            r#"memtrace_lost_total{kind="mapping_calls"} 3"#,
+            r#"memtrace_failures_total{kind="push_dropped"} 1"#,
+            "memtrace_overhead_seconds_total 1.5",
+        ] {
+            assert!(text.lines().any(|written| written == line), "{line} is not in\n{text}");
+        }
+    }
 
     #[test]
     fn any_number_of_names_makes_a_bounded_number_of_series_with_their_growth() {

@@ -10,6 +10,7 @@ use memtrace_profile::Result;
 use memtrace_profile::query::{Filter, Names};
 use memtrace_profile::record::{StackId, Update};
 use memtrace_profile::store::Reader;
+use memtrace_profile::time::Tick;
 use memtrace_profile::trace::{Trace, TraceId};
 use tokio::sync::broadcast::{self, error::RecvError};
 use tokio::sync::mpsc;
@@ -17,16 +18,18 @@ use tokio_stream::wrappers::ReceiverStream;
 use tonic::Status;
 
 const BUFFERED_TICKS: usize = 8;
-/// Each takes a thread.
+/// A live trace has an update in every second, so one that is silent for this long has ended.
+const MAX_SILENT_SECONDS: u32 = 60;
+/// Watchers are limited because each takes a thread.
 const MAX_WATCHERS: usize = 64;
 
 type Ticks = Arc<Vec<Update>>;
 type Client = mpsc::Sender<Result<v1::Tick, Status>>;
 
-/// The tracer's end. Dropping it ends every stream.
+/// The tracer's end of the channel of ticks. Dropping it ends every stream.
 pub(crate) struct Publisher(broadcast::Sender<Ticks>);
 
-/// The service's end.
+/// The gRPC service's end of that channel, from which each watcher gets a stream.
 pub(crate) struct Feed(broadcast::WeakSender<Ticks>);
 
 impl Publisher {
@@ -60,8 +63,7 @@ impl Feed {
         }
         let (ticks, (client, stream)) = (sender.subscribe(), mpsc::channel(2));
         tokio::task::spawn_blocking(move || {
-            let watcher =
-                Watcher { store, names: Names::default(), sent: HashMap::new(), missed: 0 };
+            let watcher = Watcher::new(store);
             if let Err(error) = watcher.run(ticks, matches, &client) {
                 let _ = client.blocking_send(Err(status_of(error)));
             }
@@ -70,14 +72,26 @@ impl Feed {
     }
 }
 
+/// One client's stream. It remembers what the client has been sent, for as long as that may be of use.
 struct Watcher {
     store: PathBuf,
     names: Names,
-    sent: HashMap<TraceId, HashSet<StackId>>,
+    sent: HashMap<TraceId, Sent>,
     missed: u64,
 }
 
+/// What the client has been sent of one trace.
+#[derive(Default)]
+struct Sent {
+    stacks: HashSet<StackId>,
+    last_tick: Tick,
+}
+
 impl Watcher {
+    fn new(store: PathBuf) -> Self {
+        Self { store, names: Names::default(), sent: HashMap::new(), missed: 0 }
+    }
+
     fn run(
         mut self,
         mut ticks: broadcast::Receiver<Ticks>,
@@ -96,6 +110,7 @@ impl Watcher {
                             .into_iter()
                             .for_each(|chunk| _ = client.blocking_send(Ok(chunk)));
                     }
+                    self.forget_silent_traces(&updates);
                 }
                 Err(RecvError::Lagged(count)) => self.missed += count,
                 Err(RecvError::Closed) => break,
@@ -104,14 +119,27 @@ impl Watcher {
         Ok(())
     }
 
+    /// Forgets the traces that ended in a tick that the client missed. Forgetting a live trace would
+    /// do no harm: its stacks would only be sent again.
+    fn forget_silent_traces(&mut self, updates: &[Update]) {
+        let starts = updates.iter().filter_map(|update| Some(update.point.as_ref()?.start));
+        let Some(now) = starts.max() else { return };
+        for (trace, _) in
+            self.sent.extract_if(|_, sent| now.since(sent.last_tick) > MAX_SILENT_SECONDS)
+        {
+            self.names.forget(trace);
+        }
+    }
+
     fn describe(&mut self, update: &Update) -> Result<v1::Tick> {
         let trace = update.trace.id;
         let sent = self.sent.entry(trace).or_default();
+        sent.last_tick = update.point.as_ref().map_or(sent.last_tick, |point| point.start);
         let new: Vec<StackId> = update
             .changes
             .iter()
             .map(|(_, change)| change.stack)
-            .filter(|&id| sent.insert(id))
+            .filter(|&id| sent.stacks.insert(id))
             .collect();
         let stacks = match new.is_empty() {
             true => Vec::new(),
@@ -119,6 +147,7 @@ impl Watcher {
         };
         if !update.trace.is_live() {
             self.sent.remove(&trace);
+            self.names.forget(trace);
         }
         Ok(v1::Tick {
             trace: Some(update.trace.clone().into()),
@@ -132,5 +161,81 @@ impl Watcher {
             changes: update.changes.iter().copied().map(Into::into).collect(),
             missed: std::mem::take(&mut self.missed),
         })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use memtrace_profile::record::{Account, Change, Location, LocationId, Stack, Weight};
+    use memtrace_profile::store::{Purpose, Writer};
+    use memtrace_profile::trace::{End, EndReason, Point};
+    use tempfile::NamedTempFile;
+
+    use super::*;
+
+    /// A watcher of a real store, and a client that numbers frames from the first that was ever sent.
+    struct Stream {
+        writer: Writer,
+        watcher: Watcher,
+        frames: Vec<v1::Frame>,
+        _file: NamedTempFile,
+    }
+
+    impl Stream {
+        fn new() -> Self {
+            let file = NamedTempFile::new().unwrap();
+            let writer = Writer::open(file.path(), Purpose::Recording).unwrap();
+            Self {
+                writer,
+                watcher: Watcher::new(file.path().to_owned()),
+                frames: Vec::new(),
+                _file: file,
+            }
+        }
+
+        /// Sends a second in which a trace allocates from a new stack, whose frames are at `offsets`.
+        /// Checks that the client reads the stack rightly.
+        fn send(&mut self, trace: u32, second: u32, offsets: std::ops::Range<u32>, ends: bool) {
+            let (stack, tick) = (StackId(second), Tick(1_800_000_000) + second);
+            let end = ends.then_some(End { at_ms: 0, reason: EndReason::Exec });
+            let location = |offset| (LocationId(offset), Location::anonymous(offset.into()));
+            let locations = offsets.clone().map(LocationId).collect();
+            let updates = [Update {
+                trace: Trace { id: TraceId(trace), end, ..Trace::default() },
+                point: Some(Point { start: tick, end: tick + 1, ..Point::default() }),
+                locations: offsets.clone().map(location).collect(),
+                stacks: vec![(stack, Stack { locations, cut: None })],
+                changes: vec![(Account::Heap, Change::allocated(stack, tick, Weight::exact(8, 1)))],
+            }];
+            self.writer.append(&updates).unwrap();
+            let message = self.watcher.describe(&updates[0]).unwrap();
+            self.watcher.forget_silent_traces(&updates);
+            self.frames.extend(message.frames);
+            let read =
+                message.stacks[0].frames.iter().map(|&index| self.frames[index as usize].offset);
+            assert!(read.eq(offsets.map(u64::from)));
+        }
+    }
+
+    #[test]
+    fn the_frames_of_ended_traces_are_forgotten_and_their_numbers_are_not_used_again() {
+        let mut stream = Stream::new();
+        for second in 0..40 {
+            stream.send(1, second, 0..10, false);
+            stream.send(2 + second, second, 1000 * (second + 1)..1000 * (second + 2), true);
+            assert!(stream.watcher.names.frame_count() < 20_000);
+        }
+        // The live trace's frames were sent once, and those of the first to end have to be sent again.
+        assert_eq!(stream.frames.len(), 40_010);
+        stream.send(99, 40, 1000..2000, true);
+        assert_eq!(stream.frames.len(), 41_010);
+    }
+
+    #[test]
+    fn a_trace_whose_end_was_missed_is_forgotten() {
+        let mut stream = Stream::new();
+        stream.send(1, 0, 0..10, false);
+        stream.send(2, MAX_SILENT_SECONDS + 1, 0..10, false);
+        assert_eq!(stream.watcher.sent.keys().collect::<Vec<_>>(), [&TraceId(2)]);
     }
 }

@@ -7,45 +7,90 @@ use super::plan::Plan;
 use super::question::Query;
 use super::source::Source;
 use super::sum;
-use crate::profile::Profile;
-use crate::store::{Excerpt, Reader};
+use crate::Result;
+use crate::profile::{Metric, Profile};
+use crate::store::{Excerpt, Reader, Snapshot};
+use crate::time::{self, UnixMs};
 use crate::trace::{Summary, Timeline};
-use crate::{Result, time};
 
-impl Source for Reader {
+/// A store held still, so that the answers to several queries agree with each other.
+///
+/// The writer goes on meanwhile, but SQLite cannot shorten its log while a view is open. Drop a view
+/// before waiting for anything.
+pub struct View<'a> {
+    store: Snapshot<'a>,
+    /// The moment from which every query counts its relative times.
+    now: UnixMs,
+}
+
+impl<'a> View<'a> {
+    pub fn new(reader: &'a Reader) -> Result<Self> {
+        Ok(Self { store: reader.snapshot()?, now: time::now() })
+    }
+
+    fn plan(&self, query: &Query) -> Result<Plan> {
+        Plan::new(&self.store, query, self.now)
+    }
+}
+
+impl Source for View<'_> {
     fn status(&self, filter: &Filter) -> Result<Vec<Summary>> {
         let matcher = filter.matcher()?;
-        let traces = self
-            .snapshot()?
-            .traces(filter.trace)?
-            .into_iter()
-            .filter(|stored| matcher(&stored.trace));
-        Ok(traces.map(|stored| Summary { trace: stored.trace, totals: stored.totals }).collect())
+        let traces = self.store.traces(filter.trace)?.into_iter();
+        let matching = traces.filter(|stored| matcher(&stored.trace));
+        Ok(matching.map(|stored| Summary { trace: stored.trace, totals: stored.totals }).collect())
     }
 
     fn profile(&self, query: &Query) -> Result<Profile> {
-        let store = self.snapshot()?;
-        sum::profile(&store, Plan::new(&store, query, time::now())?, query)
+        sum::profile(&self.store, self.plan(query)?, query)
     }
 
-    fn recording(&self, query: &Query) -> Result<File> {
-        let store = self.snapshot()?;
-        let plan = Plan::new(&store, query, time::now())?;
-        let excerpt = Excerpt::new()?;
-        for (stored, window) in &plan.parts {
-            excerpt.add(&store, stored, window.since..window.until, window.at)?;
-        }
-        excerpt.finish()
+    fn heap_profiles(&self, query: &Query) -> Result<Vec<Profile>> {
+        let plan = self.plan(query)?;
+        let profile =
+            |metric| sum::profile(&self.store, plan.clone(), &Query { metric, ..query.clone() });
+        Metric::HEAP.into_iter().map(profile).collect()
     }
 
     fn timelines(&self, query: &Query) -> Result<Vec<Timeline>> {
-        let store = self.snapshot()?;
-        let parts = Plan::new(&store, query, time::now())?.parts.into_iter();
+        let parts = self.plan(query)?.parts.into_iter();
         parts
             .map(|(stored, window)| {
-                let points = store.points(&stored, window.since..window.until)?;
+                let points = self.store.points(&stored, window.since..window.until)?;
                 Ok(Timeline { trace: stored.trace, points })
             })
             .collect()
+    }
+
+    fn recording(&self, query: &Query) -> Result<File> {
+        let plan = self.plan(query)?;
+        let excerpt = Excerpt::new()?;
+        for (stored, window) in &plan.parts {
+            excerpt.add(&self.store, stored, window.since..window.until, window.at)?;
+        }
+        excerpt.finish()
+    }
+}
+
+/// A reader answers each query from a fresh [`View`].
+impl Source for Reader {
+    fn status(&self, filter: &Filter) -> Result<Vec<Summary>> {
+        View::new(self)?.status(filter)
+    }
+
+    fn profile(&self, query: &Query) -> Result<Profile> {
+        View::new(self)?.profile(query)
+    }
+
+    fn heap_profiles(&self, query: &Query) -> Result<Vec<Profile>> {
+        View::new(self)?.heap_profiles(query)
+    }
+
+    fn timelines(&self, query: &Query) -> Result<Vec<Timeline>> {
+        View::new(self)?.timelines(query)
+    }
+
+    fn recording(&self, query: &Query) -> Result<File> {
+        View::new(self)?.recording(query)
     }
 }

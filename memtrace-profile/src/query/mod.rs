@@ -14,6 +14,7 @@ mod sum;
 
 pub use filter::{Filter, globs};
 pub use frames::{NamedStack, Names};
+pub use local::View;
 pub use question::{At, Query};
 pub use selection::Selection;
 pub use source::Source;

@@ -9,6 +9,7 @@ use crate::store::{Snapshot, StoredTrace};
 use crate::time::{self, Tick, UnixMs, start_of, tick_of};
 use crate::{Error, Result};
 
+#[derive(Clone)]
 pub(super) struct Plan {
     /// Each window is snapped to its own trace's periods.
     pub(super) parts: Vec<(StoredTrace, Window)>,

@@ -51,12 +51,22 @@ impl Selection {
         Self { query: Query { metric, ..self.query.clone() }, ..self.clone() }
     }
 
+    /// Asks `source` for the query's profile, and keeps the selected stacks of it.
     pub fn profile(&self, source: &dyn Source) -> Result<Profile> {
-        let mut profile = source.profile(&self.query)?;
+        Ok(self.narrow(source.profile(&self.query)?))
+    }
+
+    /// Like [`Self::profile`], for the four profiles of [`Source::heap_profiles`].
+    pub fn heap_profiles(&self, source: &dyn Source) -> Result<Vec<Profile>> {
+        let profiles = source.heap_profiles(&self.query)?;
+        Ok(profiles.into_iter().map(|profile| self.narrow(profile)).collect())
+    }
+
+    fn narrow(&self, mut profile: Profile) -> Profile {
         for (pattern, is_wanted) in [(&self.focus, true), (&self.ignore, false)] {
             pattern.iter().for_each(|pattern| profile.retain_matching(pattern, is_wanted));
         }
-        Ok(profile)
+        profile
     }
 
     /// Whether a stack with these names is kept.

@@ -12,7 +12,15 @@ use crate::trace::{Summary, Timeline};
 pub trait Source {
     /// Every trace that matches, live or ended, oldest first.
     fn status(&self, filter: &Filter) -> Result<Vec<Summary>>;
+
+    /// The value of the query's metric for each stack.
     fn profile(&self, query: &Query) -> Result<Profile>;
+
+    /// One profile for each of [`Metric::HEAP`](crate::profile::Metric::HEAP), in that order. All four
+    /// cover the same traces and window, as of one moment. The query's own metric only decides which
+    /// moment is the peak.
+    fn heap_profiles(&self, query: &Query) -> Result<Vec<Profile>>;
+
     /// Each covered trace's points from `since` to `until`.
     fn timelines(&self, query: &Query) -> Result<Vec<Timeline>>;
 

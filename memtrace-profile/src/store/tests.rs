@@ -3,12 +3,17 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+use proptest::collection::{SizeRange, vec};
+use proptest::prelude::*;
+use proptest::sample::{Index, select};
+use proptest::test_runner::RngSeed;
 use tempfile::NamedTempFile;
 
 use super::*;
 use crate::profile::{Metric, Profile};
-use crate::query::{At, Filter, Query};
+use crate::query::{At, Filter, Query, Selection, View};
 use crate::record::{Account, Change, Location, LocationId, Stack, StackId, Update, Weight};
+use crate::render::pprof::Pprof;
 use crate::time::{Tick, Time, period_of, start_of};
 use crate::trace::{End, EndReason, Point, Trace, TraceId};
 use crate::{Error, Source};
@@ -16,13 +21,41 @@ use crate::{Error, Source};
 const START: Tick = Tick(1_700_000_013);
 const STACKS: u32 = 400;
 
-struct Random(u64);
+/// One allocation of a simulated program.
+#[derive(Clone, Copy, Debug)]
+struct Allocation {
+    stack: u32,
+    bytes: u64,
+    lifetime_seconds: u32,
+}
 
-impl Random {
-    fn below(&mut self, bound: u32) -> u32 {
-        self.0 =
-            self.0.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1_442_695_040_888_963_407);
-        (self.0 >> 33) as u32 % bound
+/// The allocations that a simulated program makes over and over, 60 in each second. Their lifetimes
+/// range from an instant to two hours, and most are short.
+fn programs(length: impl Into<SizeRange>) -> impl Strategy<Value = Vec<Allocation>> {
+    let allocation = (0..STACKS, 0..9999_u64, 0..8192_u32, 0..14_u32).prop_map(
+        |(stack, bytes, longest, halvings)| Allocation {
+            stack,
+            bytes,
+            lifetime_seconds: longest >> halvings,
+        },
+    );
+    vec(allocation, length)
+}
+
+/// Windows to ask for. Each is three places in a trace, to be sorted into `since`, `until` and `at`.
+fn windows() -> impl Strategy<Value = Vec<[Index; 3]>> {
+    vec(any::<[Index; 3]>(), 60)
+}
+
+/// Each case writes a whole store, so there are few of them, and little shrinking. Set
+/// `PROPTEST_RNG_SEED` and `PROPTEST_CASES` to try others.
+fn cases(cases: u32) -> ProptestConfig {
+    ProptestConfig {
+        cases,
+        max_shrink_iters: 32,
+        rng_seed: RngSeed::Fixed(7),
+        failure_persistence: None,
+        ..ProptestConfig::default()
     }
 }
 
@@ -55,21 +88,15 @@ fn update(id: u32, name: &str, tick: Tick, ends: bool) -> Update {
 }
 
 /// Writes a trace of blocks with mixed lifetimes, filing births as the kernel does.
-fn simulate(purpose: Purpose, seconds: u32) -> (NamedTempFile, Vec<Block>) {
-    simulate_with(Random(7), purpose, seconds)
-}
-
-fn simulate_with(
-    mut random: Random,
-    purpose: Purpose,
-    seconds: u32,
-) -> (NamedTempFile, Vec<Block>) {
+fn simulate(program: &[Allocation], purpose: Purpose, seconds: u32) -> (NamedTempFile, Vec<Block>) {
+    let mut allocations = program.iter().copied().cycle();
     let file = NamedTempFile::new().unwrap();
     let mut writer = Writer::open(file.path(), purpose).unwrap();
     let mut blocks = Vec::<Block>::new();
     let mut deaths: BTreeMap<Tick, Vec<usize>> = BTreeMap::new();
     for tick in (0..seconds).map(|second| START + second) {
-        let mut update = update(1, "p", tick, tick == START + seconds - 1);
+        let is_last = tick == START + seconds - 1;
+        let mut update = update(1, "p", tick, is_last);
         if tick == START {
             for id in 0..STACKS {
                 update
@@ -80,15 +107,9 @@ fn simulate_with(
                     .push((StackId(id), Stack { locations: vec![LocationId(id)], cut: None }));
             }
         }
-        for _ in 0..60 {
-            let lifetime = 1 << random.below(14);
-            let freed = tick + random.below(lifetime);
-            let block = Block {
-                stack: random.below(STACKS),
-                bytes: random.below(9999).into(),
-                born: tick,
-                freed,
-            };
+        for Allocation { stack, bytes, lifetime_seconds } in allocations.by_ref().take(60) {
+            let freed = tick + lifetime_seconds;
+            let block = Block { stack, bytes, born: tick, freed };
             let change =
                 Change::allocated(StackId(block.stack), tick, Weight::exact(block.bytes, 1));
             update.changes.push((Account::Heap, change));
@@ -102,7 +123,8 @@ fn simulate_with(
             update.changes.push((Account::Heap, change));
         }
         writer.append(&[update]).unwrap();
-        assert!(writer.fits_disk());
+        // A trace that has just ended is neither folded nor deleted, so its last tick may not fit.
+        assert!(writer.fits_disk() || is_last, "the store is too large at {tick:?}");
     }
     writer.close().unwrap();
     (file, blocks)
@@ -125,11 +147,18 @@ fn assert_agrees(profile: &Profile, blocks: &[Block]) {
     assert_eq!(found.collect::<BTreeMap<_, _>>(), expected, "{window:?}");
 }
 
-fn assert_any_window_agrees(file: &NamedTempFile, blocks: &[Block], seconds: u32) {
-    let (reader, mut random) = (Reader::open(file.path()).unwrap(), Random(11));
+fn assert_any_window_agrees(
+    file: &NamedTempFile,
+    blocks: &[Block],
+    seconds: u32,
+    windows: &[[Index; 3]],
+) {
+    let reader = Reader::open(file.path()).unwrap();
     assert_agrees(&reader.profile(&Query::default()).unwrap(), blocks);
-    for metric in [Metric::InuseSpace, Metric::AllocSpace].repeat(30) {
-        let mut ticks = [(); 3].map(|()| START + random.below(seconds));
+    for (places, metric) in
+        windows.iter().zip([Metric::InuseSpace, Metric::AllocSpace].into_iter().cycle())
+    {
+        let mut ticks = places.map(|place| START + place.index(seconds as usize) as u32);
         ticks.sort_unstable();
         let [since, until, moment] = [ticks[0], ticks[1] + 1, ticks[2] + 1];
         let query = Query {
@@ -154,38 +183,60 @@ fn count(file: &NamedTempFile, table: &str) -> u32 {
     db.query_row(&format!("SELECT count(*) FROM {table}"), [], |row| row.get(0)).unwrap()
 }
 
-#[test]
-fn every_window_is_exact_through_merging_and_checkpoints() {
-    let (file, blocks) = simulate(Purpose::Recording, 2500);
-    assert_any_window_agrees(&file, &blocks, 2500);
-    assert!(count(&file, "buckets") < 420 && count(&file, "points") < 420);
-    assert!((1..10).contains(&count(&file, "checkpoints")));
+proptest! {
+    #![proptest_config(cases(1))]
 
-    let last_minute = Query { since: Some(Time::Ago(60_000)), ..Query::default() };
-    let window = Reader::open(file.path()).unwrap().profile(&last_minute).unwrap().window;
-    assert_eq!((window.since, window.at), (START + 2440, START + 2500));
-}
+    #[test]
+    fn every_window_is_exact_through_merging_and_checkpoints(
+        program in programs(4999),
+        windows in windows(),
+    ) {
+        let (file, blocks) = simulate(&program, Purpose::Recording, 2500);
+        assert_any_window_agrees(&file, &blocks, 2500, &windows);
+        assert!(count(&file, "buckets") < 420 && count(&file, "points") < 420);
+        assert!((1..10).contains(&count(&file, "checkpoints")));
 
-#[test]
-fn history_past_retention_folds_into_a_baseline_that_keeps_its_totals() {
-    for retain in [50, 600] {
-        let (file, blocks) = simulate(history(retain, 1 << 30), 1500);
-        assert_any_window_agrees(&file, &blocks, 1500);
-        let timeline =
-            Reader::open(file.path()).unwrap().timelines(&Query::default()).unwrap().remove(0);
-        let kept = u64::from((START + 1500).since(timeline.points[0].end));
-        assert!(kept.abs_diff(retain) <= retain / 4, "{kept} s kept");
+        let last_minute = Query { since: Some(Time::Ago(60_000)), ..Query::default() };
+        let window = Reader::open(file.path()).unwrap().profile(&last_minute).unwrap().window;
+        assert_eq!((window.since, window.at), (START + 2440, START + 2500));
+    }
+
+    #[test]
+    fn history_past_retention_folds_into_a_baseline_that_keeps_its_totals(
+        program in programs(4999),
+        windows in windows(),
+    ) {
+        for retain in [50, 600] {
+            let (file, blocks) = simulate(&program, history(retain, 1 << 30), 1500);
+            assert_any_window_agrees(&file, &blocks, 1500, &windows);
+            let reader = Reader::open(file.path()).unwrap();
+            let timeline = reader.timelines(&Query::default()).unwrap().remove(0);
+            let kept = u64::from((START + 1500).since(timeline.points[0].end));
+            assert!(kept.abs_diff(retain) <= retain / 4, "{kept} s kept");
+        }
+    }
+
+    #[test]
+    fn the_store_stays_under_max_disk(program in programs(4999), windows in windows()) {
+        let (file, blocks) = simulate(&program, history(86_400, 400_000), 1000);
+        assert!(file.as_file().metadata().unwrap().len() <= 400_000);
+        assert_any_window_agrees(&file, &blocks, 1000, &windows);
     }
 }
 
-#[test]
-fn for_any_seed_and_retention_the_store_and_its_excerpts_agree_with_the_model() {
-    for seed in 0..8 {
-        let mut random = Random(seed);
-        let (seconds, retain) = (200 + random.below(1200), 20 + random.below(2000));
-        let max_disk = [1 << 20, 1 << 30][random.below(2) as usize];
-        let (file, blocks) = simulate_with(random, history(retain.into(), max_disk), seconds);
-        assert_any_window_agrees(&file, &blocks, seconds);
+proptest! {
+    #![proptest_config(cases(8))]
+
+    #[test]
+    fn for_any_program_and_retention_the_store_and_its_excerpts_agree_with_the_model(
+        seconds in 200..1400_u32,
+        retain in 20..2020_u64,
+        max_disk in select(&[1_u64 << 20, 1 << 30][..]),
+        program in programs(1..5000),
+        windows in windows(),
+    ) {
+        let (file, blocks) = simulate(&program, history(retain, max_disk), seconds);
+        assert_any_window_agrees(&file, &blocks, seconds, &windows);
 
         let reader = Reader::open(file.path()).unwrap();
         let query = Query {
@@ -197,18 +248,49 @@ fn for_any_seed_and_retention_the_store_and_its_excerpts_agree_with_the_model() 
         assert_agrees(&whole, &blocks);
         let mut excerpt = NamedTempFile::new().unwrap();
         std::io::copy(&mut reader.recording(&query).unwrap(), &mut excerpt).unwrap();
-        assert_eq!(
-            Reader::open(excerpt.path()).unwrap().profile(&Query::default()).unwrap().total(),
-            whole.total()
-        );
+        let copied = Reader::open(excerpt.path()).unwrap().profile(&Query::default()).unwrap();
+        assert_eq!(copied.total(), whole.total());
     }
 }
 
+/// An update of a live trace, in which a new stack allocates `weight` and the heap then holds as much.
+fn allocation(stack: u32, tick: Tick, weight: Weight) -> Update {
+    let mut update = update(1, "p", tick, false);
+    update.stacks.push((StackId(stack), Stack::default()));
+    update.changes.push((Account::Heap, Change::allocated(StackId(stack), tick, weight)));
+    let levels = &mut update.point.as_mut().unwrap().levels;
+    (levels.heap_bytes, levels.heap_objects) = (weight.bytes, weight.objects);
+    update
+}
+
 #[test]
-fn the_store_stays_under_max_disk() {
-    let (file, blocks) = simulate(history(86_400, 400_000), 1000);
-    assert!(file.as_file().metadata().unwrap().len() <= 400_000);
-    assert_any_window_agrees(&file, &blocks, 1000);
+fn a_view_does_not_see_what_is_written_between_its_queries() {
+    let file = NamedTempFile::new().unwrap();
+    let mut writer = Writer::open(file.path(), history(86_400, 1 << 30)).unwrap();
+    writer.append(&[allocation(0, START, Weight::exact(100, 1))]).unwrap();
+    let reader = Reader::beside_writer(file.path()).unwrap();
+    let total = |source: &dyn Source| source.profile(&Query::default()).unwrap().total();
+
+    let view = View::new(&reader).unwrap();
+    assert_eq!(total(&view), 100);
+    writer.append(&[allocation(1, START, Weight::exact(50, 1))]).unwrap();
+    assert_eq!(total(&view), 100);
+    drop(view);
+    assert_eq!(total(&reader), 150);
+}
+
+#[test]
+fn the_four_columns_of_pprof_share_the_peak_of_the_chosen_metric() {
+    let file = NamedTempFile::new().unwrap();
+    let mut writer = Writer::open(file.path(), history(86_400, 1 << 30)).unwrap();
+    // The bytes peak in the first second, and the objects in the next.
+    writer.append(&[allocation(0, START, Weight::exact(1000, 1))]).unwrap();
+    writer.append(&[allocation(1, START + 1, Weight::exact(50, 5))]).unwrap();
+    let query = Query { at: Some(At::Peak), ..Query::default() };
+    let reader = Reader::beside_writer(file.path()).unwrap();
+    let pprof = Pprof::of(&Selection { query, ..Selection::default() }, &reader).unwrap();
+    let totals: Vec<_> = pprof.columns.iter().map(Profile::total).collect();
+    assert_eq!(totals, [1, 1000, 1, 1000]);
 }
 
 /// Traces 1 and 2 are lives of `a` that have ended, 3 is `b`, ended, and 4 is `a`, still open.

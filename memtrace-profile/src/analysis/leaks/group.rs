@@ -6,13 +6,14 @@ use super::verdict::{Growth, could_contribute, judge};
 use crate::analysis::labels::Labels;
 use crate::profile::{Sample, Slice};
 
-/// How many stacks make a spread: that allocate in one function, or that only pass through it.
+/// This many stacks that allocate in the same function become one finding.
 const MANY_CALLERS: usize = 4;
+/// This many stacks that only pass through the same function become one finding.
 const MANY_CALLEES: usize = 8;
 /// A few leaks that explain this much of a function's growth stay findings of their own.
 const EXPLAINED: f64 = 0.7;
 
-/// All of a program passes through these.
+/// Every stack of a program passes through these functions, so they say nothing about who leaks.
 const ENTRIES: [&str; 9] = [
     "[truncated]",
     "_start",
@@ -24,7 +25,8 @@ const ENTRIES: [&str; 9] = [
     "start_thread",
     "std::rt::",
 ];
-/// These allocate for whoever calls them, and so does any function with `alloc` in its name.
+/// Functions with these prefixes allocate for whoever calls them, and so does
+/// any function with `alloc` in its name.
 const LIBRARIES: [&str; 12] = [
     "std::",
     "__gnu_cxx::",
@@ -41,7 +43,7 @@ const LIBRARIES: [&str; 12] = [
 ];
 
 pub(super) struct Finding<'a> {
-    /// The one that has kept the most comes first.
+    /// The stacks of the finding. The one that has kept the most lately comes first.
     pub(super) samples: Vec<&'a Sample>,
     pub(super) function: usize,
     pub(super) history: Vec<Slice>,
@@ -150,4 +152,70 @@ fn sum(samples: &[&Sample]) -> Vec<Slice> {
         }
     }
     sums
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::profile::{Frame, Profile};
+
+    /// Each finding's function and number of stacks, for folded stacks that keep so many bytes in
+    /// every second of a minute.
+    fn findings(stacks: impl IntoIterator<Item = (String, u64)>) -> Vec<(String, usize)> {
+        let mut profile = Profile::default();
+        for (stack, kept) in stacks {
+            let first = profile.frames.len() as u32;
+            let frame = |name: &str| Frame { function: Some(name.to_owned()), ..Frame::default() };
+            profile.frames.extend(stack.split(';').map(frame));
+            let slice =
+                |second| Slice { seconds: 1, held: second * kept, kept, ..Slice::default() };
+            profile.samples.push(Sample {
+                frames: (first..profile.frames.len() as u32).collect(),
+                history: (1..=60).map(slice).collect(),
+                ..Sample::default()
+            });
+        }
+        let labels = Labels::by_function(&profile);
+        let found = find(&profile.samples.iter().collect::<Vec<_>>(), &labels);
+        found
+            .iter()
+            .map(|finding| (labels.text(finding.function).to_owned(), finding.samples.len()))
+            .collect()
+    }
+
+    /// `count` leaking stacks, made by putting a number in the place of `#`.
+    fn leaks(pattern: &str, count: usize) -> impl Iterator<Item = (String, u64)> {
+        (0..count).map(move |number| (pattern.replace('#', &number.to_string()), 100))
+    }
+
+    #[test]
+    fn many_callers_of_one_leaking_function_are_one_finding() {
+        let pattern = "main;caller#;remember;xmalloc";
+        assert_eq!(findings(leaks(pattern, MANY_CALLERS)), [("remember".to_owned(), MANY_CALLERS)]);
+        assert_eq!(findings(leaks(pattern, MANY_CALLERS - 1)).len(), MANY_CALLERS - 1);
+    }
+
+    #[test]
+    fn many_leaks_under_one_function_are_blamed_on_the_innermost_that_they_share() {
+        let found = findings(leaks("main;serve;parse;node#", MANY_CALLEES));
+        assert_eq!(found, [("parse".to_owned(), MANY_CALLEES)]);
+    }
+
+    #[test]
+    fn leaks_that_share_only_main_and_library_code_stay_apart() {
+        let found = findings(leaks("main;task#;std::vector::push_back;operator new", 10));
+        assert_eq!(found, (0..10).map(|task| (format!("task{task}"), 1)).collect::<Vec<_>>());
+    }
+
+    #[test]
+    fn a_stack_that_keeps_nothing_joins_no_finding() {
+        let stacks =
+            leaks("caller#;remember", MANY_CALLERS).chain([("idle;remember".to_owned(), 0)]);
+        assert_eq!(findings(stacks), [("remember".to_owned(), MANY_CALLERS)]);
+    }
+
+    #[test]
+    fn a_stack_with_no_telling_function_is_named_by_its_innermost_frame() {
+        assert_eq!(findings(leaks("main;strdup", 1)), [("strdup".to_owned(), 1)]);
+    }
 }

@@ -1,28 +1,25 @@
 //! pprof's format, laid out as Go's own profiles are, since that is what its readers expect.
 
-mod schema;
-
 use std::collections::HashMap;
 use std::io::Write;
 use std::path::Path;
 
 use flate2::Compression;
 use flate2::write::GzEncoder;
+use libdd_profiling_protobuf::prost_impls as schema;
 use prost::Message;
 
 use super::caption;
 use crate::profile::{Frame, Metric, Profile, Sample, TRUNCATED, Unit};
 use crate::query::Selection;
+use crate::record::Account;
 use crate::text::printable;
 use crate::time::start_of;
 use crate::trace::{Trace, TraceId};
 use crate::{Result, Source};
 
-const HEAP: [Metric; 4] =
-    [Metric::AllocObjects, Metric::AllocSpace, Metric::InuseObjects, Metric::InuseSpace];
-
 fn metrics(default: Metric) -> Vec<Metric> {
-    if HEAP.contains(&default) { HEAP.into() } else { vec![default] }
+    if default.account() == Account::Heap { Metric::HEAP.into() } else { vec![default] }
 }
 
 /// One profile for each sample type.
@@ -33,16 +30,17 @@ pub struct Pprof {
 }
 
 impl Pprof {
-    /// Any metric of the heap brings all four.
+    /// Asks `source` for the selection. Any metric of the heap brings all four, as of one moment.
     pub fn of(selection: &Selection, source: &dyn Source) -> Result<Self> {
         let default = selection.query.metric;
-        let columns = metrics(default)
-            .into_iter()
-            .map(|metric| selection.with_metric(metric).profile(source));
-        Ok(Self { columns: columns.collect::<Result<_>>()?, default })
+        let columns = match default.account() {
+            Account::Heap => selection.heap_profiles(source)?,
+            Account::Mapped | Account::Cpu => vec![selection.profile(source)?],
+        };
+        Ok(Self { columns, default })
     }
 
-    /// With the columns that `of` would give, and no stack.
+    /// A profile with the columns that [`Self::of`] would give, and no stacks.
     pub fn empty(default: Metric) -> Self {
         Self {
             columns: metrics(default)
@@ -60,7 +58,7 @@ impl Pprof {
             .unwrap_or(&self.columns[0])
     }
 
-    /// As a file must be.
+    /// The encoded profile in gzip, which the format requires of a file.
     pub fn compressed(&self) -> Vec<u8> {
         let mut gzip = GzEncoder::new(Vec::new(), Compression::fast());
         gzip.write_all(&self.encode())
@@ -116,7 +114,7 @@ impl Pprof {
             }),
             period: main.sample_interval.max(1) as i64,
             default_sample_type: builder.text(self.default.name()),
-            comments: [caption::headline(main)]
+            comment: [caption::headline(main)]
                 .iter()
                 .chain(&notices)
                 .map(|line| builder.text(line))
@@ -135,7 +133,7 @@ impl Pprof {
     }
 }
 
-/// IDs count up from 1, which Parca insists on.
+/// Fills pprof's tables, with each entry once. Their IDs count up from 1, which Parca insists on.
 #[derive(Default)]
 struct Builder {
     out: schema::Profile,
@@ -149,13 +147,13 @@ struct Builder {
 impl Builder {
     fn text(&mut self, text: &str) -> i64 {
         *self.strings.entry(printable(text).into_owned()).or_insert_with_key(|text| {
-            self.out.strings.push(text.clone());
-            self.out.strings.len() as i64 - 1
+            self.out.string_table.push(text.clone());
+            self.out.string_table.len() as i64 - 1
         })
     }
 
     fn value_type(&mut self, name: &str, unit: &str) -> schema::ValueType {
-        schema::ValueType { name: self.text(name), unit: self.text(unit) }
+        schema::ValueType { r#type: self.text(name), unit: self.text(unit) }
     }
 
     fn add(&mut self, profile: &Profile, column: usize, columns: usize) {
@@ -182,7 +180,7 @@ impl Builder {
                 let labels =
                     profile.trace_of(sample).map(|trace| self.labels(trace)).unwrap_or_default();
                 self.out.samples.push(schema::Sample {
-                    locations,
+                    location_ids: locations,
                     values: vec![0; columns],
                     labels,
                 });
@@ -194,7 +192,11 @@ impl Builder {
     fn labels(&mut self, trace: &Trace) -> Vec<schema::Label> {
         let labels = trace.labels().into_iter();
         labels
-            .map(|(key, text)| schema::Label { key: self.text(key), text: self.text(&text) })
+            .map(|(key, text)| schema::Label {
+                key: self.text(key),
+                str: self.text(&text),
+                ..schema::Label::default()
+            })
             .collect()
     }
 
@@ -204,13 +206,19 @@ impl Builder {
         }
         let id = self.out.locations.len() as u64 + 1;
         let line = |frame: &Frame| schema::Line {
-            function: self.function(frame),
+            function_id: self.function(frame),
             line: frame.line.unwrap_or(0).into(),
         };
         let lines = frames.iter().rev().map(line).collect();
         let (mapping, address) =
             frames.first().map_or((0, 0), |frame| (self.mapping(frame), frame.offset));
-        self.out.locations.push(schema::Location { id, mapping, address, lines });
+        self.out.locations.push(schema::Location {
+            id,
+            mapping_id: mapping,
+            address,
+            lines,
+            is_folded: false,
+        });
         self.locations.insert(frames, id);
         id
     }
@@ -220,7 +228,7 @@ impl Builder {
             (self.text(&frame.name()), self.text(frame.file.as_deref().unwrap_or_default()));
         *self.functions.entry((name, file)).or_insert_with(|| {
             let id = self.out.functions.len() as u64 + 1;
-            self.out.functions.push(schema::Function { id, name, file });
+            self.out.functions.push(schema::Function { id, name, system_name: 0, filename: file });
             id
         })
     }
@@ -233,10 +241,12 @@ impl Builder {
             self.out.mappings.push(schema::Mapping {
                 id,
                 // Addresses are offsets into the file.
+                memory_start: 0,
                 memory_limit: 1 << 48,
-                file,
+                file_offset: 0,
+                filename: file,
                 build_id,
-                // So that no reader tries to name them again.
+                // These tell a reader that the addresses are named already.
                 has_functions: true,
                 has_filenames: true,
                 has_line_numbers: true,

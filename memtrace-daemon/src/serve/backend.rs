@@ -1,0 +1,45 @@
+//! The parts of the daemon that the gRPC and HTTP services share.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use memtrace_profile::store::Reader;
+use memtrace_tracer::{Policy, Remote};
+use tokio::sync::Semaphore;
+
+use super::metrics::Metrics;
+use super::watch::Feed;
+
+/// A query waits this long for the present tick, and then makes do with the last.
+const FRESHNESS_WAIT: Duration = Duration::from_secs(30);
+/// Each query may take much memory, so only this many run at once and the rest wait.
+static QUERIES: Semaphore = Semaphore::const_new(4);
+
+/// What every service answers from.
+pub(crate) struct Backend {
+    pub(crate) store: PathBuf,
+    pub(crate) tracer: Remote,
+    pub(crate) feed: Feed,
+    pub(crate) metrics: Arc<Metrics>,
+    /// How a process is traced when a client asks for it with `StartTrace`.
+    pub(crate) policy: Policy,
+}
+
+impl Backend {
+    /// Puts a question to the store, once the tracer has stored all that it has seen so far.
+    ///
+    /// The store is let go before the answer is sent, so a slow client pins nothing in it.
+    pub(super) async fn ask<T: Send + 'static>(
+        self: &Arc<Self>,
+        question: impl FnOnce(&Reader) -> memtrace_profile::Result<T> + Send + 'static,
+    ) -> memtrace_profile::Result<T> {
+        let (backend, turn) = (Arc::clone(self), QUERIES.acquire().await);
+        let answer = tokio::task::spawn_blocking(move || {
+            let _turn = turn;
+            backend.tracer.flush(FRESHNESS_WAIT);
+            question(&Reader::beside_writer(&backend.store)?)
+        });
+        answer.await.map_err(|error| memtrace_profile::Error::Unavailable(error.to_string()))?
+    }
+}
