@@ -7,7 +7,8 @@ use anyhow::{Result, ensure};
 use memtrace_profile::text::printable;
 use memtrace_profile::trace::{Flows, Trace};
 use memtrace_profile::units::percent;
-use memtrace_tracer::{Budget, Examination, Options, Pid, Process, Tracer};
+use memtrace_setup::TracingOptions;
+use memtrace_tracer::{Budget, Examination, Pid, Process, Tracer};
 
 const TRIAL: Duration = Duration::from_secs(1);
 
@@ -31,7 +32,7 @@ pub(crate) struct Doctor {
     #[arg(long, value_name = "PID")]
     pid: Option<Pid>,
     #[command(flatten)]
-    tracing: Options,
+    tracing: TracingOptions,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -128,13 +129,13 @@ impl Doctor {
         let process = self.pid.map(Process::select).transpose()?;
         let mut report = Report::default();
         report.privileges();
-        let options = Options { duration: Some(TRIAL), no_children: true, ..self.tracing };
+        let options = TracingOptions { duration: Some(TRIAL), no_children: true, ..self.tracing };
         let policy = options.policy(Budget::FOR_PID);
-        match Tracer::new(options) {
+        match Tracer::new(options.settings()) {
             Err(error) => report.say(Failure, "kernel", &format!("{error:#}")),
             Ok(mut tracer) => {
-                report.kernel(&tracer.examine());
-                match process.map(|process| tracer.follow(process, policy.clone())) {
+                report.kernel(&tracer.examine()?);
+                match process.map(|process| tracer.follow(&process, policy.clone())) {
                     Some(Ok(())) => try_out(tracer, policy.budget, &mut report)?,
                     Some(Err(error)) => report.say(Failure, "process", &format!("{error:#}")),
                     None => {}
@@ -146,11 +147,11 @@ impl Doctor {
     }
 }
 
-fn try_out(tracer: Tracer, budget: Budget, report: &mut Report) -> Result<()> {
+fn try_out(mut tracer: Tracer, budget: Budget, report: &mut Report) -> Result<()> {
     let (examination, mut trace, mut flows) =
-        (tracer.examine(), Trace::default(), Flows::default());
-    tracer.run(|updates| {
-        for update in updates {
+        (tracer.examine()?, Trace::default(), Flows::default());
+    tracer.run(|tick| {
+        for update in tick.updates {
             update.point.inspect(|point| flows.add(&point.flows));
             trace = update.trace;
         }

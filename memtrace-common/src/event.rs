@@ -2,9 +2,10 @@
 
 use bytemuck::{Pod, Zeroable};
 
-use crate::ledger::{ChangeKey, Clock, StackHash, TraceId};
-use crate::sampling::Weight;
-use crate::unwind::Registers;
+use crate::address::Address;
+use crate::arch::Registers;
+use crate::ledger::{ChangeKey, Clock, StackHash};
+use crate::sampling::RawWeight;
 
 pub const RING_BYTES: usize = 8 << 20;
 /// The longest path of a library that an event can carry.
@@ -12,7 +13,7 @@ pub const PATH_BYTES: usize = 768;
 /// SIGURG, which stops a launched command when it maps a library.
 pub const HOLD_SIGNAL: u32 = 23;
 
-/// No status has these bits.
+/// Stands in place of an exit status for a victim of the OOM killer. No real status has this bit.
 pub const OOM_KILLED: u32 = 1 << 31;
 
 #[repr(transparent)]
@@ -35,7 +36,7 @@ impl Kind {
     /// A [`Life`] whose `detail` is the status, as `wait` gives it, or [`OOM_KILLED`].
     pub const EXIT: Self = Self(7);
     /// A [`Life`]: the thread that the probes are scoped by has left, and others remain.
-    pub const ANCHOR_EXIT: Self = Self(8);
+    pub const LINK_THREAD_EXIT: Self = Self(8);
     /// A [`Change`].
     pub const CHANGE: Self = Self(9);
 }
@@ -44,7 +45,8 @@ impl Kind {
 #[derive(Clone, Copy, Pod, Zeroable)]
 pub struct Header {
     pub kind: Kind,
-    pub trace: TraceId,
+    /// The number of the trace, or 0 for a process that has none.
+    pub trace: u32,
 }
 
 /// A stack seen for the first time.
@@ -53,7 +55,7 @@ pub struct Header {
 pub struct Stack {
     pub header: Header,
     pub hash: StackHash,
-    /// An [`Outcome`](crate::unwind::Outcome).
+    /// An [`Outcome`](crate::memory::Outcome).
     pub outcome: u64,
 }
 
@@ -62,7 +64,7 @@ pub struct Stack {
 #[derive(Clone, Copy, Pod, Zeroable)]
 pub struct Snapshot {
     pub header: Header,
-    /// Chosen at random, since the frames are unknown.
+    /// The hash is chosen at random, since the frames are unknown.
     pub hash: StackHash,
     pub registers: Registers,
     /// How many bytes were copied, from the stack pointer up.
@@ -81,25 +83,15 @@ pub struct Mapping {
     pub result: u64,
 }
 
-/// The x86-64 numbers of the system calls that a [`Mapping`] reports.
-pub mod syscall {
-    pub const MMAP: u64 = 9;
-    pub const MPROTECT: u64 = 10;
-    pub const MUNMAP: u64 = 11;
-    pub const BRK: u64 = 12;
-    pub const MREMAP: u64 = 25;
-    pub const PKEY_MPROTECT: u64 = 329;
-}
-
 /// Executable memory was mapped. The event names the file, because the mapping may be gone before
 /// userspace could look it up.
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
 pub struct Code {
     pub header: Header,
-    /// The trace's `code_mapped`, with this mapping counted.
+    /// The mapping's number in the trace's [`NewCode`](crate::new_code::NewCode).
     pub serial: u64,
-    pub start: u64,
+    pub start: Address,
     pub length: u64,
     pub file_offset: u64,
     /// 0 for anonymous memory.
@@ -121,6 +113,25 @@ pub struct Life {
     pub _padding: u32,
 }
 
+/// An exec or an exit in one word, which a trace's state keeps if the ring had no room for the event.
+#[derive(Clone, Copy)]
+pub struct Ending {
+    pub kind: Kind,
+    pub detail: u32,
+}
+
+impl Ending {
+    #[inline(always)]
+    pub fn to_bits(self) -> u64 {
+        u64::from(self.kind.0) << 32 | u64::from(self.detail)
+    }
+
+    /// `None` for the zero that a trace's state begins with.
+    pub fn from_bits(bits: u64) -> Option<Self> {
+        (bits != 0).then_some(Self { kind: Kind((bits >> 32) as u32), detail: bits as u32 })
+    }
+}
+
 /// A change that the maps of changes had no room for.
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -128,6 +139,6 @@ pub struct Change {
     pub header: Header,
     pub clock: Clock,
     pub key: ChangeKey,
-    pub weight: Weight,
+    pub weight: RawWeight,
     pub is_free: u64,
 }

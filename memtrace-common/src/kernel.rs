@@ -3,14 +3,16 @@
 
 use bytemuck::{Pod, Zeroable};
 
+use crate::arch;
+
 /// Declares [`Offsets`] together with the path of each field through the kernel's types.
 macro_rules! offsets {
-    ($($field:ident: $path:literal,)*) => {
+    ($($field:ident: $path:expr,)*) => {
         /// Byte offsets of fields in the kernel's structures.
         #[repr(C)]
         #[derive(Clone, Copy, Pod, Zeroable)]
         pub struct Offsets {
-            $(#[doc = $path] pub $field: u32,)*
+            $(pub $field: u32,)*
         }
 
         impl Offsets {
@@ -29,11 +31,11 @@ offsets! {
     task_exit_code: "task_struct.exit_code",
     task_files: "task_struct.files",
     task_fs: "task_struct.fs",
-    task_fsbase: "task_struct.thread.fsbase",
     task_leader: "task_struct.group_leader",
     task_mm: "task_struct.mm",
     task_pid: "task_struct.thread_pid",
     task_signal: "task_struct.signal",
+    task_thread_pointer: arch::THREAD_POINTER_FIELD,
     task_utask: "task_struct.utask",
     pid_level: "pid.level",
     pid_numbers: "pid.numbers",
@@ -73,6 +75,7 @@ pub struct Settings {
     pub pid_namespace: u32,
     /// Nonzero if user memory may be read from an interrupt that arrived in kernel mode.
     pub reads_in_interrupts: u32,
+    pub page_bytes: u32,
 }
 
 /// A kernel address as `%pS` prints it.

@@ -1,13 +1,10 @@
-//! The keys and values of the maps that account for memory.
+//! The keys and values of the maps that account for memory. The kernel knows a trace by its number,
+//! and counts time in seconds since the Unix epoch.
 
 use bytemuck::{Pod, Zeroable};
 
-use crate::period::Tick;
-use crate::sampling::Weight;
+use crate::sampling::RawWeight;
 use crate::shared::Shared;
-
-/// Names a trace for as long as its store lasts.
-pub type TraceId = u32;
 
 /// A hash of a stack's frames.
 #[repr(transparent)]
@@ -41,7 +38,7 @@ impl BlockKey {
 #[derive(Clone, Copy, Pod, Zeroable)]
 pub struct Block {
     pub stack: StackHash,
-    pub weight: Weight,
+    pub weight: RawWeight,
     pub born: u64,
 }
 
@@ -52,7 +49,7 @@ pub struct StackKey {
     pub stack: StackHash,
 }
 
-/// A sum of weights that any CPU may add to. Userspace reads it as a [`Weight`].
+/// A sum of weights that any CPU may add to. Userspace reads it as a [`RawWeight`].
 #[repr(C)]
 #[derive(Default)]
 pub struct Tally {
@@ -63,14 +60,14 @@ pub struct Tally {
 
 impl Tally {
     #[inline(always)]
-    pub fn add(&self, weight: Weight) {
+    pub fn add(&self, weight: RawWeight) {
         self.bytes.add(weight.bytes);
         self.objects.add(weight.objects);
         self.variance.add(weight.variance);
     }
 
     #[inline(always)]
-    pub fn subtract(&self, weight: Weight) {
+    pub fn subtract(&self, weight: RawWeight) {
         self.bytes.subtract(weight.bytes);
         self.objects.subtract(weight.objects);
         self.variance.subtract(weight.variance);
@@ -81,18 +78,33 @@ impl Tally {
 #[derive(Clone, Copy, Pod, Zeroable)]
 pub struct ChangeKey {
     pub stack: StackHash,
-    pub trace: TraceId,
-    /// The period in which the blocks were allocated, or [`ChangeKey::CPU`].
-    pub born: Tick,
+    pub trace: u32,
+    /// The second in which the blocks were allocated, or [`ChangeKey::CPU`].
+    pub born: u32,
 }
 
 impl ChangeKey {
-    /// In place of a birth: the change counts CPU samples, as objects allocated.
-    pub const CPU: Tick = 0;
+    /// Stands in place of a birth for a change that counts CPU samples, as objects allocated.
+    pub const CPU: u32 = 0;
+}
+
+/// Rounds the birth of an old block down, so that the frees of many old blocks share one key.
+///
+/// The store keeps history in periods that widen with age. This rounding never leaves the period
+/// that holds `born`, and the tracer has a test of that.
+#[inline(always)]
+pub fn round_birth(born: u32, now: u32) -> u32 {
+    let age = now.saturating_sub(born);
+    let mut mask = (age.saturating_sub(300).min(age / 9) / 2).min((1 << 24) - 1);
+    // BPF has no instruction that finds the highest bit, so that bit is smeared downward.
+    for shift in [1, 2, 4, 8, 16] {
+        mask |= mask >> shift;
+    }
+    born & !mask
 }
 
 /// What happened in one tick to the blocks of one stack and period. Userspace reads it as two
-/// [`Weight`]s.
+/// [`RawWeight`]s.
 #[repr(C)]
 #[derive(Default)]
 pub struct Change {
@@ -100,20 +112,20 @@ pub struct Change {
     pub freed: Tally,
 }
 
-/// The present tick, and which of the two maps of changes it fills. One word, so that a program
+/// The present second, and which of the two maps of changes it fills. It is one word, so that a program
 /// sees both from the same moment.
 #[repr(transparent)]
 #[derive(Clone, Copy, PartialEq, Eq, Pod, Zeroable)]
 pub struct Clock(pub u64);
 
 impl Clock {
-    pub fn new(tick: Tick) -> Self {
-        Self(u64::from(tick) << 1)
+    pub fn new(second: u32) -> Self {
+        Self(u64::from(second) << 1)
     }
 
     #[inline(always)]
-    pub fn tick(self) -> Tick {
-        (self.0 >> 1) as Tick
+    pub fn second(self) -> u32 {
+        (self.0 >> 1) as u32
     }
 
     #[inline(always)]
@@ -121,9 +133,9 @@ impl Clock {
         (self.0 & 1) as usize
     }
 
-    /// Moves to `tick`, and to the other side.
+    /// Moves to `second`, and to the other side.
     #[must_use]
-    pub fn flipped(self, tick: Tick) -> Self {
-        Self(Self::new(tick).0 | (!self.0 & 1))
+    pub fn flipped(self, second: u32) -> Self {
+        Self(Self::new(second).0 | (!self.0 & 1))
     }
 }

@@ -10,13 +10,17 @@
     expect(internal_features, reason = "BPF has atomic addition only as an intrinsic")
 )]
 
+pub mod address;
+pub mod arch;
 pub mod event;
+pub mod frame;
 pub mod kernel;
 pub mod ledger;
-pub mod period;
+pub mod memory;
+pub mod new_code;
 pub mod probe;
 pub mod sampling;
 pub mod shared;
 pub mod table;
 pub mod trace;
-pub mod unwind;
+pub mod walk;

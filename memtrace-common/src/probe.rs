@@ -1,8 +1,11 @@
 //! What a probe means. Each probe carries this as its 64-bit cookie, so one program serves every
 //! function of every allocator.
 
+use bitflags::bitflags;
 use bytemuck::{Pod, Zeroable};
 
+use crate::address::FileOffset;
+use crate::arch;
 use crate::trace::Slot;
 
 /// What is happening when a probe fires.
@@ -46,22 +49,14 @@ impl OldBlock {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
 pub struct Flags(u8);
 
-impl Flags {
-    /// The function calls no other probed function, so an unsampled call needs no more watching.
-    pub const LEAF: Self = Self(1);
-    /// Its result is seen at its `ret` instructions, not by a return probe.
-    pub const ENDS_AT_RET: Self = Self(2);
-    /// The kernel must single-step the probed instruction, at the price of a second trap.
-    pub const STEPPED: Self = Self(4);
-
-    #[inline(always)]
-    pub fn has(self, flag: Self) -> bool {
-        self.0 & flag.0 != 0
-    }
-
-    #[must_use]
-    pub fn with(self, flag: Self, present: bool) -> Self {
-        Self(if present { self.0 | flag.0 } else { self.0 & !flag.0 })
+bitflags! {
+    impl Flags: u8 {
+        /// The function calls no other probed function, so an unsampled call needs no more watching.
+        const LEAF = 1;
+        /// The result is seen at the function's `ret` instructions, not by a return probe.
+        const ENDS_AT_RET = 2;
+        /// The kernel must single-step the probed instruction, at the price of a second trap.
+        const STEPPED = 4;
     }
 }
 
@@ -72,10 +67,8 @@ pub struct Argument(pub u8);
 
 impl Argument {
     pub const ABSENT: Self = Self(u8::MAX);
-    /// `rdi`.
-    pub const FIRST: Self = Self(14 * 8);
-    /// `rax`.
-    pub const RESULT: Self = Self(10 * 8);
+    pub const FIRST: Self = Self(arch::FIRST_ARGUMENT_OFFSET);
+    pub const RESULT: Self = Self(arch::RESULT_OFFSET);
 }
 
 #[repr(C)]
@@ -114,4 +107,11 @@ impl Probe {
         self.slot = slot;
         bytemuck::cast(self)
     }
+}
+
+/// A probe and its place in a file.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Site {
+    pub offset: FileOffset,
+    pub probe: Probe,
 }

@@ -11,10 +11,10 @@ pub const EXACT_ALLOCATIONS: u64 = 20_000;
 /// The first step up from exact. Few blocks are smaller.
 pub const MIN_INTERVAL: u64 = 32;
 
-/// What one recorded block counts as.
+/// What one recorded block counts as, in the layout of the kernel's maps.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, bytemuck::Pod, bytemuck::Zeroable)]
-pub struct Weight {
+pub struct RawWeight {
     pub bytes: u64,
     pub objects: u64,
     /// Summed over a sample, this estimates the variance of the sum of `bytes`, in units of
@@ -22,21 +22,13 @@ pub struct Weight {
     pub variance: u64,
 }
 
-/// In square bytes: large enough that sums do not overflow.
+/// The unit of variance, in square bytes. It is large enough that sums do not overflow.
 pub const VARIANCE_UNIT: u64 = 256;
 
-impl Weight {
+impl RawWeight {
     #[inline(always)]
     pub const fn exact(bytes: u64, objects: u64) -> Self {
         Self { bytes, objects, variance: 0 }
-    }
-}
-
-impl core::ops::AddAssign for Weight {
-    fn add_assign(&mut self, other: Self) {
-        self.bytes = self.bytes.wrapping_add(other.bytes);
-        self.objects = self.objects.wrapping_add(other.objects);
-        self.variance = self.variance.wrapping_add(other.variance);
     }
 }
 
@@ -55,9 +47,9 @@ pub fn is_drawn(size: u64, interval: u64, random: u32) -> bool {
 /// The weight of a drawn allocation. `random` rounds its fraction of an object up or down, and
 /// must be independent of the draw.
 #[inline(always)]
-pub fn weigh(size: u64, interval: u64, random: u32) -> Weight {
+pub fn weigh(size: u64, interval: u64, random: u32) -> RawWeight {
     if is_certain(size, interval) {
-        return Weight::exact(size, 1);
+        return RawWeight::exact(size, 1);
     }
     scaled(size, if size == 0 { 0 } else { interval }, interval, random)
 }
@@ -65,11 +57,11 @@ pub fn weigh(size: u64, interval: u64, random: u32) -> Weight {
 /// The weight of an allocation in which one of the gate's countdowns ran out, which happens with
 /// probability `1 - exp(-size / interval)`.
 #[inline(always)]
-pub fn weigh_countdown(size: u64, interval: u64, random: u32) -> Weight {
+pub fn weigh_countdown(size: u64, interval: u64, random: u32) -> RawWeight {
     const ONE: u64 = 1 << 20;
     // From here the probability is within one part in eight million of certain.
     if size >= interval.wrapping_mul(16) || size == 0 {
-        return Weight::exact(size, 1);
+        return RawWeight::exact(size, 1);
     }
     // With z = size / 2 interval, the weight is size / 2 + interval z coth z; and z coth z is
     // 1 + z² / (3 + z² / (5 + ...)).
@@ -84,9 +76,9 @@ pub fn weigh_countdown(size: u64, interval: u64, random: u32) -> Weight {
 
 /// `each` is the bytes that a block of `size` stands for, were it not empty.
 #[inline(always)]
-fn scaled(size: u64, bytes: u64, each: u64, random: u32) -> Weight {
+fn scaled(size: u64, bytes: u64, each: u64, random: u32) -> RawWeight {
     let rounding = u64::from(random).wrapping_mul(size) >> 32;
-    Weight {
+    RawWeight {
         bytes,
         objects: (each + rounding).checked_div(size).unwrap_or(each),
         variance: bytes.wrapping_mul(each - size).div_ceil(VARIANCE_UNIT),
@@ -121,7 +113,7 @@ mod tests {
         for size in [0, 1, 16, 100, 3000, 4095, 4096, 1 << 24] {
             let drawn = uniform(1 << 16).filter(|&r| is_drawn(size, interval, r)).count();
             let chance = drawn as f64 / 65_536.0;
-            let mean = |of: fn(Weight) -> u64| {
+            let mean = |of: fn(RawWeight) -> u64| {
                 uniform(1 << 16).map(|r| of(weigh(size, interval, r))).sum::<u64>() as f64
                     / 65_536.0
             };
@@ -147,7 +139,7 @@ mod tests {
     fn interval_zero_records_everything_as_it_is() {
         for size in [0, 1, u64::MAX] {
             assert!(is_drawn(size, 0, u32::MAX));
-            assert_eq!(weigh(size, 0, u32::MAX), Weight::exact(size, 1));
+            assert_eq!(weigh(size, 0, u32::MAX), RawWeight::exact(size, 1));
         }
     }
 

@@ -7,7 +7,7 @@ use core::cell::UnsafeCell;
 #[derive(Default)]
 pub struct Shared(UnsafeCell<u64>);
 
-// SAFETY: every access is one aligned load, store or atomic addition.
+// SAFETY: every access is one aligned load, store or atomic operation.
 unsafe impl Sync for Shared {}
 
 impl Shared {
@@ -43,6 +43,16 @@ impl Shared {
         unsafe { atomic_xadd::<_, _, { AtomicOrdering::SeqCst }>(self.0.get(), amount) }
             .wrapping_add(amount)
     }
+
+    /// Stores `new` if the word still holds `old`, and returns whether it did.
+    #[inline(always)]
+    pub fn replace_if(&self, old: u64, new: u64) -> bool {
+        use core::intrinsics::AtomicOrdering::SeqCst;
+        // SAFETY: the cell is valid and aligned.
+        unsafe {
+            core::intrinsics::atomic_cxchg::<_, { SeqCst }, { SeqCst }>(self.0.get(), old, new).1
+        }
+    }
 }
 
 #[cfg(not(target_arch = "bpf"))]
@@ -66,6 +76,11 @@ mod native {
         /// Adds, wrapping, and returns the sum.
         pub fn add(&self, amount: u64) -> u64 {
             self.atomic().fetch_add(amount, SeqCst).wrapping_add(amount)
+        }
+
+        /// Stores `new` if the word still holds `old`, and returns whether it did.
+        pub fn replace_if(&self, old: u64, new: u64) -> bool {
+            self.atomic().compare_exchange(old, new, SeqCst, SeqCst).is_ok()
         }
 
         /// Returns the value, and leaves zero.

@@ -6,13 +6,27 @@
 
 use bytemuck::{Pod, Zeroable};
 
+use crate::frame::ModuleId;
+
+/// All tables together have at most this many pages.
+pub const MAX_PAGES: u32 = 1 << 16;
 /// With the hash map's own header, a page just fits the kernel's 4 KiB size class.
 pub const PAGE_ENTRIES: usize = 248;
 pub const MAX_LEVELS: usize = 3;
 /// The key of every unused entry. Real keys are addresses, and far smaller.
 pub const UNUSED_KEY: u64 = i64::MAX as u64;
 
-pub type PageId = u32;
+/// The key of a page. The root of a module's unwind table has the module's own number.
+#[repr(transparent)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Pod, Zeroable)]
+pub struct PageId(pub u32);
+
+impl From<ModuleId> for PageId {
+    #[inline(always)]
+    fn from(module: ModuleId) -> Self {
+        Self(module.0.into())
+    }
+}
 
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -30,7 +44,7 @@ impl Page {
         let (mut index, mut remaining) = (0, PAGE_ENTRIES);
         while remaining > 1 {
             let half = remaining / 2;
-            // No branch, or the verifier would explore one path for every entry. The black box
+            // This has no branch, or the verifier would explore one path for every entry. The black box
             // keeps the compiler from making one.
             let is_above = (key.wrapping_sub(*self.keys.get(index + half)?) as i64 >> 63) as usize;
             index += half & !core::hint::black_box(is_above);
@@ -54,7 +68,7 @@ pub fn lookup<'a>(
         if page.is_leaf != 0 {
             return Some(value);
         }
-        id = value as PageId;
+        id = PageId(value as u32);
     }
     None
 }

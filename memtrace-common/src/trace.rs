@@ -2,6 +2,7 @@
 
 use bytemuck::{Pod, Zeroable};
 
+use crate::new_code::NewCode;
 use crate::shared::Shared;
 
 /// How many processes can be traced at once.
@@ -16,64 +17,79 @@ pub const MAX_STACKS: u32 = 1 << 17;
 pub struct Slot(pub u16);
 
 impl Slot {
-    /// In `PROCESSES`, a process whose life is followed but which is not traced.
+    /// The slot of a process whose life is followed, but which is not traced.
     pub const NONE: Self = Self(u16::MAX);
+}
+
+/// The value in `PROCESSES`, the map of the processes whose forks, execs and exits are reported.
+/// It holds enough to make up for a report that was lost.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
+pub struct Followed {
+    /// The nearest process whose entry userspace wrote: this one, or one that it descends from.
+    pub ancestor: u32,
+    pub slot: Slot,
+    /// Nonzero from a `vfork` until the exec that follows it.
+    pub shares_memory: u16,
 }
 
 /// The fields that every probe reads come first, and share no cache line with the counters.
 #[repr(C)]
 #[derive(Default)]
 pub struct TraceState {
-    /// The trace's ID, or 0 while nothing may be recorded.
+    /// The trace's number, or 0 while nothing may be recorded. Userspace sets it, and the kernel
+    /// clears it at an exec or an exit.
     pub id: Shared,
     /// The mean number of bytes between samples; 0 records everything.
     pub interval: Shared,
-    /// A least `interval`, which follows `blocks`.
+    /// The least interval that the number of `blocks` allows. The kernel keeps it up to date.
     pub floor: Shared,
     /// Nonzero if the kernel may raise the interval.
     pub adaptive: Shared,
     /// The most blocks that the trace may hold.
     pub quota: Shared,
-    /// The root page of the process's code ranges.
+    /// The root page of the process's table of code.
     pub code_ranges: Shared,
     /// Counts the changes between recording and, while it is odd, watching only frees.
     pub epoch: Shared,
-    /// Nonzero if a thread that maps code is to be stopped until userspace has seen it.
-    pub held: Shared,
+    /// Goes into the hash of every stack. Userspace changes it when a module ID gets a new meaning.
+    pub salt: Shared,
 
-    /// The thread that the probes are scoped by.
-    pub anchor: Shared,
+    /// Nonzero if a thread that maps code is to be stopped until userspace has seen the code.
+    pub held: Shared,
+    /// The number of stopping signals that were sent and have not been intercepted yet.
+    pub holds: Shared,
+    /// The thread that the probes are scoped by. The kernel reports its exit.
+    pub link_tid: Shared,
+    /// Nonzero while userspace has too many of this trace's events waiting, and wants no more.
+    pub congested: Shared,
+    /// The [`Ending`](crate::event::Ending) that the ring had no room for, or 0.
+    pub unreported_end: Shared,
+    pub new_code: NewCode,
+    /// The number of the trace's entries in `BLOCKS`.
     pub blocks: Shared,
-    /// How many more samples may be taken before the interval doubles. Signed.
+    /// How many more samples may be taken before the interval doubles. The value is signed.
     pub credit: Shared,
-    /// Blocks recorded since userspace last looked.
+    /// The number of blocks recorded since userspace last looked.
     pub samples: Shared,
-    /// Time spent recording blocks, in all.
+    /// The time spent recording blocks, since the trace began.
     pub busy_ns: Shared,
-    /// And on mappings and CPU samples.
+    /// The time spent on mappings and CPU samples, since the trace began.
     pub other_ns: Shared,
     /// The largest interval that thinned a sample since userspace last looked.
     pub widest_interval: Shared,
-    /// Counts the mappings of code.
-    pub code_mapped: Shared,
-    /// The value of `code_mapped` that `code_ranges` reflects.
-    pub code_known: Shared,
-    /// While those two differ, `code_ranges` is wrong between these addresses.
-    pub new_code_start: Shared,
-    pub new_code_end: Shared,
-    /// Stopping signals sent and not yet intercepted.
-    pub holds: Shared,
-    /// Its entries in `STACKS`, and this tick in the larger map of changes. Neither may be all its own.
+    /// The number of the trace's entries in `STACKS`. One trace may not fill that map.
     pub stacks: Shared,
+    /// The number of the trace's entries in this tick's larger map of changes, for the same reason.
     pub spills: Shared,
-    pub losses: Losses,
-    _padding: [Shared; 4],
+    pub losses: LossCounters,
+    _padding: [Shared; 1],
 }
 
 /// One counter for each way in which the kernel can fail to record something.
 #[repr(C)]
 #[derive(Default)]
-pub struct Losses {
+pub struct LossCounters {
     /// Allocations that the quota or the table had no room for.
     pub allocations: Shared,
     /// Frees of recorded blocks that neither the tick's changes nor the ring buffer had room for.

@@ -12,7 +12,8 @@ use anyhow::{Context, Result, bail};
 use memtrace_profile::record::Update;
 use memtrace_profile::store::{FILE_NAME, Purpose, Retention, Writer};
 use memtrace_profile::{Error, time};
-use memtrace_tracer::access::share;
+use memtrace_setup::access::share;
+use memtrace_tracer::NamedTick;
 use nix::fcntl::OFlag;
 use nix::sys::stat::{Mode, umask};
 
@@ -32,13 +33,13 @@ pub(crate) struct History {
     pub(crate) writer: Writer,
     /// The ticks before this one are in the store, whole.
     pub(crate) stored_until: Arc<AtomicU32>,
-    waiting: VecDeque<Vec<Update>>,
+    waiting: VecDeque<NamedTick>,
     waiting_parts: usize,
 }
 
-fn parts(tick: &[Update]) -> usize {
+fn parts(tick: &NamedTick) -> usize {
     // An update by itself weighs about as much as ten changes.
-    tick.iter()
+    (tick.updates.iter())
         .map(|update| {
             10 + update.changes.len() + 4 * (update.stacks.len() + update.locations.len())
         })
@@ -75,21 +76,17 @@ impl History {
     }
 
     /// Stores a tick, and any that waited for the disk. Returns those that were stored.
-    pub(crate) fn store(&mut self, tick: Vec<Update>) -> Result<Vec<Vec<Update>>> {
+    pub(crate) fn store(&mut self, tick: NamedTick) -> Result<Vec<Vec<Update>>> {
         let (was_behind, did_fit) = (!self.waiting.is_empty(), self.writer.fits_disk());
         self.waiting_parts += parts(&tick);
         self.waiting.push_back(tick);
         let mut stored = Vec::new();
         while let Some(tick) = self.waiting.front() {
-            match self.writer.append(tick) {
+            match self.writer.append(&tick.updates) {
                 Ok(()) => {
                     self.waiting_parts -= parts(tick);
-                    // A tick may come in several parts. With no trace, there is nothing to wait for.
-                    let latest =
-                        tick.iter().filter_map(|update| Some(update.point.as_ref()?.start)).max();
-                    self.stored_until
-                        .store(latest.unwrap_or_else(|| time::tick_of(time::now()) - 2).0, SeqCst);
-                    stored.extend(self.waiting.pop_front());
+                    self.stored_until.store(tick.complete_before.0, SeqCst);
+                    stored.extend(self.waiting.pop_front().map(|tick| tick.updates));
                 }
                 Err(error @ Error::Damaged(_)) => {
                     bail!("{error}. The next start does that by itself")

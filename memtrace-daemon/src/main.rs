@@ -9,6 +9,7 @@ mod serve;
 use std::path::Path;
 use std::process::ExitCode;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
 use anyhow::Result;
 use memtrace_profile::store::{DEFAULT_DATA_DIR, Retention};
@@ -21,7 +22,7 @@ use crate::serve::{Backend, Failure, Metrics, Publisher, Server};
 
 fn main() -> ExitCode {
     memtrace_api::install_cryptography();
-    memtrace_tracer::log::init(tracing::Level::INFO);
+    memtrace_setup::log::init(tracing::Level::INFO);
     match Config::load().map_err(Into::into).and_then(|config| config.map_or(Ok(()), run)) {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
@@ -37,7 +38,7 @@ fn run(config: Config) -> Result<()> {
     let (policy, has_rules) = (config.tracing.policy(Budget::FOR_PID), config.select.has_rules());
     let waiting =
         if config.select.when_growing { std::mem::take(&mut targets) } else { Vec::new() };
-    let mut tracer = Tracer::new(config.tracing.clone())?;
+    let mut tracer = Tracer::new(config.tracing.settings())?;
     let retention = Retention { retain: config.retain, max_disk: config.max_disk };
     let mut history = History::open(&config.data_dir, retention)?;
     let store = history.path.clone();
@@ -45,9 +46,11 @@ fn run(config: Config) -> Result<()> {
 
     let (publisher, metrics) = (Publisher::new(), Arc::new(Metrics::default()));
     push::start(config.push, &history, Arc::clone(&metrics))?;
+    let is_store_behind = Arc::new(AtomicBool::new(false));
     let backend = Backend {
         store,
-        tracer: tracer.remote(),
+        is_store_behind: Arc::clone(&is_store_behind),
+        tracer: tracer.handle(),
         feed: publisher.feed(),
         metrics: Arc::clone(&metrics),
         policy: policy.clone(),
@@ -58,16 +61,17 @@ fn run(config: Config) -> Result<()> {
             select::start(
                 Rules::new(config.select, &config.tracing)?,
                 waiting,
-                tracer.news()?,
-                tracer.remote(),
+                tracer.process_events()?,
+                tracer.handle(),
             )?;
         }
         follow(&mut tracer, targets, &policy)
     };
     let traced = begin().and_then(|()| {
-        tracer.run(|updates| {
-            metrics.observe(&updates);
-            history.store(updates)?.into_iter().for_each(|tick| publisher.publish(tick));
+        tracer.run(|tick| {
+            metrics.observe(&tick.updates);
+            history.store(tick)?.into_iter().for_each(|updates| publisher.publish(updates));
+            is_store_behind.store(history.is_behind(), SeqCst);
             if history.is_behind() {
                 metrics.count_failure(Failure::Store);
             }
@@ -90,7 +94,7 @@ fn follow(tracer: &mut Tracer, targets: Vec<Process>, policy: &Policy) -> Result
     let count = targets.len();
     let mut errors: Vec<_> = targets
         .into_iter()
-        .filter_map(|target| tracer.follow(target, policy.clone()).err())
+        .filter_map(|target| tracer.follow(&target, policy.clone()).err())
         .collect();
     let fatal = if errors.len() == count { errors.pop() } else { None };
     errors.iter().for_each(|error| tracing::warn!("{error:#}"));

@@ -2,37 +2,37 @@
 
 use aya_ebpf::bindings::BPF_NOEXIST;
 use aya_ebpf::maps::HashMap;
-use memtrace_common::event::{self, Header, Kind};
-use memtrace_common::ledger::{Change, ChangeKey, Clock, StackHash, TraceId};
-use memtrace_common::period::Tick;
-use memtrace_common::sampling::Weight;
+use memtrace_common::event::{self, Kind};
+use memtrace_common::ledger::{Change, ChangeKey, Clock, StackHash};
+use memtrace_common::sampling::RawWeight;
 
 use crate::maps::{
-    CHANGES_0, CHANGES_1, EVENTS, MORE_CHANGES, MORE_CHANGES_0, MORE_CHANGES_1, SPILLED, Trace,
-    find, ring_has_room,
+    CHANGES_0, CHANGES_1, EVENTS, MORE_CHANGES, MORE_CHANGES_0, MORE_CHANGES_1, SPILLED, find,
 };
+use crate::ring::{self, Share};
+use crate::trace::Trace;
 
 /// Counts an allocation or a free against a stack and a period of birth. Returns whether there was room.
 #[inline(always)]
 pub(crate) fn note(
     trace: Trace,
     clock: Clock,
-    (stack, born): (StackHash, Tick),
-    weight: &Weight,
+    (stack, born): (StackHash, u32),
+    weight: &RawWeight,
     is_free: bool,
 ) -> bool {
-    let key = ChangeKey { stack, trace: trace.id as TraceId, born };
+    let key = ChangeKey { stack, trace: trace.id as u32, born };
     if let Some(change) = entry(trace, clock, &key) {
         if is_free { &change.freed } else { &change.allocated }.add(*weight);
         return true;
     }
     // A lost free would look like a leak for ever, so frees get more of the ring.
-    let Some(mut record) =
-        ring_has_room(!is_free).then(|| EVENTS.reserve::<event::Change>(0)).flatten()
-    else {
+    let has_room =
+        if is_free { ring::has_room(Share::Ordinary) } else { ring::admits(trace, Share::Greedy) };
+    let Some(mut record) = has_room.then(|| EVENTS.reserve::<event::Change>(0)).flatten() else {
         return false;
     };
-    let header = Header { kind: Kind::CHANGE, trace: key.trace };
+    let header = trace.header(Kind::CHANGE);
     record.write(event::Change { header, clock, key, weight: *weight, is_free: is_free.into() });
     record.submit(0);
     true

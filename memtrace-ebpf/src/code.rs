@@ -1,11 +1,14 @@
 //! Reports new code, and marks its addresses as unknown until userspace has caught up.
 
 use aya_ebpf::helpers::generated::{bpf_probe_read_kernel_str, bpf_send_signal_thread};
-use memtrace_common::event::{Code, HOLD_SIGNAL, Header, Kind, PATH_BYTES};
-use memtrace_common::ledger::TraceId;
+use memtrace_common::address::Address;
+use memtrace_common::event::{Code, HOLD_SIGNAL, Kind, PATH_BYTES};
 
-use crate::maps::{EVENTS, Trace, setting};
+use crate::maps::EVENTS;
+use crate::ring::{self, Share};
+use crate::settings::setting;
 use crate::task::{Task, field, read_kernel};
+use crate::trace::Trace;
 
 /// The most directories and mounts between a file and the root.
 const MAX_PATH_STEPS: usize = 32;
@@ -13,26 +16,20 @@ const MAX_PATH_STEPS: usize = 32;
 #[inline(always)]
 pub(crate) fn mapped(trace: Trace, start: u64, length: u64, descriptor: Option<u32>, offset: u64) {
     let state = trace.state;
-    let end = start.wrapping_add(length);
-    if state.code_known.get() == state.code_mapped.get() {
-        state.new_code_start.set(start);
-        state.new_code_end.set(end);
-    } else {
-        state.new_code_start.set(state.new_code_start.get().min(start));
-        state.new_code_end.set(state.new_code_end.get().max(end));
-    }
-    let serial = state.code_mapped.add(1);
-    // Before the event, so that whoever reads that knows that a stop is coming.
+    let serial = state.new_code.add(start, start.wrapping_add(length));
+    // The hold comes first, so that whoever reads the event knows that a stop is coming.
     if descriptor.is_some() && state.held.get() != 0 {
         hold(trace);
     }
     // Without this event, userspace sees the serial number run ahead, and reads /proc instead.
-    if let Some(mut entry) = EVENTS.reserve::<Code>(0) {
+    if ring::admits(trace, Share::Code)
+        && let Some(mut entry) = EVENTS.reserve::<Code>(0)
+    {
         // SAFETY: the event is plain integers, in memory that the kernel has initialized.
         let event = unsafe { entry.assume_init_mut() };
-        event.header = Header { kind: Kind::CODE, trace: trace.id as TraceId };
+        event.header = trace.header(Kind::CODE);
         event.serial = serial;
-        event.start = start;
+        event.start = Address(start);
         event.length = length;
         event.file_offset = offset;
         event.inode = 0;
@@ -56,7 +53,7 @@ fn describe_file(event: &mut Code, descriptor: u32) {
     let vfsmount: u64 = field!(file, file_mount);
     let mut mount = vfsmount.wrapping_sub(setting!(offsets.mount_vfsmount).into());
     for _ in 0..MAX_PATH_STEPS {
-        // Read back from memory, so that the verifier has no different value to track on each path.
+        // The length is read back from memory, so that the verifier has no different value to track on each path.
         // SAFETY: the field is a valid, aligned integer.
         let used = unsafe { (&raw const event.path_length).read_volatile() };
         if dentry == root || used >= PATH_BYTES as u64 {

@@ -1,38 +1,42 @@
 //! Counts a CPU sample against the interrupted thread's kernel and user frames.
 
 use aya_ebpf::bindings::pt_regs;
-use aya_ebpf::helpers::generated::{bpf_get_current_task_btf, bpf_get_stack, bpf_task_pt_regs};
+use aya_ebpf::helpers::generated::{bpf_get_current_task_btf, bpf_task_pt_regs};
+use aya_ebpf::macros::map;
+use aya_ebpf::maps::PerCpuArray;
+use memtrace_common::arch::FrameEntry;
+use memtrace_common::frame::CodeRange;
 use memtrace_common::ledger::ChangeKey;
-use memtrace_common::sampling::Weight;
-use memtrace_common::unwind::{Arrival, CodeRange, MAX_KERNEL_FRAMES, Outcome, Registers};
+use memtrace_common::memory::Outcome;
+use memtrace_common::sampling::RawWeight;
 
-use crate::maps::{CPU_WALK, Thread, Trace, clock, setting};
-use crate::stack::{Walk, code_range};
-use crate::task::{Task, field, now_ns, read_user, work_since};
-use crate::{changes, context_pointer};
+use crate::maps::clock;
+use crate::settings::setting;
+use crate::stack::{StackWalker, code_range};
+use crate::task::{Task, context_pointer, field, now_ns, read_user, work_since};
+use crate::thread::Thread;
+use crate::trace::Trace;
+use crate::{arch, changes};
 
-const INT3: u8 = 0xcc;
-/// The trampoline of return probes lies at the start of a page.
-const TRAMPOLINE_BYTES: u64 = 32;
+/// A CPU sample may interrupt a probe on the same thread, so it has scratch space of its own.
+#[map]
+static CPU_WALKER: PerCpuArray<StackWalker> = PerCpuArray::with_max_entries(1, 0);
 
 #[inline(always)]
 pub(crate) fn sample(context: &pt_regs) -> Option<()> {
     let trace = Trace::of_current_process()?;
     let started = now_ns();
     // SAFETY: the value is this CPU's, and one sample's program never interrupts another's.
-    let walk = unsafe { &mut *CPU_WALK.get_ptr_mut(0)? };
-    let (frames, size) = (walk.frames.as_mut_ptr().cast(), MAX_KERNEL_FRAMES as u32 * 8);
-    // SAFETY: `frames` has room for `size` bytes.
-    let written = unsafe { bpf_get_stack(context_pointer(context), frames, size, 0) };
-    let kernel_frames = written.max(0) as u64 / 8;
+    let walker = unsafe { &mut *CPU_WALKER.get_ptr_mut(0)? };
+    let kernel_frames = walker.take_kernel_frames(context_pointer(context));
     if kernel_frames != 0 && setting!(reads_in_interrupts) == 0 {
-        walk.give_up(kernel_frames);
+        walker.give_up(kernel_frames);
     } else {
-        walk_user_frames(trace, walk, kernel_frames);
+        walk_user_frames(trace, walker, kernel_frames);
     }
-    let stack = walk.identify(trace);
+    let stack = walker.identify(trace);
     trace.state.other_ns.add(work_since(started));
-    if !changes::note(trace, clock()?, (stack, ChangeKey::CPU), &Weight::exact(0, 1), false) {
+    if !changes::note(trace, clock()?, (stack, ChangeKey::CPU), &RawWeight::exact(0, 1), false) {
         trace.state.losses.cpu_samples.add(1);
     }
     Some(())
@@ -40,40 +44,42 @@ pub(crate) fn sample(context: &pt_regs) -> Option<()> {
 
 /// Our own probes can leave a thread at an address that its program never would.
 #[inline(always)]
-fn walk_user_frames(trace: Trace, walk: &mut Walk, kernel_frames: u64) {
+fn walk_user_frames(trace: Trace, walker: &mut StackWalker, kernel_frames: u64) {
     // SAFETY: every task has its user registers at the top of its kernel stack.
     let user = unsafe { &*(bpf_task_pt_regs(bpf_get_current_task_btf()) as *const pt_regs) };
-    walk.start = Registers::new(user.rip, user.rsp, user.rbp, user.rbx);
-    walk.start.arrival = Arrival::INTERRUPTED;
-    walk.stack.find_return_probes();
-    let utask: u64 = field!(Task::current().0, task_utask);
-    let stepping: u64 = field!(utask, utask_active);
-    let may_be_returning = walk.start.pc % 4096 < TRAMPOLINE_BYTES
-        && code_range(trace.state.code_ranges.get(), walk.start.pc) == CodeRange::NONE;
-    let [innermost, ..] = &mut walk.stack.return_probes;
-    // The kernel lists a return probe only after it has bent the return address, and strikes it off
-    // before the thread has left the trampoline.
+    let (pc, sp) = (arch::pc(user), arch::return_slot(user));
+    walker.stack().find_return_probes();
+    let may_be_returning = pc & u64::from(setting!(page_bytes) - 1) < arch::TRAMPOLINE_BYTES
+        && code_range(trace.state.code_ranges.get(), pc) == CodeRange::NONE;
+    let innermost = walker.stack().innermost_return_probe();
+    // The kernel's `prepare_uretprobe` lists a return probe only after it has bent the return
+    // address, and the probe is struck off before the thread has left the trampoline.
     if innermost.slot == 0
-        && let Some(Thread { calls, .. }) = Thread::current()
+        && let Some((last, is_under_way)) = Thread::last_return()
     {
-        let (last, is_under_way) = calls.last_return();
-        let is_leaving = may_be_returning && last.slot.wrapping_sub(walk.start.sp) <= 16;
-        if is_leaving || is_under_way && last.slot == user.rsp {
+        let is_leaving =
+            may_be_returning && last.slot.wrapping_sub(sp) <= arch::TRAMPOLINE_STACK_BYTES;
+        if is_leaving || is_under_way && last.slot == sp {
             *innermost = last;
         }
     }
+    let (slot, return_address) = (innermost.slot, innermost.original);
+    let utask: u64 = field!(Task::current().0, task_utask);
+    let stepping: u64 = field!(utask, utask_active);
+    let start = walker.start();
+    *start = arch::frame_at(user, pc);
+    start.entry = FrameEntry::INTERRUPTED;
     if stepping != 0 {
-        walk.start.pc = field!(utask, utask_address);
-    } else if innermost.slot != 0 && may_be_returning {
-        walk.start.pc = innermost.original.wrapping_sub(1);
-        walk.start.sp = innermost.slot.wrapping_add(8);
-        walk.start.arrival = Arrival::CALLING;
+        start.pc = field!(utask, utask_address);
+    } else if slot != 0 && may_be_returning {
+        *start = arch::caller_frame(user, slot, return_address);
     }
     // Just past a breakpoint, the instruction under it may or may not have been carried out yet.
-    if walk.run(trace, kernel_frames) != Outcome::Complete
-        && read_user(walk.start.pc.wrapping_sub(1)).is_some_and(|code| code as u8 == INT3)
+    if walker.run(trace, kernel_frames) != Outcome::Complete
+        && read_user(walker.start().pc.wrapping_sub(1))
+            .is_some_and(|code| code as u8 == arch::BREAKPOINT)
     {
-        walk.start.pc -= 1;
-        walk.run(trace, kernel_frames);
+        walker.start().pc -= 1;
+        walker.run(trace, kernel_frames);
     }
 }

@@ -1,72 +1,92 @@
 //! Follows processes through fork, exec and exit.
 
-use aya_ebpf::bindings::BPF_RB_NO_WAKEUP;
+use aya_ebpf::bindings::{BPF_ANY, BPF_EXIST, BPF_RB_NO_WAKEUP};
 use aya_log_ebpf::warn;
-use memtrace_common::event::{Header, Kind, Life, OOM_KILLED};
-use memtrace_common::trace::Slot;
+use memtrace_common::event::{Ending, Header, Kind, Life, OOM_KILLED};
+use memtrace_common::trace::{Followed, Slot};
 
-use crate::maps::{EVENTS, NEWS, PROCESSES, Thread, Trace, find};
+use crate::maps::{EVENTS, LOST_LIFE_EVENTS, PROCESS_EVENTS, PROCESSES, TRACES, find};
 use crate::task::{Task, field};
+use crate::thread::Thread;
+use crate::trace::Trace;
 
 const SIGNAL_GROUP_EXIT: u32 = 4;
 const SIGKILL: u32 = 9;
 
-/// The current process, if it is being followed, and its slot.
+/// The current process and its entry, if it is being followed.
 #[inline(always)]
-fn followed() -> Option<(u32, Slot)> {
+fn followed() -> Option<(u32, Followed)> {
     let pid = Task::current_pid()?;
     Some((pid, *find(&PROCESSES, &pid)?))
 }
 
+/// Sends an event of the process in `slot`. If the ring has no room, this leaves userspace what it
+/// needs to catch up: a count that makes it look, and how the trace ended.
 #[inline(always)]
-fn report(kind: Kind, slot: Slot, pid: u32, detail: u32) {
-    let source = Task::current_pid().unwrap_or(0);
-    let header = Header { kind, trace: Trace::in_slot(slot).map_or(0, |trace| trace.id as u32) };
-    if EVENTS.output::<Life>(Life { header, pid, source, detail, _padding: 0 }, 0).is_err()
-        && let Some(trace) = Trace::in_slot(slot)
+fn report(kind: Kind, slot: Slot, pid: u32, detail: u32) -> Option<()> {
+    let (source, trace) = (Task::current_pid().unwrap_or(0), Trace::in_slot(slot));
+    let header = Header { kind, trace: trace.map_or(0, |trace| trace.id as u32) };
+    EVENTS.output::<Life>(Life { header, pid, source, detail, _padding: 0 }, 0).err()?;
+    count_loss(slot);
+    if let Some(trace) = trace
+        && matches!(kind, Kind::EXEC | Kind::EXIT)
     {
-        trace.state.losses.life_events.add(1);
+        trace.state.unreported_end.set(Ending { kind, detail }.to_bits());
+    }
+    LOST_LIFE_EVENTS.get(0)?.add(1);
+    Some(())
+}
+
+#[inline(always)]
+fn count_loss(slot: Slot) {
+    if let Some(state) = TRACES.get(slot.0.into()) {
+        state.losses.life_events.add(1);
     }
 }
 
 #[inline(always)]
 pub(crate) fn forked(child: Task) -> Option<()> {
-    let (_, slot) = followed()?;
+    let (_, Followed { ancestor, slot, .. }) = followed()?;
     if child.leader().0 != child.0 {
         return None;
     }
     let pid = child.id()?;
-    // From here its own children are followed too, even if it is never traced itself.
-    if PROCESSES.insert(pid, Slot::NONE, 0).is_err() {
+    let memories: [u64; 2] = [field!(child.0, task_mm), field!(Task::current().0, task_mm)];
+    let shares_memory = (memories[0] == memories[1]).into();
+    // From here the child's own children are followed too, even if it is never traced itself.
+    let entry = Followed { ancestor, slot: Slot::NONE, shares_memory };
+    if PROCESSES.insert(pid, entry, BPF_ANY.into()).is_err() {
+        count_loss(slot);
         warn!(&(), "cannot follow pid {}: too many processes are being followed", pid);
         return None;
     }
-    let memories: [u64; 2] = [field!(child.0, task_mm), field!(Task::current().0, task_mm)];
-    report(Kind::FORK, slot, pid, (memories[0] == memories[1]).into());
-    Some(())
+    report(Kind::FORK, slot, pid, shares_memory.into())
 }
 
 #[inline(always)]
 pub(crate) fn executed() -> Option<()> {
-    let (pid, slot) = followed()?;
-    report(Kind::EXEC, slot, pid, 0);
+    let (pid, entry) = followed()?;
+    if entry.shares_memory != 0 {
+        let _ = PROCESSES.insert(pid, Followed { shares_memory: 0, ..entry }, BPF_EXIST.into());
+    }
+    report(Kind::EXEC, entry.slot, pid, 0);
     // The probes survive exec, and would go on counting for an image that is gone.
-    Trace::in_slot(slot)?.state.id.set(0);
+    Trace::in_slot(entry.slot)?.state.id.set(0);
     Some(())
 }
 
 #[inline(always)]
 pub(crate) fn thread_exited() -> Option<()> {
     Thread::forget();
-    let (pid, slot) = followed()?;
+    let (pid, Followed { slot, .. }) = followed()?;
     let task = Task::current();
     let signal: u64 = field!(task.0, task_signal);
     let flags: u32 = field!(signal, signal_flags);
     let is_group_exit = flags & SIGNAL_GROUP_EXIT != 0;
     let live_threads: u32 = field!(signal, signal_live);
     if live_threads != 0 {
-        if !is_group_exit && Trace::in_slot(slot)?.state.anchor.get() == u64::from(task.id()?) {
-            report(Kind::ANCHOR_EXIT, slot, pid, 0);
+        if !is_group_exit && Trace::in_slot(slot)?.state.link_tid.get() == u64::from(task.id()?) {
+            report(Kind::LINK_THREAD_EXIT, slot, pid, 0);
         }
         return None;
     }
@@ -93,5 +113,5 @@ pub(crate) fn thread_exited() -> Option<()> {
 #[inline(always)]
 pub(crate) fn announce(task: Task) -> Option<()> {
     let pid = task.id().filter(|_| task.leader().0 == task.0)?;
-    NEWS.output::<u32>(pid, BPF_RB_NO_WAKEUP.into()).ok()
+    PROCESS_EVENTS.output::<u32>(pid, BPF_RB_NO_WAKEUP.into()).ok()
 }

@@ -7,27 +7,27 @@
 #![no_std]
 #![no_main]
 
-mod account;
+mod arch;
 mod changes;
 mod code;
 mod cpu;
-mod gate;
 mod heap;
 mod life;
 mod mapping;
 mod maps;
-mod recent;
-mod snapshot;
+mod ring;
+mod settings;
 mod stack;
 mod task;
+mod thread;
+mod trace;
 
 use aya_ebpf::bindings::pt_regs;
-use aya_ebpf::cty::c_void;
 use aya_ebpf::helpers::generated::{bpf_get_attach_cookie, bpf_get_func_ip, bpf_snprintf};
 use memtrace_common::kernel::SymbolText;
 use memtrace_common::probe::{Probe, Role};
 
-use crate::task::Task;
+use crate::task::{Task, context_pointer};
 
 /// Declares a program. aya's macros would discard the return value, which a session needs.
 macro_rules! program {
@@ -37,11 +37,6 @@ macro_rules! program {
         #[unsafe(link_section = $section)]
         extern "C" fn $name($context: &$type) -> u32 $body
     };
-}
-
-#[inline(always)]
-fn context_pointer<T>(context: &T) -> *mut c_void {
-    core::ptr::from_ref(context).cast_mut().cast()
 }
 
 #[inline(always)]
@@ -63,7 +58,7 @@ program! {
     "uprobe", fn session(registers: pt_regs) {
         let mut probe = probe_of(registers);
         // SAFETY: `registers` is the program's context.
-        if unsafe { bpf_get_func_ip(context_pointer(registers)) } != registers.rip {
+        if unsafe { bpf_get_func_ip(context_pointer(registers)) } != arch::pc(registers) {
             probe.role = Role::RETURNED;
         }
         u32::from(heap::hit(probe, registers).is_none())
@@ -113,7 +108,7 @@ program! {
 }
 
 program! {
-    "raw_tp/sched_process_fork", fn news_of_fork(parent_and_child: [Task; 2]) {
+    "raw_tp/sched_process_fork", fn announce_fork(parent_and_child: [Task; 2]) {
         life::announce(parent_and_child[1]);
         0
     }
@@ -121,21 +116,21 @@ program! {
 
 program! {
     /// An exec renames too.
-    "raw_tp/task_rename", fn news_of_name(arguments: [Task; 1]) {
+    "raw_tp/task_rename", fn announce_name(arguments: [Task; 1]) {
         life::announce(arguments[0]);
         0
     }
 }
 
 program! {
-    "raw_tp/cgroup_attach_task", fn news_of_cgroup(cgroup_path_and_task: [Task; 3]) {
+    "raw_tp/cgroup_attach_task", fn announce_cgroup(cgroup_path_and_task: [Task; 3]) {
         life::announce(cgroup_path_and_task[2]);
         0
     }
 }
 
 program! {
-    /// Attached to nothing: userspace runs it, and reads the answer.
+    /// This program is attached to nothing. Userspace runs it, and reads the answer.
     "raw_tp/none", fn name_address(argument: u64) {
         if let Some(text) = maps::SYMBOL.get_ptr_mut(0) {
             let (size, mut address) = (size_of::<SymbolText>() as u32, *argument);
@@ -152,6 +147,6 @@ static LICENSE: [u8; 13] = *b"Dual MIT/GPL\0";
 
 #[panic_handler]
 fn panic(_: &core::panic::PanicInfo) -> ! {
-    // Never linked in: the verifier would reject a program that could get here.
+    // This is never linked in, since the verifier would reject a program that could get here.
     loop {}
 }

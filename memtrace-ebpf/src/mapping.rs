@@ -5,14 +5,17 @@
 //! second program at the entry.
 
 use aya_ebpf::bindings::pt_regs;
-use memtrace_common::event::syscall::{BRK, MMAP, MPROTECT, MREMAP, MUNMAP, PKEY_MPROTECT};
-use memtrace_common::event::{Header, Kind, Mapping};
-use memtrace_common::ledger::{StackHash, TraceId};
-use memtrace_common::unwind::Registers;
+use memtrace_common::arch::syscall::{BRK, MMAP, MPROTECT, MREMAP, MUNMAP, PKEY_MPROTECT};
+use memtrace_common::event::{Kind, Mapping};
+use memtrace_common::ledger::StackHash;
 
-use crate::maps::{EVENTS, Thread, Trace, ring_has_room};
+use crate::maps::EVENTS;
+use crate::ring::{self, Share};
+use crate::stack::identify_or_hand_over;
 use crate::task::{now_ns, work_since};
-use crate::{code, snapshot};
+use crate::thread::Thread;
+use crate::trace::Trace;
+use crate::{arch, code};
 
 const PROT_EXEC: u64 = 4;
 const MAP_ANONYMOUS: u64 = 0x20;
@@ -20,7 +23,7 @@ const MAX_ERRNO: u64 = 4095;
 
 #[inline(always)]
 pub(crate) fn syscall_exit(registers: &pt_regs, result: &u64) -> Option<()> {
-    let number = registers.orig_rax;
+    let number = arch::syscall_number(registers);
     if !matches!(number, MMAP | MPROTECT | MUNMAP | BRK | MREMAP | PKEY_MPROTECT)
         || *result >= MAX_ERRNO.wrapping_neg()
     {
@@ -28,27 +31,30 @@ pub(crate) fn syscall_exit(registers: &pt_regs, result: &u64) -> Option<()> {
     }
     let trace = Trace::of_current_process()?;
     let started = now_ns();
-    let (protection, is_anonymous) = (registers.rdx, registers.r10 & MAP_ANONYMOUS != 0);
+    let [_, _, protection, flags, ..] = arch::syscall_arguments(registers);
+    let is_anonymous = flags & MAP_ANONYMOUS != 0;
     let may_add_memory = match number {
         MMAP => is_anonymous && protection != 0,
         MPROTECT | PKEY_MPROTECT => protection != 0,
         _ => number != MUNMAP,
     };
     let stack = if may_add_memory { caller(trace, registers) } else { StackHash::LOST };
+    // The arguments are read again, since BPF has too few registers to keep them during the walk.
+    let [address, length, third, flags, descriptor, offset] = arch::syscall_arguments(registers);
     let event = Mapping {
-        header: Header { kind: Kind::MAPPING, trace: trace.id as TraceId },
+        header: trace.header(Kind::MAPPING),
         stack,
         thread: Thread::id().into(),
         number,
-        arguments: [registers.rdi, registers.rsi, registers.rdx, registers.r10, registers.r8],
+        arguments: [address, length, third, flags, descriptor],
         result: *result,
     };
-    if !ring_has_room(false) || EVENTS.output::<Mapping>(event, 0).is_err() {
+    if !ring::admits(trace, Share::Ordinary) || EVENTS.output::<Mapping>(event, 0).is_err() {
         trace.state.losses.mappings.add(1);
     }
     if number == MMAP && protection & PROT_EXEC != 0 {
-        let descriptor = (!is_anonymous).then_some(registers.r8 as u32);
-        code::mapped(trace, *result, registers.rsi, descriptor, registers.r9);
+        let descriptor = (!is_anonymous).then_some(descriptor as u32);
+        code::mapped(trace, *result, length, descriptor, offset);
     }
     trace.state.other_ns.add(work_since(started));
     Some(())
@@ -56,12 +62,12 @@ pub(crate) fn syscall_exit(registers: &pt_regs, result: &u64) -> Option<()> {
 
 #[inline(always)]
 fn caller(trace: Trace, registers: &pt_regs) -> StackHash {
-    let Some(Thread { walk, .. }) = Thread::current_or_new() else {
+    // SAFETY: this is the one use of the thread's state in this run of the program.
+    let Some(Thread { walker, .. }) = (unsafe { Thread::current_or_new() }) else {
         trace.state.losses.stacks.add(1);
         return StackHash::LOST;
     };
-    walk.stack.find_return_probes();
-    let pc = registers.rip.wrapping_sub(1);
-    let start = Registers::new(pc, registers.rsp, registers.rbp, registers.rbx);
-    snapshot::identify_or_hand_over(trace, walk, start)
+    walker.stack().find_return_probes();
+    let start = arch::frame_at(registers, arch::pc(registers).wrapping_sub(1));
+    identify_or_hand_over(trace, walker, start)
 }

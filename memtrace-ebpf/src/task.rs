@@ -1,22 +1,29 @@
 //! Asking the kernel: for its structures, the current thread's memory, the time and chance.
 
+use aya_ebpf::cty::c_void;
 use aya_ebpf::helpers::generated::{
     bpf_get_current_task, bpf_get_prandom_u32, bpf_ktime_get_ns, bpf_loop, bpf_probe_read_user_str,
 };
 use aya_ebpf::helpers::{bpf_get_current_pid_tgid, bpf_probe_read_kernel, bpf_probe_read_user};
 
-use crate::maps::setting;
+use crate::settings::setting;
 
 /// Follows a chain of fields: `field!(task, task_mm, mm_stack_start)`.
 macro_rules! field {
     ($base:expr, $offset:ident) => {
-        $crate::task::read_kernel($base, $crate::maps::setting!(offsets.$offset))
+        $crate::task::read_kernel($base, $crate::settings::setting!(offsets.$offset))
     };
     ($base:expr, $offset:ident, $($rest:ident),+) => {
         field!(field!($base, $offset), $($rest),+)
     };
 }
 pub(crate) use field;
+
+/// A reference in the form that the kernel's helpers take.
+#[inline(always)]
+pub(crate) fn context_pointer<T>(context: &T) -> *mut c_void {
+    core::ptr::from_ref(context).cast_mut().cast()
+}
 
 /// Gives zero where the read fails, so that a chain of reads through a null pointer ends in zero.
 #[inline(always)]
@@ -61,7 +68,8 @@ pub(crate) fn now_ns() -> u64 {
     unsafe { bpf_ktime_get_ns() }
 }
 
-/// In nanoseconds. No program takes a millisecond: it was preempted, and that is no cost of ours.
+/// The nanoseconds since `started`, up to a millisecond. A program that takes longer was preempted,
+/// and that is no cost of ours.
 #[inline(always)]
 pub(crate) fn work_since(started: u64) -> u64 {
     now_ns().wrapping_sub(started).min(1_000_000)

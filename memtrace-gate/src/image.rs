@@ -1,56 +1,20 @@
 //! From what is known of a library's functions to a gate's file and its patches.
 
-use std::ops::Range;
-
 use bytemuck::{Pod, Zeroable};
+use memtrace_common::address::{Address, Bias};
 
 use crate::layout::{ALLOCATOR_CODE, FILE_BYTES, MANIFEST, STUBS};
-use crate::prologue::{LONG_JUMP, Prologue, SHORT_JUMP};
-use crate::{runtime, stub};
+use crate::x86_64::prologue::{LONG_JUMP, SHORT_JUMP};
+use crate::x86_64::{GatePlan, Operation, Prologue, runtime, stub};
 
 /// Every later version must still be able to undo a manifest that begins with this.
 const MAGIC: [u8; 8] = *b"mtgate\x00\x01";
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Purpose {
-    Free,
-    Allocate,
-    AllocateInto,
-    /// `strdup`, or with a `count`, `strndup`.
-    Duplicate,
-    Resize,
-    ResizeInPlace,
-    /// `operator new`, with the `malloc` or `memalign` of the same heap.
-    New {
-        substitute: u64,
-        is_aligned: bool,
-    },
-}
-
-#[derive(Clone, Debug)]
-pub struct Function {
-    pub prologue: Prologue,
-    pub purpose: Purpose,
-    /// The positions of the arguments whose product is the size.
-    pub size: usize,
-    pub count: Option<usize>,
-    /// It may hand the call to another gated function by a jump, which leaves no sign on the stack.
-    pub jumps_to_another: bool,
-}
-
-/// A library's gate, in the library's own addresses.
-#[derive(Clone, Debug, Default)]
-pub struct Blueprint {
-    pub functions: Vec<Function>,
-    /// The code of the functions that allocate.
-    pub allocator_code: Vec<Range<u64>>,
-}
 
 /// One jump, and the bytes that it replaces.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
 pub struct Patch {
-    pub address: u64,
+    pub address: Address,
     length: u8,
     original: [u8; LONG_JUMP],
     jump: [u8; LONG_JUMP],
@@ -67,29 +31,30 @@ impl Patch {
     }
 }
 
-pub struct Image {
+/// A gate as it is to lie in one process.
+pub struct GateImage {
     pub file: Vec<u8>,
     /// Long jumps for dead padding. They go in first and stay, since a thread may stand on one.
-    pub pads: Vec<(u64, [u8; LONG_JUMP])>,
-    /// Those for freeing come first, so that no sampled block's free is ever missed.
+    pub pads: Vec<(Address, [u8; LONG_JUMP])>,
+    /// The patches of the functions that free come first, so that no sampled block's free is ever missed.
     pub patches: Vec<Patch>,
     /// What each function must begin with, once its patch is undone.
-    pub prologues: Vec<(u64, Vec<u8>)>,
+    pub prologues: Vec<(Address, Vec<u8>)>,
 }
 
-impl Blueprint {
+impl GateImage {
     /// The gate at `gate`, for the library moved by `bias`. `None` if it is out of a jump's reach.
-    pub fn build(&self, bias: u64, gate: u64) -> Option<Image> {
-        let mut image = Image {
+    pub fn build(plan: &GatePlan, Bias(bias): Bias, Address(gate): Address) -> Option<Self> {
+        let mut image = Self {
             file: vec![0; FILE_BYTES as usize],
             pads: Vec::new(),
             patches: Vec::new(),
             prologues: Vec::new(),
         };
-        let (mut functions, mut stubs) = (Vec::from_iter(&self.functions), Vec::new());
-        functions.sort_by_key(|function| match function.purpose {
-            Purpose::Free => 0,
-            Purpose::Resize | Purpose::ResizeInPlace => 1,
+        let (mut functions, mut stubs) = (Vec::from_iter(&plan.functions), Vec::new());
+        functions.sort_by_key(|function| match function.operation {
+            Operation::Free => 0,
+            Operation::Resize | Operation::ResizeInPlace => 1,
             _ => 2,
         });
         for function in functions {
@@ -98,7 +63,7 @@ impl Blueprint {
             stubs.extend(stub::assemble(function, bias, gate, address).ok()?);
             stubs.resize(stubs.len().next_multiple_of(64), 0xcc);
         }
-        let moved = self
+        let moved = plan
             .allocator_code
             .iter()
             .map(|code| [code.start, code.end].map(|address| address.wrapping_add(bias)));
@@ -119,15 +84,13 @@ impl Blueprint {
         }
         Some(image)
     }
-}
 
-impl Image {
     fn patch(&mut self, prologue: &Prologue, bias: u64, stub: u64) -> Option<()> {
         let site = prologue.site.wrapping_add(bias);
         let (length, jump) = match prologue.pad.map(|pad| pad.wrapping_add(bias)) {
             None => (LONG_JUMP, long_jump(site, stub)?),
             Some(pad) => {
-                self.pads.push((pad, long_jump(pad, stub)?));
+                self.pads.push((Address(pad), long_jump(pad, stub)?));
                 let distance =
                     i8::try_from(pad.wrapping_sub(site + SHORT_JUMP as u64) as i64).ok()?;
                 (SHORT_JUMP, [0xeb, distance as u8, 0, 0, 0])
@@ -138,13 +101,13 @@ impl Image {
             &prologue.bytes[(prologue.site - prologue.entry) as usize..][..length],
         );
         self.patches.push(Patch {
-            address: site,
+            address: Address(site),
             length: length as u8,
             original,
             jump,
             _padding: [0; 5],
         });
-        self.prologues.push((prologue.entry.wrapping_add(bias), prologue.bytes.clone()));
+        self.prologues.push((Address(prologue.entry.wrapping_add(bias)), prologue.bytes.clone()));
         Some(())
     }
 }

@@ -5,12 +5,11 @@
 //! The stub decides in a few instructions whether the call is of interest. If so it goes on to
 //! `gate.s`; if not, back into the function.
 
+// Any machine can plan a gate. Only one that can run a gate assembles its code.
+#[cfg(all(target_os = "linux", target_arch = "x86_64"))]
 mod image;
 pub mod layout;
-mod prologue;
-mod runtime;
-mod stub;
+pub mod x86_64;
 
-pub use image::{Blueprint, Function, Image, Patch, Purpose, patches_in};
-pub use prologue::Prologue;
-pub use runtime::{Probes, installer, probes};
+#[cfg(all(target_os = "linux", target_arch = "x86_64"))]
+pub use image::{GateImage, Patch, patches_in};

@@ -1,28 +1,43 @@
 //! Feeds any bytes to the parsers of what a target controls. None may panic, or run for ever.
 
 use std::fs::File;
-use std::io::Write;
+use std::io::{self, Write};
+use std::path::Path;
 
-use nix::sys::memfd::{MFdFlags, memfd_create};
+use memtrace_binary::{Binary, DebugSearch, Inspection, memory_file, plain_name};
+use memtrace_common::address::{Address, Bias};
+use memtrace_gate::{GateImage, layout, patches_in};
 
-use crate::{gate, inspect, process, runtime, symbolize};
+use crate::{runtime, target};
 
 fn file_of(bytes: &[u8]) -> File {
-    let mut file =
-        File::from(memfd_create(c"fuzz", MFdFlags::MFD_CLOEXEC).expect("there is memory"));
+    let mut file = memory_file().expect("there is memory");
     file.write_all(bytes).expect("there is memory");
     file
 }
 
 pub fn elf(bytes: &[u8]) {
-    inspect::fuzz(file_of(bytes));
+    let nothing = |_: &Path| Err(io::ErrorKind::NotFound.into());
+    let search = DebugSearch { directories: &[], open_in_target: &nothing, open_own: &nothing };
+    let inspect = || {
+        let inspection =
+            Inspection::begin(file_of(bytes), Path::new("/libc.so.6"), &search).ok()??;
+        let binary = Binary::new(&inspection, &runtime::variable_prefixes()).ok()?;
+        binary.plan().sites(false);
+        let (bias, gate) = (Bias(0x7f00_0000_0000), Address(0x7f00_1000_0000));
+        GateImage::build(binary.plan().gate().ok()?, bias, gate)
+    };
+    inspect();
 }
 
 pub fn process(bytes: &[u8]) {
-    process::fuzz(bytes);
+    target::fuzz(bytes);
     runtime::fuzz_perf_map(&file_of(bytes), &String::from_utf8_lossy(bytes));
-    symbolize::fuzz(&String::from_utf8_lossy(bytes));
-    gate::fuzz(bytes);
+    plain_name(&String::from_utf8_lossy(bytes));
+    let manifest = [&[0; layout::MANIFEST.start as usize][..], bytes].concat();
+    for patch in patches_in(&manifest) {
+        assert_eq!(patch.original().len(), patch.jump().len());
+    }
 }
 
 /// The bytes are the JVM's memory, from address 0.

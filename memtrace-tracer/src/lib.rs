@@ -1,41 +1,36 @@
 //! Everything privileged: from a process to named ticks.
 //!
-//! `process` reads what `/proc` says of a target, and `inspect` what its files hold. `kernel`
-//! attaches the probes, to the allocator or to a `gate` in front of it; `collect` gathers what they
-//! saw, each tick; `runtime` names the frames of JIT code, and `symbolize` all others.
+//! A pure core decides, and a thin edge acts. `family` decides which processes are traced, and
+//! `govern` what a trace may cost. The `engine` drains the `kernel`'s events, and lets each `trace`
+//! handle its own on a worker. A trace reads its `target`, loads its `modules`, may install a `gate`,
+//! and asks a `runtime` for the frames of JIT code. `naming` gives all other frames their names.
+//!
+//! A module imports only those that are listed before it in docs/architecture.md.
 
 #[cfg(not(all(target_os = "linux", target_arch = "x86_64")))]
 compile_error!(
     "memtrace can trace only on x86-64 Linux. Elsewhere, build memtrace-cli alone, which reads recordings"
 );
 
-pub mod access;
-mod clock;
-mod collect;
+mod engine;
+mod family;
 #[cfg(feature = "fuzz")]
 pub mod fuzz;
 mod gate;
-mod inspect;
+mod govern;
 mod kernel;
-pub mod launch;
-pub mod log;
-mod options;
-mod process;
-mod range_map;
+mod model;
+mod modules;
+mod naming;
 mod runtime;
-mod symbolize;
+mod target;
+mod trace;
 
-pub use collect::{Examination, Remote, Tracer};
+pub use engine::{Examination, Freshness, Tracer, TracerHandle};
 pub use gate::detach;
-pub use kernel::News;
-pub use options::{Budget, GateUse, Options, Policy, Sampling};
-pub use process::{Cgroup, Pid, Process, Resident};
-
-/// Gives back to the system what the allocator would otherwise keep after a passing need.
-fn return_free_memory() {
-    // SAFETY: it has no preconditions.
-    #[cfg(target_env = "gnu")]
-    unsafe {
-        libc::malloc_trim(0)
-    };
-}
+pub use kernel::ProcessEvents;
+pub use model::{
+    AttachError, Budget, DebugSwitches, GateUse, NamedTick, Pid, Policy, ReleaseScope, Sampling,
+    Settings,
+};
+pub use target::{Cgroup, Command, Launched, OnExit, Process, Resident, all_processes};

@@ -6,7 +6,8 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
 use memtrace_profile::store::{Purpose, Writer};
-use memtrace_tracer::{Pid, Tracer, access};
+use memtrace_setup::access;
+use memtrace_tracer::{NamedTick, Pid, Tracer};
 use nix::unistd::{self, AccessFlags};
 
 use super::progress::Progress;
@@ -38,7 +39,7 @@ impl Recording {
     /// An older file is replaced only when there is something to put in its place.
     pub(super) fn fill(self, tracer: Tracer) -> Result<()> {
         let (mut writer, mut progress) = (None, Progress::new());
-        tracer.run(|updates| {
+        tracer.run(|NamedTick { updates, .. }| {
             progress.show(&updates);
             if writer.is_none() && !updates.is_empty() {
                 writer = Some(

@@ -12,8 +12,9 @@ use std::sync::{Arc, mpsc};
 use std::thread;
 
 use anyhow::{Context, Result};
-use memtrace_tracer::launch::{Command, Launched};
-use memtrace_tracer::{Budget, Options, Pid, Process, Tracer};
+use memtrace_setup::TracingOptions;
+use memtrace_setup::access::sudo_user;
+use memtrace_tracer::{Budget, Command, Launched, Pid, Policy, Process, Tracer};
 use nix::sys::signal::{SigSet, Signal, kill};
 use nix::sys::signalfd::SignalFd;
 use tracing::Level;
@@ -47,7 +48,7 @@ pub(crate) struct Record {
     #[arg(trailing_var_arg = true)]
     command: Vec<OsString>,
     #[command(flatten)]
-    tracing: Options,
+    tracing: TracingOptions,
 }
 
 impl Record {
@@ -60,26 +61,26 @@ impl Record {
     }
 
     fn attach(self, pid: Pid) -> Result<()> {
-        memtrace_tracer::log::init(Level::INFO);
+        memtrace_setup::log::init(Level::INFO);
         let process = Process::select(pid)?;
         let recording = Recording::plan(self.output, &process.name()?, pid)?;
         let signals = block_signals()?;
         let policy = self.tracing.policy(Budget::FOR_PID);
-        let mut tracer = Tracer::new(self.tracing)?;
-        tracer.follow(process, policy)?;
-        let remote = tracer.remote();
-        thread::spawn(move || signals.read_signal().map(|_| remote.stop()));
+        let mut tracer = Tracer::new(self.tracing.settings())?;
+        tracer.follow(&process, policy)?;
+        let handle = tracer.handle();
+        thread::spawn(move || signals.read_signal().map(|_| handle.stop()));
         recording.fill(tracer)
     }
 
     fn launch(self) -> Result<u8> {
-        memtrace_tracer::log::init(Level::WARN);
-        let launched = Command::new(&self.command, self.user.as_deref())?.fork()?;
+        memtrace_setup::log::init(Level::WARN);
+        let launched = Command::new(&self.command, self.user.as_deref(), sudo_user())?.fork()?;
         let name = Path::new(&self.command[0]).file_name().unwrap_or_default().to_string_lossy();
-        let recording = Recording::plan(self.output, &name, launched.pid)?;
+        let recording = Recording::plan(self.output, &name, launched.pid())?;
         let signals = block_signals()?;
-        let mut tracer = Tracer::new(self.tracing)?;
-        let outcome = start(launched, &mut tracer, signals)?;
+        let mut tracer = Tracer::new(self.tracing.settings())?;
+        let outcome = start(launched, self.tracing.launch_policy(), &mut tracer, signals)?;
         // Tracing may end first, by `--duration` or by failing. The command is waited for anyway.
         let recorded = recording.fill(tracer);
         let status = outcome.recv().context("lost track of the command")??;
@@ -99,15 +100,16 @@ fn block_signals() -> Result<SignalFd> {
 /// descendant has ended too, or once there has been a signal.
 fn start(
     launched: Launched,
+    policy: Policy,
     tracer: &mut Tracer,
     signals: SignalFd,
 ) -> Result<mpsc::Receiver<Result<ExitStatus>>> {
     let (has_exited, was_signalled) =
         (Arc::new(AtomicBool::new(false)), Arc::new(AtomicBool::new(false)));
-    let command = nix::unistd::Pid::from_raw(launched.pid.0 as i32);
+    let command = nix::unistd::Pid::from_raw(launched.pid().0 as i32);
     thread::spawn({
         let (has_exited, was_signalled, tracer) =
-            (has_exited.clone(), was_signalled.clone(), tracer.remote());
+            (has_exited.clone(), was_signalled.clone(), tracer.handle());
         move || {
             while let Ok(Some(info)) = signals.read_signal() {
                 was_signalled.store(true, SeqCst);
@@ -120,18 +122,18 @@ fn start(
             }
         }
     });
-    let ((sender, outcome), remote) = (mpsc::channel(), tracer.remote());
+    let ((sender, outcome), handle) = (mpsc::channel(), tracer.handle());
     let on_exit = move |status, has_descendants| {
         has_exited.store(true, SeqCst);
         let _ = sender.send(status);
         if was_signalled.load(SeqCst) {
-            remote.stop();
+            handle.stop();
         } else if has_descendants {
             tracing::warn!(
                 "the command has ended, and its descendants are still traced. Press Ctrl-C to stop"
             );
         }
     };
-    tracer.launch(launched, Box::new(on_exit))?;
+    tracer.launch(launched, policy, Box::new(on_exit))?;
     Ok(outcome)
 }

@@ -46,7 +46,7 @@ pub(crate) struct Config {
     #[command(flatten)]
     pub(crate) select: select::Options,
     #[command(flatten)]
-    pub(crate) tracing: memtrace_tracer::Options,
+    pub(crate) tracing: memtrace_setup::TracingOptions,
     #[command(flatten)]
     pub(crate) serve: serve::Options,
     #[command(flatten)]

@@ -57,13 +57,13 @@ impl Identity {
     fn is_in_pod(&self) -> bool {
         // From inside a pod the path is relative, and may not say `kubepods`.
         let is_pods = |part: &str| part.starts_with("pod") || part.contains("-pod");
-        self.cgroup.container.is_some()
+        self.cgroup.container().is_some()
             && self.cgroup.paths().any(|(_, path)| path.split('/').any(is_pods))
     }
 }
 
 impl Rules {
-    pub(crate) fn new(options: Options, tracing: &memtrace_tracer::Options) -> Result<Self> {
+    pub(crate) fn new(options: Options, tracing: &memtrace_setup::TracingOptions) -> Result<Self> {
         // Any mount of the host may have a name that is not UTF-8.
         let mounts = String::from_utf8_lossy(&fs::read("/proc/self/mountinfo")?).into_owned();
         let subtrees = |paths: &[PathBuf]| {
@@ -117,7 +117,7 @@ impl Rules {
         let known = self
             .pods
             .as_ref()
-            .zip(identity.cgroup.container.as_ref())
+            .zip(identity.cgroup.container())
             .and_then(|(pods, id)| pods.container(id));
         identity.container = known.or(identity.container.take());
         let has_name = |names: &GlobSet| identity.names.iter().any(|name| names.is_match(name));

@@ -7,7 +7,9 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use memtrace_tracer::{News, Pid, Policy, Process, Remote};
+use memtrace_tracer::{
+    Pid, Policy, Process, ProcessEvents, ReleaseScope, TracerHandle, all_processes,
+};
 
 use super::meter::Meter;
 use super::rules::{Identity, Rules, Verdict};
@@ -52,7 +54,7 @@ impl Request {
 
 struct Selector {
     rules: Rules,
-    tracer: Remote,
+    tracer: TracerHandle,
     candidates: HashMap<Pid, Candidate>,
     young: VecDeque<(Instant, Pid)>,
 }
@@ -61,10 +63,10 @@ struct Selector {
 pub(crate) fn start(
     rules: Rules,
     named: Vec<Process>,
-    mut news: News,
-    tracer: Remote,
+    mut events: ProcessEvents,
+    tracer: TracerHandle,
 ) -> Result<()> {
-    let present = Pid::all()?;
+    let present = all_processes()?;
     let mut selector =
         Selector { rules, tracer, candidates: HashMap::new(), young: VecDeque::new() };
     thread::Builder::new().name("selector".into()).spawn(move || {
@@ -74,7 +76,7 @@ pub(crate) fn start(
         let mut needs_scan = false;
         for round in (0..CHECK_EVERY * READ_EVERY).cycle() {
             thread::sleep(ROUND);
-            let pids = arrivals(news.take(), &mut needs_scan, Pid::all);
+            let pids = arrivals(events.take(), &mut needs_scan, all_processes);
             selector.young.extend(pids.into_iter().map(|pid| (Instant::now(), pid)));
             selector.round(round + 1);
         }
@@ -122,13 +124,13 @@ impl Selector {
 
     /// Forgets the dead, and looks again at limits. It also asks again for what the tracer refused.
     fn check(&mut self) {
-        forget_ended(&mut self.candidates, Pid::all());
+        forget_ended(&mut self.candidates, all_processes());
         for Candidate { process, identity, meter, request, .. } in self.candidates.values_mut() {
             if let Some(meter) = meter {
                 meter.check_limit(process, identity);
             }
             if let Request::Refused(policy) = request
-                && trace(&self.tracer, process, policy).is_ok()
+                && self.tracer.trace(process, policy.clone()).is_ok()
             {
                 *request = Request::Granted(policy.clone());
             }
@@ -210,12 +212,6 @@ fn arrivals(
     news.unwrap_or_default()
 }
 
-fn trace(tracer: &Remote, process: &Process, policy: &Policy) -> Result<()> {
-    let again = Process::open(process.pid())?;
-    // If the process has exited, the ID that was just opened may belong to another one.
-    if process.has_exited() { Ok(()) } else { tracer.trace(again, policy.clone()) }
-}
-
 impl Candidate {
     fn judge(&mut self, rules: &Rules) {
         self.verdict =
@@ -241,17 +237,17 @@ impl Candidate {
         }
     }
 
-    fn act(&mut self, tracer: &Remote) {
+    fn act(&mut self, tracer: &TracerHandle) {
         if self.wanted() == self.request.policy() {
             return;
         }
         self.request = match self.wanted() {
             Some(policy) => {
-                let outcome = trace(tracer, &self.process, policy);
+                let outcome = tracer.trace(&self.process, policy.clone());
                 if let Err(error) = &outcome
-                    && Process::open(self.process.pid()).is_ok()
+                    && !error.is_gone()
                 {
-                    tracing::warn!("{error:#}");
+                    tracing::warn!("{error}");
                 }
                 match outcome {
                     Ok(()) => Request::Granted(policy.clone()),
@@ -260,7 +256,7 @@ impl Candidate {
             }
             None => {
                 if !self.process.has_exited() {
-                    tracer.release(self.process.pid(), true);
+                    tracer.release(self.process.pid(), ReleaseScope::OnlySelected);
                 }
                 Request::None
             }

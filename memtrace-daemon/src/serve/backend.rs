@@ -2,24 +2,29 @@
 
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::time::Duration;
 
 use memtrace_profile::store::Reader;
-use memtrace_tracer::{Policy, Remote};
+use memtrace_tracer::{Freshness, Policy, TracerHandle};
 use tokio::sync::Semaphore;
 
 use super::metrics::Metrics;
 use super::watch::Feed;
 
-/// A query waits this long for the present tick, and then makes do with the last.
+/// A query waits this long for the present tick, and then answers from the last with [`BEHIND`].
 const FRESHNESS_WAIT: Duration = Duration::from_secs(30);
+const BEHIND: &str = "memtraced is behind, so the latest changes are missing. Ask again in a moment; \
+    if this lasts, see its log";
 /// Each query may take much memory, so only this many run at once and the rest wait.
 static QUERIES: Semaphore = Semaphore::const_new(4);
 
 /// What every service answers from.
 pub(crate) struct Backend {
     pub(crate) store: PathBuf,
-    pub(crate) tracer: Remote,
+    /// Whether ticks are waiting in memory because the disk would not take them.
+    pub(crate) is_store_behind: Arc<AtomicBool>,
+    pub(crate) tracer: TracerHandle,
     pub(crate) feed: Feed,
     pub(crate) metrics: Arc<Metrics>,
     /// How a process is traced when a client asks for it with `StartTrace`.
@@ -37,8 +42,10 @@ impl Backend {
         let (backend, turn) = (Arc::clone(self), QUERIES.acquire().await);
         let answer = tokio::task::spawn_blocking(move || {
             let _turn = turn;
-            backend.tracer.flush(FRESHNESS_WAIT);
-            question(&Reader::beside_writer(&backend.store)?)
+            let is_behind = backend.tracer.flush(FRESHNESS_WAIT) == Freshness::Behind
+                || backend.is_store_behind.load(SeqCst);
+            let reader = Reader::beside_writer(&backend.store)?;
+            question(&if is_behind { reader.with_notice(BEHIND) } else { reader })
         });
         answer.await.map_err(|error| memtrace_profile::Error::Unavailable(error.to_string()))?
     }

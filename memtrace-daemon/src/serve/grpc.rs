@@ -10,7 +10,7 @@ use memtrace_api::{profile_chunks, status_of, v1};
 use memtrace_profile::query::Filter;
 use memtrace_profile::store::Reader;
 use memtrace_profile::{Result, Source};
-use memtrace_tracer::{GateUse, Pid, Process};
+use memtrace_tracer::{GateUse, Pid, Process, ReleaseScope};
 use tokio_stream::Iter;
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::service::Routes;
@@ -110,7 +110,7 @@ impl Memtrace for Service {
             if target.gate {
                 policy.gate = GateUse::Always;
             }
-            backend.tracer.trace(Process::select(Pid(target.pid))?, policy)
+            Ok(backend.tracer.trace(&Process::select(Pid(target.pid))?, policy)?)
         })
         .await
     }
@@ -118,7 +118,7 @@ impl Memtrace for Service {
     async fn stop_trace(&self, request: Request<v1::Target>) -> Answer<v1::Status> {
         self.control(request, |backend, v1::Target { pid, .. }| {
             anyhow::ensure!(
-                backend.tracer.release(Pid(pid), false),
+                backend.tracer.release(Pid(pid), ReleaseScope::Any),
                 "pid {pid} is not being traced. See `memtrace status`"
             );
             Ok(())

@@ -6,7 +6,7 @@ use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
-use memtrace_tracer::access::share;
+use memtrace_setup::access::share;
 use nix::sys::stat::{Mode, umask};
 
 use crate::history::create_directory;

@@ -18,6 +18,7 @@ use crate::{Error, Result};
 pub struct Reader {
     db: Connection,
     has_writer: bool,
+    notice: Option<&'static str>,
 }
 
 impl Reader {
@@ -48,11 +49,21 @@ impl Reader {
     fn connect(path: &Path, has_writer: bool) -> Result<Self> {
         let db = Connection::open_with_flags(path, OpenFlags::SQLITE_OPEN_READ_ONLY)?;
         schema::check(&db, path)?;
-        Ok(Self { db, has_writer })
+        Ok(Self { db, has_writer, notice: None })
+    }
+
+    /// Has every answer give this as the first notice of each live trace.
+    #[must_use]
+    pub fn with_notice(self, notice: &'static str) -> Self {
+        Self { notice: Some(notice), ..self }
     }
 
     pub(crate) fn snapshot(&self) -> Result<Snapshot<'_>> {
-        Ok(Snapshot { db: self.db.unchecked_transaction()?, has_writer: self.has_writer })
+        Ok(Snapshot {
+            db: self.db.unchecked_transaction()?,
+            has_writer: self.has_writer,
+            notice: self.notice,
+        })
     }
 }
 
@@ -60,6 +71,7 @@ impl Reader {
 pub(crate) struct Snapshot<'a> {
     db: Transaction<'a>,
     has_writer: bool,
+    notice: Option<&'static str>,
 }
 
 impl Snapshot<'_> {
@@ -67,12 +79,15 @@ impl Snapshot<'_> {
         Ok(self.db.query_row("SELECT is_recording FROM store", [], |row| row.get(0))?)
     }
 
-    /// All, or only the one.
+    /// Loads all traces, or only the one with this ID.
     pub(crate) fn traces(&self, id: Option<TraceId>) -> Result<Vec<StoredTrace>> {
         let mut traces =
             StoredTrace::load(&self.db, &id.map_or("true".to_owned(), |id| format!("id = {id}")))?;
         if !self.has_writer {
             traces.iter_mut().for_each(StoredTrace::abandon);
+        }
+        for stored in traces.iter_mut().filter(|stored| stored.trace.is_live()) {
+            stored.trace.notices.splice(..0, self.notice.map(str::to_owned));
         }
         Ok(traces)
     }

@@ -6,13 +6,13 @@ use std::sync::mpsc::{self, Sender};
 use std::sync::{Arc, Mutex};
 use std::thread::{self, JoinHandle};
 
-use super::Lease;
+use super::slots::TraceSlot;
 
 const THREADS: usize = 64;
 
-type Job = (OwnedFd, Arc<Lease>);
+type Job = (OwnedFd, Arc<TraceSlot>);
 
-/// Dropping it waits for every link to be closed, so the links must be dropped first.
+/// Dropping the closer waits for every link to be closed, so the links must be dropped first.
 pub(super) struct Closer {
     jobs: Option<Sender<Job>>,
     threads: Vec<JoinHandle<()>>,
@@ -32,8 +32,8 @@ impl Closer {
         Ok(Self { jobs: Some(jobs), threads: threads.collect::<Result<_, _>>()? })
     }
 
-    pub(super) fn links(&self, lease: &Arc<Lease>) -> Links {
-        Links { fds: Vec::new(), lease: Arc::clone(lease), closer: self.jobs.clone() }
+    pub(super) fn links(&self, slot: &Arc<TraceSlot>) -> Links {
+        Links { fds: Vec::new(), slot: Arc::clone(slot), closer: self.jobs.clone() }
     }
 }
 
@@ -48,19 +48,22 @@ impl Drop for Closer {
 
 /// Attached programs, which come off when this is dropped.
 pub(crate) struct Links {
-    pub(super) fds: Vec<OwnedFd>,
-    lease: Arc<Lease>,
+    fds: Vec<OwnedFd>,
+    slot: Arc<TraceSlot>,
     closer: Option<Sender<Job>>,
+}
+
+impl Links {
+    pub(super) fn add(&mut self, link: OwnedFd) {
+        self.fds.push(link);
+    }
 }
 
 impl Drop for Links {
     fn drop(&mut self) {
         if let Some(closer) = &self.closer {
             // If the closer is gone, the error carries the link, and dropping that closes it.
-            self.fds
-                .drain(..)
-                .rev()
-                .for_each(|fd| drop(closer.send((fd, Arc::clone(&self.lease)))));
+            self.fds.drain(..).rev().for_each(|fd| drop(closer.send((fd, Arc::clone(&self.slot)))));
         }
     }
 }

@@ -3,20 +3,35 @@
 use std::os::fd::{AsFd, OwnedFd};
 
 use anyhow::Result;
+use aya_obj::generated::bpf_prog_type::BPF_PROG_TYPE_PERF_EVENT;
 use perf_event_open_sys::bindings::{PERF_COUNT_SW_CPU_CLOCK, PERF_TYPE_SOFTWARE, perf_event_attr};
 
-use super::sys;
-use crate::process::{Pid, Process};
+use super::programs::Programs;
+use super::sys::{self, AttachType};
+use crate::model::Pid;
+use crate::target::Process;
 
-pub(crate) struct CpuSampler {
-    pub(super) program: OwnedFd,
+pub(super) struct CpuSampler {
+    program: OwnedFd,
     /// The CPU time that one sample stands for.
-    pub(crate) period_ns: u64,
+    period_ns: u64,
 }
 
 impl CpuSampler {
+    /// `None` if `hz` is 0.
+    pub(super) fn load(programs: &Programs, hz: u32) -> Result<Option<Self>> {
+        let Some(period_ns) = 1_000_000_000_u64.checked_div(hz.into()) else { return Ok(None) };
+        let program =
+            programs.load("cpu_sample", BPF_PROG_TYPE_PERF_EVENT, AttachType::Unspecified, 0)?;
+        Ok(Some(Self { program, period_ns }))
+    }
+
+    pub(super) fn period_ns(&self) -> u64 {
+        self.period_ns
+    }
+
     /// Sampling goes on until the links are dropped.
-    pub(crate) fn attach(&self, process: &Process) -> Result<Vec<OwnedFd>> {
+    pub(super) fn attach(&self, process: &Process) -> Result<Vec<OwnedFd>> {
         let mut attempts = 0;
         loop {
             let threads = process.threads()?;

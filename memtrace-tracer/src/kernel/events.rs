@@ -1,16 +1,24 @@
-//! Decodes the records of the ring buffer.
+//! Decodes what the programs report into the types of the rest of memtrace.
 
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 
 use bytemuck::Pod;
-use memtrace_common::event::{self, Header, Kind};
-use memtrace_common::ledger::{StackHash, TraceId};
-use memtrace_common::unwind::{Frame, Outcome, Registers};
-use memtrace_profile::trace::EndReason;
+use memtrace_common::address::FileOffset;
+use memtrace_common::arch::Registers;
+use memtrace_common::event::{self, Ending, Header, Kind};
+use memtrace_common::ledger::{ChangeKey, Clock, StackHash};
+use memtrace_common::memory::Outcome;
+use memtrace_common::sampling::{self, RawWeight};
+use memtrace_profile::record::{self, Account, Weight};
+use memtrace_profile::time::Tick;
+use memtrace_profile::trace::{EndReason, TraceId};
 
-use crate::process::{Mapping, Pid};
+use crate::model::{Mapping, Pid, RawChange, RawStack};
+use crate::target::page_bytes;
+
+const _: () = assert!(sampling::VARIANCE_UNIT == record::VARIANCE_UNIT);
 
 pub(crate) enum Event {
     Trace(TraceId, TraceEvent),
@@ -19,24 +27,29 @@ pub(crate) enum Event {
 
 pub(crate) enum TraceEvent {
     Stack(StackHash, RawStack),
-    Snapshot { hash: StackHash, registers: Registers, bytes: Vec<u8> },
-    Mapping(event::Mapping),
-    Change(event::Change),
-    Code { serial: u64, mapping: Mapping },
+    /// A stack that userspace must walk, with its bytes from the stack pointer up.
+    Snapshot {
+        hash: StackHash,
+        registers: Registers,
+        bytes: Vec<u8>,
+    },
+    MappingCall(event::Mapping),
+    /// A change that the maps had no room for, and the clock that it belongs to.
+    Spilled(Clock, RawChange),
+    Code {
+        serial: u64,
+        mapping: Mapping,
+    },
 }
 
 pub(crate) enum LifeEvent {
-    Forked { parent: Pid, shares_memory: bool },
-    Executed,
-    Exited(EndReason),
-    AnchorExited,
-}
-
-#[derive(Clone, Debug)]
-pub(crate) struct RawStack {
-    /// Innermost first.
-    pub(crate) frames: Vec<Frame>,
-    pub(crate) outcome: Outcome,
+    Forked {
+        parent: Pid,
+        shares_memory: bool,
+    },
+    /// The program has ended, by an exec or with its process.
+    Ended(EndReason),
+    LinkThreadExited,
 }
 
 fn split<T: Pod>(record: &[u8]) -> Option<(T, &[u8])> {
@@ -45,32 +58,53 @@ fn split<T: Pod>(record: &[u8]) -> Option<(T, &[u8])> {
 }
 
 impl Event {
-    pub(super) fn decode(record: &[u8]) -> Option<Self> {
+    pub(super) fn decode(record: &[u8], cpu_period_ns: u64) -> Option<Self> {
         let (Header { kind, trace }, _) = split(record)?;
         let event = match kind {
             Kind::STACK => {
-                let (stack, frames) = split::<event::Stack>(record)?;
+                let (event::Stack { hash, outcome, .. }, frames) = split(record)?;
                 let frames = frames.chunks_exact(8).map(bytemuck::pod_read_unaligned).collect();
-                TraceEvent::Stack(
-                    stack.hash,
-                    RawStack { frames, outcome: Outcome::from_code(stack.outcome) },
-                )
+                TraceEvent::Stack(hash, RawStack::new(frames, Outcome::from_code(outcome)))
             }
             Kind::SNAPSHOT => {
                 let (event::Snapshot { hash, registers, length, .. }, bytes) = split(record)?;
                 TraceEvent::Snapshot {
                     hash,
                     registers,
-                    bytes: bytes.get(..length as usize)?.to_vec(),
+                    bytes: bytes.get(..length as usize)?.into(),
                 }
             }
-            Kind::MAPPING => TraceEvent::Mapping(split(record)?.0),
-            Kind::CHANGE => TraceEvent::Change(split(record)?.0),
+            Kind::MAPPING => TraceEvent::MappingCall(split(record)?.0),
+            Kind::CHANGE => {
+                let (event::Change { clock, key, weight, is_free, .. }, _) = split(record)?;
+                let mut weights = [RawWeight::default(); 2];
+                weights[usize::from(is_free != 0)] = weight;
+                TraceEvent::Spilled(clock, raw_change(&key, weights, clock, cpu_period_ns))
+            }
             Kind::CODE => new_code(&split(record)?.0),
             _ => return life(split(record)?.0),
         };
-        Some(Self::Trace(trace, event))
+        Some(Self::Trace(TraceId(trace), event))
     }
+}
+
+/// `weights` are what was allocated and what was freed while `clock` held.
+pub(super) fn raw_change(
+    &ChangeKey { stack, born, .. }: &ChangeKey,
+    weights: [RawWeight; 2],
+    clock: Clock,
+    cpu_period_ns: u64,
+) -> RawChange {
+    let [allocated, freed] =
+        weights.map(|RawWeight { bytes, objects, variance }| Weight { bytes, objects, variance });
+    let (account, born, allocated) = match born {
+        ChangeKey::CPU => {
+            let samples = allocated.objects;
+            (Account::Cpu, clock.second(), Weight::exact(samples * cpu_period_ns, samples))
+        }
+        born => (Account::Heap, born, allocated),
+    };
+    RawChange { account, stack, origin: stack, born: Tick(born), allocated, freed }
 }
 
 fn new_code(code: &event::Code) -> TraceEvent {
@@ -78,10 +112,10 @@ fn new_code(code: &event::Code) -> TraceEvent {
         code.path.get(..code.path_length as usize).unwrap_or_default().rsplit(|&byte| byte == 0);
     let path = components.fold(PathBuf::from("/"), |path, name| path.join(OsStr::from_bytes(name)));
     let mapping = Mapping {
-        range: code.start..code.start + code.length.next_multiple_of(4096),
+        range: code.start..code.start + code.length.next_multiple_of(page_bytes()),
         is_accessible: true,
         is_executable: true,
-        offset: code.file_offset,
+        offset: FileOffset(code.file_offset),
         inode: code.inode,
         path,
     };
@@ -89,17 +123,45 @@ fn new_code(code: &event::Code) -> TraceEvent {
 }
 
 fn life(event::Life { header, pid, source, detail, .. }: event::Life) -> Option<Event> {
-    let status = detail as i32;
     let event = match header.kind {
         Kind::FORK => LifeEvent::Forked { parent: Pid(source), shares_memory: detail != 0 },
-        Kind::EXEC => LifeEvent::Executed,
-        Kind::EXIT if detail == event::OOM_KILLED => LifeEvent::Exited(EndReason::OomKilled),
-        Kind::EXIT if libc::WIFEXITED(status) => {
-            LifeEvent::Exited(EndReason::Exited { status: libc::WEXITSTATUS(status) })
-        }
-        Kind::EXIT => LifeEvent::Exited(EndReason::Killed { signal: libc::WTERMSIG(status) }),
-        Kind::ANCHOR_EXIT => LifeEvent::AnchorExited,
-        _ => return None,
+        Kind::LINK_THREAD_EXIT => LifeEvent::LinkThreadExited,
+        kind => LifeEvent::Ended(end_reason(Ending { kind, detail })?),
     };
     Some(Event::Process(Pid(pid), event))
+}
+
+pub(super) fn end_reason(Ending { kind, detail }: Ending) -> Option<EndReason> {
+    let status = detail as i32;
+    Some(match kind {
+        Kind::EXEC => EndReason::Exec,
+        Kind::EXIT if detail == event::OOM_KILLED => EndReason::OomKilled,
+        Kind::EXIT if libc::WIFEXITED(status) => {
+            EndReason::Exited { status: libc::WEXITSTATUS(status) }
+        }
+        Kind::EXIT => EndReason::Killed { signal: libc::WTERMSIG(status) },
+        _ => return None,
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use memtrace_common::ledger::round_birth;
+    use memtrace_profile::time::period_of;
+    use proptest::prelude::*;
+
+    use super::*;
+
+    proptest! {
+        #[test]
+        fn the_kernel_rounds_a_birth_within_the_stores_period_and_to_half_its_width_at_least(
+            now in 1_700_000_000..2_000_000_000_u32,
+            age in (0..28_u32).prop_flat_map(|bits| 0..1_u32 << bits),
+        ) {
+            let (start, width) = period_of(Tick(now - age), Tick(now));
+            let rounded = round_birth(now - age, now);
+            prop_assert_eq!(period_of(Tick(rounded), Tick(now)), (start, width));
+            prop_assert!(rounded.is_multiple_of((width / 2).max(1)));
+        }
+    }
 }

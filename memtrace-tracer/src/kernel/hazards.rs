@@ -3,7 +3,7 @@
 use nix::sys::wait::{WaitStatus, waitpid};
 use nix::unistd::{ForkResult, fork};
 
-const SYS_URETPROBE: u32 = 335;
+use crate::target::arch::SYS_URETPROBE;
 
 /// Whether seccomp filters see the system call in a return probe's trampoline, as they do on
 /// Linux 6.11 to 6.13 without a later fix. A filter that does not know the call kills the process.
@@ -42,9 +42,9 @@ pub(super) fn seccomp_filters_return_probes() -> bool {
 
 /// Whether user memory may be read from an interrupt that arrived in kernel mode.
 ///
-/// Before Linux 6.4 and 6.1.113, such a read can take a lock that the interrupted code holds. The
-/// only test for that would lock the machine up, so here alone the version decides. Distributions
-/// give the upstream version last in `/proc/version`.
+/// Before commit d319f344561d, which is in Linux 6.4 and 6.1.113, `copy_from_user_nofault` can
+/// take a lock that the interrupted code holds. The only test for that would lock the machine up, so
+/// here alone the version decides. Distributions give the upstream version last in `/proc/version`.
 pub(super) fn may_read_in_interrupts(proc_version: &str) -> bool {
     let versions = proc_version.split([' ', '-', '+', '~']).filter_map(|word| {
         let mut numbers = word.split('.').map(|number| number.parse::<u32>().ok());

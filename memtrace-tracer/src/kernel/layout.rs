@@ -2,12 +2,13 @@
 
 use std::fs::File;
 use std::io;
-use std::os::fd::AsRawFd;
 
 use anyhow::{Context, Result, bail};
 use btf_rs::{Backend, Btf, Type};
+use memtrace_binary::{memory_file, path_of};
 use memtrace_common::kernel::Offsets;
-use nix::sys::memfd::{MFdFlags, memfd_create};
+
+use crate::target::arch::URETPROBE_FUNCTIONS;
 
 const PATH: &str = "/sys/kernel/btf/vmlinux";
 
@@ -32,18 +33,17 @@ impl Layout {
         Ok(Self {
             offsets,
             sys_exit_type: id("btf_trace_sys_exit").context("this kernel has no system call tracepoints. memtrace needs CONFIG_TRACEPOINTS and CONFIG_BPF_EVENTS")?,
-            has_uretprobe_syscall: ["__x64_sys_uretprobe", "__do_sys_uretprobe", "__ia32_sys_uretprobe"]
-                .into_iter()
-                .any(|name| id(name).is_some()),
+            has_uretprobe_syscall: URETPROBE_FUNCTIONS.into_iter().any(|name| id(name).is_some()),
         })
     }
 }
 
-/// Mapped, since parsing every type takes far longer than finding our few. Before Linux 6.16 only a copy can be.
+/// Maps the BTF, since parsing every type takes far longer than finding our few. Before Linux 6.16
+/// only a copy of it can be mapped.
 fn open() -> Result<Btf> {
-    let mut copy = File::from(memfd_create(c"btf", MFdFlags::MFD_CLOEXEC)?);
+    let mut copy = memory_file()?;
     io::copy(&mut File::open(PATH)?, &mut copy)?;
-    Ok(Btf::from_file_with_backend(format!("/proc/self/fd/{}", copy.as_raw_fd()), Backend::Mmap)?)
+    Ok(Btf::from_file_with_backend(path_of(&copy), Backend::Mmap)?)
 }
 
 /// The offset of `struct.field.subfield`.

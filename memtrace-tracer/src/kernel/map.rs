@@ -1,14 +1,16 @@
 //! Typed access to the programs' maps.
 
-use std::io;
 use std::marker::PhantomData;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::{io, slice};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Result, bail, ensure};
 use aya::maps::MapData;
 use aya_obj::generated::{BPF_ANY, BPF_EXIST, bpf_cmd};
 use bytemuck::Pod;
 use memmap2::{MmapOptions, MmapRaw};
+use memtrace_common::shared::Shared;
+use memtrace_common::trace::TraceState;
 
 use super::sys;
 
@@ -22,23 +24,19 @@ pub(super) fn data_of(map: &aya::maps::Map) -> Result<&MapData> {
     }
 }
 
-pub(crate) struct Map<K, V> {
+pub(super) struct Map<K, V> {
     fd: OwnedFd,
-    /// One, or for a per-CPU map, as many as there can be CPUs.
+    /// A key has one value, or in a per-CPU map as many as there can be CPUs.
     values_per_key: usize,
     types: PhantomData<(K, V)>,
 }
 
 impl<K: Pod, V: Pod> Map<K, V> {
-    pub(super) fn open(ebpf: &aya::Ebpf, name: &str) -> Result<Self> {
-        let map = ebpf.map(name).with_context(|| format!("the BPF object has no map {name}"))?;
+    pub(super) fn open(map: &aya::maps::Map) -> Result<Self> {
         let data = data_of(map)?;
         let info = data.info()?;
         let sizes = (info.key_size() as usize, info.value_size() as usize);
-        ensure!(
-            sizes == (size_of::<K>(), size_of::<V>()),
-            "map {name} has other types than expected"
-        );
+        ensure!(sizes == (size_of::<K>(), size_of::<V>()), "it has other types than expected");
         let values_per_key = match map {
             aya::maps::Map::PerCpuArray(_) => aya::util::nr_cpus().map_err(|(_, error)| error)?,
             _ => 1,
@@ -46,8 +44,12 @@ impl<K: Pod, V: Pod> Map<K, V> {
         Ok(Self { fd: data.fd().as_fd().try_clone_to_owned()?, values_per_key, types: PhantomData })
     }
 
+    pub(super) fn get(&self, key: &K) -> io::Result<V> {
+        Ok(self.get_all(key)?[0])
+    }
+
     /// The key's value on each CPU.
-    pub(crate) fn get_all(&self, key: &K) -> io::Result<Vec<V>> {
+    pub(super) fn get_all(&self, key: &K) -> io::Result<Vec<V>> {
         let mut values = vec![V::zeroed(); self.values_per_key];
         let command = bpf_cmd::BPF_MAP_LOOKUP_ELEM;
         // SAFETY: `open` checked the sizes, and there is room for every CPU's value.
@@ -55,12 +57,12 @@ impl<K: Pod, V: Pod> Map<K, V> {
         Ok(values)
     }
 
-    pub(crate) fn set(&self, key: &K, value: &V) -> io::Result<()> {
+    pub(super) fn set(&self, key: &K, value: &V) -> io::Result<()> {
         self.update(key, value, BPF_ANY)
     }
 
     /// Fails with `NotFound` if the key has no value yet.
-    pub(crate) fn replace(&self, key: &K, value: &V) -> io::Result<()> {
+    pub(super) fn replace(&self, key: &K, value: &V) -> io::Result<()> {
         self.update(key, value, BPF_EXIST)
     }
 
@@ -71,26 +73,21 @@ impl<K: Pod, V: Pod> Map<K, V> {
         unsafe { sys::map_element(command, self.fd.as_fd(), key, values.as_ptr(), flags) }
     }
 
-    /// The key need not be there.
-    pub(crate) fn remove(&self, key: &K) {
+    /// Returns whether the key was there.
+    pub(super) fn remove(&self, key: &K) -> bool {
         let command = bpf_cmd::BPF_MAP_DELETE_ELEM;
         // SAFETY: `open` checked the key's size, and the command takes no value.
-        let _ =
-            unsafe { sys::map_element(command, self.fd.as_fd(), key, std::ptr::null::<V>(), 0) };
+        unsafe { sys::map_element(command, self.fd.as_fd(), key, std::ptr::null::<V>(), 0) }.is_ok()
     }
 
     /// Empties a hash map.
-    pub(crate) fn drain(&self, visit: impl FnMut(&K, &V)) -> io::Result<()> {
+    pub(super) fn drain(&self, visit: impl FnMut(&K, &V)) -> io::Result<()> {
         self.scan(bpf_cmd::BPF_MAP_LOOKUP_AND_DELETE_BATCH, visit)
     }
 
-    /// Removes the entries of a hash map for which `keep` is false.
-    pub(crate) fn retain(&self, mut keep: impl FnMut(&K, &V) -> bool) -> io::Result<()> {
-        self.scan(bpf_cmd::BPF_MAP_LOOKUP_BATCH, |key, value| {
-            if !keep(key, value) {
-                self.remove(key);
-            }
-        })
+    /// Visits every entry of a hash map. The visitor may remove entries.
+    pub(super) fn for_each(&self, visit: impl FnMut(&K, &V)) -> io::Result<()> {
+        self.scan(bpf_cmd::BPF_MAP_LOOKUP_BATCH, visit)
     }
 
     fn scan(&self, command: bpf_cmd, mut visit: impl FnMut(&K, &V)) -> io::Result<()> {
@@ -115,34 +112,46 @@ pub(super) struct SharedArray<T> {
     types: PhantomData<T>,
 }
 
-impl<T: Sync> SharedArray<T> {
-    /// # Safety
-    ///
-    /// The map's values must be `T`s, and those made of nothing but `Shared` words.
-    pub(super) unsafe fn open(ebpf: &aya::Ebpf, name: &str) -> Result<Self> {
-        let data =
-            data_of(ebpf.map(name).with_context(|| format!("the BPF object has no map {name}"))?)?;
-        let bytes = data.info()?.max_entries() as usize * size_of::<T>();
-        Ok(Self {
-            memory: MmapOptions::new().len(bytes).map_raw(&data.fd().as_fd())?,
-            types: PhantomData,
-        })
+/// # Safety
+///
+/// The type must be `repr(C)` or transparent, and made of nothing but [`Shared`] words.
+pub(super) unsafe trait SharedWords: Sync {}
+
+// SAFETY: it is one such word.
+unsafe impl SharedWords for Shared {}
+// SAFETY: it is `repr(C)`, and its fields are such words or structures of them.
+unsafe impl SharedWords for TraceState {}
+
+impl<T: SharedWords> SharedArray<T> {
+    pub(super) fn open(map: &aya::maps::Map) -> Result<Self> {
+        let data = data_of(map)?;
+        let info = data.info()?;
+        ensure!(info.value_size() as usize == size_of::<T>(), "it has another type than expected");
+        let bytes = info.max_entries() as usize * size_of::<T>();
+        let memory = MmapOptions::new().len(bytes).map_raw(&data.fd().as_fd())?;
+        Ok(Self { memory, types: PhantomData })
+    }
+
+    /// Sets every word of one element to zero.
+    pub(super) fn clear(&self, index: usize) {
+        let start = (&raw const self.as_slice()[index]).cast::<Shared>();
+        // SAFETY: `SharedWords` promises that the element is this many words.
+        let words = unsafe { slice::from_raw_parts(start, size_of::<T>() / size_of::<Shared>()) };
+        words.iter().for_each(|word| word.set(0));
     }
 
     pub(super) fn as_slice(&self) -> &[T] {
-        // SAFETY: what `open` was promised; the mapping is page-aligned, and lives as long as `self`.
+        // SAFETY: any bytes are valid `SharedWords`, and others may change them at any time. The
+        // mapping is page-aligned, and lives as long as `self`.
         unsafe {
-            std::slice::from_raw_parts(
-                self.memory.as_ptr().cast(),
-                self.memory.len() / size_of::<T>(),
-            )
+            slice::from_raw_parts(self.memory.as_ptr().cast(), self.memory.len() / size_of::<T>())
         }
     }
 }
 
 /// Waits until every BPF program that is running has finished.
 ///
-/// The kernel does that before it lets an update of a map of maps return.
+/// The kernel's `maybe_wait_bpf_programs` does that before an update of a map of maps returns.
 pub(super) struct GracePeriod {
     outer: OwnedFd,
     inner: OwnedFd,

@@ -1,27 +1,50 @@
-//! Loads the object's programs into the kernel, on top of the maps that aya has made.
+//! The BPF object. aya makes its maps, and its programs are loaded on top of those as they are needed.
 
 use std::collections::HashMap;
 use std::ffi::CStr;
+use std::fs;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::os::unix::fs::MetadataExt;
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use anyhow::{Context, Result, anyhow};
+use aya::maps::{MapData, RingBuf};
 use aya_obj::Object;
 use aya_obj::generated::bpf_prog_type;
+use bytemuck::Pod;
+use memtrace_common::kernel::Settings;
 
-use super::map::data_of;
+use super::hazards;
+use super::layout::Layout;
+use super::map::{Map, SharedArray, SharedWords, data_of};
 use super::sys::{self, AttachType, ProgramImage};
+use crate::target::page_bytes;
 
-/// `r0 = 0; exit` and `r0 = 1; exit`.
+static OBJECT: &[u8] = aya::include_bytes_aligned!("../../bpf/memtrace.bpf.o");
+
+/// The inode of the initial PID namespace, which the kernel calls `PROC_PID_INIT_INO`.
+const INITIAL_PID_NAMESPACE: u64 = 0xefff_fffc;
+/// These two programs are `r0 = 0; exit` and `r0 = 1; exit`.
 const RETURN_CONSTANT: [[u64; 2]; 2] = [[0xb7, 0x95], [0xb7 | 1 << 32, 0x95]];
 
 pub(super) struct Programs {
     object: Object,
     btf: OwnedFd,
+    /// Programs that are loaded later still refer to these maps by descriptor.
+    maps: Mutex<aya::Ebpf>,
 }
 
 impl Programs {
-    pub(super) fn new(bytes: &[u8], ebpf: &aya::Ebpf) -> Result<Self> {
-        let mut object = Object::parse(bytes)?;
+    pub(super) fn new(layout: &Layout, block_capacity: u32) -> Result<Self> {
+        let ebpf = aya::EbpfLoader::new()
+            .btf(None)
+            .override_global("SETTINGS", bytemuck::bytes_of(&settings(layout)?), true)
+            .map_max_entries("BLOCKS", block_capacity)
+            .load(OBJECT)
+            .context(
+                "cannot create the BPF maps. memtrace needs Linux 6.1 or later; is memory short?",
+            )?;
+        let mut object = Object::parse(OBJECT)?;
         let features = aya::features().btf().context("this kernel does not take BTF")?;
         let btf = object.fixup_and_sanitize_btf(features)?.context("the BPF object has no BTF")?;
         let btf = sys::load_btf(&btf.to_bytes())?;
@@ -37,7 +60,35 @@ impl Programs {
         let text_sections = object.functions.keys().map(|&(section, _)| section).collect();
         object.relocate_maps(maps, &text_sections)?;
         object.relocate_calls(&text_sections)?;
-        Ok(Self { object, btf })
+        Ok(Self { object, btf, maps: Mutex::new(ebpf) })
+    }
+
+    fn maps(&self) -> MutexGuard<'_, aya::Ebpf> {
+        self.maps.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn open<T>(&self, name: &str, open: fn(&aya::maps::Map) -> Result<T>) -> Result<T> {
+        let opened = self.maps().map(name).context("there is no such map").and_then(open);
+        opened.with_context(|| format!("cannot use the BPF map {name}"))
+    }
+
+    pub(super) fn map<K: Pod, V: Pod>(&self, name: &str) -> Result<Map<K, V>> {
+        self.open(name, Map::open)
+    }
+
+    pub(super) fn shared_array<T: SharedWords>(&self, name: &str) -> Result<SharedArray<T>> {
+        self.open(name, SharedArray::open)
+    }
+
+    /// Hands over a ring buffer. A ring has only one reader, so a second call for it fails.
+    pub(super) fn take_ring(&self, name: &str) -> Result<RingBuf<MapData>> {
+        let ring = self.maps().take_map(name);
+        Ok(ring.with_context(|| format!("the ring {name} has a reader already"))?.try_into()?)
+    }
+
+    /// Hands over the programs' log, which has only one reader too.
+    pub(super) fn take_log(&self) -> Result<aya_log::EbpfLogger<&'static dyn log::Log>> {
+        Ok(aya_log::EbpfLogger::init(&mut self.maps())?)
     }
 
     pub(super) fn load(
@@ -89,7 +140,7 @@ impl Programs {
         programs.iter().map(attach).collect()
     }
 
-    /// A uprobe program that does nothing: the benchmark's measure of the traps alone.
+    /// Loads a uprobe program that does nothing, with which the benchmark measures the traps alone.
     pub(super) fn load_empty(&self, attach_type: AttachType) -> Result<OwnedFd> {
         let code = RETURN_CONSTANT[usize::from(attach_type == AttachType::UprobeSession)];
         let image = ProgramImage {
@@ -104,4 +155,15 @@ impl Programs {
         };
         Ok(sys::load_program(&image, &mut [])?)
     }
+}
+
+fn settings(layout: &Layout) -> Result<Settings> {
+    let namespace = fs::metadata("/proc/self/ns/pid").context("/proc is not mounted")?.ino();
+    let version = fs::read_to_string("/proc/version")?;
+    Ok(Settings {
+        offsets: layout.offsets,
+        pid_namespace: if namespace == INITIAL_PID_NAMESPACE { 0 } else { namespace.try_into()? },
+        reads_in_interrupts: hazards::may_read_in_interrupts(&version).into(),
+        page_bytes: page_bytes().try_into()?,
+    })
 }

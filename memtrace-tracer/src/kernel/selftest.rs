@@ -6,51 +6,45 @@ use std::thread;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use memtrace_common::probe::{Flags, Probe, Role};
+use memtrace_common::address::{Address, FileOffset};
+use memtrace_common::probe::{Flags, Probe, Role, Site};
 use memtrace_common::trace::Hits;
+use memtrace_profile::trace::TraceId;
 use nix::time::ClockId;
 
 use super::slots::Slots;
-use super::{LinkKind, Site, Uprobes};
-use crate::process::{Pid, Process};
+use super::uprobes::{LinkKind, Uprobes};
+use crate::model::{DebugSwitches, Pid};
+use crate::target::{Process, arch};
 
 /// The CPU time of one hit of each kind, with the short path of our program.
 #[derive(Clone, Copy, Debug, Default)]
-pub(crate) struct Costs {
+pub(super) struct Costs {
     emulated_ns: u64,
     stepped_ns: u64,
     return_ns: u64,
 }
 
 impl Costs {
-    pub(crate) fn of(self, hits: Hits) -> u64 {
+    pub(super) fn of(self, hits: Hits) -> u64 {
         hits.emulated * self.emulated_ns
             + hits.stepped * self.stepped_ns
             + hits.returns * self.return_ns
     }
 }
 
-#[unsafe(naked)]
-extern "C" fn emulated() {
-    std::arch::naked_asm!("push rbx", "pop rbx", "ret")
-}
-
-#[unsafe(naked)]
-extern "C" fn stepped() {
-    std::arch::naked_asm!("xor eax, eax", "ret")
-}
-
-/// A `malloc` that always fails.
-#[unsafe(naked)]
-extern "C" fn returning() {
-    std::arch::naked_asm!("push rbx", "pop rbx", "xor eax, eax", "ret")
-}
-
 pub(super) fn best_link(
-    uprobes: &mut Uprobes,
+    uprobes: &Uprobes,
     slots: &Arc<Slots>,
-    kinds: &[LinkKind],
+    debug: DebugSwitches,
 ) -> Result<(LinkKind, Costs)> {
+    let kinds: &[LinkKind] = if debug.contains(DebugSwitches::CLASSIC_LINKS) {
+        &[LinkKind::Classic]
+    } else if debug.contains(DebugSwitches::MULTI_LINKS) {
+        &[LinkKind::Multi, LinkKind::Classic]
+    } else {
+        &[LinkKind::Session, LinkKind::Multi, LinkKind::Classic]
+    };
     let mut outcome = Err(anyhow::anyhow!("no kind of link is allowed"));
     for &kind in kinds {
         outcome = measure(uprobes, slots, kind).map(|costs| (kind, costs));
@@ -66,36 +60,37 @@ pub(super) fn best_link(
         .context("cannot attach a uprobe. Before Linux 6.6 that takes CAP_SYS_ADMIN: run as root")
 }
 
-fn measure(uprobes: &mut Uprobes, slots: &Arc<Slots>, kind: LinkKind) -> Result<Costs> {
+fn measure(uprobes: &Uprobes, slots: &Arc<Slots>, kind: LinkKind) -> Result<Costs> {
     let functions: [(extern "C" fn(), Probe); 3] = [
-        (emulated, Probe::new(Role::FREE, Flags::default())),
-        (stepped, Probe::new(Role::FREE, Flags::STEPPED)),
-        (returning, Probe::new(Role::ALLOCATE, Flags::default())),
+        (arch::emulated_function, Probe::new(Role::FREE, Flags::empty())),
+        (arch::stepped_function, Probe::new(Role::FREE, Flags::STEPPED)),
+        (arch::failing_malloc, Probe::new(Role::ALLOCATE, Flags::empty())),
     ];
     let mappings = Process::open(Pid::own())?.mappings()?;
     let site = |(function, probe): (extern "C" fn(), Probe)| {
-        let address = function as usize as u64;
+        let address = Address(function as usize as u64);
         let mapping = mappings.iter().find(|mapping| mapping.range.contains(&address))?;
-        Some(Site { offset: address - mapping.range.start + mapping.offset, probe })
+        Some(Site { offset: FileOffset(mapping.offset.0 + (address - mapping.range.start)), probe })
     };
     let sites: Option<Vec<Site>> = functions.into_iter().map(site).collect();
-    let lease = slots.lease()?;
+    let slot = slots.take(TraceId(u32::MAX), Box::new(|| {})).context("there is no free slot")?;
     let program = File::open("/proc/self/exe")?;
     let _links = uprobes.attach(
         kind,
         &program,
         &sites.context("our own code is not mapped")?,
         Pid::own(),
-        &lease,
+        &slot,
     )?;
-    lease.id.set(u32::MAX.into());
+    slot.start();
 
-    // On another thread, because the pid filter of some kernels lets only the first one through.
+    // The calls are made on another thread, because the pid filter of multi-uprobe links lets only
+    // the first thread through on Linux 6.6 to 6.9.
     let timing =
         thread::spawn(move || functions.map(|(function, _)| nanoseconds_per_call(function)));
     let [emulated_ns, stepped_ns, both_ns] =
         timing.join().ok().context("the timing thread failed")?;
-    let hits = lease.hits()?;
+    let hits = slot.totals().hits;
     ensure!(hits.emulated > 0 && hits.stepped > 0 && hits.returns > 0, "probes missed a thread");
     Ok(Costs { emulated_ns, stepped_ns, return_ns: both_ns.saturating_sub(emulated_ns) })
 }

@@ -1,76 +1,234 @@
-//! Each trace's share of the kernel's arrays.
+//! Each trace's share of the kernel's arrays. Userspace steers a trace by writing this memory, and
+//! learns what it costs by reading it.
 
 use std::collections::VecDeque;
-use std::io;
-use std::ops::Deref;
 use std::sync::{Arc, Mutex, PoisonError};
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use bytemuck::Zeroable;
+use memtrace_common::event::Ending;
 use memtrace_common::shared::Shared;
-use memtrace_common::trace::{Hits, MAX_TRACES, Slot, TraceState};
+use memtrace_common::table::PageId;
+use memtrace_common::trace::{Hits, LossCounters, MAX_TRACES, Slot, TraceState};
+use memtrace_profile::trace::{EndReason, Loss, Losses, TraceId};
 
+use super::events::end_reason;
 use super::map::{Map, SharedArray};
+use super::programs::Programs;
+use crate::model::Pid;
 
-pub(crate) struct Slots {
+type OnRelease = Box<dyn FnOnce() + Send + Sync>;
+
+pub(super) struct Slots {
     states: SharedArray<TraceState>,
     hits: Map<u32, Hits>,
     free: Mutex<VecDeque<Slot>>,
 }
 
-/// The use of one slot. Every link whose cookies name the slot keeps it from being reused.
-pub(crate) struct Lease {
-    slots: Arc<Slots>,
-    pub(crate) slot: Slot,
-}
-
 impl Slots {
-    pub(super) fn open(ebpf: &aya::Ebpf) -> Result<Arc<Self>> {
+    pub(super) fn open(programs: &Programs) -> Result<Arc<Self>> {
         Ok(Arc::new(Self {
-            // SAFETY: that is its type, and a `TraceState` is all `Shared` words.
-            states: unsafe { SharedArray::open(ebpf, "TRACES")? },
-            hits: Map::open(ebpf, "HITS")?,
+            states: programs.shared_array("TRACES")?,
+            hits: programs.map("HITS")?,
             free: Mutex::new((0..MAX_TRACES as u16).map(Slot).collect()),
         }))
     }
 
-    /// A slot whose state and hits are all zero.
-    pub(crate) fn lease(self: &Arc<Self>) -> Result<Arc<Lease>> {
-        let slot = self.free.lock().unwrap_or_else(PoisonError::into_inner).pop_front();
-        let slot =
-            slot.with_context(|| format!("{MAX_TRACES} processes are being traced already"))?;
-        let lease = Lease { slots: Arc::clone(self), slot };
-        self.hits.set(&slot.0.into(), &Hits::zeroed())?;
-        let words = size_of::<TraceState>() / size_of::<Shared>();
-        // SAFETY: a `TraceState` is `repr(C)`, and holds nothing but `Shared` words.
-        let words =
-            unsafe { std::slice::from_raw_parts((&raw const *lease).cast::<Shared>(), words) };
-        words.iter().for_each(|word| word.set(0));
-        Ok(Arc::new(lease))
+    /// Takes a slot whose state and hits are all zero. `None` if all are in use.
+    pub(super) fn take(
+        self: &Arc<Self>,
+        id: TraceId,
+        on_release: OnRelease,
+    ) -> Option<Arc<TraceSlot>> {
+        let number = self.free.lock().unwrap_or_else(PoisonError::into_inner).pop_front()?;
+        let slot = TraceSlot { slots: Arc::clone(self), number, id, on_release: Some(on_release) };
+        self.hits.set(&number.0.into(), &Hits::zeroed()).ok()?;
+        self.states.clear(number.0.into());
+        Some(Arc::new(slot))
     }
 }
 
-impl Lease {
-    /// The hits so far, on all CPUs.
-    pub(crate) fn hits(&self) -> io::Result<Hits> {
-        let per_cpu = self.slots.hits.get_all(&self.slot.0.into())?;
-        Ok(per_cpu
-            .into_iter()
-            .fold(Hits::default(), |sum, hits| sum.combine(hits, u64::wrapping_add)))
+/// What a trace has cost since it began.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Totals {
+    pub(crate) hits: Hits,
+    /// The time that the programs spent recording blocks.
+    pub(crate) busy_ns: u64,
+    /// The time that the programs spent on mappings and CPU samples.
+    pub(crate) other_ns: u64,
+}
+
+/// The use of one slot. Every link whose cookies name the slot keeps it from being reused.
+///
+/// Each method that writes says who calls it. All else in the slot is written by the kernel.
+pub(crate) struct TraceSlot {
+    slots: Arc<Slots>,
+    number: Slot,
+    id: TraceId,
+    on_release: Option<OnRelease>,
+}
+
+impl TraceSlot {
+    fn state(&self) -> &TraceState {
+        &self.slots.states.as_slice()[usize::from(self.number.0)]
+    }
+
+    pub(super) fn number(&self) -> Slot {
+        self.number
+    }
+
+    pub(crate) fn id(&self) -> TraceId {
+        self.id
+    }
+
+    /// The trace's ID as the keys of maps hold it.
+    pub(super) fn key(&self) -> u64 {
+        self.id.0.into()
+    }
+
+    /// Lets the programs record. `Probes` calls this once, when all probes are in place.
+    pub(crate) fn start(&self) {
+        self.state().id.set(self.key());
+    }
+
+    /// Ends all recording. The engine calls this as soon as it knows that the trace is to end, and
+    /// `Probes` does so again, in case it was only starting then.
+    pub(crate) fn stop(&self) {
+        self.state().id.set(0);
+    }
+
+    /// The engine calls this to have the kernel hold back events that the trace has no time for.
+    pub(crate) fn set_congested(&self, is_congested: bool) {
+        self.state().congested.set(is_congested.into());
+    }
+
+    /// How the trace ended, if the ring had no room to report that.
+    pub(crate) fn unreported_end(&self) -> Option<EndReason> {
+        end_reason(Ending::from_bits(self.state().unreported_end.get())?)
+    }
+
+    /// `Probes` calls this to have each thread that maps code stopped by a signal.
+    pub(crate) fn hold_on_new_code(&self) {
+        self.state().held.set(1);
+    }
+
+    /// Whether such a signal has been sent, and has not been claimed yet.
+    pub(crate) fn expects_hold(&self) -> bool {
+        self.state().holds.get() > 0
+    }
+
+    /// `Probes` calls this for each such signal. It returns false if the kernel had sent none.
+    pub(crate) fn claim_hold(&self) -> bool {
+        self.expects_hold().then(|| self.state().holds.subtract(1)).is_some()
+    }
+
+    /// `Probes` calls this to have the exit of the thread that scopes its links reported.
+    pub(crate) fn set_link_thread(&self, thread: Pid) {
+        self.state().link_tid.set(thread.0.into());
+    }
+
+    /// `Probes` calls this to switch between recording allocations and watching only frees.
+    pub(crate) fn set_recording(&self, is_recording: bool) {
+        let epoch = &self.state().epoch;
+        epoch.add((epoch.get().is_multiple_of(2) != is_recording).into());
+    }
+
+    /// `Probes` calls this with the governor's orders for the direct probes.
+    pub(crate) fn steer(&self, is_adaptive: bool, quota: u64, interval: u64, credit: u64) {
+        let state = self.state();
+        state.adaptive.set(is_adaptive.into());
+        state.quota.set(quota);
+        state.interval.set(interval);
+        state.credit.set(credit);
+    }
+
+    /// `CodeTable` calls this with a table of code that shows every mapping up to the serial number
+    /// `known`. The kernel reads the three values in the opposite order.
+    pub(crate) fn publish_code(&self, salt: u64, root: PageId, known: u64) {
+        let state = self.state();
+        state.salt.set(salt);
+        state.code_ranges.set(root.0.into());
+        state.new_code.set_known(known);
+    }
+
+    /// The serial number of the latest mapping of code.
+    pub(crate) fn code_mapped(&self) -> u64 {
+        self.state().new_code.mapped()
+    }
+
+    /// The engine calls this at each turn, since the trace's share of the maps of changes is free again.
+    pub(crate) fn reset_spills(&self) {
+        self.state().spills.set(0);
+    }
+
+    pub(super) fn count_forgotten_stack(&self) {
+        self.state().stacks.subtract(1);
+    }
+
+    /// The number of blocks that the trace holds.
+    pub(crate) fn blocks(&self) -> u64 {
+        self.state().blocks.get()
+    }
+
+    /// The interval that the direct probes were given, or have raised it to.
+    pub(crate) fn interval(&self) -> u64 {
+        self.state().interval.get()
+    }
+
+    /// The least interval that the number of blocks allows.
+    pub(crate) fn interval_floor(&self) -> u64 {
+        self.state().floor.get()
+    }
+
+    pub(crate) fn totals(&self) -> Totals {
+        // The lookup of an array's element cannot fail.
+        let per_cpu = self.slots.hits.get_all(&self.number.0.into()).unwrap_or_default();
+        let sum = |sum: Hits, hits| sum.combine(hits, u64::wrapping_add);
+        let TraceState { busy_ns, other_ns, .. } = self.state();
+        let hits = per_cpu.into_iter().fold(Hits::default(), sum);
+        Totals { hits, busy_ns: busy_ns.get(), other_ns: other_ns.get() }
+    }
+
+    /// `CostMeter` calls this for the number of blocks recorded since its last call.
+    pub(crate) fn take_samples(&self) -> u64 {
+        self.state().samples.take()
+    }
+
+    /// `CostMeter` calls this for the largest interval that has thinned a sample since its last call.
+    pub(crate) fn take_widest_interval(&self) -> u64 {
+        self.state().widest_interval.take()
+    }
+
+    /// `CostMeter` calls this for what the kernel has failed to record since its last call.
+    pub(crate) fn take_losses(&self) -> Losses {
+        let mut losses = Losses::default();
+        Loss::ALL.into_iter().for_each(|loss| losses.add(loss, self.counter(loss).take()));
+        losses
+    }
+
+    /// `Probes` calls this for a loss that the kernel cannot see.
+    pub(crate) fn count_loss(&self, loss: Loss) {
+        self.counter(loss).add(1);
+    }
+
+    fn counter(&self, loss: Loss) -> &Shared {
+        let LossCounters { allocations, frees, stacks, mappings, cpu_samples, life_events } =
+            &self.state().losses;
+        match loss {
+            Loss::Allocations => allocations,
+            Loss::Frees => frees,
+            Loss::Stacks => stacks,
+            Loss::MappingCalls => mappings,
+            Loss::CpuSamples => cpu_samples,
+            Loss::ProcessEvents => life_events,
+        }
     }
 }
 
-impl Deref for Lease {
-    type Target = TraceState;
-
-    fn deref(&self) -> &TraceState {
-        &self.slots.states.as_slice()[usize::from(self.slot.0)]
-    }
-}
-
-impl Drop for Lease {
+impl Drop for TraceSlot {
     fn drop(&mut self) {
-        self.id.set(0);
-        self.slots.free.lock().unwrap_or_else(PoisonError::into_inner).push_back(self.slot);
+        self.stop();
+        self.slots.free.lock().unwrap_or_else(PoisonError::into_inner).push_back(self.number);
+        self.on_release.take().into_iter().for_each(|on_release| on_release());
     }
 }

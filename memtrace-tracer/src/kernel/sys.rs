@@ -5,10 +5,11 @@ use std::ffi::CStr;
 use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
 
-use aya_obj::generated::{bpf_cmd, bpf_insn, bpf_map_type};
+use aya_obj::generated::{BPF_F_UPROBE_MULTI_RETURN, bpf_attr, bpf_cmd, bpf_insn, bpf_map_type};
+use memtrace_common::address::FileOffset;
 use perf_event_open_sys::bindings::{PERF_FLAG_FD_CLOEXEC, perf_event_attr};
 
-use crate::process::Pid;
+use crate::model::Pid;
 
 /// Values of the kernel's `enum bpf_attach_type`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -20,13 +21,19 @@ pub(super) enum AttachType {
     UprobeSession = 57,
 }
 
+/// The kernel wants every byte that a command does not use to be zero.
+fn blank() -> bpf_attr {
+    // SAFETY: the union holds only integers.
+    unsafe { std::mem::zeroed() }
+}
+
 /// # Safety
 ///
-/// `attributes` must have the layout that `command` expects, with no padding, and every address in
-/// it must be valid for what the kernel does with it.
-unsafe fn bpf<T>(command: bpf_cmd, attributes: &mut T) -> io::Result<RawFd> {
-    // SAFETY: the caller's promise.
-    match unsafe { libc::syscall(libc::SYS_bpf, command, &raw mut *attributes, size_of::<T>()) } {
+/// Every address that `command` reads from `attributes` must be valid for what the kernel does with it.
+unsafe fn bpf(command: bpf_cmd, attributes: &mut bpf_attr) -> io::Result<RawFd> {
+    let size = size_of::<bpf_attr>();
+    // SAFETY: the caller vouches for the addresses, and the size is the union's own.
+    match unsafe { libc::syscall(libc::SYS_bpf, command, &raw mut *attributes, size) } {
         ..0 => Err(io::Error::last_os_error()),
         result => Ok(result as RawFd),
     }
@@ -34,20 +41,14 @@ unsafe fn bpf<T>(command: bpf_cmd, attributes: &mut T) -> io::Result<RawFd> {
 
 /// # Safety
 ///
-/// As for [`bpf`], and `command` must return a new descriptor.
-unsafe fn bpf_new_fd<T>(command: bpf_cmd, attributes: &mut T) -> io::Result<OwnedFd> {
-    // SAFETY: the caller's promise.
+/// The rule of [`bpf`] holds, and `command` must return a new descriptor.
+unsafe fn bpf_new_fd(command: bpf_cmd, attributes: &mut bpf_attr) -> io::Result<OwnedFd> {
+    // SAFETY: the caller vouches for the addresses, and that nothing else owns the descriptor.
     unsafe { bpf(command, attributes).map(|fd| OwnedFd::from_raw_fd(fd)) }
 }
 
-fn raw(fd: BorrowedFd<'_>) -> u64 {
-    fd.as_raw_fd() as u64
-}
-
-/// Two 32-bit fields in a row. With this, every attribute block is an array of words.
-fn pair(first: impl TryInto<u32>, second: impl TryInto<u32>) -> u64 {
-    let word = |field: Option<u32>| u64::from(field.unwrap_or(u32::MAX));
-    word(first.try_into().ok()) | word(second.try_into().ok()) << 32
+fn raw(fd: BorrowedFd<'_>) -> u32 {
+    fd.as_raw_fd() as u32
 }
 
 fn address<T: ?Sized>(value: *const T) -> u64 {
@@ -55,8 +56,11 @@ fn address<T: ?Sized>(value: *const T) -> u64 {
 }
 
 pub(super) fn load_btf(btf: &[u8]) -> io::Result<OwnedFd> {
-    // SAFETY: the data, no log, and the data's size.
-    unsafe { bpf_new_fd(bpf_cmd::BPF_BTF_LOAD, &mut [address(btf), 0, pair(btf.len(), 0)]) }
+    let mut attributes = blank();
+    attributes.__bindgen_anon_7.btf = address(btf);
+    attributes.__bindgen_anon_7.btf_size = btf.len() as u32;
+    // SAFETY: the one buffer comes with its length.
+    unsafe { bpf_new_fd(bpf_cmd::BPF_BTF_LOAD, &mut attributes) }
 }
 
 pub(super) struct ProgramImage<'a> {
@@ -67,48 +71,47 @@ pub(super) struct ProgramImage<'a> {
     pub(super) instructions: &'a [bpf_insn],
     pub(super) license: &'a CStr,
     pub(super) btf: BorrowedFd<'a>,
-    /// Records of eight bytes, which the verifier needs for callbacks.
+    /// These are records of eight bytes, which the verifier needs for callbacks.
     pub(super) function_info: &'a [u8],
 }
 
 /// The verifier explains itself in `log`, unless that is empty.
 pub(super) fn load_program(image: &ProgramImage<'_>, log: &mut [u8]) -> io::Result<OwnedFd> {
-    let mut name = [0_u8; 16];
-    name.iter_mut().zip(image.name.bytes().take(15)).for_each(|(to, byte)| *to = byte);
-    let name: [u64; 2] = bytemuck::cast(name);
-    let has_log = !log.is_empty();
-    let mut attributes = [
-        pair(image.program_type, image.instructions.len()),
-        address(image.instructions),
-        address(image.license.as_ptr()),
-        pair(has_log, log.len()),
-        if has_log { address(log.as_mut_ptr()) } else { 0 },
-        0,
-        name[0],
-        name[1],
-        pair(0, image.attach_type as u32),
-        pair(raw(image.btf), 8),
-        address(image.function_info),
-        pair(image.function_info.len() / 8, 0),
-        0,
-        pair(0, image.attach_btf_id),
-    ];
-    // SAFETY: the fields are in `BPF_PROG_LOAD`'s order, and each buffer comes with its length.
+    let mut attributes = blank();
+    // SAFETY: zeros are a valid value of every member of the union.
+    let load = unsafe { &mut attributes.__bindgen_anon_3 };
+    load.prog_type = image.program_type;
+    load.prog_name[..15].iter_mut().zip(image.name.bytes()).for_each(|(to, byte)| *to = byte as _);
+    (load.insns, load.insn_cnt) = (address(image.instructions), image.instructions.len() as u32);
+    load.license = address(image.license.as_ptr());
+    (load.expected_attach_type, load.attach_btf_id) =
+        (image.attach_type as u32, image.attach_btf_id);
+    (load.prog_btf_fd, load.func_info) = (raw(image.btf), address(image.function_info));
+    (load.func_info_rec_size, load.func_info_cnt) = (8, image.function_info.len() as u32 / 8);
+    if !log.is_empty() {
+        (load.log_level, load.log_size) = (1, log.len() as u32);
+        load.log_buf = address(log.as_mut_ptr());
+    }
+    // SAFETY: each buffer comes with its length, and the license is a C string.
     unsafe { bpf_new_fd(bpf_cmd::BPF_PROG_LOAD, &mut attributes) }
 }
 
 /// A BTF tracepoint's program knows its tracepoint already, and takes no name.
 pub(super) fn link_tracepoint(program: BorrowedFd<'_>, name: Option<&CStr>) -> io::Result<OwnedFd> {
-    let mut attributes = [name.map_or(0, |name| address(name.as_ptr())), raw(program)];
-    // SAFETY: a string or null, and a program.
+    let mut attributes = blank();
+    attributes.raw_tracepoint.name = name.map_or(0, |name| address(name.as_ptr()));
+    attributes.raw_tracepoint.prog_fd = raw(program);
+    // SAFETY: the name is a C string, or null.
     unsafe { bpf_new_fd(bpf_cmd::BPF_RAW_TRACEPOINT_OPEN, &mut attributes) }
 }
 
 /// Runs a raw tracepoint's program on this thread.
 pub(super) fn run_once(program: BorrowedFd<'_>, arguments: &[u64]) -> io::Result<()> {
-    let size = pair(size_of_val(arguments), 0);
-    let mut attributes = [raw(program), 0, 0, 0, 0, size, address(arguments), 0, 0, 0];
-    // SAFETY: `BPF_PROG_TEST_RUN`'s fields, with no data, and a context that comes with its size.
+    let mut attributes = blank();
+    attributes.test.prog_fd = raw(program);
+    attributes.test.ctx_in = address(arguments);
+    attributes.test.ctx_size_in = size_of_val(arguments) as u32;
+    // SAFETY: the context comes with its size.
     unsafe { bpf(bpf_cmd::BPF_PROG_TEST_RUN, &mut attributes) }.map(drop)
 }
 
@@ -117,32 +120,36 @@ pub(super) fn link_perf_event(
     event: BorrowedFd<'_>,
     cookie: u64,
 ) -> io::Result<OwnedFd> {
-    let mut attributes = [pair(raw(program), raw(event)), AttachType::PerfEvent as u64, cookie];
-    // SAFETY: `BPF_LINK_CREATE`'s fields for a perf event, with no addresses.
+    let mut attributes = blank();
+    attributes.link_create.__bindgen_anon_1.prog_fd = raw(program);
+    attributes.link_create.__bindgen_anon_2.target_fd = raw(event);
+    attributes.link_create.attach_type = AttachType::PerfEvent as u32;
+    attributes.link_create.__bindgen_anon_3.perf_event.bpf_cookie = cookie;
+    // SAFETY: the attributes hold no addresses.
     unsafe { bpf_new_fd(bpf_cmd::BPF_LINK_CREATE, &mut attributes) }
 }
 
-/// Links many uprobes at once, each a file offset and a cookie.
+/// Links many uprobes at once, each given by its place and its cookie.
 pub(super) fn link_uprobes(
     program: BorrowedFd<'_>,
     attach_type: AttachType,
     path: &CStr,
-    probes: &[(u64, u64)],
+    probes: &[(FileOffset, u64)],
     on_return: bool,
     pid: Pid,
 ) -> io::Result<OwnedFd> {
-    let (offsets, cookies): (Vec<u64>, Vec<u64>) = probes.iter().copied().unzip();
-    let mut attributes = [
-        raw(program),
-        attach_type as u64,
-        address(path.as_ptr()),
-        address(offsets.as_ptr()),
-        0,
-        address(cookies.as_ptr()),
-        pair(probes.len(), on_return),
-        pid.0.into(),
-    ];
-    // SAFETY: `BPF_LINK_CREATE`'s fields for uprobes; both arrays have the length given.
+    let (offsets, cookies): (Vec<u64>, Vec<u64>) =
+        probes.iter().map(|&(offset, cookie)| (offset.0, cookie)).unzip();
+    let mut attributes = blank();
+    attributes.link_create.__bindgen_anon_1.prog_fd = raw(program);
+    attributes.link_create.attach_type = attach_type as u32;
+    // SAFETY: zeros are a valid value of every member of the union.
+    let uprobes = unsafe { &mut attributes.link_create.__bindgen_anon_3.uprobe_multi };
+    (uprobes.path, uprobes.pid) = (address(path.as_ptr()), pid.0);
+    (uprobes.offsets, uprobes.cookies) = (address(offsets.as_ptr()), address(cookies.as_ptr()));
+    uprobes.cnt = probes.len() as u32;
+    uprobes.flags = if on_return { BPF_F_UPROBE_MULTI_RETURN } else { 0 };
+    // SAFETY: the path is a C string, and both arrays have the length given.
     unsafe { bpf_new_fd(bpf_cmd::BPF_LINK_CREATE, &mut attributes) }
 }
 
@@ -171,8 +178,12 @@ pub(super) fn create_cell(inner: Option<BorrowedFd<'_>>) -> io::Result<OwnedFd> 
         Some(_) => bpf_map_type::BPF_MAP_TYPE_ARRAY_OF_MAPS,
         None => bpf_map_type::BPF_MAP_TYPE_ARRAY,
     };
-    let mut attributes = [pair(map_type as u32, 4), pair(4, 1), pair(0, inner.map_or(0, raw))];
-    // SAFETY: `BPF_MAP_CREATE`'s first fields, with no addresses.
+    let mut attributes = blank();
+    // SAFETY: zeros are a valid value of every member of the union.
+    let create = unsafe { &mut attributes.__bindgen_anon_1 };
+    (create.map_type, create.inner_map_fd) = (map_type as u32, inner.map_or(0, raw));
+    (create.key_size, create.value_size, create.max_entries) = (4, 4, 1);
+    // SAFETY: the attributes hold no addresses.
     unsafe { bpf_new_fd(bpf_cmd::BPF_MAP_CREATE, &mut attributes) }
 }
 
@@ -188,8 +199,13 @@ pub(super) unsafe fn map_element<K, V>(
     value: *const V,
     flags: u32,
 ) -> io::Result<()> {
-    // SAFETY: the caller's promise.
-    unsafe { bpf(command, &mut [raw(map), address(key), address(value), flags.into()]) }.map(drop)
+    let mut attributes = blank();
+    attributes.__bindgen_anon_2.map_fd = raw(map);
+    attributes.__bindgen_anon_2.key = address(key);
+    attributes.__bindgen_anon_2.__bindgen_anon_1.value = address(value);
+    attributes.__bindgen_anon_2.flags = flags.into();
+    // SAFETY: the caller vouches for the key and the value.
+    unsafe { bpf(command, &mut attributes) }.map(drop)
 }
 
 /// Reads a hash map from `position` on, and advances that. Returns how many entries were read, and
@@ -205,19 +221,18 @@ pub(super) unsafe fn map_batch<K, V>(
     keys: &mut [K],
     values: &mut [V],
 ) -> io::Result<(usize, bool)> {
-    let position = address(&raw mut *position);
-    let mut attributes = [
-        position,
-        position,
-        address(keys.as_mut_ptr()),
-        address(values.as_mut_ptr()),
-        pair(keys.len(), raw(map)),
-    ];
-    // SAFETY: the caller's promise; a hash map's position is one 32-bit bucket number.
+    let (position, mut attributes) = (address(&raw mut *position), blank());
+    // SAFETY: zeros are a valid value of every member of the union.
+    let batch = unsafe { &mut attributes.batch };
+    (batch.map_fd, batch.in_batch, batch.out_batch) = (raw(map), position, position);
+    (batch.keys, batch.values) = (address(keys.as_mut_ptr()), address(values.as_mut_ptr()));
+    batch.count = keys.len() as u32;
+    // SAFETY: the caller vouches for the slices, and a hash map's position is one 32-bit bucket number.
     let is_last = match unsafe { bpf(command, &mut attributes) } {
         Ok(_) => false,
         Err(error) if error.kind() == io::ErrorKind::NotFound => true,
         Err(error) => return Err(error),
     };
-    Ok((attributes[4] as u32 as usize, is_last))
+    // SAFETY: the kernel has left the number of entries in this integer.
+    Ok((unsafe { attributes.batch.count } as usize, is_last))
 }

@@ -1,33 +1,34 @@
 //! Attaches probes to a file, for one process, by whichever kind of link is asked for.
 
 use std::collections::HashMap;
-use std::collections::hash_map::Entry;
 use std::ffi::{CStr, CString};
 use std::fmt;
 use std::fs::{self, File};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, PoisonError};
 
 use anyhow::{Context, Result};
 use aya_obj::generated::bpf_prog_type::BPF_PROG_TYPE_KPROBE;
-use memtrace_common::probe::{Flags, Probe, Role};
+use memtrace_binary::path_of;
+use memtrace_common::address::FileOffset;
+use memtrace_common::probe::{Flags, Probe, Role, Site};
 use perf_event_open_sys::bindings::perf_event_attr;
 
-use super::Lease;
 use super::closer::{Closer, Links};
 use super::programs::Programs;
+use super::slots::TraceSlot;
 use super::sys::{self, AttachType};
-use crate::process::{Pid, path_of};
+use crate::model::Pid;
 
 const PMU_TYPE: &str = "/sys/bus/event_source/devices/uprobe/type";
 
-/// Best first.
+/// The kinds of link, best first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum LinkKind {
     /// The program decides, call by call, whether the return is probed.
     Session,
     Multi,
-    /// One perf event for each probe. They fall silent when the thread that they name exits.
+    /// There is one perf event for each probe. These fall silent when the thread that they name exits.
     Classic,
 }
 
@@ -41,56 +42,46 @@ impl fmt::Display for LinkKind {
     }
 }
 
-/// A probe and its place in a file.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Site {
-    pub(crate) offset: u64,
-    pub(crate) probe: Probe,
+fn needs_return_probe(site: &Site) -> bool {
+    !matches!(site.probe.role, Role::FREE | Role::RET)
+        && !site.probe.flags.contains(Flags::ENDS_AT_RET)
 }
 
-impl Site {
-    fn needs_return_probe(&self) -> bool {
-        !matches!(self.probe.role, Role::FREE | Role::RET)
-            && !self.probe.flags.has(Flags::ENDS_AT_RET)
-    }
-}
-
-pub(crate) struct Uprobes {
-    pub(super) programs: Programs,
-    loaded: HashMap<AttachType, OwnedFd>,
+pub(super) struct Uprobes {
+    programs: Arc<Programs>,
+    loaded: Mutex<HashMap<AttachType, Arc<OwnedFd>>>,
     are_empty: bool,
     closer: Closer,
 }
 
 impl Uprobes {
-    pub(super) fn new(programs: Programs) -> Result<Self> {
-        Ok(Self { programs, loaded: HashMap::new(), are_empty: false, closer: Closer::start()? })
+    pub(super) fn new(programs: Arc<Programs>) -> Result<Self> {
+        Ok(Self { programs, loaded: Mutex::default(), are_empty: false, closer: Closer::start()? })
     }
 
     pub(super) fn use_empty_programs(&mut self) {
-        self.loaded.clear();
-        self.are_empty = true;
+        (self.loaded, self.are_empty) = (Mutex::default(), true);
     }
 
     /// Attaches in the order of `sites`, but return probes first, so that no call is seen to begin
     /// whose end would be missed. They come off in the opposite order.
-    pub(crate) fn attach(
-        &mut self,
+    pub(super) fn attach(
+        &self,
         kind: LinkKind,
         file: &File,
         sites: &[Site],
         thread: Pid,
-        lease: &Arc<Lease>,
+        slot: &Arc<TraceSlot>,
     ) -> Result<Links> {
         let path = CString::new(path_of(file).into_os_string().into_encoded_bytes())?;
-        let with_cookie = |site: &Site| (site.offset, site.probe.cookie(lease.slot));
-        let paired = || sites.iter().filter(|site| site.needs_return_probe());
-        let returned = Probe::new(Role::RETURNED, Flags::default()).cookie(lease.slot);
+        let with_cookie = |site: &Site| (site.offset, site.probe.cookie(slot.number()));
+        let paired = || sites.iter().filter(|site| needs_return_probe(site));
+        let returned = Probe::new(Role::RETURNED, Flags::empty()).cookie(slot.number());
         let returns: Vec<_> = paired().map(|site| (site.offset, returned)).collect();
         let all: Vec<_> = sites.iter().map(with_cookie).collect();
         let groups = match kind {
             LinkKind::Session => {
-                let unpaired = sites.iter().filter(|site| !site.needs_return_probe());
+                let unpaired = sites.iter().filter(|site| !needs_return_probe(site));
                 [
                     (AttachType::UprobeMulti, false, unpaired.map(with_cookie).collect()),
                     (AttachType::UprobeSession, false, paired().map(with_cookie).collect()),
@@ -104,17 +95,18 @@ impl Uprobes {
             }
         };
 
-        let mut links = self.closer.links(lease);
+        let mut links = self.closer.links(slot);
         for (attach_type, on_return, probes) in
             groups.into_iter().filter(|group| !group.2.is_empty())
         {
             let program = self.program(attach_type)?;
+            let program = program.as_fd();
             if kind == LinkKind::Classic {
                 for probe in probes {
-                    links.fds.push(link_classic(program, &path, probe, on_return, thread)?);
+                    links.add(link_classic(program, &path, probe, on_return, thread)?);
                 }
             } else {
-                links.fds.push(sys::link_uprobes(
+                links.add(sys::link_uprobes(
                     program,
                     attach_type,
                     &path,
@@ -128,25 +120,24 @@ impl Uprobes {
     }
 
     /// The kernel ties a program to one attach type, so each is loaded when first needed.
-    fn program(&mut self, attach_type: AttachType) -> Result<BorrowedFd<'_>> {
+    fn program(&self, attach_type: AttachType) -> Result<Arc<OwnedFd>> {
+        let mut loaded = self.loaded.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some(program) = loaded.get(&attach_type) {
+            return Ok(Arc::clone(program));
+        }
         let name = if attach_type == AttachType::UprobeSession { "session" } else { "probe" };
-        let program: &OwnedFd = match self.loaded.entry(attach_type) {
-            Entry::Occupied(loaded) => loaded.into_mut(),
-            Entry::Vacant(slot) if self.are_empty => {
-                slot.insert(self.programs.load_empty(attach_type)?)
-            }
-            Entry::Vacant(slot) => {
-                slot.insert(self.programs.load(name, BPF_PROG_TYPE_KPROBE, attach_type, 0)?)
-            }
+        let program = match self.are_empty {
+            true => self.programs.load_empty(attach_type)?,
+            false => self.programs.load(name, BPF_PROG_TYPE_KPROBE, attach_type, 0)?,
         };
-        Ok(program.as_fd())
+        Ok(Arc::clone(loaded.entry(attach_type).or_insert(Arc::new(program))))
     }
 }
 
 fn link_classic(
     program: BorrowedFd<'_>,
     path: &CStr,
-    (offset, cookie): (u64, u64),
+    (FileOffset(offset), cookie): (FileOffset, u64),
     on_return: bool,
     thread: Pid,
 ) -> Result<OwnedFd> {

@@ -2,7 +2,8 @@
 
 use std::collections::HashMap;
 
-use memtrace_common::unwind::{Frame, ModuleId};
+use memtrace_common::address::Address;
+use memtrace_common::frame::{Frame, ModuleId};
 use memtrace_profile::record::{CodeKind, Function, Location};
 
 /// Programs can generate methods without end.
@@ -12,11 +13,11 @@ const MAX_NAMES: usize = 300_000;
 pub(super) struct Numbering {
     frames: HashMap<Function, Frame>,
     count: u64,
-    pub(super) new: Vec<(Frame, Location)>,
+    new: Vec<(Frame, Location)>,
 }
 
 impl Numbering {
-    /// `None` once there are too many.
+    /// Returns the frame for a function, or `None` once there are too many names.
     pub(super) fn named(&mut self, function: Function, kind: CodeKind) -> Option<Frame> {
         if let Some(&frame) = self.frames.get(&function) {
             return Some(frame);
@@ -27,16 +28,23 @@ impl Numbering {
         Some(frame)
     }
 
-    pub(super) fn unnamed(&mut self, address: u64) -> Frame {
+    pub(super) fn unnamed(&mut self, address: Address) -> Frame {
         let frame = self.next();
-        self.new.push((frame, Location::anonymous(address)));
+        self.new.push((frame, Location::anonymous(address.0)));
         frame
     }
 
     pub(super) fn rename(&mut self, frame: Frame, function: Function, kind: CodeKind) {
-        let library = if kind == CodeKind::Java { "[java]" } else { "[jit]" }.to_owned();
-        let functions = vec![function];
+        let library = match kind {
+            CodeKind::Java => "[java]",
+            CodeKind::Jit | CodeKind::Native | CodeKind::Kernel => "[jit]",
+        };
+        let (library, functions) = (library.to_owned(), vec![function]);
         self.new.push((frame, Location { kind, library, functions, ..Location::default() }));
+    }
+
+    pub(super) fn take_new(&mut self) -> Vec<(Frame, Location)> {
+        std::mem::take(&mut self.new)
     }
 
     fn next(&mut self) -> Frame {

@@ -7,18 +7,20 @@ use std::io::{self, BufRead, BufReader, Read, Seek, SeekFrom};
 use std::ops::Range;
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::{Path, PathBuf};
-use std::rc::Rc;
+use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
-use crate::process::{Process, Root};
-use crate::range_map::RangeMap;
+use memtrace_common::address::Address;
 
-/// Of what has not been read yet, only so much of the end is.
-pub(super) const MAX_READ_BYTES: u64 = 64 << 20;
-/// Past this, the older entries are dropped.
+use crate::model::{Notice, RangeMap};
+use crate::target::{Process, Root};
+
+/// If more than this many bytes are unread, only the last so many are read.
+const MAX_READ_BYTES: u64 = 64 << 20;
+/// Past this many entries, the older entries are dropped.
 const MAX_ENTRIES: usize = 400_000;
 const MAX_LINE_BYTES: u64 = 4096;
-/// Any more wait for the next turn, which comes no sooner than ten times as long as this one took.
+/// Any further lines wait for the next turn, which comes no sooner than ten times as long as this one took.
 const MAX_LINES_AT_ONCE: usize = 500_000;
 const MAX_NAME_BYTES: usize = 300;
 /// So many of the last bytes that were read tell a file that has grown from one that is new.
@@ -28,7 +30,7 @@ const TAIL_BYTES: u64 = 256;
 pub(super) struct PerfMap {
     path: Option<PathBuf>,
     /// Each name, with the number of its line.
-    entries: RangeMap<(usize, Rc<str>)>,
+    entries: RangeMap<(usize, Arc<str>)>,
     lines: usize,
     /// The file's inode, size and time of change, when it was last read.
     seen: (u64, u64, Option<SystemTime>),
@@ -38,26 +40,31 @@ pub(super) struct PerfMap {
     is_unfinished: bool,
     next_turn: Option<Instant>,
     tail: Vec<u8>,
-    pub(super) has_skipped: bool,
+    has_skipped: bool,
 }
 
 impl PerfMap {
-    /// As the process sees it, once it has been found.
+    /// The path of the map as the process sees it, once the map has been found.
     pub(super) fn path(&self) -> Option<&Path> {
         self.path.as_deref()
     }
 
-    pub(super) fn name(&self, address: u64) -> Option<&str> {
+    pub(super) fn name(&self, address: Address) -> Option<&str> {
         self.entries.get(address).map(|(_, name)| &**name)
     }
 
+    /// Says so if the start of the file was never read.
+    pub(super) fn skipped(&self) -> Option<Notice> {
+        self.has_skipped.then_some(Notice::PerfMapTooLong { bytes_read: MAX_READ_BYTES })
+    }
+
     /// Returns whether the file has changed, or why it is not used.
-    pub(super) fn refresh(&mut self, process: &Process, root: &Root) -> Result<bool, String> {
+    pub(super) fn refresh(&mut self, process: &Process, root: &Root) -> Result<bool, Notice> {
         let begun = Instant::now();
         if self.next_turn.is_some_and(|turn| begun < turn) {
             return Ok(false);
         }
-        let status = process.thread.status().ok();
+        let status = process.status().ok();
         let pid = status.as_ref().and_then(|status| status.innermost_pid());
         let path = pid.map(|pid| format!("/tmp/perf-{pid}.map").into()).or(self.path.clone());
         let Some(path): Option<PathBuf> = path else { return Ok(false) };
@@ -76,7 +83,9 @@ impl PerfMap {
             .map(|took| begun + 10 * took);
         match outcome {
             Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(false),
-            outcome => outcome.map_err(|error| format!("{} is not used: {error}", path.display())),
+            outcome => {
+                outcome.map_err(|error| Notice::PerfMapUnused { path, cause: error.to_string() })
+            }
         }
     }
 
@@ -115,7 +124,7 @@ impl PerfMap {
         Ok(true)
     }
 
-    fn insert(&mut self, range: Range<u64>, name: &str) {
+    fn insert(&mut self, range: Range<Address>, name: &str) {
         self.lines += 1;
         let name = &name[..name.floor_char_boundary(MAX_NAME_BYTES)];
         self.entries.insert(range, (self.lines, name.into()));
@@ -144,13 +153,13 @@ fn tail(file: &File, end: u64) -> io::Result<Vec<u8>> {
     file.read_exact_at(&mut bytes, end.saturating_sub(TAIL_BYTES)).map(|()| bytes)
 }
 
-fn parse(line: &[u8]) -> Option<(Range<u64>, String)> {
+fn parse(line: &[u8]) -> Option<(Range<Address>, String)> {
     let line = String::from_utf8_lossy(line);
     let hex = |digits: &str| u64::from_str_radix(digits.trim_start_matches("0x"), 16).ok();
     let (start, rest) = line.trim().split_once([' ', '\t'])?;
     let (size, name) = rest.trim_start().split_once([' ', '\t'])?;
     let start = hex(start)?;
-    Some((start..start.checked_add(hex(size)?)?, name.trim_start().to_owned()))
+    Some((Address(start)..Address(start.checked_add(hex(size)?)?), name.trim_start().to_owned()))
 }
 
 #[cfg(test)]
@@ -172,11 +181,11 @@ mod tests {
         append(&mut map, &file, &format!("100 100 old\nnonsense\n{endless}ffffffffffffffff 9 x\n"));
         append(&mut map, &file, "0x0140 0x10 void A.b(int, long)\r\n300 10 unfin");
         let names = |map: &PerfMap| {
-            [0x100, 0x140, 0x150, 0x300].map(|at| map.name(at).unwrap_or("-").to_owned())
+            [0x100, 0x140, 0x150, 0x300].map(|at| map.name(Address(at)).unwrap_or("-").to_owned())
         };
         assert_eq!(names(&map), ["old", "void A.b(int, long)", "old", "-"]);
         append(&mut map, &file, "ished\n");
-        assert_eq!(map.name(0x30f), Some("unfinished"));
+        assert_eq!(map.name(Address(0x30f)), Some("unfinished"));
 
         file.set_len(0).and_then(|()| (&file).rewind()).unwrap();
         append(&mut map, &file, &"140 1 rewritten\n".repeat(1000));
@@ -194,6 +203,6 @@ mod tests {
             &(0..count).map(|at| format!("{at:x} 1 f{at}\n")).collect::<String>(),
         );
         assert!(map.entries.len() <= MAX_ENTRIES);
-        assert_eq!(map.name(count as u64 - 1), Some(&*format!("f{}", count - 1)));
+        assert_eq!(map.name(Address(count as u64 - 1)), Some(&*format!("f{}", count - 1)));
     }
 }

@@ -2,11 +2,12 @@
 
 use anyhow::Result;
 use bytemuck::Zeroable;
-use memtrace_common::unwind::Memory;
-use memtrace_common::unwind::hotspot::{BlobAddress, Heap, MAX_HEAPS, Walker};
+use memtrace_common::arch::USER_ADDRESS_BITS;
+use memtrace_common::memory::Memory;
+use memtrace_common::walk::hotspot::{BlobAddress, Heap, MAX_HEAPS, Walker};
 
 use super::structs::{Field, Structs};
-use crate::runtime::TargetMemory;
+use crate::target::TargetMemory;
 
 pub(super) const CALL_STUB_RETURN: &str = "StubRoutines::_call_stub_return_address";
 
@@ -109,6 +110,6 @@ impl CodeCache {
             (lowest, highest) = (lowest.min(start), highest.max(end));
         }
         (walker.code_start, walker.code_length) = (lowest, highest.checked_sub(lowest)?);
-        (walker.code_length <= MAX_BYTES && highest < 1 << 47).then_some(walker)
+        (walker.code_length <= MAX_BYTES && highest < 1 << USER_ADDRESS_BITS).then_some(walker)
     }
 }

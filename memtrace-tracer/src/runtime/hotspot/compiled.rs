@@ -1,13 +1,14 @@
 //! From an address in compiled code to the methods that were inlined there.
 
 use anyhow::Result;
-use memtrace_common::unwind::hotspot::{BlobAddress, JavaFrame, Walker};
-use memtrace_common::unwind::{Arrival, Memory};
+use memtrace_common::arch::FrameEntry;
+use memtrace_common::memory::Memory;
+use memtrace_common::walk::hotspot::{BlobAddress, JavaFrame, Walker};
 
 use super::code_cache::blob_address;
 use super::stream::Stream;
 use super::structs::{Field, Structs};
-use crate::runtime::TargetMemory;
+use crate::target::TargetMemory;
 
 const MAX_INLINING: usize = 128;
 
@@ -75,7 +76,7 @@ impl Compiled {
     pub(super) fn scopes(
         &self,
         walker: &Walker,
-        (pc, compile_id, arrival): (u64, u32, Arrival),
+        (pc, compile_id, entry): (u64, u32, FrameEntry),
         is_biased: bool,
         memory: &TargetMemory,
     ) -> Option<Vec<Scope>> {
@@ -83,7 +84,7 @@ impl Compiled {
         let blob = walker.blob_at(pc.wrapping_sub(1), memory).ok()?;
         let name = memory.string_at(blob.checked_add(self.name.offset)?)?;
         if !name.ends_with("nmethod") {
-            return (arrival != Arrival::CALLING_JAVA).then(Vec::new);
+            return (entry != FrameEntry::CALLING_MANAGED).then(Vec::new);
         }
         if self.compile_id.get(blob, memory)? as u32 & JavaFrame::COMPILE_ID_MASK != compile_id {
             return None;
@@ -97,7 +98,7 @@ impl Compiled {
         let Some(mut position) = self.scope_at(offset, &debug, memory).filter(|&scope| scope != 0)
         else {
             // Every call of Java code is described. Elsewhere, only the outermost method is sure.
-            return whole_method().filter(|_| arrival != Arrival::CALLING_JAVA);
+            return whole_method().filter(|_| entry != FrameEntry::CALLING_MANAGED);
         };
         let mut scopes = Vec::new();
         while position != 0 && scopes.len() < MAX_INLINING {

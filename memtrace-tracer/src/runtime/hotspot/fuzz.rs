@@ -1,6 +1,13 @@
 //! Runs every reader of a JVM on memory that is the fuzzer's.
 
-use super::*;
+use memtrace_common::arch::Registers;
+use memtrace_common::frame::Frame;
+use memtrace_common::memory::Memory;
+
+use super::jvm::HotSpot;
+use super::structs::{Structs, VARIABLE_PREFIX};
+use crate::runtime::kind::Runtime;
+use crate::target::TargetMemory;
 
 /// No fuzzer would guess tables that name each field, so they are given, with offsets from the memory.
 pub(in crate::runtime) fn run(memory: &TargetMemory) -> Option<()> {
@@ -14,7 +21,7 @@ pub(in crate::runtime) fn run(memory: &TargetMemory) -> Option<()> {
     let _ = Structs::read(&variables.collect(), memory);
 
     let sources = [
-        include_str!("mod.rs"),
+        include_str!("jvm.rs"),
         include_str!("code_cache.rs"),
         include_str!("compiled.rs"),
         include_str!("methods.rs"),
@@ -24,16 +31,10 @@ pub(in crate::runtime) fn run(memory: &TargetMemory) -> Option<()> {
         .flat_map(|source| source.split('"'))
         .filter(|text| text.len() < 50 && !text.contains(' '));
     let structs = Structs::invented(quoted.zip(memory.bytes(128)));
-    let jvm = Jvm::new(&structs, memory).ok()?;
-    let mut runtime = HotSpot { variables: HashMap::new(), state: State::Known(Box::new(jvm)) };
+    let mut runtime = HotSpot::with_layout(&structs, memory).ok()?;
     runtime.refresh(memory);
-    let walker = *runtime.walker()?;
-    let mut registers = memtrace_common::unwind::Registers::new(
-        memory.read(96)?,
-        memory.read(104)?,
-        memory.read(112)?,
-        0,
-    );
+    let walker = *runtime.walker()?.as_hotspot()?;
+    let mut registers = Registers::new(memory.read(96)?, memory.read(104)?, memory.read(112)?, 0);
     for _ in 0..8 {
         let mut frame = Frame(memory.read(120)?);
         let stepped = walker.step(&mut registers, memory, &mut frame, &mut 0);

@@ -1,13 +1,13 @@
 //! From a `Method*` to its name, its file and a line.
 
 use anyhow::Result;
-use memtrace_common::unwind::Memory;
+use memtrace_common::memory::Memory;
 use memtrace_profile::record::Function;
 
 use super::names;
 use super::stream::Stream;
 use super::structs::{Field, Structs};
-use crate::runtime::TargetMemory;
+use crate::target::TargetMemory;
 
 const HAS_LINE_TABLE: u64 = 1;
 const MAX_SYMBOL_BYTES: u64 = 1000;

@@ -3,10 +3,11 @@
 use std::collections::HashMap;
 
 use anyhow::{Context, Result, bail};
-use memtrace_common::unwind::Memory;
+use memtrace_common::memory::Memory;
 
-use super::VARIABLE_PREFIX;
-use crate::runtime::TargetMemory;
+use crate::target::TargetMemory;
+
+pub(super) const VARIABLE_PREFIX: &str = "gHotSpotVM";
 
 /// Real tables have about a thousand.
 const MAX_ENTRIES: u64 = 10_000;

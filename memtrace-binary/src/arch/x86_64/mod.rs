@@ -1,0 +1,7 @@
+//! The decoders for x86-64.
+
+pub(crate) mod body;
+pub(crate) mod cfi;
+pub(crate) mod derive;
+mod instruction;
+pub(crate) mod site;

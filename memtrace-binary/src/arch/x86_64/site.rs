@@ -1,0 +1,125 @@
+//! Chooses the instruction of a function to probe.
+//!
+//! The kernel emulates a probed `push`, jump or call. Anything else it single-steps, which takes a
+//! second trap and costs many times as much. So the probe goes on the first emulated instruction
+//! that every call reaches exactly once, with the stack pointer untouched and the arguments at hand.
+
+use std::collections::BTreeSet;
+
+use iced_x86::{Code, FlowControl, Instruction, InstructionInfoFactory, Mnemonic, Register};
+use memtrace_common::probe::Argument;
+
+use super::instruction::{copy, decode, written};
+
+const ARGUMENT_REGISTERS: [Register; 4] =
+    [Register::RDI, Register::RSI, Register::RDX, Register::RCX];
+/// The general registers, in the order of the kernel's `pt_regs`.
+const SAVED_REGISTERS: [Register; 15] = {
+    use Register::{R8, R9, R10, R11, R12, R13, R14, R15, RAX, RBP, RBX, RCX, RDI, RDX, RSI};
+    [R15, R14, R13, R12, RBP, RBX, R11, R10, R9, R8, RAX, RCX, RDX, RSI, RDI]
+};
+const MAX_INSTRUCTIONS: usize = 32;
+
+#[derive(Debug, PartialEq, Eq)]
+pub(crate) struct Choice<const N: usize> {
+    pub(crate) address: u64,
+    pub(crate) is_stepped: bool,
+    pub(crate) arguments: [Argument; N],
+}
+
+/// `wanted` gives the position of each argument that the probe reads. `None` if there is no code.
+pub(crate) fn choose<const N: usize>(
+    code: &[u8],
+    entry: u64,
+    wanted: [Option<usize>; N],
+    jump_targets: &BTreeSet<u64>,
+) -> Option<Choice<N>> {
+    // The registers that hold each argument.
+    let mut holders =
+        wanted.map(|position| position.map(|position| vec![ARGUMENT_REGISTERS[position]]));
+    let mut factory = InstructionInfoFactory::new();
+    let mut fallback = None;
+    for instruction in decode(code, entry).take(MAX_INSTRUCTIONS) {
+        let address = instruction.ip();
+        if instruction.is_invalid() || fallback.is_some() && jump_targets.contains(&address) {
+            break;
+        }
+        if instruction.mnemonic() == Mnemonic::Endbr64 {
+            continue;
+        }
+        let Some(arguments) = locate(&holders) else { break };
+        let choice = Choice { address, is_stepped: !is_emulated(&instruction), arguments };
+        if !choice.is_stepped {
+            return Some(choice);
+        }
+        fallback.get_or_insert(choice);
+        let written = written(&mut factory, &instruction);
+        if instruction.flow_control() != FlowControl::Next || written.contains(&Register::RSP) {
+            break;
+        }
+        for registers in holders.iter_mut().flatten() {
+            let copied_to = copy(&instruction).filter(|(_, from)| registers.contains(from));
+            registers.retain(|register| !written.contains(register));
+            registers.extend(copied_to.map(|(to, _)| to));
+        }
+    }
+    fallback
+}
+
+fn locate<const N: usize>(holders: &[Option<Vec<Register>>; N]) -> Option<[Argument; N]> {
+    let mut arguments = [Argument::ABSENT; N];
+    for (argument, registers) in arguments.iter_mut().zip(holders) {
+        if let Some(registers) = registers {
+            let index =
+                SAVED_REGISTERS.iter().position(|saved| registers.first() == Some(saved))?;
+            *argument = Argument(index as u8 * 8);
+        }
+    }
+    Some(arguments)
+}
+
+/// What `branch_setup_xol_ops` and `push_setup_xol_ops` accept on every kernel, in plain encodings.
+fn is_emulated(instruction: &Instruction) -> bool {
+    match instruction.code() {
+        Code::Push_r64 => instruction.len() == 1 || instruction.op0_register() >= Register::R8,
+        Code::Call_rel32_64 | Code::Jmp_rel32_64 | Code::Jmp_rel8_64 => true,
+        _ => instruction.is_jcc_short_or_near(),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::super::instruction::hex;
+    use super::*;
+
+    const RDI: u8 = Argument::FIRST.0;
+    const RSI: u8 = 104;
+
+    /// The offset chosen, whether it is stepped, and where the first argument is.
+    fn chosen(code: &str, jump_targets: &[u64]) -> (u64, bool, u8) {
+        let choice =
+            choose(&hex(code), 0, [Some(0)], &jump_targets.iter().copied().collect()).unwrap();
+        (choice.address, choice.is_stepped, choice.arguments[0].0)
+    }
+
+    #[test]
+    fn the_first_emulated_instruction_is_chosen() {
+        assert_eq!(chosen("4154 55", &[]), (0, false, RDI), "push r12");
+        assert_eq!(chosen("4885ff 7410", &[]), (3, false, RDI), "test rdi, rdi; je");
+        assert_eq!(chosen("f30f1efa 53", &[]), (4, false, RDI), "endbr64; push rbx");
+    }
+
+    #[test]
+    fn an_argument_is_followed_to_another_register() {
+        // mov rsi, rdi; mov rdi, [rax]; ja
+        assert_eq!(chosen("4889fe 488b38 7710", &[]), (6, false, RSI));
+    }
+
+    #[test]
+    fn the_entry_is_stepped_when_nothing_later_is_safe() {
+        assert_eq!(chosen("4883c701 7410", &[]), (0, true, RDI), "add rdi, 1; je");
+        assert_eq!(chosen("4883ec08 7410", &[]), (0, true, RDI), "sub rsp, 8; je");
+        assert_eq!(chosen("4885ff 75fe", &[3]), (0, true, RDI), "a loop leads back to the jump");
+        assert_eq!(chosen("f30f1efa 31c0 c3", &[]), (4, true, RDI), "endbr64; xor eax, eax; ret");
+    }
+}

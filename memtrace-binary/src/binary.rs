@@ -1,0 +1,212 @@
+//! One ELF file, as every process that maps it sees it.
+
+use std::collections::HashMap;
+use std::fs::File;
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::ops::Range;
+use std::path::Path;
+
+use anyhow::{Context, Result};
+use memtrace_common::address::{Address, Bias, ElfAddress, FileOffset};
+use memtrace_common::arch::Rule;
+
+use crate::allocators::{ProbePlan, stripped_allocator};
+use crate::debug_file::{self, DebugSearch};
+use crate::eh_frame;
+use crate::elf::{Elf, Segment};
+use crate::file::{MappedFile, Stamp};
+use crate::symbol_file::SymbolFile;
+use crate::truncation::guarded;
+
+/// Two files with equal `Contents` give the same binary. This is never an inode alone: `cp` over a
+/// file keeps its inode, and probes would land in the wrong code.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Contents {
+    source: Source,
+    name: String,
+    has_debug_file: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+enum Source {
+    BuildId { id: String, size: usize },
+    Unidentified(Stamp),
+}
+
+/// An ELF file whose headers have been read, which is quick. [`Binary::new`] does the slow rest.
+pub struct Inspection {
+    file: MappedFile,
+    debug_file: Option<MappedFile>,
+    contents: Contents,
+}
+
+impl Inspection {
+    /// Begins with `file`, which the target has at `path`. `None` if it is no ELF file.
+    pub fn begin(file: File, path: &Path, search: &DebugSearch<'_>) -> Result<Option<Self>> {
+        let file = MappedFile::new(file)?;
+        let read_headers = || {
+            if !file.bytes().starts_with(&object::elf::ELFMAG) {
+                return Ok(None);
+            }
+            let elf = Elf::parse(file.bytes())?;
+            elf.check_limits()?;
+            let source = match elf.build_id() {
+                Some(id) => Source::BuildId { id, size: file.bytes().len() },
+                None => Source::Unidentified(file.stamp()),
+            };
+            anyhow::Ok(Some((source, debug_file::find(&elf, path, search))))
+        };
+        Ok(guarded(read_headers).context("it is damaged")??.map(|(source, debug_file)| {
+            let name = path.file_name().unwrap_or_default().to_string_lossy().into_owned();
+            let contents = Contents { source, name, has_debug_file: debug_file.is_some() };
+            Self { file, debug_file, contents }
+        }))
+    }
+
+    pub fn contents(&self) -> &Contents {
+        &self.contents
+    }
+}
+
+/// Why a file may hold memory that no probe sees.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum BlindSpot {
+    Go,
+    /// The allocator so named is linked in, and its symbols have been stripped.
+    Stripped(&'static str),
+}
+
+pub struct Binary {
+    fingerprint: u64,
+    name: String,
+    build_id: Option<String>,
+    /// The files in which names may be found, best first.
+    symbol_files: Vec<SymbolFile>,
+    plan: ProbePlan,
+    is_stripped: bool,
+    blind_spot: Option<BlindSpot>,
+    variables: HashMap<String, ElfAddress>,
+    segments: Vec<Segment>,
+    /// The rows ascend from address 0, and each holds until the next.
+    rows: Vec<(u64, Rule)>,
+}
+
+impl Binary {
+    /// Compiles the file's unwind table and plans its probes, which can take seconds. It keeps the
+    /// addresses of the exported variables whose names have one of `variable_prefixes`.
+    pub fn new(inspection: &Inspection, variable_prefixes: &[&str]) -> Result<Self> {
+        guarded(|| Self::read(inspection, variable_prefixes)).context("it is damaged")?
+    }
+
+    fn read(inspection: &Inspection, variable_prefixes: &[&str]) -> Result<Self> {
+        let Inspection { file, debug_file, contents } = inspection;
+        let (elf, name) = (Elf::parse(file.bytes())?, contents.name.clone());
+        let mini_debug_info = debug_file::mini_debug_info(&elf);
+        let files: Vec<_> = debug_file.iter().chain([file]).chain(&mini_debug_info).collect();
+        let parsed: Vec<_> =
+            files.iter().filter_map(|file| Elf::parse(file.bytes()).ok()).collect();
+        let functions: Vec<_> = parsed.iter().flat_map(Elf::functions).collect();
+
+        let is_go = elf.section(".go.buildinfo").or(elf.section(".gopclntab")).is_some();
+        // Go switches stacks in ways that its instructions do not show, and keeps frame pointers.
+        let table = eh_frame::compile(&elf, &functions, !is_go);
+        let plan = ProbePlan::new(&elf, &name, &functions, &table.boundaries);
+        // memtrace's own programs hold every allocator's marks, and none of their code.
+        let constants = elf.section(".rodata").filter(|_| !name.starts_with("memtrace"));
+        let stripped = || stripped_allocator(constants?, plan.allocators());
+        let is_wanted = |name: &[u8]| {
+            variable_prefixes.iter().any(|prefix| name.starts_with(prefix.as_bytes()))
+        };
+        let variables = elf.variables().filter(|(name, _)| is_wanted(name));
+        let mut hasher = DefaultHasher::new();
+        contents.hash(&mut hasher);
+        Ok(Self {
+            fingerprint: hasher.finish(),
+            build_id: elf.build_id(),
+            is_stripped: parsed.iter().all(|elf| elf.section(".symtab").is_none()),
+            symbol_files: files.into_iter().map(SymbolFile::new).collect::<Result<_>>()?,
+            blind_spot: if is_go {
+                Some(BlindSpot::Go)
+            } else {
+                stripped().map(BlindSpot::Stripped)
+            },
+            variables: variables
+                .map(|(name, at)| (String::from_utf8_lossy(name).into_owned(), ElfAddress(at)))
+                .collect(),
+            segments: elf.code_segments(),
+            rows: table.rows,
+            plan,
+            name,
+        })
+    }
+
+    /// A hash of the [`Contents`], which stays the same when the file is inspected again.
+    pub fn fingerprint(&self) -> u64 {
+        self.fingerprint
+    }
+
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    pub fn build_id(&self) -> Option<&str> {
+        self.build_id.as_deref()
+    }
+
+    pub fn plan(&self) -> &ProbePlan {
+        &self.plan
+    }
+
+    /// Whether only the exported functions have names.
+    pub fn is_stripped(&self) -> bool {
+        self.is_stripped
+    }
+
+    pub fn has_dwarf(&self) -> bool {
+        self.symbol_files.iter().any(SymbolFile::has_dwarf)
+    }
+
+    /// Whether the files that hold its names are still as they were when it was inspected.
+    pub fn is_intact(&self) -> bool {
+        self.symbol_files.iter().all(|file| file.path().is_some())
+    }
+
+    pub(crate) fn symbol_files(&self) -> &[SymbolFile] {
+        &self.symbol_files
+    }
+
+    pub fn blind_spot(&self) -> Option<BlindSpot> {
+        self.blind_spot
+    }
+
+    /// The exported variables that were asked for, by name.
+    pub fn variables(&self) -> &HashMap<String, ElfAddress> {
+        &self.variables
+    }
+
+    /// How far the file was moved, given that `range` maps it from `offset` on. `None` if that part
+    /// of the file holds no code.
+    pub fn bias(&self, range: &Range<Address>, FileOffset(offset): FileOffset) -> Option<Bias> {
+        let mapped_end = offset.saturating_add(range.end - range.start);
+        let segment = (self.segments.iter()).find(|segment| {
+            segment.offset < mapped_end && offset < segment.offset + segment.size
+        })?;
+        let file_start = range.start.0.wrapping_sub(offset);
+        Some(Bias(file_start.wrapping_sub(segment.address.wrapping_sub(segment.offset))))
+    }
+
+    /// Where each segment of code ends.
+    pub fn code_ends(&self) -> impl Iterator<Item = ElfAddress> {
+        self.segments.iter().map(|segment| ElfAddress(segment.address + segment.size))
+    }
+
+    pub fn rule(&self, ElfAddress(address): ElfAddress) -> Rule {
+        let after = self.rows.partition_point(|&(start, _)| start <= address);
+        after.checked_sub(1).map_or(Rule::UNKNOWN, |row| self.rows[row].1)
+    }
+
+    /// The unwind table, in ascending order from address 0.
+    pub fn rules(&self) -> impl ExactSizeIterator<Item = (ElfAddress, Rule)> {
+        self.rows.iter().map(|&(address, rule)| (ElfAddress(address), rule))
+    }
+}

@@ -1,0 +1,150 @@
+//! Compiles `.eh_frame` into rows that the unwinding step can follow.
+
+use std::ops::Range;
+
+use gimli::{
+    BaseAddresses, CieOrFde, EhFrame, EhFrameHdr, EndianSlice, FrameDescriptionEntry, LittleEndian,
+    UnwindContext, UnwindSection,
+};
+use memtrace_common::arch::{Cfa, Rule};
+
+use crate::arch::{cfi, derive};
+use crate::elf::{Elf, FunctionSymbol, MAX_ADDRESS};
+
+/// A shorter gap between functions is padding.
+const MIN_GAP_BYTES: u64 = 16;
+/// A gap longer than this is not worth decoding, and is crossed by frame pointer.
+const MAX_GAP_BYTES: u64 = 16 << 20;
+
+type Bytes<'a> = EndianSlice<'a, LittleEndian>;
+
+#[derive(Default)]
+pub(crate) struct UnwindTable {
+    pub(crate) rows: Vec<(u64, Rule)>,
+    /// Addresses at which functions begin or end.
+    pub(crate) boundaries: Vec<u64>,
+    covered: Vec<Range<u64>>,
+}
+
+/// Gives every address of the file a rule. Code that `.eh_frame` does not cover gets its rules from
+/// its instructions if `may_derive`, and is otherwise crossed by frame pointer.
+pub(crate) fn compile(
+    elf: &Elf<'_>,
+    functions: &[FunctionSymbol<'_>],
+    may_derive: bool,
+) -> UnwindTable {
+    let mut table = read(elf);
+    table.boundaries.extend(functions.iter().map(|function| function.address));
+    table.fill_gaps(elf, may_derive);
+    table
+}
+
+/// Damage ends the table early. What came before it is still good.
+fn read(elf: &Elf<'_>) -> UnwindTable {
+    let mut table = UnwindTable::default();
+    let Some((address, bytes)) = locate(elf) else {
+        return table;
+    };
+    let section = EhFrame::new(bytes, LittleEndian);
+    let bases = BaseAddresses::default().set_eh_frame(address);
+    let (mut entries, mut context) = (section.entries(&bases), UnwindContext::new());
+    while let Ok(Some(entry)) = entries.next() {
+        if let CieOrFde::Fde(partial) = entry
+            && let Ok(function) = partial.parse(EhFrame::cie_from_offset)
+            && (1..MAX_ADDRESS).contains(&function.initial_address())
+            && (1..MAX_ADDRESS).contains(&function.len())
+        {
+            table.add(&function, &section, &bases, &mut context);
+        }
+    }
+    table
+}
+
+/// A file stripped of its section headers still has the segment that points here.
+fn locate<'a>(elf: &Elf<'a>) -> Option<(u64, &'a [u8])> {
+    elf.section_with_address(".eh_frame").or_else(|| {
+        let header = elf.segments(object::elf::PT_GNU_EH_FRAME, 0).next()?.address;
+        let bases = BaseAddresses::default().set_eh_frame_hdr(header);
+        let parsed = EhFrameHdr::new(elf.bytes_from(header), LittleEndian).parse(&bases, 8).ok()?;
+        let address = parsed.eh_frame_ptr().direct().ok()?;
+        Some((address, elf.bytes_from(address)))
+    })
+}
+
+impl UnwindTable {
+    fn add<'a>(
+        &mut self,
+        function: &FrameDescriptionEntry<Bytes<'a>>,
+        section: &EhFrame<Bytes<'a>>,
+        bases: &BaseAddresses,
+        context: &mut UnwindContext<usize>,
+    ) {
+        let range = function.initial_address()..function.end_address();
+        self.boundaries.extend([range.start, range.end]);
+        self.covered.push(range.clone());
+        if function.is_signal_trampoline() {
+            return self.rows.push((range.start, Rule::new(Cfa::SIGNAL, 0)));
+        }
+        let mut done = range.start;
+        if let Ok(mut rows) = function.rows(section, bases, context) {
+            while let Ok(Some(row)) = rows.next_row() {
+                if row.start_address() < row.end_address().min(range.end) {
+                    let rule =
+                        cfi::translate(row, section).unwrap_or(Rule::new(Cfa::UNSUPPORTED, 0));
+                    self.rows.push((row.start_address(), rule));
+                }
+                done = row.end_address();
+            }
+        }
+        if done < range.end {
+            self.rows.push((done, Rule::new(Cfa::UNSUPPORTED, 0)));
+        }
+    }
+
+    /// Gives rows to the code that has none, from its instructions if `may_derive`, and sorts all.
+    fn fill_gaps(&mut self, elf: &Elf<'_>, may_derive: bool) {
+        self.covered.sort_unstable_by_key(|range| range.start);
+        self.boundaries.sort_unstable();
+        let text = elf.text();
+        let gaps: Vec<_> = text.iter().flat_map(|text| gaps(text, &self.covered)).collect();
+        let (derivable, opaque): (Vec<_>, Vec<_>) =
+            gaps.into_iter().partition(|gap| may_derive && gap.end - gap.start <= MAX_GAP_BYTES);
+        let derived = derive::rows(
+            |address| elf.bytes_from(address),
+            &derivable,
+            &self.boundaries,
+            elf.entry(),
+        );
+
+        // Where two rows start at one address, the sort is stable and the earlier one wins.
+        self.rows.extend(derived.rows);
+        let unknown =
+            opaque.iter().map(|gap| gap.start).chain(text.last().map(|text| text.end)).chain([0]);
+        self.rows.extend(unknown.map(|address| (address, Rule::UNKNOWN)));
+        self.rows.sort_by_key(|row| row.0);
+        self.rows.dedup_by_key(|row| row.0);
+        self.rows.dedup_by_key(|row| row.1);
+        self.rows.shrink_to_fit();
+
+        self.boundaries.extend(derived.functions);
+        self.boundaries.extend(text.iter().flat_map(|text| [text.start, text.end]));
+        self.boundaries.sort_unstable();
+        self.boundaries.dedup();
+    }
+}
+
+fn gaps(text: &Range<u64>, covered: &[Range<u64>]) -> Vec<Range<u64>> {
+    let (mut gaps, mut position) = (Vec::new(), text.start);
+    let overlapping =
+        covered.iter().filter(|range| range.end > text.start && range.start < text.end);
+    for range in overlapping.chain([&(text.end..text.end)]) {
+        if range.start >= position + MIN_GAP_BYTES {
+            gaps.push(position..range.start);
+        }
+        position = position.max(range.end);
+    }
+    gaps
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,187 @@
+//! The few things that are read from an ELF file's headers and tables. Every plain number that is
+//! called an address, here and in the decoders, is one as the file counts them.
+
+use std::collections::HashMap;
+use std::ops::Range;
+
+use anyhow::{Context, Result, ensure};
+use memtrace_common::address::FileOffset;
+use memtrace_common::arch::USER_ADDRESS_BITS;
+use memtrace_profile::units;
+use object::read::elf::{ElfFile64, ProgramHeader};
+use object::{
+    Architecture, LittleEndian, Object, ObjectSection, ObjectSymbol, ObjectSymbolTable,
+    RelocationTarget, SectionKind, SymbolKind, elf,
+};
+
+/// No address in a real file comes near this, and sums of those below it cannot overflow.
+pub(crate) const MAX_ADDRESS: u64 = 1 << USER_ADDRESS_BITS;
+
+const MAX_CODE_BYTES: u64 = 2 << 30;
+const MAX_TABLE_BYTES: u64 = 256 << 20;
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Segment {
+    pub(crate) address: u64,
+    pub(crate) offset: u64,
+    pub(crate) size: u64,
+}
+
+pub(crate) struct FunctionSymbol<'a> {
+    /// A name stays bytes, since the file could change and spoil a `str`.
+    pub(crate) name: &'a [u8],
+    pub(crate) address: u64,
+    pub(crate) is_global: bool,
+}
+
+pub(crate) struct Elf<'a>(ElfFile64<'a, LittleEndian>);
+
+impl<'a> Elf<'a> {
+    pub(crate) fn parse(bytes: &'a [u8]) -> Result<Self> {
+        let file = ElfFile64::parse(bytes).context("it is not a 64-bit ELF file")?;
+        ensure!(file.architecture() == Architecture::X86_64, "it is not x86-64 code");
+        Ok(Self(file))
+    }
+
+    /// Refuses a file whose code or tables are too large, since inspecting takes time and memory in
+    /// proportion to them.
+    pub(crate) fn check_limits(&self) -> Result<()> {
+        let code: u64 = self.text().iter().map(|range| range.end - range.start).sum();
+        let size = |name| self.section(name).map_or(0, <[u8]>::len) as u64;
+        for (what, bytes, most) in [
+            (
+                "code",
+                code.max(self.code_segments().iter().map(|segment| segment.size).sum()),
+                MAX_CODE_BYTES,
+            ),
+            ("unwind table", size(".eh_frame"), MAX_TABLE_BYTES),
+            ("symbol table", size(".symtab").max(size(".dynsym")), MAX_TABLE_BYTES),
+        ] {
+            ensure!(
+                bytes <= most,
+                "its {what} takes {}, and the limit is {}",
+                units::bytes(bytes),
+                units::bytes(most)
+            );
+        }
+        Ok(())
+    }
+
+    pub(crate) fn build_id(&self) -> Option<String> {
+        let id = self.0.build_id().ok()?.filter(|id| (2..=64).contains(&id.len()))?;
+        Some(id.iter().map(|byte| format!("{byte:02x}")).collect())
+    }
+
+    /// The name of the separate debug file, and its CRC.
+    pub(crate) fn debug_link(&self) -> Option<(&'a [u8], u32)> {
+        self.0.gnu_debuglink().ok()?
+    }
+
+    /// The path of the file into which dwz has moved shared DWARF.
+    pub(crate) fn supplement_link(&self) -> Option<&'a [u8]> {
+        Some(self.0.gnu_debugaltlink().ok()??.0)
+    }
+
+    /// The entry point, which is 0 for most libraries.
+    pub(crate) fn entry(&self) -> u64 {
+        self.0.entry()
+    }
+
+    pub(crate) fn section(&self, name: &str) -> Option<&'a [u8]> {
+        self.section_with_address(name).map(|(_, bytes)| bytes)
+    }
+
+    pub(crate) fn section_with_address(&self, name: &str) -> Option<(u64, &'a [u8])> {
+        let section = self.0.section_by_name(name)?;
+        Some((section.address(), section.data().ok().filter(|bytes| !bytes.is_empty())?))
+    }
+
+    pub(crate) fn segments(&self, kind: u32, flags: u32) -> impl Iterator<Item = Segment> {
+        let headers = self.0.elf_program_headers().iter();
+        headers
+            .filter(move |header| {
+                header.p_type(LittleEndian) == kind && header.p_flags(LittleEndian) & flags == flags
+            })
+            .map(|header| Segment {
+                address: header.p_vaddr(LittleEndian),
+                offset: header.p_offset(LittleEndian),
+                size: header.p_filesz(LittleEndian),
+            })
+            .filter(|segment| segment.address.max(segment.offset).max(segment.size) < MAX_ADDRESS)
+    }
+
+    pub(crate) fn code_segments(&self) -> Vec<Segment> {
+        self.segments(elf::PT_LOAD, elf::PF_X).collect()
+    }
+
+    /// Where the instructions are. A code segment may hold data too, so sections say it better.
+    pub(crate) fn text(&self) -> Vec<Range<u64>> {
+        let sections = self.0.sections().filter(|section| section.kind() == SectionKind::Text);
+        let mut text: Vec<_> =
+            sections.map(|section| (section.address(), section.size())).collect();
+        if text.is_empty() {
+            text.extend(self.code_segments().iter().map(|segment| (segment.address, segment.size)));
+        }
+        text.retain(|&(address, size)| address.max(size) < MAX_ADDRESS);
+        text.sort_unstable();
+        text.into_iter().map(|(address, size)| address..address + size).collect()
+    }
+
+    fn segment_at(&self, address: u64) -> Option<Segment> {
+        self.segments(elf::PT_LOAD, 0)
+            .find(|segment| address.wrapping_sub(segment.address) < segment.size)
+    }
+
+    pub(crate) fn file_offset(&self, address: u64) -> Option<FileOffset> {
+        let segment = self.segment_at(address)?;
+        Some(FileOffset(address - segment.address + segment.offset))
+    }
+
+    /// What is loaded from `address` to the end of its segment.
+    pub(crate) fn bytes_from(&self, address: u64) -> &'a [u8] {
+        let bytes = self.segment_at(address).and_then(|segment| {
+            let start = address - segment.address + segment.offset;
+            self.0.data().get(start as usize..(segment.offset + segment.size) as usize)
+        });
+        bytes.unwrap_or_default()
+    }
+
+    pub(crate) fn functions(&self) -> impl Iterator<Item = FunctionSymbol<'a>> {
+        let symbols = self.0.dynamic_symbols().chain(self.0.symbols());
+        symbols
+            .filter(|symbol| symbol.kind() == SymbolKind::Text && symbol.is_definition())
+            .filter_map(|symbol| {
+                Some(FunctionSymbol {
+                    name: symbol.name_bytes().ok()?,
+                    address: symbol.address(),
+                    is_global: symbol.is_global(),
+                })
+            })
+    }
+
+    /// The variables that it exports, with their addresses.
+    pub(crate) fn variables(&self) -> impl Iterator<Item = (&'a [u8], u64)> {
+        let symbols = self
+            .0
+            .dynamic_symbols()
+            .filter(|symbol| symbol.kind() == SymbolKind::Data && symbol.is_definition());
+        symbols.filter_map(|symbol| Some((symbol.name_bytes().ok()?, symbol.address())))
+    }
+
+    /// For each slot of the global offset table, the name that it is bound to, and this file's own
+    /// function of that name, if any.
+    pub(crate) fn linkage(&self) -> HashMap<u64, (&'a [u8], Option<u64>)> {
+        let symbols = self.0.dynamic_symbol_table();
+        let relocations = self.0.dynamic_relocations().into_iter().flatten();
+        relocations
+            .filter_map(|(slot, relocation)| {
+                let RelocationTarget::Symbol(index) = relocation.target() else { return None };
+                let symbol = symbols.as_ref()?.symbol_by_index(index).ok()?;
+                Some((
+                    slot,
+                    (symbol.name_bytes().ok()?, symbol.is_definition().then(|| symbol.address())),
+                ))
+            })
+            .collect()
+    }
+}

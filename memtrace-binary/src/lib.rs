@@ -1,0 +1,24 @@
+//! What tracing needs to know of an ELF file: its unwind table, its allocators and its names.
+//!
+//! Nothing here needs privileges or looks at a process, and it builds on any Unix. Every file may
+//! be damaged, or may change while it is being read.
+
+mod allocators;
+mod arch;
+mod binary;
+mod debug_file;
+mod demangle;
+mod eh_frame;
+mod elf;
+mod file;
+mod symbol_file;
+mod symbols;
+mod truncation;
+
+pub use allocators::{Allocator, GateObstacle, ProbePlan};
+pub use binary::{Binary, BlindSpot, Contents, Inspection};
+pub use debug_file::DebugSearch;
+pub use demangle::plain_name;
+pub use file::{Stamp, memory_file, path_of};
+pub use symbol_file::SymbolFile;
+pub use symbols::SymbolReader;

@@ -1,0 +1,170 @@
+//! Walking a user stack. The kernel runs this walk, and userspace runs it again on the stacks that
+//! the kernel hands over.
+
+pub mod hotspot;
+mod walker;
+
+use bytemuck::{Pod, Zeroable};
+
+pub use self::walker::RuntimeWalker;
+use crate::arch::{Registers, Rule};
+use crate::event;
+use crate::frame::{Frame, ModuleId};
+use crate::memory::{Memory, Outcome};
+
+/// The deepest user stack that is kept whole. A deeper one loses its outermost frames.
+pub const MAX_FRAMES: usize = 256;
+/// The most kernel frames in a CPU sample.
+pub const MAX_KERNEL_FRAMES: usize = 48;
+pub const CAPACITY: usize = MAX_KERNEL_FRAMES + MAX_FRAMES;
+
+/// All that a walk asks of the process whose stack it walks.
+pub trait Target {
+    /// The frame at `pc`, and the rule that leads from there to its caller.
+    fn locate(&self, pc: u64) -> (Frame, Rule);
+
+    /// Whether the code at `pc` was mapped so lately that `locate` may be wrong about it.
+    fn is_new_code(&self, pc: u64) -> bool;
+
+    fn stack(&self) -> impl Memory;
+
+    /// The stack together with the structures that a runtime keeps elsewhere.
+    fn stack_and_runtime(&self) -> impl Memory;
+
+    fn hotspot(&self) -> Option<&hotspot::Walker>;
+}
+
+/// A walk's state. It ends in the event that reports the stack, so the kernel sends it from here.
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct Walk {
+    registers: Registers,
+    /// Tells this stack from an earlier one with the same frames.
+    salt: u64,
+    depth: u64,
+    pub event: event::Stack,
+    pub frames: [Frame; CAPACITY],
+}
+
+impl Walk {
+    /// Walks from `start` to the end. The kernel cannot loop like this, so it calls [`Self::begin`]
+    /// and then has `bpf_loop` call [`Self::advance`].
+    pub fn run(start: &Registers, target: &impl Target) -> Self {
+        let mut walk = Self::zeroed();
+        walk.begin(start, 0, 0);
+        (0..MAX_FRAMES).all(|_| walk.advance(target));
+        walk
+    }
+
+    /// Prepares a walk from `start` that leaves the first `kept` frames as they are.
+    #[inline(always)]
+    pub fn begin(&mut self, start: &Registers, kept: u64, salt: u64) {
+        self.registers = *start;
+        (self.depth, self.salt) = (kept, salt);
+        self.event.outcome = Outcome::TooDeep as u64;
+    }
+
+    /// Ends a walk that has only its first `kept` frames, because the stack may not be read.
+    #[inline(always)]
+    pub fn give_up(&mut self, kept: u64) {
+        (self.depth, self.salt) = (kept, 0);
+        self.event.outcome = Outcome::Unreadable as u64;
+    }
+
+    /// Notes one frame and moves to its caller. Returns false when the walk has ended.
+    #[inline(always)]
+    pub fn advance(&mut self, target: &impl Target) -> bool {
+        let Err(outcome) = self.step(target) else { return true };
+        self.event.outcome = outcome as u64;
+        false
+    }
+
+    #[inline(always)]
+    fn step(&mut self, target: &impl Target) -> Result<(), Outcome> {
+        let (frame, rule) = target.locate(self.registers.pc);
+        // A runtime's code stays where it is, however much more of it is mapped.
+        let is_hotspot = frame.module() == ModuleId::HOTSPOT;
+        if !is_hotspot && target.is_new_code(self.registers.pc) {
+            return Err(Outcome::NewCode);
+        }
+        let place = self.frames.get_mut(self.depth as usize).ok_or(Outcome::TooDeep)?;
+        *place = frame;
+        self.depth += 1;
+        if is_hotspot {
+            let (walker, memory) = (target.hotspot(), target.stack_and_runtime());
+            let walker = walker.ok_or(Outcome::NoRule)?;
+            return walker.step(&mut self.registers, &memory, place, &mut self.salt);
+        }
+        self.registers.step(rule, &target.stack())
+    }
+
+    /// The number of frames.
+    #[inline(always)]
+    pub fn depth(&self) -> u64 {
+        self.depth
+    }
+
+    #[inline(always)]
+    pub fn salt(&self) -> u64 {
+        self.salt
+    }
+
+    #[inline(always)]
+    pub fn outcome(&self) -> Outcome {
+        Outcome::from_code(self.event.outcome)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::arch::Cfa;
+
+    /// A stack of `depth` frames of one word each, in code that is new from `new_from` on.
+    struct Calls {
+        depth: u64,
+        new_from: u64,
+    }
+
+    impl Memory for Calls {
+        fn read(&self, address: u64) -> Option<u64> {
+            Some(if address / 8 + 1 < self.depth { address / 8 + 2 } else { 0 })
+        }
+    }
+
+    impl Target for Calls {
+        fn locate(&self, pc: u64) -> (Frame, Rule) {
+            (Frame::new(ModuleId(1), pc), Rule::new(Cfa::SP, 8))
+        }
+
+        fn is_new_code(&self, pc: u64) -> bool {
+            pc >= self.new_from
+        }
+
+        fn stack(&self) -> impl Memory {
+            self
+        }
+
+        fn stack_and_runtime(&self) -> impl Memory {
+            self
+        }
+
+        fn hotspot(&self) -> Option<&hotspot::Walker> {
+            None
+        }
+    }
+
+    #[test]
+    fn a_walk_keeps_its_frames_and_says_why_it_ended() {
+        for (depth, new_from, kept, outcome) in [
+            (3, u64::MAX, 3, Outcome::Complete),
+            (256, u64::MAX, 256, Outcome::Complete),
+            (257, u64::MAX, 256, Outcome::TooDeep),
+            (9, 5, 5, Outcome::NewCode),
+        ] {
+            let walk = Walk::run(&Registers::new(0, 0, 0, 0), &Calls { depth, new_from });
+            assert_eq!((walk.depth(), walk.outcome()), (kept, outcome));
+            assert!((0..kept).all(|pc| walk.frames[pc as usize] == Frame::new(ModuleId(1), pc)));
+        }
+    }
+}

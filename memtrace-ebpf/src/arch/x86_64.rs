@@ -1,0 +1,64 @@
+//! The calling conventions of x86-64, and the marks that uprobes leave on it.
+
+use aya_ebpf::bindings::pt_regs;
+use memtrace_common::arch::Registers;
+
+/// The instruction that a uprobe puts in place: `int3`.
+pub(crate) const BREAKPOINT: u8 = 0xcc;
+/// The trampoline of return probes lies within this many bytes of the start of a page.
+pub(crate) const TRAMPOLINE_BYTES: u64 = 32;
+/// The trampoline pushes at most this many bytes below the slot of the return address.
+pub(crate) const TRAMPOLINE_STACK_BYTES: u64 = 16;
+
+#[inline(always)]
+pub(crate) fn pc(registers: &pt_regs) -> u64 {
+    registers.rip
+}
+
+/// The first four arguments, at a function's entry.
+#[inline(always)]
+pub(crate) fn arguments(registers: &pt_regs) -> [u64; 4] {
+    [registers.rdi, registers.rsi, registers.rdx, registers.rcx]
+}
+
+#[inline(always)]
+pub(crate) fn result(registers: &pt_regs) -> u64 {
+    registers.rax
+}
+
+/// Where the return address lies, at a function's entry or at its `ret`.
+#[inline(always)]
+pub(crate) fn return_slot(registers: &pt_regs) -> u64 {
+    registers.rsp
+}
+
+/// Where the return address lay, just after a function has returned.
+#[inline(always)]
+pub(crate) fn last_return_slot(registers: &pt_regs) -> u64 {
+    registers.rsp.wrapping_sub(8)
+}
+
+/// The start of a walk at `pc`, in the frame that `registers` belong to.
+#[inline(always)]
+pub(crate) fn frame_at(registers: &pt_regs, pc: u64) -> Registers {
+    Registers::new(pc, registers.rsp, registers.rbp, registers.rbx)
+}
+
+/// The start of a walk in the caller of a function that has saved no register yet, or has restored
+/// them all. The function's `return_address` lies or lay at `slot`.
+#[inline(always)]
+pub(crate) fn caller_frame(registers: &pt_regs, slot: u64, return_address: u64) -> Registers {
+    let (pc, sp) = (return_address.wrapping_sub(1), slot.wrapping_add(8));
+    Registers::new(pc, sp, registers.rbp, registers.rbx)
+}
+
+#[inline(always)]
+pub(crate) fn syscall_number(registers: &pt_regs) -> u64 {
+    registers.orig_rax
+}
+
+/// A system call's arguments. They are still in their registers when the call ends.
+#[inline(always)]
+pub(crate) fn syscall_arguments(registers: &pt_regs) -> [u64; 6] {
+    [registers.rdi, registers.rsi, registers.rdx, registers.r10, registers.r8, registers.r9]
+}

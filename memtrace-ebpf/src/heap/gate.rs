@@ -1,0 +1,50 @@
+//! Takes in what a gate reports. It has drawn the samples and paired calls with results already.
+
+use aya_ebpf::bindings::pt_regs;
+use memtrace_common::probe::OldBlock;
+use memtrace_common::sampling::weigh_countdown;
+
+use super::account;
+use crate::arch;
+use crate::stack::identify_or_hand_over;
+use crate::task::{now_ns, random, work_since};
+use crate::thread::{Resizing, Thread};
+use crate::trace::Trace;
+
+#[inline(always)]
+pub(super) fn take(trace: Trace, registers: &pt_regs) -> Option<()> {
+    // SAFETY: this is the one use of the thread's state in this run of the program.
+    let Thread { resizing, .. } = unsafe { Thread::current_or_new()? };
+    let [address, ..] = arch::arguments(registers);
+    *resizing = Resizing { trace: trace.id, address, block: account::take(trace, address)? };
+    Some(())
+}
+
+#[inline(always)]
+pub(super) fn sample(trace: Trace, registers: &pt_regs) -> Option<()> {
+    let [address, size, interval, old_block] = arch::arguments(registers);
+    // SAFETY: this is the one use of the thread's state in this run of the program.
+    let Some(Thread { resizing, walker, .. }) = (unsafe { Thread::current_or_new() }) else {
+        trace.state.losses.allocations.add(1);
+        return None;
+    };
+    if old_block != 0 && resizing.trace == trace.id {
+        resizing.trace = 0;
+        match OldBlock(old_block) {
+            OldBlock::KEPT => account::put_back(trace, resizing.address, &resizing.block),
+            _ => account::release(trace, &resizing.block),
+        }
+    }
+    if address == 0 {
+        return None;
+    }
+    let started = now_ns();
+    // Another tool may have a return probe on the function.
+    let slot = arch::return_slot(registers);
+    let caller = arch::caller_frame(registers, slot, walker.stack().caller_at(slot).unwrap_or(0));
+    let stack = identify_or_hand_over(trace, walker, caller);
+    account::note_interval(trace, interval);
+    account::allocate(trace, address, stack, weigh_countdown(size, interval, random()));
+    trace.state.busy_ns.add(work_since(started));
+    Some(())
+}

@@ -1,0 +1,34 @@
+//! From probe hits to blocks. A hit comes from the allocator's own code, or from a gate.
+
+mod account;
+mod direct;
+mod gate;
+
+use aya_ebpf::bindings::pt_regs;
+use memtrace_common::probe::{Flags, Probe, Role};
+
+use crate::maps::HITS;
+use crate::trace::Trace;
+
+/// Handles one hit. Returns `Some` if a call has begun whose return must be seen.
+#[inline(always)]
+pub(crate) fn hit(probe: Probe, registers: &pt_regs) -> Option<()> {
+    let trace = Trace::in_slot(probe.slot)?;
+    // SAFETY: the value is this CPU's. Preemption can at worst lose a count.
+    let hits = unsafe { &mut *HITS.get_ptr_mut(probe.slot.0.into())? };
+    if probe.role == Role::RETURNED {
+        hits.returns += 1;
+    } else if probe.flags.contains(Flags::STEPPED) {
+        hits.stepped += 1;
+    } else {
+        hits.emulated += 1;
+    }
+    match probe.role {
+        Role::FREE => account::free(trace, direct::argument(registers, probe.pointer)),
+        Role::RETURNED | Role::RET => _ = direct::leave(trace, probe, registers, hits),
+        Role::GATE_TAKE => _ = gate::take(trace, registers),
+        Role::GATE_SAMPLE => _ = gate::sample(trace, registers),
+        _ => return direct::enter(trace, probe, registers, hits),
+    }
+    None
+}

@@ -1,0 +1,154 @@
+//! Runs the walk on the current thread, and tells userspace about each stack once.
+
+use aya_ebpf::bindings::BPF_NOEXIST;
+use aya_ebpf::cty::c_void;
+use aya_ebpf::helpers::generated::{bpf_get_stack, bpf_loop, bpf_ringbuf_output};
+use memtrace_common::arch::{Registers, Rule};
+use memtrace_common::event::{Kind, Stack};
+use memtrace_common::frame::Frame;
+use memtrace_common::ledger::{StackHash, StackKey, Tally};
+use memtrace_common::memory::{Memory, Outcome};
+use memtrace_common::trace::MAX_STACKS;
+use memtrace_common::walk::{CAPACITY, MAX_FRAMES, MAX_KERNEL_FRAMES, Target, Walk, hotspot};
+
+use super::tables::locate;
+use super::user::UserStack;
+use crate::maps::{EVENTS, HOTSPOT_WALKERS, STACKS, find};
+use crate::ring::{self, Share};
+use crate::task::context_pointer;
+use crate::trace::Trace;
+
+/// The current thread, with its trace's view of the code as it stood when the walk began.
+#[repr(C)]
+struct CurrentThread {
+    stack: UserStack,
+    trace: u64,
+    code_ranges: u64,
+    new_code_start: u64,
+    new_code_length: u64,
+}
+
+impl Target for CurrentThread {
+    #[inline(always)]
+    fn locate(&self, pc: u64) -> (Frame, Rule) {
+        locate(self.code_ranges, pc)
+    }
+
+    #[inline(always)]
+    fn is_new_code(&self, pc: u64) -> bool {
+        pc.wrapping_sub(self.new_code_start) < self.new_code_length
+    }
+
+    #[inline(always)]
+    fn stack(&self) -> impl Memory {
+        &self.stack
+    }
+
+    #[inline(always)]
+    fn stack_and_runtime(&self) -> impl Memory {
+        &self.stack
+    }
+
+    #[inline(always)]
+    fn hotspot(&self) -> Option<&hotspot::Walker> {
+        find(&HOTSPOT_WALKERS, &self.trace)
+    }
+}
+
+/// The scratch space of a walk, which must lie in a map value.
+#[repr(C)]
+pub(crate) struct StackWalker {
+    thread: CurrentThread,
+    start: Registers,
+    walk: Walk,
+}
+
+impl StackWalker {
+    #[inline(always)]
+    pub(crate) fn stack(&mut self) -> &mut UserStack {
+        &mut self.thread.stack
+    }
+
+    /// The registers from which [`Self::run`] walks.
+    #[inline(always)]
+    pub(crate) fn start(&mut self) -> &mut Registers {
+        &mut self.start
+    }
+
+    /// Begins the stack with the kernel's own frames, and returns their number. `context` is the
+    /// running program's.
+    #[inline(always)]
+    pub(crate) fn take_kernel_frames(&mut self, context: *mut c_void) -> u64 {
+        let (frames, size) = (self.walk.frames.as_mut_ptr().cast(), MAX_KERNEL_FRAMES as u32 * 8);
+        // SAFETY: `frames` has room for `size` bytes, and the verifier checks the context.
+        unsafe { bpf_get_stack(context, frames, size, 0) }.max(0) as u64 / 8
+    }
+
+    /// Walks from the start, leaving the first `kept` frames as they are.
+    #[inline(always)]
+    pub(crate) fn run(&mut self, Trace { id, state }: Trace, kept: u64) -> Outcome {
+        // Userspace writes the salt, the table, and then which code the table shows. Reading them in
+        // the opposite order never pairs a value with an older one that it relies on.
+        (self.thread.new_code_start, self.thread.new_code_length) = state.new_code.range();
+        (self.thread.trace, self.thread.code_ranges) = (id, state.code_ranges.get());
+        self.walk.begin(&self.start, kept, state.salt.get());
+        self.repeat(MAX_FRAMES as u32, step_callback);
+        self.walk.outcome()
+    }
+
+    /// Ends a walk that has not left the kernel's frames.
+    #[inline(always)]
+    pub(crate) fn give_up(&mut self, kept: u64) {
+        self.walk.give_up(kept);
+    }
+
+    #[inline(always)]
+    fn repeat(&mut self, times: u32, callback: extern "C" fn(u64, &mut &mut Self) -> u64) {
+        // The helper wants a pointer into the stack, and so gets a pointer to the pointer.
+        let mut walker = self;
+        // SAFETY: the callback's signature is the helper's, and its context outlives the call.
+        unsafe { bpf_loop(times, callback as *mut c_void, (&raw mut walker).cast(), 0) };
+    }
+
+    /// The hash of the frames just walked, which userspace is sure to know from then on.
+    #[inline(always)]
+    pub(crate) fn identify(&mut self, trace: Trace) -> StackHash {
+        self.walk.event.hash = StackHash((self.walk.event.outcome + 1) ^ self.walk.salt() << 3);
+        self.repeat(self.walk.depth() as u32, hash_callback);
+        let key = StackKey { trace: trace.id, stack: self.walk.event.hash };
+        if find(&STACKS, &key).is_some() {
+            return key.stack;
+        }
+        self.walk.event.header = trace.header(Kind::STACK);
+        let size = size_of::<Stack>() as u64 + self.walk.depth().min(CAPACITY as u64) * 8;
+        let event = (&raw mut self.walk.event).cast();
+        // SAFETY: the frames follow the event in memory, and `size` stays within them.
+        let send = || unsafe { bpf_ringbuf_output(context_pointer(&EVENTS), event, size, 0) };
+        let is_greedy = trace.state.stacks.get() >= u64::from(MAX_STACKS) / 4 * 3;
+        let share = if is_greedy { Share::Greedy } else { Share::Ordinary };
+        if !ring::admits(trace, share) || send() != 0 {
+            trace.state.losses.stacks.add(1);
+            return StackHash::LOST;
+        }
+        // With no room in the map, the stack is merely reported again next time.
+        if !is_greedy && STACKS.insert(key, Tally::default(), BPF_NOEXIST.into()).is_ok() {
+            trace.state.stacks.add(1);
+        }
+        key.stack
+    }
+}
+
+extern "C" fn step_callback(_: u64, walker: &mut &mut StackWalker) -> u64 {
+    let StackWalker { thread, walk, .. } = &mut **walker;
+    u64::from(!walk.advance(thread))
+}
+
+extern "C" fn hash_callback(index: u64, walker: &mut &mut StackWalker) -> u64 {
+    let walk = &mut walker.walk;
+    let Some(frame) = walk.frames.get(index as usize) else {
+        return 1;
+    };
+    let mixed = (walk.event.hash.0 ^ frame.0).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+    walk.event.hash = StackHash(mixed ^ mixed >> 29);
+    0
+}

@@ -1,0 +1,40 @@
+//! What a gate must do for one library, wherever that library is loaded.
+
+use std::ops::Range;
+
+use super::prologue::Prologue;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Operation {
+    Free,
+    Allocate,
+    AllocateInto,
+    /// `strdup`, or with a `count`, `strndup`.
+    Duplicate,
+    Resize,
+    ResizeInPlace,
+    /// `operator new`, with the `malloc` or `memalign` of the same heap.
+    New {
+        substitute: u64,
+        is_aligned: bool,
+    },
+}
+
+#[derive(Clone, Debug)]
+pub struct GatedFunction {
+    pub prologue: Prologue,
+    pub operation: Operation,
+    /// The positions of the arguments whose product is the size.
+    pub size: usize,
+    pub count: Option<usize>,
+    /// The function may hand the call to another gated function by a jump, which leaves no sign on the stack.
+    pub jumps_to_another: bool,
+}
+
+/// A library's gate, in the library's own addresses.
+#[derive(Clone, Debug, Default)]
+pub struct GatePlan {
+    pub functions: Vec<GatedFunction>,
+    /// The code of the functions that allocate.
+    pub allocator_code: Vec<Range<u64>>,
+}

@@ -1,0 +1,92 @@
+//! `gate.s`, assembled with the rest of memtrace and kept as data to be copied into targets.
+
+use std::mem::offset_of;
+
+use memtrace_common::address::FileOffset;
+use memtrace_common::probe::OldBlock;
+use memtrace_common::sampling::{MAX_INTERVAL, MIN_INTERVAL};
+
+use crate::layout::{self, CallFlags, GateSettings};
+
+std::arch::global_asm!(
+    include_str!("gate.s"),
+    ALLOCATOR_CODE = const layout::ALLOCATOR_CODE.start,
+    FILE_BYTES = const layout::FILE_BYTES,
+    TOTAL_BYTES = const layout::TOTAL_BYTES,
+    FILTER = const layout::FILTER,
+    FILTER_BITS = const layout::FILTER_BITS,
+    FILTER_FACTOR = const layout::FILTER_FACTOR,
+    SET = const layout::SET,
+    INTERVAL = const layout::SETTINGS + offset_of!(GateSettings, interval) as u64,
+    CREDIT = const layout::SETTINGS + offset_of!(GateSettings, credit) as u64,
+    REFILL = const layout::SETTINGS + offset_of!(GateSettings, refill) as u64,
+    RANDOM_STATE = const layout::SETTINGS + offset_of!(GateSettings, random_state) as u64,
+    MIN_INTERVAL = const MIN_INTERVAL,
+    MAX_INTERVAL = const MAX_INTERVAL,
+    RESIZES = const CallFlags::RESIZES.bits(),
+    STORES = const CallFlags::STORES.bits(),
+    IN_PLACE = const CallFlags::IN_PLACE.bits(),
+    THROWS = const CallFlags::THROWS.bits(),
+    SWAPS = const CallFlags::SWAPS.bits(),
+    RELEASED = const OldBlock::RELEASED.0,
+    KEPT = const OldBlock::KEPT.0,
+);
+
+/// The address of a label that `gate.s` exports.
+macro_rules! label {
+    ($name:literal) => {{
+        unsafe extern "C" {
+            #[link_name = concat!("memtrace_gate_", $name)]
+            static LABEL: [u8; 0];
+        }
+        (&raw const LABEL).cast::<u8>()
+    }};
+}
+
+fn between(start: *const u8, end: *const u8) -> &'static [u8] {
+    // SAFETY: both are labels in one constant section, and in this order.
+    unsafe { std::slice::from_raw_parts(start, end.addr() - start.addr()) }
+}
+
+fn offset(label: *const u8) -> u64 {
+    between(label!("start"), label).len() as u64
+}
+
+pub(crate) fn code() -> &'static [u8] {
+    between(label!("start"), label!("end"))
+}
+
+/// The code that maps a gate from inside a target.
+pub fn installer() -> &'static [u8] {
+    between(label!("installer"), label!("installer_end"))
+}
+
+/// The offsets of the routines that stubs jump to.
+pub(crate) struct Routines {
+    pub(crate) allocate: u64,
+    pub(crate) wrap: u64,
+    pub(crate) free: u64,
+}
+
+pub(crate) fn routines() -> Routines {
+    Routines {
+        allocate: offset(label!("allocate")),
+        wrap: offset(label!("wrap")),
+        free: offset(label!("free")),
+    }
+}
+
+/// The offsets of the instructions to probe. `memtrace_common::probe::Role` says what each reports.
+pub struct ProbeOffsets {
+    pub free: FileOffset,
+    pub take: FileOffset,
+    pub sample: FileOffset,
+}
+
+pub fn probe_offsets() -> ProbeOffsets {
+    ProbeOffsets {
+        free: FileOffset(offset(label!("probe_free"))),
+        take: FileOffset(offset(label!("probe_take"))),
+        sample: FileOffset(offset(label!("probe_sample"))),
+    }
+}

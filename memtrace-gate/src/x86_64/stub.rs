@@ -1,0 +1,197 @@
+//! The fast path, written for each function: a few instructions that need only the registers that no
+//! function expects anything in, `rax`, `r10` and `r11`.
+
+use iced_x86::code_asm::{
+    AsmRegister64, CodeAssembler, byte_ptr, eax, edi, esp, get_gpr64, qword_ptr, r9, r10, r11,
+    r11d, rax, rdi, rsp,
+};
+use iced_x86::{Code, Decoder, DecoderOptions, IcedError, Instruction, MemoryOperand, Register};
+
+use super::plan::{GatedFunction, Operation};
+use super::prologue::{ARGUMENTS, Prologue};
+use super::runtime::routines;
+use crate::layout::{
+    COUNTDOWN_BITS, COUNTDOWNS, CallFlags, FILTER, FILTER_BITS, FILTER_FACTOR, HASH_FACTOR,
+};
+
+type Result<T = ()> = std::result::Result<T, IcedError>;
+
+/// Writes the stub for a function that has been moved by `bias`, in the gate at `gate`.
+pub(crate) fn assemble(
+    function: &GatedFunction,
+    bias: u64,
+    gate: u64,
+    address: u64,
+) -> Result<Vec<u8>> {
+    let mut stub = Stub { code: CodeAssembler::new(64)?, prologue: &function.prologue, bias, gate };
+    match function.operation {
+        Operation::Free => stub.free()?,
+        _ => stub.allocate(function)?,
+    }
+    stub.code.assemble(address)
+}
+
+struct Stub<'a> {
+    code: CodeAssembler,
+    prologue: &'a Prologue,
+    bias: u64,
+    gate: u64,
+}
+
+fn general(register: Register) -> AsmRegister64 {
+    get_gpr64(register).expect("arguments and callee-saved registers are general ones")
+}
+
+impl Stub<'_> {
+    fn free(&mut self) -> Result {
+        let (mut slow, mut resume) = (self.code.create_label(), self.code.create_label());
+        self.undo_prologue()?;
+        self.test_filter()?;
+        self.code.jne(slow)?;
+        self.code.set_label(&mut resume)?;
+        self.resume_function(self.prologue.entry)?;
+        self.code.set_label(&mut slow)?;
+        self.code.call(self.gate + routines().free)?;
+        self.code.jmp(resume)
+    }
+
+    fn allocate(&mut self, function: &GatedFunction) -> Result {
+        let [mut unsampled, mut due, mut slow, mut resume] =
+            [(); 4].map(|()| self.code.create_label());
+        let undoes_late = self.prologue.is_clear && !function.jumps_to_another;
+        if !undoes_late {
+            self.undo_prologue()?;
+        }
+        let size = match function.operation {
+            Operation::Duplicate => self.string_size(function.count)?,
+            _ => self.size(function)?,
+        };
+        // Threads have stacks of their own, so the stack pointer spreads them over the countdowns.
+        // The allocator's loads may wait until the store's address is known, so each cycle counts.
+        self.code.mov(eax, esp)?;
+        self.code.shr(eax, 16)?;
+        self.code.imul_3(eax, eax, HASH_FACTOR)?;
+        self.code.and(eax, (64 << COUNTDOWN_BITS) - 64)?;
+        self.load_address(r11, self.gate + COUNTDOWNS.start)?;
+        self.code.sub(qword_ptr(r11 + rax), size)?;
+        self.code.jbe(due)?;
+        // Another thread that shares the countdown may have left it below zero.
+        self.code.js(due)?;
+        let flags = match function.operation {
+            Operation::Resize => CallFlags::RESIZES,
+            Operation::ResizeInPlace => CallFlags::RESIZES | CallFlags::IN_PLACE,
+            Operation::AllocateInto => CallFlags::STORES,
+            Operation::New { is_aligned: false, .. } => CallFlags::THROWS,
+            Operation::New { is_aligned: true, .. } => CallFlags::THROWS | CallFlags::SWAPS,
+            Operation::Allocate | Operation::Duplicate | Operation::Free => CallFlags::empty(),
+        };
+        if flags.contains(CallFlags::RESIZES) {
+            self.test_filter()?;
+            self.code.jne(unsampled)?;
+        }
+        if function.jumps_to_another {
+            self.code.lea(r11, qword_ptr(resume))?;
+            self.code.jmp(self.gate + routines().wrap)?;
+        }
+        if undoes_late {
+            self.resume_function(self.prologue.site)?;
+        }
+        self.code.set_label(&mut resume)?;
+        self.resume_function(self.prologue.entry)?;
+
+        self.code.set_label(&mut unsampled)?;
+        self.code.xor(eax, eax)?;
+        self.code.jmp(slow)?;
+        self.code.set_label(&mut due)?;
+        self.code.add(rax, r11)?;
+        self.code.set_label(&mut slow)?;
+        if undoes_late {
+            self.undo_prologue()?;
+        }
+        self.code.or(rax, flags.bits())?;
+        self.code.mov(r10, size)?;
+        self.code.lea(r11, qword_ptr(resume))?;
+        if let Operation::New { substitute, .. } = function.operation {
+            self.load_address(r9, substitute.wrapping_add(self.bias))?;
+        }
+        self.code.jmp(self.gate + routines().allocate)
+    }
+
+    /// Returns the register that holds the size. A product that overflows becomes too much to get.
+    fn size(&mut self, function: &GatedFunction) -> Result<AsmRegister64> {
+        let size = general(ARGUMENTS[function.size]);
+        let Some(count) = function.count else {
+            return Ok(size);
+        };
+        self.code.mov(r10, size)?;
+        self.code.mov(r11, -1_i64)?;
+        self.code.imul_2(r10, general(ARGUMENTS[count]))?;
+        self.code.cmovo(r10, r11)?;
+        Ok(r10)
+    }
+
+    /// The same for a copy of the first argument, whose length the argument at `limit` may bound.
+    fn string_size(&mut self, limit: Option<usize>) -> Result<AsmRegister64> {
+        let [mut next, mut end] = [(); 2].map(|()| self.code.create_label());
+        self.code.xor(r10, r10)?;
+        self.code.test(rdi, rdi)?;
+        self.code.jz(end)?;
+        self.code.set_label(&mut next)?;
+        if let Some(limit) = limit {
+            self.code.cmp(r10, general(ARGUMENTS[limit]))?;
+            self.code.jae(end)?;
+        }
+        self.code.cmp(byte_ptr(rdi + r10), 0)?;
+        self.code.je(end)?;
+        self.code.inc(r10)?;
+        self.code.jmp(next)?;
+        self.code.set_label(&mut end)?;
+        self.code.inc(r10)?;
+        Ok(r10)
+    }
+
+    /// Clears the zero flag if the first argument may be a sampled block.
+    fn test_filter(&mut self) -> Result {
+        self.code.imul_3(r11d, edi, FILTER_FACTOR)?;
+        self.code.shr(r11d, 32 - FILTER_BITS)?;
+        self.load_address(rax, self.gate + FILTER)?;
+        self.code.cmp(byte_ptr(rax + r11), 0)
+    }
+
+    fn undo_prologue(&mut self) -> Result {
+        let undo = &self.prologue.undo;
+        for &(register, depth) in &undo.registers {
+            self.code.mov(general(register), qword_ptr(rsp + (undo.depth - depth)))?;
+        }
+        if undo.depth != 0 { self.code.add(rsp, undo.depth) } else { Ok(()) }
+    }
+
+    /// Runs the prologue from `start`, the replaced instruction with it, and jumps to what follows.
+    fn resume_function(&mut self, start: u64) -> Result {
+        let (bytes, start) = (
+            &self.prologue.bytes[(start - self.prologue.entry) as usize..],
+            start.wrapping_add(self.bias),
+        );
+        for mut instruction in Decoder::with_ip(64, bytes, start, DecoderOptions::NONE) {
+            if instruction.is_call_near() {
+                // With a return address in here, no unwinder could go on.
+                self.load_address(r11, instruction.next_ip())?;
+                self.code.push(r11)?;
+                return self.code.jmp(instruction.near_branch64());
+            }
+            // The assembler would take an address for a label.
+            instruction.set_ip(0);
+            self.code.add_instruction(instruction)?;
+        }
+        self.code.jmp(start + bytes.len() as u64)
+    }
+
+    fn load_address(&mut self, register: AsmRegister64, address: u64) -> Result {
+        let relative = MemoryOperand::with_base_displ(Register::RIP, address as i64);
+        self.code.add_instruction(Instruction::with2(
+            Code::Lea_r64_m,
+            Register::from(register),
+            relative,
+        )?)
+    }
+}

@@ -1,0 +1,221 @@
+//! Feeds the family its events, and carries out what it decides.
+
+use std::collections::{HashMap, VecDeque};
+use std::sync::Arc;
+use std::sync::mpsc::Sender;
+use std::time::Instant;
+
+use memtrace_profile::time::{self, Tick, UnixMs};
+use memtrace_profile::trace::TraceId;
+
+use super::message::{Mailbox, Message};
+use super::seats::Seats;
+use super::workers::Workers;
+use crate::family::{Action, Answer, Event, Family, RequestId, Rules};
+use crate::kernel::Kernel;
+use crate::model::{AttachFailure, GateUse, Pid, Policy, Settings, Start};
+use crate::modules::ModuleCache;
+use crate::target::{Hold, HoldCause, PidFd, Process, descendants};
+use crate::trace::{self, Assignment, Input, Trace};
+
+/// What the loop lends the family's edge for one event.
+pub(super) struct Stage<'a> {
+    pub(super) seats: &'a mut Seats,
+    pub(super) workers: &'a Workers,
+    /// The tick that the kernel is filling.
+    pub(super) tick: Tick,
+    /// The time at which any trace that ends now is said to have ended.
+    pub(super) end_ms: UnixMs,
+}
+
+impl<'a> Stage<'a> {
+    pub(super) fn new(seats: &'a mut Seats, workers: &'a Workers, tick: Tick) -> Self {
+        Self { seats, workers, tick, end_ms: time::now() }
+    }
+}
+
+/// The family, with the handles that a pure state machine cannot hold.
+pub(super) struct FamilyEdge {
+    family: Family,
+    /// A member has `None` here if it was gone before we heard of it.
+    pidfds: HashMap<Pid, Option<PidFd>>,
+    replies: HashMap<RequestId, Sender<Answer>>,
+    last_request: RequestId,
+    /// The launched process that stands still until its attach can begin.
+    hold: Option<Hold>,
+    has_used_gates: bool,
+    kernel: Arc<Kernel>,
+    modules: Arc<ModuleCache>,
+    settings: Arc<Settings>,
+    mailbox: Mailbox,
+}
+
+impl FamilyEdge {
+    pub(super) fn new(
+        kernel: Arc<Kernel>,
+        modules: Arc<ModuleCache>,
+        settings: Settings,
+        mailbox: Mailbox,
+    ) -> Self {
+        let rules = Rules {
+            follows_children: settings.follows_children,
+            allows_gate: settings.allows_gate(),
+        };
+        Self {
+            family: Family::new(rules),
+            pidfds: HashMap::new(),
+            replies: HashMap::new(),
+            last_request: RequestId(0),
+            hold: None,
+            has_used_gates: false,
+            kernel,
+            modules,
+            settings: Arc::new(settings),
+            mailbox,
+        }
+    }
+
+    pub(super) fn family(&self) -> &Family {
+        &self.family
+    }
+
+    pub(super) fn number_traces_from(&mut self, first: TraceId) {
+        self.family.number_traces_from(first);
+    }
+
+    pub(super) fn expect_launch(&mut self, policy: Policy) {
+        self.family.expect_launch(policy);
+    }
+
+    /// Numbers a request, whose answer is to go to `reply`.
+    pub(super) fn new_request(&mut self, reply: Sender<Answer>) -> RequestId {
+        self.last_request.0 += 1;
+        self.replies.insert(self.last_request, reply);
+        self.last_request
+    }
+
+    pub(super) fn on_hold(&mut self, hold: Hold, stage: Stage<'_>) {
+        let pid = hold.pid();
+        let start = match hold.cause() {
+            HoldCause::Forked => Start::HeldAtFork,
+            HoldCause::Executed => Start::HeldAtExec,
+            HoldCause::MappedCode | HoldCause::ThreadExiting(_) => {
+                let trace = self.family.trace_of(pid);
+                return trace.map_or((), |trace| stage.seats.post(trace, Input::Hold(hold)));
+            }
+        };
+        self.hold = Some(hold);
+        self.on(Event::Held { pid, start }, stage);
+    }
+
+    pub(super) fn on(&mut self, event: Event, mut stage: Stage<'_>) {
+        match &event {
+            Event::Forked { pid, .. } => self.watch_if_new(*pid),
+            Event::Recounted(followed) => {
+                followed.iter().for_each(|member| self.watch_if_new(member.pid))
+            }
+            _ => {}
+        }
+        let ended = if let Event::Ended { pid, .. } = event { Some(pid) } else { None };
+        let mut events = VecDeque::from([event]);
+        while let Some(event) = events.pop_front() {
+            for action in self.family.on(event, Instant::now()) {
+                events.extend(self.act(action, &mut stage));
+            }
+        }
+        ended.filter(|&pid| !self.family.contains(pid)).map(|pid| self.pidfds.remove(&pid));
+        self.hold.take_if(|hold| !self.family.needs_hold(hold.pid()));
+    }
+
+    fn watch_if_new(&mut self, pid: Pid) {
+        self.pidfds.entry(pid).or_insert_with(|| PidFd::open(pid).ok());
+    }
+
+    /// Returns the event that ends the action, if that is known at once.
+    fn act(&mut self, action: Action, stage: &mut Stage<'_>) -> Option<Event> {
+        match action {
+            Action::Register(pid) => {
+                self.watch_if_new(pid);
+                // If the map is full, the attach that follows fails and says so.
+                let _ = self.kernel.follow(pid);
+            }
+            Action::Unregister(pid) => {
+                self.kernel.unfollow(pid);
+                self.pidfds.remove(&pid);
+            }
+            Action::ListDescendants { request, root } => stage.workers.submit(move || {
+                let descendants = descendants(root).unwrap_or_else(|error| {
+                    tracing::warn!("cannot list the children of pid {root}: {error}");
+                    Vec::new()
+                });
+                Message::Family(Event::Listed { request, descendants })
+            }),
+            Action::Attach { trace, pid, policy, start } => {
+                return self.attach(trace, pid, policy, start, stage);
+            }
+            Action::SetPolicy(trace, policy) => stage.seats.post(trace, Input::SetPolicy(policy)),
+            Action::End(trace, reason) => stage.seats.end(trace, reason, stage.end_ms),
+            Action::Clean { pid, inherited } => {
+                let breakpoints =
+                    inherited.map(|trace| stage.seats.breakpoints(trace)).unwrap_or_default();
+                let (kernel, may_have_gate) = (Arc::clone(&self.kernel), self.has_used_gates);
+                stage.workers.submit(move || {
+                    let is_clean = trace::clean(pid, may_have_gate, &breakpoints, &kernel);
+                    Message::Family(Event::Cleaned { pid, is_clean })
+                });
+            }
+            // The asker may have stopped waiting.
+            Action::Answer(request, answer) => _ = self.replies.remove(&request)?.send(answer),
+            Action::Warn(error) => tracing::warn!("{error}"),
+        }
+        None
+    }
+
+    fn attach(
+        &mut self,
+        id: TraceId,
+        pid: Pid,
+        policy: Policy,
+        start: Start,
+        stage: &mut Stage<'_>,
+    ) -> Option<Event> {
+        let hold = self.hold.take_if(|hold| hold.pid() == pid);
+        // The ID of a process that has exited may have gone to a stranger.
+        if !self.is_alive(pid) {
+            return Some(Event::AttachFailed(id, AttachFailure::Gone));
+        }
+        let mailbox = self.mailbox.clone();
+        let on_release = move || mailbox.send(Message::Family(Event::Unlinked(id)));
+        let Some(slot) = self.kernel.take_slot(id, on_release) else {
+            return Some(Event::AttachFailed(id, AttachFailure::TooManyTraces));
+        };
+        self.has_used_gates |= policy.gate == GateUse::Always;
+        let assignment =
+            Assignment { pid, policy, start, slot: Arc::clone(&slot), hold, tick: stage.tick };
+        let (kernel, modules) = (Arc::clone(&self.kernel), Arc::clone(&self.modules));
+        let settings = Arc::clone(&self.settings);
+        stage.seats.add(pid, slot, stage.workers, move || {
+            Trace::attach(assignment, kernel, modules, &settings)
+        });
+        None
+    }
+
+    fn is_alive(&self, pid: Pid) -> bool {
+        self.pidfds.get(&pid).and_then(Option::as_ref).is_some_and(|pidfd| !pidfd.has_exited())
+    }
+
+    pub(super) fn is_dead(&self, pid: Pid) -> bool {
+        self.family.contains(pid) && !self.is_alive(pid)
+    }
+
+    /// The members that have exited, whether or not the kernel has reported that yet.
+    pub(super) fn dead(&self) -> Vec<Pid> {
+        self.family.pids().filter(|&pid| !self.is_alive(pid)).collect()
+    }
+
+    /// Gives up, and returns the processes that may still have a gate.
+    pub(super) fn into_gated(self) -> Vec<Process> {
+        let alive = self.family.pids().filter(|&pid| self.has_used_gates && self.is_alive(pid));
+        alive.filter_map(|pid| Process::open(pid).ok()).collect()
+    }
+}

@@ -1,0 +1,338 @@
+//! One round of the loop: wait, drain, decide, act. And once a second, a turn.
+
+use std::sync::Arc;
+use std::sync::mpsc::{Receiver, Sender};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, bail};
+use memtrace_profile::text::printable;
+use memtrace_profile::time::{self, Tick, start_of};
+use memtrace_profile::trace::TraceId;
+use nix::errno::Errno;
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+
+use super::actions::{FamilyEdge, Stage};
+use super::clock::WallClock;
+use super::housekeeping::Housekeeping;
+use super::message::{Mailbox, Message, Visit};
+use super::seats::Seats;
+use super::ticks::Ticks;
+use super::workers::Workers;
+use crate::family::Event as FamilyEvent;
+use crate::govern::STEP;
+use crate::kernel::{Collector, Event, Kernel, LifeEvent, TraceEvent};
+use crate::model::{DebugSwitches, Notice, Policy, Settings};
+use crate::modules::ModuleCache;
+use crate::runtime::variable_prefixes;
+use crate::target::{Process, is_readable};
+use crate::trace::{Input, Report, Turn};
+
+pub(super) struct EventLoop {
+    collector: Collector,
+    family: FamilyEdge,
+    seats: Seats,
+    workers: Workers,
+    housekeeping: Housekeeping,
+    mailbox: Mailbox,
+    messages: Receiver<Message>,
+    wall_clock: WallClock,
+    next_step: Instant,
+    /// Whether more processes may come, even when there is none.
+    is_open_ended: bool,
+    /// Whether a trace has been detached, whose last changes someone may be waiting for.
+    has_detached: bool,
+    kernel: Arc<Kernel>,
+}
+
+impl EventLoop {
+    pub(super) fn new(kernel: Arc<Kernel>, settings: Settings) -> Result<Self> {
+        let (mailbox, messages) = Mailbox::new()?;
+        let reads_runtimes = !settings.debug.contains(DebugSwitches::NO_VMSTRUCTS);
+        let prefixes = if reads_runtimes { variable_prefixes() } else { Vec::new() };
+        let modules = Arc::new(ModuleCache::new(Arc::clone(kernel.pages()), prefixes)?);
+        Ok(Self {
+            collector: Collector::new(Arc::clone(&kernel), time::tick_of(time::now()))?,
+            family: FamilyEdge::new(
+                Arc::clone(&kernel),
+                Arc::clone(&modules),
+                settings,
+                mailbox.clone(),
+            ),
+            seats: Seats::default(),
+            workers: Workers::new(mailbox.clone())?,
+            housekeeping: Housekeeping::new(Arc::clone(&kernel), modules),
+            mailbox,
+            messages,
+            wall_clock: WallClock::new(),
+            next_step: Instant::now() + STEP,
+            is_open_ended: false,
+            has_detached: false,
+            kernel,
+        })
+    }
+
+    pub(super) fn mailbox(&self) -> &Mailbox {
+        &self.mailbox
+    }
+
+    pub(super) fn number_traces_from(&mut self, first: TraceId) {
+        self.family.number_traces_from(first);
+    }
+
+    /// Keeps the loop going when there is no process, until it is told to stop.
+    pub(super) fn stay_open(&mut self) {
+        self.is_open_ended = true;
+    }
+
+    pub(super) fn expect_launch(&mut self, policy: Policy) {
+        self.family.expect_launch(policy);
+    }
+
+    pub(super) fn broadcast(&mut self, input: impl Fn() -> Input) {
+        self.seats.broadcast(input);
+    }
+
+    /// Runs until every trace has had its last turn. That is once all processes have ended, `deadline`
+    /// has passed, or the loop has been told to stop.
+    pub(super) fn run(
+        &mut self,
+        mut ticks: Ticks,
+        queries: &Receiver<Sender<()>>,
+        deadline: Option<Instant>,
+    ) -> Result<()> {
+        let outcome = self.turn_until_done(&mut ticks, queries, deadline);
+        ticks.finish(self.collector.tick());
+        outcome
+    }
+
+    fn turn_until_done(
+        &mut self,
+        ticks: &mut Ticks,
+        queries: &Receiver<Sender<()>>,
+        deadline: Option<Instant>,
+    ) -> Result<()> {
+        loop {
+            let is_over = deadline.is_some_and(|deadline| Instant::now() >= deadline)
+                || self.family.family().pids().next().is_none() && !self.is_open_ended;
+            if is_over && !self.family.family().is_stopping() {
+                self.tell_family(FamilyEvent::Stop);
+                ticks.want_turn();
+            }
+            if self.family.family().is_stopping() && self.seats.count() == 0 {
+                return Ok(());
+            }
+            let alarm = Instant::now() + ticks.until_turn(self.collector.tick());
+            self.round(
+                deadline.filter(|_| !is_over).map_or(alarm, |deadline| deadline.min(alarm)),
+                Some(ticks),
+            )?;
+            queries.try_iter().for_each(|query| ticks.add_query(query));
+            if std::mem::take(&mut self.has_detached) {
+                ticks.want_turn();
+            }
+            if ticks.until_turn(self.collector.tick()).is_zero() {
+                let next = time::tick_of(time::now()).max(self.collector.tick());
+                self.turn(next, ticks)?;
+            }
+            if !ticks.pass_on(self.seats.answered(), self.collector.tick(), Instant::now()) {
+                return Ok(());
+            }
+        }
+    }
+
+    /// Hands out the work that is due, waits no longer than until `alarm`, and takes in what has
+    /// happened. Before [`Self::run`] there are no `ticks`, and no turns.
+    pub(super) fn round(&mut self, alarm: Instant, mut ticks: Option<&mut Ticks>) -> Result<()> {
+        let now = Instant::now();
+        let step = (now >= self.next_step).then_some(now);
+        self.next_step = step.map_or(self.next_step, |now| now + STEP);
+        self.seats.dispatch(&self.workers, step);
+        let alarms = [self.workers.supervise(now), self.family.family().next_alarm(now)];
+        self.wait(alarms.into_iter().flatten().fold(alarm.min(self.next_step), Instant::min))?;
+
+        if let Some(ticks) = &mut ticks
+            && let Some(milliseconds) = self.wall_clock.step()
+        {
+            self.restart_after_clock_step(milliseconds, ticks)?;
+        }
+        // The kernel reported the cause of a message before that was sent: the exec before the hold, or
+        // the last fork before the cleaning. So the messages are taken first, and handled after the events.
+        let messages: Vec<_> = self.messages.try_iter().collect();
+        self.drain()?;
+        for message in messages {
+            self.on_message(message, ticks.as_deref_mut())?;
+        }
+        let now = Instant::now();
+        if self.family.family().next_alarm(now).is_some_and(|alarm| alarm <= now) {
+            self.tell_family(FamilyEvent::Alarm);
+        }
+        Ok(())
+    }
+
+    fn wait(&self, alarm: Instant) -> Result<()> {
+        // The timeout counts whole milliseconds, and is rounded up so that the loop never spins.
+        let timeout = alarm.saturating_duration_since(Instant::now()) + Duration::from_micros(999);
+        let fds = [self.collector.events_fd(), self.mailbox.bell()];
+        let mut fds = fds.map(|fd| PollFd::new(fd, PollFlags::POLLIN));
+        match poll(&mut fds, PollTimeout::try_from(timeout)?) {
+            Ok(_) | Err(Errno::EINTR) if fds[1].any() == Some(true) => self.mailbox.silence(),
+            Ok(_) | Err(Errno::EINTR) => {}
+            Err(error) => return Err(error).context("cannot wait for events"),
+        }
+        Ok(())
+    }
+
+    fn tell_family(&mut self, event: FamilyEvent) {
+        self.family.on(event, Stage::new(&mut self.seats, &self.workers, self.collector.tick()));
+    }
+
+    /// Empties the ring. This is the only place where events are read.
+    fn drain(&mut self) -> Result<()> {
+        let has_lost_events = self.collector.has_lost_life_events();
+        for event in self.collector.take_events() {
+            match event {
+                Event::Trace(id, event) => {
+                    if matches!(event, TraceEvent::Stack(..)) {
+                        self.housekeeping.count_stack();
+                    }
+                    self.seats.post(id, Input::Event(event));
+                }
+                Event::Process(pid, LifeEvent::Forked { parent, shares_memory }) => {
+                    self.tell_family(FamilyEvent::Forked { pid, parent, shares_memory })
+                }
+                Event::Process(pid, LifeEvent::Ended(reason)) => {
+                    self.tell_family(FamilyEvent::Ended { pid, reason })
+                }
+                Event::Process(pid, LifeEvent::LinkThreadExited) => {
+                    let trace = self.family.family().trace_of(pid);
+                    trace
+                        .into_iter()
+                        .for_each(|trace| self.seats.post(trace, Input::CheckLinkThread));
+                }
+            }
+        }
+        if has_lost_events {
+            // The children come first, while their ancestors are still known.
+            let followed = self.kernel.followed().context("cannot read the kernel's maps")?;
+            self.tell_family(FamilyEvent::Recounted(followed));
+            for (pid, reason) in self.seats.unreported_ends() {
+                self.tell_family(FamilyEvent::Ended { pid, reason });
+            }
+            self.seats.broadcast(|| Input::CheckLinkThread);
+        }
+        Ok(())
+    }
+
+    fn on_message(&mut self, message: Message, ticks: Option<&mut Ticks>) -> Result<()> {
+        match message {
+            Message::Trace(pid, policy, reply) => {
+                let request = self.family.new_request(reply);
+                self.tell_family(FamilyEvent::Asked { request, pid, policy });
+            }
+            Message::Release(pid, scope, reply) => {
+                let request = self.family.new_request(reply);
+                self.tell_family(FamilyEvent::Released { request, pid, scope });
+            }
+            Message::Hold(hold) => self
+                .family
+                .on_hold(hold, Stage::new(&mut self.seats, &self.workers, self.collector.tick())),
+            Message::Family(event) => {
+                self.has_detached |= matches!(event, FamilyEvent::Stop);
+                self.tell_family(event);
+            }
+            Message::AllocatorStacks(id, stacks) => {
+                self.seats.post(id, Input::AllocatorStacks(stacks))
+            }
+            Message::Returned(visit) => self.on_return(visit, ticks),
+            Message::Tidied(freed) => {
+                self.housekeeping.on_finished(freed.context("cannot sweep the kernel's maps")?)
+            }
+            Message::WorkerPanicked => {
+                bail!("a worker of the tracer has failed. This is a bug in memtrace")
+            }
+        }
+        Ok(())
+    }
+
+    fn on_return(&mut self, visit: Visit, mut ticks: Option<&mut Ticks>) {
+        let id = visit.id;
+        let Some((pid, reports, dead_blocks)) = self.seats.take_back(visit) else { return };
+        self.housekeeping.count_dead_blocks(dead_blocks);
+        for report in reports {
+            match report {
+                Report::Attached { name } => {
+                    tracing::info!("tracing pid {pid} ({})", printable(&name));
+                    self.tell_family(FamilyEvent::Attached(id));
+                }
+                Report::AttachFailed(failure) => {
+                    self.tell_family(FamilyEvent::AttachFailed(id, failure))
+                }
+                Report::TooBusy => self.tell_family(FamilyEvent::TooBusy(id)),
+                Report::LetGo => {
+                    self.tell_family(FamilyEvent::LetGo(id));
+                    self.has_detached |= self.family.family().awaits_end_of(id);
+                }
+                Report::Update(_, update) => ticks
+                    .iter_mut()
+                    .zip([update])
+                    .for_each(|(ticks, update)| ticks.add_update(*update, Instant::now())),
+                Report::Breakpoints(_) => {}
+            }
+        }
+    }
+
+    /// Has the programs fill `next`, and gives each trace what they have gathered for it until now.
+    fn turn(&mut self, next: Tick, ticks: &mut Ticks) -> Result<()> {
+        let (tick, began) = (self.collector.tick(), Instant::now());
+        let ends_second = ticks.until_second_ends(tick).is_zero();
+        // An exit is reported before it shows here, so those still known after the drain went unreported.
+        let checks_all = self.seats.count() < 10 || ends_second && tick.is_multiple_of(4);
+        let dead = if checks_all { self.family.dead() } else { Vec::new() };
+        let gathered = self.collector.turn_over(next).context("cannot read the kernel's maps")?;
+        let finished = Instant::now();
+        self.drain()?;
+        if is_readable(self.collector.events_fd()) {
+            // A stack that these changes name may be waiting behind an event that is still being written.
+            self.kernel.wait_for_programs()?;
+            self.drain()?;
+        }
+        for pid in dead {
+            if self.family.is_dead(pid) {
+                self.tell_family(FamilyEvent::Vanished(pid));
+            }
+        }
+        let capacity =
+            ends_second.then(|| self.housekeeping.capacity(&self.seats, self.is_open_ended));
+        let number = ticks.open_turn(tick, ends_second, began);
+        let turn = Turn { number, tick, next: self.collector.clock(), began, finished, capacity };
+        self.seats.post_turn(turn, gathered);
+        if ends_second && !self.family.family().is_stopping() {
+            self.housekeeping.start(&self.seats, &self.workers);
+        }
+        Ok(())
+    }
+
+    /// Every trace ends by the old time, and another begins by the new.
+    fn restart_after_clock_step(&mut self, milliseconds: i64, ticks: &mut Ticks) -> Result<()> {
+        self.seats.broadcast(|| Input::Warn(Notice::ClockStepped { milliseconds }));
+        let tick = self.collector.tick();
+        let end_ms = time::now()
+            .saturating_add_signed(-milliseconds)
+            .clamp(start_of(tick), start_of(tick + 1));
+        self.family.on(
+            FamilyEvent::ClockStepped,
+            Stage { end_ms, ..Stage::new(&mut self.seats, &self.workers, tick) },
+        );
+        self.turn(time::tick_of(time::now()), ticks)
+    }
+
+    /// Takes every probe off, and lets every held process go. Returns the processes that may still
+    /// have a gate.
+    pub(super) fn shut_down(mut self) -> Vec<Process> {
+        self.seats.slots().for_each(|slot| slot.stop());
+        // The last children may have inherited a gate. If they cannot be read, the others are cleaned anyway.
+        let _ = self.drain();
+        drop((self.seats, self.workers, self.messages));
+        self.family.into_gated()
+    }
+}

@@ -1,0 +1,84 @@
+//! The inputs that wait for one trace, and how much memory they take.
+
+use std::collections::VecDeque;
+
+use crate::kernel::TraceEvent;
+use crate::trace::Input;
+
+/// Inputs that can wait are handed over early once they come to this many bytes.
+const WORTH_A_VISIT: usize = 64 << 10;
+
+/// Inputs in order, and their size.
+#[derive(Default)]
+pub(super) struct Batch {
+    inputs: VecDeque<Input>,
+    bytes: usize,
+}
+
+impl Iterator for Batch {
+    type Item = Input;
+
+    fn next(&mut self) -> Option<Input> {
+        self.inputs.pop_front().inspect(|input| self.bytes -= size_of_input(input))
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Inbox {
+    waiting: Batch,
+    is_urgent: bool,
+    /// The size of the batch that a worker has.
+    bytes_away: usize,
+}
+
+impl Inbox {
+    pub(super) fn push(&mut self, input: Input) {
+        // A process may make many thousands of these a second, and only the next turn needs them.
+        let can_wait = matches!(
+            input,
+            Input::Event(TraceEvent::MappingCall(_) | TraceEvent::Spilled(..))
+                | Input::AllocatorStacks(_)
+        );
+        self.waiting.bytes += size_of_input(&input);
+        self.is_urgent |= !can_wait || self.waiting.bytes > WORTH_A_VISIT;
+        match input {
+            // Calls may be going unseen until this is handled.
+            Input::CheckLinkThread => self.waiting.inputs.push_front(input),
+            _ => self.waiting.inputs.push_back(input),
+        }
+    }
+
+    pub(super) fn is_urgent(&self) -> bool {
+        self.is_urgent
+    }
+
+    pub(super) fn bytes(&self) -> usize {
+        self.waiting.bytes + self.bytes_away
+    }
+
+    pub(super) fn take(&mut self) -> Batch {
+        (self.is_urgent, self.bytes_away) = (false, self.waiting.bytes);
+        std::mem::take(&mut self.waiting)
+    }
+
+    /// Takes back what a worker has left of the last batch, which comes before all that arrived since.
+    pub(super) fn put_back(&mut self, mut unread: Batch) {
+        self.bytes_away = 0;
+        if !unread.inputs.is_empty() {
+            unread.inputs.append(&mut self.waiting.inputs);
+            unread.bytes += self.waiting.bytes;
+            (self.waiting, self.is_urgent) = (unread, true);
+        }
+    }
+}
+
+fn size_of_input(input: &Input) -> usize {
+    size_of::<Input>()
+        + match input {
+            Input::Event(TraceEvent::Stack(_, stack)) => size_of_val(&stack.frames[..]),
+            Input::Event(TraceEvent::Snapshot { bytes, .. }) => bytes.len(),
+            Input::Event(TraceEvent::Code { mapping, .. }) => mapping.path.as_os_str().len(),
+            Input::Turn(_, changes) => size_of_val(&changes[..]),
+            _ => 0,
+        }
+}

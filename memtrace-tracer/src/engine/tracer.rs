@@ -1,0 +1,183 @@
+//! The tracer as its users see it: set it up, give it processes, and run it.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+use std::sync::mpsc::{self, Receiver, Sender, TryRecvError};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, anyhow};
+use memtrace_binary::GateObstacle;
+use memtrace_common::trace::Hits;
+use memtrace_profile::trace::TraceId;
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
+
+use super::event_loop::EventLoop;
+use super::handle::{TracerHandle, outcome_of_trace};
+use super::message::Message;
+use super::ticks::Ticks;
+use crate::govern::STEP;
+use crate::kernel::{Kernel, KernelNames, LinkKind, ProcessEvents};
+use crate::model::{NamedTick, Policy, Settings};
+use crate::target::{Launched, OnExit, Process, Supervisor};
+use crate::trace::Input;
+use crate::{gate, naming};
+
+/// What the tracer has found out, for `memtrace doctor`.
+pub struct Examination {
+    /// The best kind of link that the kernel has.
+    pub links: String,
+    pub has_only_classic_links: bool,
+    pub trap_ns: u64,
+    /// The traced libraries that have no more names than those they export.
+    pub stripped: BTreeSet<String>,
+    /// Why a traced allocator's code cannot take a gate.
+    pub gate_refusal: Option<String>,
+}
+
+/// Dropping the tracer leaves every process as it was found.
+pub struct Tracer {
+    /// The loop is gone once the tracer has shut down.
+    event_loop: Option<EventLoop>,
+    supervisor: Option<Supervisor>,
+    handle: TracerHandle,
+    queries: Receiver<Sender<()>>,
+    duration: Option<Duration>,
+    follows_children: bool,
+    kernel: Arc<Kernel>,
+}
+
+impl Tracer {
+    /// Loads the kernel's programs.
+    pub fn new(settings: Settings) -> Result<Self> {
+        // Each thread of a target takes a descriptor, and each library two.
+        let (_, most) = getrlimit(Resource::RLIMIT_NOFILE)?;
+        setrlimit(Resource::RLIMIT_NOFILE, most, most)?;
+        let kernel = Arc::new(Kernel::load(&settings)?);
+        let (duration, follows_children) = (settings.duration, settings.follows_children);
+        let (event_loop, (asker, queries)) =
+            (EventLoop::new(Arc::clone(&kernel), settings)?, mpsc::channel());
+        let handle = TracerHandle::new(event_loop.mailbox().clone(), asker);
+        Ok(Self {
+            event_loop: Some(event_loop),
+            supervisor: None,
+            handle,
+            queries,
+            duration,
+            follows_children,
+            kernel,
+        })
+    }
+
+    fn event_loop(&mut self) -> &mut EventLoop {
+        self.event_loop.as_mut().expect("only `run` and `drop` shut the tracer down")
+    }
+
+    pub fn handle(&self) -> TracerHandle {
+        self.handle.clone()
+    }
+
+    pub fn number_traces_from(&mut self, first: TraceId) {
+        self.event_loop().number_traces_from(first);
+    }
+
+    /// Starts tracing a process and, unless the settings or the policy say otherwise, its descendants.
+    /// Returns once the probes are live.
+    pub fn follow(&mut self, process: &Process, policy: Policy) -> Result<()> {
+        let answer = self.handle.ask_to_trace(process, policy);
+        Ok(outcome_of_trace(process.pid(), self.wait_for(&answer)?)?)
+    }
+
+    /// Runs the loop, without turns, until there is an answer or none can come.
+    fn wait_for<T>(&mut self, answers: &Receiver<T>) -> Result<Option<T>> {
+        loop {
+            match answers.try_recv() {
+                Err(TryRecvError::Empty) => self.event_loop().round(Instant::now() + STEP, None)?,
+                answer => return Ok(answer.ok()),
+            }
+        }
+    }
+
+    /// Starts a command, and traces it and its descendants until all have ended.
+    pub fn launch(&mut self, command: Launched, policy: Policy, on_exit: OnExit) -> Result<()> {
+        let (handle, event_loop) = (self.handle(), self.event_loop());
+        event_loop.stay_open();
+        event_loop.expect_launch(policy);
+        let mailbox = event_loop.mailbox().clone();
+        let (on_hold, on_end) =
+            (move |hold| mailbox.send(Message::Hold(hold)), move || handle.stop());
+        self.supervisor =
+            Some(Supervisor::start(command, on_hold, on_end, self.follows_children, on_exit)?);
+        Ok(())
+    }
+
+    /// Hands over the events by which a selector learns of processes, to ask for them through the
+    /// [`TracerHandle`]. Tracing then goes on until it is stopped. A second call fails.
+    pub fn process_events(&mut self) -> Result<ProcessEvents> {
+        self.event_loop().stay_open();
+        ProcessEvents::attach(&self.kernel)
+    }
+
+    pub fn examine(&mut self) -> Result<Examination> {
+        let (reply, answers) = mpsc::channel();
+        self.event_loop().broadcast(move || Input::ListBinaries(reply.clone()));
+        let mut binaries = Vec::new();
+        while let Some(more) = self.wait_for(&answers)? {
+            binaries.extend(more);
+        }
+        let stripped = binaries
+            .iter()
+            .filter(|binary| binary.is_stripped() && !binary.name().starts_with('['));
+        let mut obstacles = binaries.iter().filter_map(|binary| binary.plan().gate().err());
+        Ok(Examination {
+            links: self.kernel.link_kind().to_string(),
+            has_only_classic_links: self.kernel.link_kind() == LinkKind::Classic,
+            trap_ns: self.kernel.cost_of(Hits { emulated: 1, ..Hits::default() }),
+            stripped: stripped.map(|binary| binary.name().to_owned()).collect(),
+            gate_refusal: obstacles
+                .find(|&obstacle| obstacle != GateObstacle::NoAllocator)
+                .map(|obstacle| obstacle.to_string()),
+        })
+    }
+
+    /// Traces until every process has ended, the duration has passed, or it is told to stop. `store`
+    /// is called on another thread, with each tick.
+    pub fn run(mut self, store: impl FnMut(NamedTick) -> Result<()> + Send) -> Result<()> {
+        naming::return_free_memory();
+        let ((ticks, backlog), kernel_names) = (Ticks::new(), KernelNames::load(&self.kernel)?);
+        let deadline = self.duration.and_then(|duration| Instant::now().checked_add(duration));
+        let mailbox = self.event_loop().mailbox().clone();
+        let on_allocator_stacks =
+            move |id, stacks| mailbox.send_quietly(Message::AllocatorStacks(id, stacks));
+        // `self` outlives the naming, so a query that comes after the last turn waits for the store.
+        thread::scope(|scope| {
+            let name = || naming::run(backlog, kernel_names, on_allocator_stacks, store);
+            let naming = thread::Builder::new().name("naming".into()).spawn_scoped(scope, name)?;
+            let traced = self
+                .event_loop
+                .as_mut()
+                .map_or(Ok(()), |it| it.run(ticks, &self.queries, deadline));
+            self.shut_down();
+            naming.join().map_err(|_| anyhow!("naming stacks failed"))?.and(traced)
+        })
+    }
+
+    fn shut_down(&mut self) {
+        let gated = self.event_loop.take().map(EventLoop::shut_down).unwrap_or_default();
+        // A process can be stopped for its patches to come out only once nobody else holds it.
+        self.supervisor.take().into_iter().for_each(Supervisor::release);
+        for (pid, outcome) in gate::detach(gated) {
+            if let Err(error) = outcome {
+                tracing::warn!(
+                    "pid {pid} keeps its gate: {error:#}. Try `memtrace detach --pid {pid}` later"
+                );
+            }
+        }
+    }
+}
+
+impl Drop for Tracer {
+    fn drop(&mut self) {
+        self.shut_down();
+    }
+}

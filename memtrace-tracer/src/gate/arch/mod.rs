@@ -1,0 +1,5 @@
+//! The part of installing a gate that depends on the processor's registers.
+
+mod x86_64;
+
+pub(super) use self::x86_64::{GatePlan, installer, map_gate, probe_offsets};

@@ -1,0 +1,221 @@
+//! Sets the sampling interval. `--sample auto` holds stack walking to about 1% of a core, and thins
+//! the samples no more than it must.
+//!
+//! Samples are paid for from a bucket that refills at that rate. The kernel, or the gate, doubles the
+//! interval as soon as its credit runs out; lowering it again is decided here.
+
+use std::time::Duration;
+
+use memtrace_common::sampling::{
+    EXACT_ALLOCATIONS, MAX_INTERVAL, MIN_INTERVAL, floor_for_occupancy,
+};
+use memtrace_gate::layout::CAPACITY;
+
+use crate::model::Sampling;
+
+const SHARE_OF_A_CORE: f64 = 0.01;
+const FULL: f64 = EXACT_ALLOCATIONS as f64;
+
+/// The room in the table of blocks, which all traces share.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct BlockCapacity {
+    /// The number of entries that are not in use.
+    pub(crate) spare: u64,
+    /// The most that one trace may hold, if there are or may be others.
+    pub(crate) share: Option<u64>,
+}
+
+/// How sampling went since it was last tuned.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct SampleCount {
+    /// The interval as it stands now, which the kernel or the gate may have raised.
+    pub(crate) interval: u64,
+    pub(crate) samples: u64,
+    /// The CPU time that those samples took.
+    pub(crate) spent_ns: u64,
+    pub(crate) elapsed: Duration,
+}
+
+/// What the kernel and the gates are to be told.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct SamplingOrders {
+    /// Whether the kernel may raise the interval by itself.
+    pub(crate) is_adaptive: bool,
+    /// The most blocks that the trace may hold.
+    pub(crate) quota: u64,
+    pub(crate) direct: Setting,
+    pub(crate) gate: Setting,
+    /// The credit that a gate gives itself after each doubling of its interval.
+    pub(crate) gate_refill: u64,
+}
+
+pub(super) struct SamplingControl {
+    /// There is no tuner under a fixed interval.
+    tuner: Option<Tuner>,
+    setting: Setting,
+    max_blocks: u64,
+    capacity: BlockCapacity,
+    /// A gate that has gone over the budget samples no closer than this.
+    least_gate_interval: u64,
+}
+
+impl SamplingControl {
+    pub(super) fn new(sampling: Sampling, max_blocks: u64) -> Self {
+        let (tuner, interval, credit) = match sampling {
+            Sampling::Auto => (Some(Tuner::new()), 0, EXACT_ALLOCATIONS),
+            Sampling::Exact => (None, 0, i64::MAX as u64),
+            Sampling::Every(bytes) => (None, bytes, i64::MAX as u64),
+        };
+        Self {
+            tuner,
+            setting: Setting { interval, credit },
+            max_blocks,
+            capacity: BlockCapacity { spare: max_blocks, share: None },
+            least_gate_interval: 0,
+        }
+    }
+
+    pub(super) fn retune(&mut self, count: SampleCount, capacity: BlockCapacity) {
+        self.capacity = capacity;
+        if let Some(tuner) = &mut self.tuner {
+            self.setting = tuner.retune(count);
+        }
+    }
+
+    /// Makes the gates of a trace that holds this many blocks sample four times less often.
+    pub(super) fn back_off(&mut self, blocks: u64) {
+        self.least_gate_interval =
+            (self.orders(blocks).gate.interval * 4).clamp(4096, MAX_INTERVAL);
+    }
+
+    /// The orders for a trace that holds this many blocks.
+    pub(super) fn orders(&self, blocks: u64) -> SamplingOrders {
+        let (is_adaptive, BlockCapacity { spare, share }) = (self.tuner.is_some(), self.capacity);
+        // As the shared table fills, the traces that hold the most thin their samples first.
+        let quota = self.max_blocks.min(match share {
+            Some(share) => share.min(blocks + (spare / 2).max(1000)),
+            None if is_adaptive => blocks + spare.max(1000),
+            None => u64::MAX,
+        });
+        // A gate cannot see how full its set is, so it is given no more credit than there is room.
+        let (mut gate, room) = (self.setting, quota.min(CAPACITY));
+        if is_adaptive {
+            gate.interval = gate.interval.max(floor_for_occupancy(blocks, room));
+            gate.credit = gate.credit.min((room / 2).saturating_sub(blocks).max(room / 56));
+        }
+        gate.interval = gate.interval.max(self.least_gate_interval);
+        let gate_refill = (room / 128).clamp(1, 128);
+        SamplingOrders { is_adaptive, quota, direct: self.setting, gate, gate_refill }
+    }
+}
+
+struct Tuner {
+    /// The samples that have been saved up. This is negative after a burst that the kernel had to throttle.
+    bucket: f64,
+    ns_per_sample: f64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Setting {
+    /// The mean number of bytes between samples; 0 records everything.
+    pub(crate) interval: u64,
+    /// How many samples may be taken before the interval doubles.
+    pub(crate) credit: u64,
+}
+
+impl Tuner {
+    fn new() -> Self {
+        Self { bucket: FULL, ns_per_sample: 5000.0 }
+    }
+
+    fn retune(&mut self, count: SampleCount) -> Setting {
+        let SampleCount { interval, samples, spent_ns, elapsed } = count;
+        if samples >= 100 {
+            self.ns_per_sample = (spent_ns as f64 / samples as f64).max(500.0);
+        }
+        let per_second = SHARE_OF_A_CORE * 1e9 / self.ns_per_sample;
+        let allowance = per_second * elapsed.as_secs_f64();
+        self.bucket = (self.bucket + allowance - samples as f64).clamp(-FULL, FULL);
+        // The number of samples is about inversely proportional to the interval.
+        let lower = interval as f64 * (samples as f64 / allowance).max(1.0 / 64.0);
+        let interval = match lower as u64 {
+            lower if lower >= interval || self.bucket < 0.0 => interval,
+            ..MIN_INTERVAL => 0,
+            lower => lower,
+        };
+        Setting { interval, credit: (self.bucket.max(0.0) + per_second) as u64 }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    /// Plays the kernel's part for a second of 100-byte allocations. Returns the samples taken.
+    fn second(tuner: &mut Tuner, setting: &mut Setting, allocations: u64) -> u64 {
+        let (mut bytes, mut samples) = (allocations * 100, 0);
+        while let Some(left) = bytes.checked_sub(setting.interval.max(100)) {
+            (bytes, samples, setting.credit) = (left, samples + 1, setting.credit - 1);
+            if setting.credit == 0 {
+                *setting =
+                    Setting { interval: (setting.interval * 2).max(MIN_INTERVAL), credit: 128 };
+            }
+        }
+        let (interval, elapsed) = (setting.interval, Duration::from_secs(1));
+        *setting =
+            tuner.retune(SampleCount { interval, samples, spent_ns: samples * 5000, elapsed });
+        samples
+    }
+
+    #[test]
+    fn a_busy_program_costs_about_a_percent_and_a_quiet_one_is_exact() {
+        let (mut tuner, mut setting) =
+            (Tuner::new(), Setting { interval: 0, credit: EXACT_ALLOCATIONS });
+        assert!((0..100).all(|_| second(&mut tuner, &mut setting, 1500) == 1500));
+        let busy: Vec<u64> =
+            (0..100).map(|_| second(&mut tuner, &mut setting, 1_000_000)).collect();
+        let per_second = busy[10..].iter().sum::<u64>() / 90;
+        assert!((1200..=2200).contains(&per_second), "{per_second} samples a second");
+        (0..20).for_each(|_| _ = second(&mut tuner, &mut setting, 500));
+        assert_eq!(setting.interval, 0);
+    }
+
+    #[test]
+    fn a_trace_gets_half_of_the_spare_room_when_it_has_company() {
+        let cases = [
+            (Sampling::Exact, 10, BlockCapacity { spare: 0, share: None }, 500_000),
+            (Sampling::Auto, 10, BlockCapacity { spare: 8000, share: None }, 8010),
+            (Sampling::Exact, 10, BlockCapacity { spare: 8000, share: Some(90_000) }, 4010),
+            (Sampling::Auto, 10, BlockCapacity { spare: 0, share: Some(90_000) }, 1010),
+            (Sampling::Auto, 89_000, BlockCapacity { spare: 8000, share: Some(90_000) }, 90_000),
+        ];
+        for (sampling, blocks, capacity, quota) in cases {
+            let control = SamplingControl { capacity, ..SamplingControl::new(sampling, 500_000) };
+            assert_eq!(control.orders(blocks).quota, quota, "{capacity:?}");
+        }
+    }
+
+    proptest! {
+        #[test]
+        fn orders_stay_within_what_the_kernel_and_a_gate_can_take(
+            max_blocks in 100..1_u64 << 26,
+            blocks in 0..1_u64 << 26,
+            seconds in prop::collection::vec((0..=MAX_INTERVAL, 0..1_u64 << 24, any::<bool>()), 0..30),
+        ) {
+            let mut control = SamplingControl::new(Sampling::Auto, max_blocks);
+            for (interval, samples, is_over_budget) in seconds {
+                let (spent_ns, elapsed) = (samples * 3000, Duration::from_secs(1));
+                control.retune(SampleCount { interval, samples, spent_ns, elapsed }, control.capacity);
+                if is_over_budget {
+                    control.back_off(blocks);
+                }
+                let SamplingOrders { quota, direct, gate, gate_refill, .. } = control.orders(blocks);
+                prop_assert!(quota <= max_blocks && direct.interval <= interval);
+                prop_assert!((direct.interval..=MAX_INTERVAL).contains(&gate.interval));
+                prop_assert!((1..=CAPACITY / 2).contains(&gate.credit) && gate_refill > 0);
+            }
+        }
+    }
+}

@@ -1,0 +1,264 @@
+//! The loaded programs and their maps, as every trace shares them. Any thread may use these.
+
+use std::fs::File;
+use std::io;
+use std::os::fd::{AsFd, OwnedFd};
+use std::sync::{Arc, Mutex, PoisonError, Weak};
+
+use anyhow::{Context, Result, bail};
+use aya_obj::generated::bpf_prog_type::BPF_PROG_TYPE_TRACING;
+use memtrace_common::ledger::{Block, BlockKey, StackHash, StackKey};
+use memtrace_common::probe::Site;
+use memtrace_common::sampling::RawWeight;
+use memtrace_common::shared::Shared;
+use memtrace_common::trace::{Followed, Hits, Slot};
+use memtrace_common::walk::{RuntimeWalker, hotspot};
+use memtrace_profile::trace::TraceId;
+
+use super::closer::Links;
+use super::cpu::CpuSampler;
+use super::hazards;
+use super::layout::Layout;
+use super::map::{GracePeriod, Map, SharedArray};
+use super::programs::Programs;
+use super::selftest::{self, Costs};
+use super::slots::{Slots, TraceSlot};
+use super::sys::{self, AttachType};
+use super::tables::Pages;
+use super::uprobes::{LinkKind, Uprobes};
+use crate::model::{DebugSwitches, KernelMember, Pid, Settings};
+use crate::target::Process;
+
+/// The table of blocks is shared by all traces, and holds at least this many.
+const MIN_BLOCKS: u32 = 1 << 20;
+
+pub(crate) struct Kernel {
+    programs: Arc<Programs>,
+    uprobes: Uprobes,
+    link_kind: LinkKind,
+    costs: Costs,
+    has_safe_return_probes: bool,
+    cpu_sampler: Option<CpuSampler>,
+    syscall_program: OwnedFd,
+    syscall_hook: Mutex<Weak<SyscallHook>>,
+    _life_links: Vec<OwnedFd>,
+    slots: Arc<Slots>,
+    pages: Arc<Pages>,
+    processes: Map<u32, Followed>,
+    stacks: Map<StackKey, RawWeight>,
+    hotspot_walkers: Map<u64, hotspot::Walker>,
+    blocks: Map<BlockKey, Block>,
+    block_capacity: u64,
+    filter: SharedArray<Shared>,
+    grace_period: GracePeriod,
+}
+
+/// Every system call on the machine pays for this link, so it lasts only while a trace holds it.
+pub(crate) struct SyscallHook {
+    _link: OwnedFd,
+}
+
+impl Kernel {
+    pub(crate) fn load(settings: &Settings) -> Result<Self> {
+        let grace_period = GracePeriod::new().or_else(explain_refusal)?;
+        let (layout, block_capacity) = (Layout::read()?, settings.max_blocks.max(MIN_BLOCKS));
+        let programs = Arc::new(Programs::new(&layout, block_capacity)?);
+        let life_links = programs.attach_raw(&[
+            ("process_fork", c"sched_process_fork"),
+            ("process_exec", c"sched_process_exec"),
+            ("thread_exit", c"sched_process_exit"),
+        ])?;
+        let syscall_program = programs.load(
+            "syscall_exit",
+            BPF_PROG_TYPE_TRACING,
+            AttachType::BtfTracepoint,
+            layout.sys_exit_type,
+        )?;
+        let (mut uprobes, slots) = (Uprobes::new(Arc::clone(&programs))?, Slots::open(&programs)?);
+        let (link_kind, costs) = selftest::best_link(&uprobes, &slots, settings.debug)?;
+        if settings.debug.contains(DebugSwitches::EMPTY_PROGRAMS) {
+            uprobes.use_empty_programs();
+        }
+        Ok(Self {
+            uprobes,
+            link_kind,
+            costs,
+            has_safe_return_probes: !(settings.debug.contains(DebugSwitches::NO_RETURN_PROBES)
+                || layout.has_uretprobe_syscall && hazards::seccomp_filters_return_probes()),
+            cpu_sampler: CpuSampler::load(&programs, settings.cpu_hz)?,
+            syscall_program,
+            syscall_hook: Mutex::default(),
+            _life_links: life_links,
+            slots,
+            pages: Pages::new(programs.map("PAGES")?),
+            processes: programs.map("PROCESSES")?,
+            stacks: programs.map("STACKS")?,
+            hotspot_walkers: programs.map("HOTSPOT_WALKERS")?,
+            blocks: programs.map("BLOCKS")?,
+            block_capacity: block_capacity.into(),
+            filter: programs.shared_array("FILTER")?,
+            grace_period,
+            programs,
+        })
+    }
+
+    pub(super) fn programs(&self) -> &Programs {
+        &self.programs
+    }
+
+    /// The best kind of link that works on this kernel.
+    pub(crate) fn link_kind(&self) -> LinkKind {
+        self.link_kind
+    }
+
+    /// The CPU time that these hits took, in nanoseconds.
+    pub(crate) fn cost_of(&self, hits: Hits) -> u64 {
+        self.costs.of(hits)
+    }
+
+    pub(crate) fn has_safe_return_probes(&self) -> bool {
+        self.has_safe_return_probes
+    }
+
+    /// How many blocks all traces together can hold.
+    pub(crate) fn block_capacity(&self) -> u64 {
+        self.block_capacity
+    }
+
+    /// The CPU time that one sample stands for.
+    pub(super) fn cpu_period_ns(&self) -> u64 {
+        self.cpu_sampler.as_ref().map_or(0, CpuSampler::period_ns)
+    }
+
+    pub(crate) fn pages(&self) -> &Arc<Pages> {
+        &self.pages
+    }
+
+    /// Takes a slot for a new trace. `on_release` is called once nothing uses the slot any more,
+    /// which is when the last of the trace's links has been closed.
+    pub(crate) fn take_slot(
+        &self,
+        id: TraceId,
+        on_release: impl FnOnce() + Send + Sync + 'static,
+    ) -> Option<Arc<TraceSlot>> {
+        self.slots.take(id, Box::new(on_release))
+    }
+
+    pub(crate) fn link(
+        &self,
+        kind: LinkKind,
+        file: &File,
+        sites: &[Site],
+        thread: Pid,
+        slot: &Arc<TraceSlot>,
+    ) -> Result<Links> {
+        self.uprobes.attach(kind, file, sites, thread, slot)
+    }
+
+    /// Samples a process's CPU time until the links are dropped. There are none under `--cpu-hz 0`.
+    pub(crate) fn sample_cpu(&self, process: &Process) -> Result<Vec<OwnedFd>> {
+        self.cpu_sampler.as_ref().map_or(Ok(Vec::new()), |sampler| sampler.attach(process))
+    }
+
+    pub(crate) fn hook_system_calls(&self) -> Result<Arc<SyscallHook>> {
+        let mut shared = self.syscall_hook.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some(hook) = shared.upgrade() {
+            return Ok(hook);
+        }
+        let link = sys::link_tracepoint(self.syscall_program.as_fd(), None);
+        let hook = Arc::new(SyscallHook { _link: link.context("cannot attach to sys_exit")? });
+        *shared = Arc::downgrade(&hook);
+        Ok(hook)
+    }
+
+    /// Has the forks, execs and exit of a process reported from now on.
+    pub(crate) fn follow(&self, pid: Pid) -> io::Result<()> {
+        self.processes.set(&pid.0, &entry(pid, Slot::NONE))
+    }
+
+    pub(crate) fn unfollow(&self, pid: Pid) {
+        self.processes.remove(&pid.0);
+    }
+
+    pub(crate) fn followed(&self) -> io::Result<Vec<KernelMember>> {
+        let mut members = Vec::new();
+        self.processes.for_each(|&pid, entry| {
+            let (ancestor, shares_memory) = (Pid(entry.ancestor), entry.shares_memory != 0);
+            members.push(KernelMember { pid: Pid(pid), ancestor, shares_memory });
+        })?;
+        Ok(members)
+    }
+
+    /// Counts a followed process's mappings and CPU samples in `slot`. This fails once the process
+    /// has exited, since the kernel then no longer follows it.
+    pub(crate) fn bind(&self, pid: Pid, slot: &TraceSlot) -> io::Result<()> {
+        self.processes.replace(&pid.0, &entry(pid, slot.number()))
+    }
+
+    /// Forgets what the kernel knew of a trace that has ended, before its slot goes to another.
+    pub(crate) fn unbind(&self, pid: Pid, slot: &TraceSlot) {
+        if self.processes.get(&pid.0).is_ok_and(|entry| entry.slot == slot.number()) {
+            // The process may have exited since, and then there is nothing left to change.
+            let _ = self.processes.replace(&pid.0, &entry(pid, Slot::NONE));
+        }
+        self.hotspot_walkers.remove(&slot.key());
+    }
+
+    pub(crate) fn set_walker(&self, slot: &TraceSlot, walker: &RuntimeWalker) -> io::Result<()> {
+        match walker {
+            RuntimeWalker::HotSpot(walker) => self.hotspot_walkers.set(&slot.key(), walker),
+        }
+    }
+
+    /// Makes the kernel report a stack again the next time that it meets it.
+    pub(crate) fn forget_stack(&self, slot: &TraceSlot, stack: StackHash) {
+        if self.stacks.remove(&StackKey { trace: slot.key(), stack }) {
+            slot.count_forgotten_stack();
+        }
+    }
+
+    /// Forgets the stacks of the `live` traces that hold nothing, and every stack of a dead trace.
+    pub(crate) fn sweep_stacks<'a>(
+        &self,
+        live: impl Fn(TraceId) -> Option<&'a Arc<TraceSlot>>,
+        is_dead: impl Fn(TraceId) -> bool,
+    ) -> io::Result<()> {
+        self.stacks.for_each(|key, outstanding| {
+            let trace = TraceId(key.trace as u32);
+            match live(trace) {
+                Some(slot) if outstanding.objects == 0 => self.forget_stack(slot, key.stack),
+                None if is_dead(trace) => _ = self.stacks.remove(key),
+                _ => {}
+            }
+        })
+    }
+
+    pub(crate) fn sweep_blocks(&self, is_dead: impl Fn(TraceId) -> bool) -> io::Result<()> {
+        self.blocks.for_each(|key, _| {
+            if is_dead(TraceId(key.trace as u32)) && self.blocks.remove(key) {
+                self.filter.as_slice()[key.filter_index() as usize].subtract(1);
+            }
+        })
+    }
+
+    /// Returns once every run of a program that had begun has finished.
+    pub(crate) fn wait_for_programs(&self) -> io::Result<()> {
+        self.grace_period.wait()
+    }
+}
+
+fn entry(pid: Pid, slot: Slot) -> Followed {
+    Followed { ancestor: pid.0, slot, shares_memory: 0 }
+}
+
+fn explain_refusal<T>(error: io::Error) -> Result<T> {
+    match error.raw_os_error() {
+        Some(libc::EPERM | libc::EACCES) => bail!(
+            "tracing needs privileges that this process lacks. Run it as root, with sudo; in a \
+             container, add the capabilities BPF, PERFMON and SYS_PTRACE"
+        ),
+        _ => bail!(
+            "this kernel cannot run BPF programs: {error}. memtrace needs Linux 6.1 or later with CONFIG_BPF_SYSCALL"
+        ),
+    }
+}

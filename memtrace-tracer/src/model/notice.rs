@@ -1,0 +1,146 @@
+//! What the reports of a trace must say. A notice becomes a sentence only when it is stored or logged.
+
+use std::fmt;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use memtrace_profile::units::{bytes, duration, percent};
+
+use super::policy::Budget;
+
+/// A `cause` is a failure as the system or a parser gave it.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) enum Notice {
+    /// The process ran untraced for this long after a fork or an exec.
+    LateStart(Duration),
+    NoAllocator,
+    GoHeap {
+        file: String,
+    },
+    StrippedAllocator {
+        file: String,
+        allocator: &'static str,
+    },
+    UnreadableFile {
+        path: PathBuf,
+        cause: String,
+    },
+    PerfMapUnused {
+        path: PathBuf,
+        cause: String,
+    },
+    PerfMapTooLong {
+        bytes_read: u64,
+    },
+    NoGate {
+        file: String,
+        cause: String,
+    },
+    SecondCopyUnwatched {
+        file: String,
+    },
+    ProbesFailed {
+        cause: String,
+    },
+    NoCpuSamples {
+        cause: String,
+    },
+    /// The probes fell silent between the exit of the thread that scoped them and their move.
+    MissedCalls,
+    MovingToGate,
+    SampledLess(Overrun),
+    WatchedInBursts(Overrun),
+    ClockStepped {
+        milliseconds: i64,
+    },
+    /// This many notices were past the limit of their kind.
+    MoreInLog(usize),
+}
+
+/// What tracing cost at the moment that it went over its budget.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct Overrun {
+    pub(crate) overhead: f64,
+    pub(crate) hits_per_second: f64,
+    pub(crate) budget: Budget,
+}
+
+impl fmt::Display for Overrun {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(
+            f,
+            "tracing added {} to its CPU time, at {:.0} probe hits a second, and the budget is {}",
+            percent(self.overhead),
+            self.hits_per_second,
+            percent(self.budget.0)
+        )
+    }
+}
+
+impl fmt::Display for Notice {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::LateStart(gap) => {
+                write!(f, "its first {} were not traced", duration(gap.as_millis() as u64))
+            }
+            Self::NoAllocator => f.write_str(
+                "it has no allocator that memtrace can see. If the binary is static and stripped, \
+                 pass its debug file with --debug-dir; or try --metric mapped_space",
+            ),
+            Self::GoHeap { file } => write!(
+                f,
+                "{file} is written in Go, whose heap memtrace cannot see. Use Go's own pprof for \
+                 that, or try --metric mapped_space"
+            ),
+            Self::StrippedAllocator { file, allocator } => write!(
+                f,
+                "{file} has {allocator} linked in and its symbols stripped, so memtrace cannot see \
+                 that heap. Pass its debug file with --debug-dir, or try --metric mapped_space"
+            ),
+            Self::UnreadableFile { path, cause } => {
+                write!(f, "cannot read {}: {cause}", path.display())
+            }
+            Self::PerfMapUnused { path, cause } => {
+                write!(f, "{} is not used: {cause}", path.display())
+            }
+            Self::PerfMapTooLong { bytes_read } => {
+                write!(f, "its perf map is so long that only its last {} were read", bytes(*bytes_read))
+            }
+            Self::NoGate { file, cause } => {
+                write!(f, "no gate for {file}: {cause}. Using direct probes")
+            }
+            Self::SecondCopyUnwatched { file } => {
+                write!(f, "a second copy of {file} is not watched. Use --no-gate")
+            }
+            Self::ProbesFailed { cause } => f.write_str(cause),
+            Self::NoCpuSamples { cause } => write!(
+                f,
+                "its CPU time is not sampled: {cause}. Where kernel.perf_event_paranoid is 3, that \
+                 takes CAP_SYS_ADMIN; --cpu-hz 0 does without"
+            ),
+            Self::MissedCalls => f.write_str(
+                "calls were missed for a moment when the thread that the probes were tied to exited",
+            ),
+            Self::MovingToGate => {
+                f.write_str("it is too busy for direct probes. A new trace goes on through the gate")
+            }
+            Self::SampledLess(overrun) => write!(
+                f,
+                "{overrun}. It is sampled less often from now on. To accept the cost, raise \
+                 --max-overhead"
+            ),
+            Self::WatchedInBursts(overrun) => write!(
+                f,
+                "{overrun}. The probes come off, and it is watched in bursts while it is this busy. \
+                 For continuous figures use --gate, or raise --max-overhead"
+            ),
+            Self::ClockStepped { milliseconds } => write!(
+                f,
+                "the clock was set {} by {}, and a new trace goes on from there",
+                if *milliseconds < 0 { "back" } else { "forward" },
+                duration(milliseconds.unsigned_abs())
+            ),
+            Self::MoreInLog(count) => write!(f, "the log has {count} more notices like these"),
+        }
+    }
+}

@@ -1,0 +1,52 @@
+//! The settings that hold for all traces.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use bitflags::bitflags;
+
+#[derive(Clone, Debug)]
+pub struct Settings {
+    pub sampling: Sampling,
+    /// Without this no process gets a gate, whatever its policy says.
+    pub may_patch: bool,
+    /// The most live blocks to keep for one process.
+    pub max_blocks: u32,
+    /// The number of CPU samples for each second that a thread runs; 0 for none.
+    pub cpu_hz: u32,
+    pub follows_children: bool,
+    pub debug_dirs: Vec<PathBuf>,
+    /// Tracing stops after this long.
+    pub duration: Option<Duration>,
+    pub debug: DebugSwitches,
+}
+
+impl Settings {
+    pub(crate) fn allows_gate(&self) -> bool {
+        self.may_patch && self.sampling != Sampling::Exact
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Sampling {
+    Auto,
+    Exact,
+    /// The mean number of bytes between samples.
+    Every(u64),
+}
+
+impl Sampling {
+    pub const MAX_INTERVAL: u64 = memtrace_common::sampling::MAX_INTERVAL;
+}
+
+bitflags! {
+    /// Switches that make a new kernel or JVM pass for an old one. CONTRIBUTING.md describes them.
+    #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+    pub struct DebugSwitches: u8 {
+        const MULTI_LINKS = 1;
+        const CLASSIC_LINKS = 2;
+        const NO_RETURN_PROBES = 4;
+        const NO_VMSTRUCTS = 8;
+        const EMPTY_PROGRAMS = 16;
+    }
+}

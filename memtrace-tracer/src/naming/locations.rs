@@ -1,0 +1,150 @@
+//! Numbers and names the places in the code that one trace's stacks pass through.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use memtrace_binary::Binary;
+use memtrace_common::address::ElfAddress;
+use memtrace_common::frame::{Frame, ModuleId};
+use memtrace_profile::record::{CodeKind, Function, Location, LocationId};
+
+use super::symbols::{Download, Symbols};
+
+/// These functions only pass a request on to `malloc`.
+const SHIMS: [&str; 5] = ["operator new", "__rust_", "__rustc::__r", "__rdl_", "__rg_"];
+/// tcmalloc replaces these for the whole program, so to be in one says nothing of who asked.
+const SYSTEM_CALLS: [&str; 5] = ["mmap", "mmap64", "mremap", "sbrk", "__sbrk"];
+/// A binary is held open while its debug file is fetched. Any past this many keep their first names.
+const MAX_AWAITED: usize = 256;
+
+/// What the code at a location has to do with allocating.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Part {
+    Program,
+    Shim,
+    SystemCall,
+    Allocator,
+}
+
+/// A place in a file goes by the file's contents, since a module's ID lasts only while it is loaded.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+enum Place {
+    InFile { fingerprint: u64, address: ElfAddress },
+    Elsewhere(Frame),
+}
+
+#[derive(Default)]
+pub(super) struct Locations {
+    known: HashMap<Place, (LocationId, Part)>,
+    /// The locations that are new or have a better name, and have not been passed on yet.
+    new: Vec<(LocationId, Location)>,
+    /// The binaries whose debug files are on their way, by fingerprint.
+    awaited: HashMap<u64, Arc<Binary>>,
+}
+
+impl Locations {
+    /// Takes the name that a runtime or a perf map has for a frame.
+    pub(super) fn set_name(&mut self, frame: Frame, location: Location) {
+        let next = (LocationId(self.known.len() as u32), Part::Program);
+        self.new.push((self.known.entry(Place::Elsewhere(frame)).or_insert(next).0, location));
+    }
+
+    /// Numbers a frame that lies in `binary`, or in no file.
+    pub(super) fn number(
+        &mut self,
+        frame: Frame,
+        binary: Option<&Arc<Binary>>,
+        symbols: &mut Symbols,
+    ) -> (LocationId, Part) {
+        let address = ElfAddress(frame.address());
+        let in_file =
+            |binary: &Arc<Binary>| Place::InFile { fingerprint: binary.fingerprint(), address };
+        let place = binary.map_or(Place::Elsewhere(frame), in_file);
+        if let Some(&known) = self.known.get(&place) {
+            return known;
+        }
+        let location = match binary {
+            Some(binary) => in_binary(binary, address, symbols),
+            None => in_no_file(frame, symbols),
+        };
+        if let Some(binary) = binary
+            && matches!(symbols.download(binary), Some(Download::Pending))
+            && self.awaited.len() < MAX_AWAITED
+        {
+            self.awaited.insert(binary.fingerprint(), Arc::clone(binary));
+        }
+        let name = location.functions.first().map(|function| function.name.as_str());
+        let part = match binary {
+            _ if name.is_some_and(|name| SYSTEM_CALLS.contains(&name)) => Part::SystemCall,
+            Some(binary) if binary.plan().owns(address, name) => Part::Allocator,
+            _ if name.is_some_and(is_shim) => Part::Shim,
+            _ => Part::Program,
+        };
+        let id = LocationId(self.known.len() as u32);
+        self.known.insert(place, (id, part));
+        self.new.push((id, location));
+        (id, part)
+    }
+
+    pub(super) fn awaits_debug_files(&self) -> bool {
+        !self.awaited.is_empty()
+    }
+
+    /// Names anew the locations in the binaries whose debug files have arrived.
+    pub(super) fn rename(&mut self, symbols: &mut Symbols) {
+        let is_pending =
+            |binary: &Binary| matches!(symbols.download(binary), Some(Download::Pending));
+        let mut arrived: HashMap<_, _> =
+            self.awaited.extract_if(|_, binary| !is_pending(binary)).collect();
+        arrived.retain(|_, binary| matches!(symbols.download(binary), Some(Download::Done(_))));
+        if arrived.is_empty() {
+            return;
+        }
+        for (place, &(id, _)) in &self.known {
+            if let Place::InFile { fingerprint, address } = place
+                && let Some(binary) = arrived.get(fingerprint)
+            {
+                self.new.push((id, in_binary(binary, *address, symbols)));
+            }
+        }
+    }
+
+    pub(super) fn take_new(&mut self) -> Vec<(LocationId, Location)> {
+        std::mem::take(&mut self.new)
+    }
+}
+
+fn in_binary(binary: &Arc<Binary>, address: ElfAddress, symbols: &mut Symbols) -> Location {
+    Location {
+        kind: CodeKind::Native,
+        library: binary.name().to_owned(),
+        build_id: binary.build_id().map(str::to_owned),
+        offset: address.0,
+        functions: symbols.functions(binary, address),
+    }
+}
+
+fn in_no_file(frame: Frame, symbols: &mut Symbols) -> Location {
+    match frame.module() {
+        ModuleId::KERNEL => {
+            // The kernel's addresses are a secret, and a recording may go anywhere.
+            let (functions, offset) = symbols
+                .kernel_function(frame.0)
+                .map(|(function, offset)| (vec![function], offset))
+                .unwrap_or_default();
+            let library = "[kernel]".to_owned();
+            Location { kind: CodeKind::Kernel, library, build_id: None, offset, functions }
+        }
+        ModuleId::GATE => {
+            let name = "[memtrace gate]".to_owned();
+            let functions = vec![Function { name: name.clone(), ..Function::default() }];
+            Location { library: name, offset: frame.address(), functions, ..Location::default() }
+        }
+        _ => Location::anonymous(frame.address()),
+    }
+}
+
+fn is_shim(name: &str) -> bool {
+    SHIMS.iter().any(|prefix| name.starts_with(prefix))
+        && (name.contains("new") || name.contains("alloc"))
+}

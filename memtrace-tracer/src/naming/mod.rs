@@ -1,0 +1,80 @@
+//! Names each tick's new stacks, and passes the tick on. This has a thread of its own, since reading
+//! a large program's DWARF takes seconds.
+
+mod debuginfod;
+mod locations;
+mod stacks;
+mod symbols;
+mod totals;
+
+use std::collections::HashMap;
+use std::sync::mpsc::Receiver;
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use memtrace_common::ledger::StackHash;
+use memtrace_profile::record::Update;
+use memtrace_profile::time::Tick;
+use memtrace_profile::trace::{EndReason, TraceId};
+
+use self::stacks::TraceNames;
+use self::symbols::Symbols;
+pub(crate) use self::symbols::return_free_memory;
+use crate::kernel::KernelNames;
+use crate::model::{NamedTick, RawTick};
+
+/// How long the end of tracing waits for debug files that are on their way.
+const PATIENCE: Duration = Duration::from_secs(15);
+
+/// Runs until `ticks` ends. `on_allocator_stacks` is told of the stacks through which a trace's
+/// allocator turns out to map memory.
+pub(crate) fn run(
+    ticks: Receiver<RawTick>,
+    kernel: KernelNames,
+    on_allocator_stacks: impl Fn(TraceId, Vec<StackHash>),
+    mut store: impl FnMut(NamedTick) -> Result<()>,
+) -> Result<()> {
+    let mut symbols = Symbols::new(kernel);
+    let mut traces: HashMap<TraceId, TraceNames> = HashMap::new();
+    let mut last_complete = Tick::default();
+    for RawTick { updates, complete_before, queries } in ticks {
+        let mut named = rename(&mut symbols, &mut traces, Duration::ZERO);
+        for update in updates {
+            let id = update.trace.id;
+            // A forked child that only went on to exec is not worth a trace.
+            let is_fleeting = update.trace.end.is_some_and(|end| end.reason == EndReason::Exec)
+                && update.changes.is_empty()
+                && !traces.contains_key(&id);
+            if !is_fleeting {
+                let (update, allocators) = traces.entry(id).or_default().name(update, &mut symbols);
+                named.push(update);
+                if !allocators.is_empty() {
+                    on_allocator_stacks(id, allocators);
+                }
+            }
+        }
+        store(NamedTick { updates: named, complete_before })?;
+        drop(queries);
+        last_complete = complete_before;
+        traces.retain(|_, names| names.is_live() || names.awaits_debug_files());
+        symbols.evict_idle();
+    }
+    let deadline = Instant::now() + PATIENCE;
+    while let Some(patience) = deadline.checked_duration_since(Instant::now())
+        && traces.values().any(TraceNames::awaits_debug_files)
+    {
+        let updates = rename(&mut symbols, &mut traces, patience);
+        store(NamedTick { updates, complete_before: last_complete })?;
+    }
+    Ok(())
+}
+
+/// Names anew the frames of the binaries whose debug files have arrived.
+fn rename(
+    symbols: &mut Symbols,
+    traces: &mut HashMap<TraceId, TraceNames>,
+    patience: Duration,
+) -> Vec<Update> {
+    symbols.receive_downloads(patience);
+    traces.values_mut().filter_map(|names| names.rename(symbols)).collect()
+}

@@ -1,0 +1,152 @@
+//! All the JIT code of one process: that of the runtimes in it, and what its perf map lists.
+
+use std::collections::{BTreeMap, HashMap};
+use std::io;
+
+use memtrace_binary::Binary;
+use memtrace_common::address::{Address, Bias};
+use memtrace_common::frame::{Frame, ModuleId};
+use memtrace_common::walk::RuntimeWalker;
+use memtrace_profile::record::{CodeKind, Cut, Function, Location};
+
+use super::kind::Runtime;
+use super::numbering::Numbering;
+use super::perf_map::PerfMap;
+use super::registry::DETECTORS;
+use crate::model::{Notice, RawStack};
+use crate::target::{Process, Root, TargetMemory};
+
+/// How many addresses of one process may wait for its perf map to name them.
+const MAX_UNNAMED: usize = 50_000;
+
+#[derive(Default)]
+pub(crate) struct Runtimes {
+    /// A process has at most one runtime of each kind. The key is the kind's row in the registry.
+    found: BTreeMap<usize, Box<dyn Runtime>>,
+    /// The process's memory is opened when the first runtime is found.
+    memory: Option<TargetMemory>,
+    perf_map: PerfMap,
+    numbering: Numbering,
+    /// What a runtime said of each frame. This is forgotten each tick, since classes get unloaded.
+    recent: HashMap<Frame, Option<Vec<Frame>>>,
+    /// The frame that stands for each address that the perf map does not name yet.
+    unnamed: HashMap<Address, Frame>,
+}
+
+impl Runtimes {
+    /// Takes note of any runtime in a binary that the process has just mapped.
+    pub(crate) fn detect(
+        &mut self,
+        binary: &Binary,
+        bias: Bias,
+        process: &Process,
+    ) -> io::Result<()> {
+        for (row, detector) in DETECTORS.iter().enumerate() {
+            if !self.found.contains_key(&row)
+                && let Some(runtime) = (detector.detect)(binary, bias)
+            {
+                if self.memory.is_none() {
+                    self.memory = Some(TargetMemory::open(process)?);
+                }
+                self.found.insert(row, runtime);
+            }
+        }
+        Ok(())
+    }
+
+    /// Looks at the process again. Call this before each batch of events.
+    pub(crate) fn refresh(&mut self) {
+        if let Some(memory) = &self.memory {
+            memory.forget();
+            self.found.values_mut().for_each(|runtime| runtime.refresh(memory));
+        }
+    }
+
+    pub(crate) fn walkers(&self) -> Vec<RuntimeWalker> {
+        self.found.values().filter_map(|runtime| runtime.walker()).collect()
+    }
+
+    pub(crate) fn memory(&self) -> Option<&TargetMemory> {
+        self.memory.as_ref()
+    }
+
+    /// Whether the address lies in a heap that a runtime collects itself.
+    pub(crate) fn manages(&self, address: Address) -> bool {
+        self.found.values().any(|runtime| runtime.manages(address))
+    }
+
+    pub(crate) fn describe(&self) -> Option<String> {
+        let from_map = self.perf_map.path().filter(|_| self.walkers().is_empty()).map(|path| {
+            format!("JIT frames are crossed by frame pointer, and named from {}", path.display())
+        });
+        let sentences = self.found.values().map(|runtime| runtime.describe()).chain(from_map);
+        sentences.reduce(|earlier, next| format!("{earlier}. {next}"))
+    }
+
+    /// Names the runtimes' own frames. That cannot wait, because the structures that the frames point
+    /// to do not outlast their classes.
+    pub(crate) fn name_own_frames(&mut self, stack: &mut RawStack) {
+        let Some(memory) = &self.memory else { return };
+        for frame in std::mem::take(&mut stack.frames) {
+            let Some(runtime) = self.found.values().find(|runtime| runtime.owns(frame)) else {
+                stack.frames.push(frame);
+                continue;
+            };
+            let named = self.recent.entry(frame).or_insert_with(|| {
+                let functions = runtime.functions(frame, memory)?.into_iter();
+                functions.map(|function| self.numbering.named(function, runtime.kind())).collect()
+            });
+            match named {
+                Some(frames) => stack.frames.extend_from_slice(frames),
+                None => return stack.cut = Some(Cut::NoUnwindTable),
+            }
+        }
+    }
+
+    /// Names the other JIT frames of a tick's new stacks, and returns what is wrong with the perf map.
+    pub(crate) fn name_from_perf_map<'a>(
+        &mut self,
+        stacks: impl Iterator<Item = &'a mut RawStack>,
+        process: &Process,
+        root: &Root,
+    ) -> Option<Notice> {
+        self.recent = HashMap::new();
+        let frames = stacks.flat_map(|stack| &mut stack.frames);
+        let frames: Vec<_> = frames.filter(|frame| frame.module() == ModuleId::NONE).collect();
+        if frames.is_empty() && self.unnamed.is_empty() {
+            return None;
+        }
+        let has_changed = self.perf_map.refresh(process, root);
+        // A process has one perf map, and nothing in it says which runtime wrote a line.
+        let runtime = self.found.values().next();
+        let kind = runtime.map_or(CodeKind::Jit, |runtime| runtime.kind());
+        let function = |address| {
+            let name = self.perf_map.name(address)?;
+            let name = runtime.map_or_else(|| name.to_owned(), |runtime| runtime.plain_name(name));
+            Some(Function { name, ..Function::default() })
+        };
+        if has_changed == Ok(true) {
+            self.unnamed.retain(|&address, frame| {
+                function(address).map(|named| self.numbering.rename(*frame, named, kind)).is_none()
+            });
+        }
+        for frame in frames {
+            let address = Address(frame.address());
+            let numbered = match (function(address), self.unnamed.get(&address)) {
+                (Some(function), _) => self.numbering.named(function, kind),
+                (None, Some(&known)) => Some(known),
+                (None, None) if self.unnamed.len() >= MAX_UNNAMED => None,
+                (None, None) => {
+                    Some(*self.unnamed.entry(address).or_insert(self.numbering.unnamed(address)))
+                }
+            };
+            *frame = numbered.unwrap_or(*frame);
+        }
+        has_changed.err().or_else(|| self.perf_map.skipped())
+    }
+
+    /// The frames that have been named, or named anew, since the last call.
+    pub(crate) fn take_names(&mut self) -> Vec<(Frame, Location)> {
+        self.numbering.take_new()
+    }
+}

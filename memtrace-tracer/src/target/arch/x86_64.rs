@@ -1,0 +1,72 @@
+//! A process on x86-64: its registers under ptrace, its system calls, and code for a self-test.
+
+use crate::model::Pid;
+use crate::target::status::Status;
+
+/// The architecture as a seccomp filter sees it.
+pub(crate) const AUDIT_ARCH: u32 = 0xc000_003e;
+
+/// The system call that a return probe's trampoline makes, from Linux 6.11 on.
+pub(crate) const SYS_URETPROBE: u32 = 335;
+/// A kernel that has that call has a function with one of these names.
+pub(crate) const URETPROBE_FUNCTIONS: [&str; 3] =
+    ["__x64_sys_uretprobe", "__do_sys_uretprobe", "__ia32_sys_uretprobe"];
+
+/// The kernel's own code for a system call that starts again unless a signal handler runs.
+pub(crate) const ERESTARTNOHAND: i64 = 514;
+
+/// A shadow stack holds a second copy of each return address, and the processor compares the two.
+pub(crate) fn has_shadow_stack(status: &Status) -> bool {
+    status.text("x86_Thread_features").is_some_and(|features| features.contains("shstk"))
+}
+
+/// Most system calls start again by themselves after a stop. These fail with EINTR, unless told.
+pub(crate) fn hide_interruption(thread: Pid) {
+    use libc::*;
+    const CALLS: [c_long; 19] = [
+        SYS_epoll_wait,
+        SYS_epoll_pwait,
+        SYS_epoll_pwait2,
+        SYS_rt_sigtimedwait,
+        SYS_semop,
+        SYS_semtimedop,
+        SYS_io_getevents,
+        SYS_io_uring_enter,
+        SYS_accept,
+        SYS_accept4,
+        SYS_read,
+        SYS_readv,
+        SYS_recvfrom,
+        SYS_recvmsg,
+        SYS_recvmmsg,
+        SYS_write,
+        SYS_writev,
+        SYS_sendto,
+        SYS_sendmsg,
+    ];
+    if let Ok(mut registers) = nix::sys::ptrace::getregs(thread.for_nix())
+        && registers.rax as i64 == -i64::from(EINTR)
+        && CALLS.contains(&(registers.orig_rax as c_long))
+    {
+        registers.rax = -ERESTARTNOHAND as u64;
+        let _ = nix::sys::ptrace::setregs(thread.for_nix(), registers);
+    }
+}
+
+/// A function whose first instruction the kernel emulates under a uprobe.
+#[unsafe(naked)]
+pub(crate) extern "C" fn emulated_function() {
+    std::arch::naked_asm!("push rbx", "pop rbx", "ret")
+}
+
+/// A function whose first instruction the kernel must single-step.
+#[unsafe(naked)]
+pub(crate) extern "C" fn stepped_function() {
+    std::arch::naked_asm!("xor eax, eax", "ret")
+}
+
+/// A `malloc` that always fails, and whose first instruction is emulated.
+#[unsafe(naked)]
+pub(crate) extern "C" fn failing_malloc() {
+    std::arch::naked_asm!("push rbx", "pop rbx", "xor eax, eax", "ret")
+}

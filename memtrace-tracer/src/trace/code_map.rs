@@ -1,0 +1,236 @@
+//! Which code lies where in a process, and the kernel's copy of that.
+
+use std::collections::HashMap;
+use std::ops::Range;
+use std::sync::{Arc, Weak};
+use std::time::Instant;
+
+use anyhow::{Context, Result};
+use memtrace_binary::Binary;
+use memtrace_common::address::{Address, Bias, ElfAddress};
+use memtrace_common::arch::Rule;
+use memtrace_common::frame::{CodeRange, Frame, ModuleId};
+use memtrace_common::walk::RuntimeWalker;
+
+use super::code_table::CodeTable;
+use super::library::Library;
+use crate::gate::is_gate;
+use crate::model::{Mapping, Notice, RangeMap, RawStack};
+use crate::modules::Loader;
+use crate::runtime::Runtimes;
+use crate::target::{Process, Root};
+
+#[derive(Clone)]
+enum Code {
+    Library(Arc<Library>),
+    Gate,
+    /// The file is no ELF file, such as a JIT's shared memory, or it could not be read. It is listed
+    /// so that it is not tried again.
+    Opaque,
+}
+
+/// What a module ID has stood for in this trace.
+struct Meaning {
+    fingerprint: u64,
+    /// A stack may arrive just after its library has gone. The cache still has the binary then.
+    binary: Option<Weak<Binary>>,
+}
+
+pub(super) struct CodeMap {
+    loader: Loader,
+    table: CodeTable,
+    /// Each piece of code comes with the mapping that it was found in.
+    ranges: RangeMap<(Arc<Mapping>, Code)>,
+    meanings: HashMap<ModuleId, Meaning>,
+    /// Counts the IDs that have changed their meaning. It salts the hashes of stacks, so that a stack
+    /// through a new library cannot pass for one through the old.
+    redefinitions: u64,
+    /// Whether `ranges` differs from what the kernel was last told.
+    has_changed: bool,
+    /// The files that could not be read, and that nobody has been told of yet.
+    notices: Vec<Notice>,
+}
+
+impl CodeMap {
+    pub(super) fn new(loader: Loader, table: CodeTable) -> Self {
+        Self {
+            loader,
+            table,
+            ranges: RangeMap::default(),
+            meanings: HashMap::new(),
+            redefinitions: 0,
+            has_changed: true,
+            notices: Vec::new(),
+        }
+    }
+
+    pub(super) fn root(&self) -> &Root {
+        self.loader.root()
+    }
+
+    /// Takes in the kernel's report of a mapping of code.
+    pub(super) fn on_mapped(
+        &mut self,
+        serial: u64,
+        mapping: Mapping,
+        process: &Process,
+        runtimes: &mut Runtimes,
+    ) {
+        self.add(mapping, process, runtimes);
+        self.table.count_event(serial);
+    }
+
+    /// Whether the kernel has counted a mapping of code whose report has not arrived.
+    pub(super) fn is_behind(&self) -> bool {
+        self.table.is_behind()
+    }
+
+    /// Reads `/proc`, because the events have not told the whole story. A file whose mapping has not
+    /// changed is not opened again. Returns all of the process's mappings, unless it has gone.
+    pub(super) fn rescan(
+        &mut self,
+        process: &Process,
+        runtimes: &mut Runtimes,
+    ) -> Option<Vec<Mapping>> {
+        let serial = self.table.latest_serial();
+        let mappings = process.mappings().ok().filter(|mappings| !mappings.is_empty())?;
+        let old = std::mem::take(&mut self.ranges);
+        let mut new = Vec::new();
+        for mapping in mappings.iter().filter(|mapping| mapping.is_executable) {
+            match old
+                .get(mapping.range.start)
+                .filter(|(known, code)| is_unchanged(known, code, mapping))
+            {
+                Some(piece) => _ = self.ranges.insert(mapping.range.clone(), piece.clone()),
+                None => new.push(mapping.clone()),
+            }
+        }
+        new.into_iter().for_each(|mapping| self.add(mapping, process, runtimes));
+        self.has_changed = true;
+        self.table.count_events_up_to(serial);
+        Some(mappings)
+    }
+
+    fn add(&mut self, mapping: Mapping, process: &Process, runtimes: &mut Runtimes) {
+        self.remove(mapping.range.clone());
+        self.has_changed = true;
+        let code = match is_gate(&mapping) {
+            true => Ok(Code::Gate),
+            false => self.open(&mapping, process, runtimes),
+        };
+        let code = code.unwrap_or_else(|error| {
+            let (path, cause) = (mapping.path.clone(), format!("{error:#}"));
+            self.notices.push(Notice::UnreadableFile { path, cause });
+            Code::Opaque
+        });
+        // A JIT may map anonymous code without end, and there is nothing to remember of that.
+        if mapping.inode != 0 || !matches!(code, Code::Opaque) {
+            self.ranges.insert(mapping.range.clone(), (Arc::new(mapping), code));
+        }
+    }
+
+    fn open(
+        &mut self,
+        mapping: &Mapping,
+        process: &Process,
+        runtimes: &mut Runtimes,
+    ) -> Result<Code> {
+        let holdings = self.libraries().map(|library| library.module()).collect();
+        let Some((file, module)) = self.loader.load(mapping, process, holdings)? else {
+            return Ok(Code::Opaque);
+        };
+        let binary = module.binary();
+        let Some(bias) = binary.bias(&mapping.range, mapping.offset) else {
+            return Ok(Code::Opaque);
+        };
+        let meaning =
+            Meaning { fingerprint: binary.fingerprint(), binary: Some(Arc::downgrade(binary)) };
+        let earlier = self.meanings.insert(module.id(), meaning);
+        self.redefinitions +=
+            u64::from(earlier.is_some_and(|earlier| earlier.fingerprint != binary.fingerprint()));
+        runtimes.detect(binary, bias, process).context("cannot read its runtime's memory")?;
+        Ok(Code::Library(Arc::new(Library::new(module, file, mapping.range.clone(), bias)?)))
+    }
+
+    pub(super) fn remove(&mut self, range: Range<Address>) {
+        self.has_changed |= !self.ranges.take(range).is_empty();
+    }
+
+    /// Tells the kernel what has changed, if anything has. Returns whether it did.
+    pub(super) fn publish(&mut self, walkers: Vec<RuntimeWalker>) -> Result<bool> {
+        if !std::mem::take(&mut self.has_changed) && self.table.walkers() == walkers {
+            return Ok(false);
+        }
+        let ranges =
+            self.ranges.iter().map(|(range, (mapping, code))| (range, code_range(mapping, code)));
+        self.table.publish(ranges, walkers, self.redefinitions).map(|()| true)
+    }
+
+    pub(super) fn libraries(&self) -> impl Iterator<Item = &Arc<Library>> {
+        self.ranges.iter().filter_map(|(_, (_, code))| match code {
+            Code::Library(library) => Some(library),
+            Code::Gate | Code::Opaque => None,
+        })
+    }
+
+    pub(super) fn covers(&self, address: Address) -> bool {
+        self.ranges.get(address).is_some()
+    }
+
+    /// The frame at an address and its rule, as the kernel would find them.
+    pub(super) fn locate(&self, pc: Address) -> (Frame, Rule) {
+        let piece = self.ranges.get(pc);
+        let frame =
+            piece.map_or(CodeRange::NONE, |(mapping, code)| code_range(mapping, code)).frame(pc.0);
+        match piece {
+            Some((_, Code::Library(library))) => {
+                (frame, library.binary().rule(ElfAddress(frame.address())))
+            }
+            Some((_, Code::Gate | Code::Opaque)) | None => (frame, Rule::UNKNOWN),
+        }
+    }
+
+    /// Gives a stack the binaries that its frames lie in.
+    pub(super) fn attach_binaries(&self, stack: &mut RawStack) {
+        for frame in stack.frames.iter().filter(|frame| frame.module().is_file()) {
+            if stack.binary_of(*frame).is_none() {
+                let binary = || self.meanings.get(&frame.module())?.binary.as_ref()?.upgrade();
+                stack.binaries.extend(binary().map(|binary| (frame.module(), binary)));
+            }
+        }
+    }
+
+    /// Lets go of what was needed only until the turn that began at this instant.
+    pub(super) fn on_turn(&mut self, began: Instant) {
+        self.table.drop_retired(began);
+        self.loader.forget_recent();
+        for meaning in self.meanings.values_mut() {
+            meaning.binary.take_if(|binary| binary.strong_count() == 0);
+        }
+    }
+
+    pub(super) fn take_notices(&mut self) -> Vec<Notice> {
+        std::mem::take(&mut self.notices)
+    }
+}
+
+fn code_range(mapping: &Mapping, code: &Code) -> CodeRange {
+    match code {
+        Code::Library(library) => CodeRange::new(library.module().id(), library.bias()),
+        Code::Gate => CodeRange::new(ModuleId::GATE, Bias(mapping.range.start.0)),
+        Code::Opaque => CodeRange::NONE,
+    }
+}
+
+/// Whether `code`, which was found in the mapping `known`, still holds for the mapping `now`.
+fn is_unchanged(known: &Mapping, code: &Code, now: &Mapping) -> bool {
+    // The kernel's reports and `/proc` may spell one path differently, so the paths are not compared.
+    (&known.range, known.offset, known.inode) == (&now.range, now.offset, now.inode)
+        && match code {
+            // An allocator that was mapped anew at the same place has lost its gate, so it is looked at again.
+            Code::Library(library) => {
+                library.allocator_file().is_none() && library.binary().is_intact()
+            }
+            Code::Gate | Code::Opaque => true,
+        }
+}

@@ -1,0 +1,88 @@
+//! Links probes to a process's files: to an allocator's own code, or to its gate.
+
+use std::fs::File;
+use std::sync::Arc;
+
+use anyhow::{Context, Result};
+use memtrace_common::probe::{Argument, Role, Site};
+
+use super::library::Library;
+use crate::govern::Phase;
+use crate::kernel::{Kernel, LinkKind, Links, TraceSlot};
+use crate::target::Process;
+use crate::target::arch::has_shadow_stack;
+
+/// Makes links that count in one slot, scoped by one process's chosen thread.
+#[derive(Clone, Copy)]
+pub(super) struct Linker<'a> {
+    kernel: &'a Kernel,
+    slot: &'a Arc<TraceSlot>,
+    process: &'a Process,
+}
+
+impl<'a> Linker<'a> {
+    pub(super) fn new(kernel: &'a Kernel, slot: &'a Arc<TraceSlot>, process: &'a Process) -> Self {
+        Self { kernel, slot, process }
+    }
+
+    /// The better links are scoped by a process's first thread, and need that to be alive.
+    pub(super) fn kind(self) -> LinkKind {
+        match self.process.thread() == self.process.pid() {
+            true => self.kernel.link_kind(),
+            false => LinkKind::Classic,
+        }
+    }
+
+    pub(super) fn link(self, file: &File, sites: &[Site]) -> Result<Links> {
+        self.kernel.link(self.kind(), file, sites, self.process.thread(), self.slot)
+    }
+
+    /// Older kernels fail to change the second copy of a return address that a shadow stack holds.
+    fn may_probe_returns(self) -> Result<bool> {
+        Ok(self.kernel.has_safe_return_probes() && !has_shadow_stack(&self.process.status()?))
+    }
+}
+
+/// The probes on one allocator's own code. The first field is the first to come off.
+#[derive(Default)]
+pub(super) struct DirectProbes {
+    /// These see blocks begin.
+    starts: Option<Links>,
+    /// These see all else.
+    ends: Option<Links>,
+}
+
+impl DirectProbes {
+    pub(super) fn new(library: &Library, phase: Phase, linker: Linker<'_>) -> Result<Self> {
+        let mut probes = Self::default();
+        probes.enter(library, phase, linker).map(|()| probes)
+    }
+
+    /// Puts on and takes off the probes as a phase needs.
+    pub(super) fn enter(
+        &mut self,
+        library: &Library,
+        phase: Phase,
+        linker: Linker<'_>,
+    ) -> Result<()> {
+        let Some(file) = library.allocator_file() else { return Ok(()) };
+        let is_start = |site: &Site| {
+            matches!(site.probe.role, Role::ALLOCATE_INTO | Role::DUPLICATE)
+                || site.probe.role == Role::ALLOCATE && site.probe.pointer == Argument::ABSENT
+        };
+        let sites = library.binary().plan().sites(linker.may_probe_returns()?);
+        let (start_sites, end_sites): (Vec<_>, Vec<_>) = sites.into_iter().partition(is_start);
+        for (links, sites, is_wanted) in [
+            (&mut self.ends, end_sites, phase != Phase::Rest),
+            (&mut self.starts, start_sites, phase == Phase::Record),
+        ] {
+            if !is_wanted {
+                *links = None;
+            } else if links.is_none() {
+                let failure = || format!("cannot probe {}", library.binary().name());
+                *links = Some(linker.link(file, &sites).with_context(failure)?);
+            }
+        }
+        Ok(())
+    }
+}

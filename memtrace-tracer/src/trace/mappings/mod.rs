@@ -1,0 +1,291 @@
+//! A model of a process's address space, from which each system call's effect on anonymous memory
+//! follows.
+
+use std::collections::BTreeSet;
+use std::ops::Range;
+use std::time::Instant;
+
+use memtrace_common::address::Address;
+use memtrace_common::arch::syscall;
+use memtrace_common::event::Mapping as Call;
+use memtrace_common::ledger::StackHash;
+use memtrace_profile::record::{Account, Weight};
+use memtrace_profile::time::Tick;
+
+use crate::model::{Mapping, RangeMap, RawChange};
+use crate::target::page_bytes;
+
+/// Who made some memory accessible, and when.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+struct Owner {
+    stack: StackHash,
+    /// The stack that had done so first. Memory that an allocator mapped stays its own, whoever
+    /// protects it.
+    origin: StackHash,
+    born: Tick,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Region {
+    File,
+    /// The memory is a runtime's collected heap, or a gate's. It counts no more than a file does.
+    Exempt,
+    /// The memory is anonymous, and not accessible.
+    Reserved {
+        origin: Option<StackHash>,
+    },
+    /// The memory is anonymous and accessible. It has no owner if it is older than the trace.
+    Anonymous(Option<Owner>),
+}
+
+/// Calls are reported as they return, so one thread's `munmap` may be reported after another's
+/// `mmap` of the addresses that it freed. The first is then applied early, and noted here.
+#[derive(Clone, Copy, Debug)]
+struct EarlyUnmap {
+    region: Region,
+    noticed_by: u64,
+    at: Tick,
+    /// How many threads have yet to report an unmap here. The other fields are of the latest.
+    owed: u32,
+}
+
+pub(super) struct AddressSpace {
+    regions: RangeMap<Region>,
+    early: RangeMap<EarlyUnmap>,
+    /// `/proc` showed these ranges at `read_at`, when some earlier calls had not been applied yet.
+    /// An `mmap` here may be one of those, and so proves no unmap.
+    ahead: RangeMap<()>,
+    read_at: Instant,
+    program_break: Address,
+    /// The stacks through which an allocator maps memory.
+    allocators: BTreeSet<StackHash>,
+    tick: Tick,
+    /// The bytes gained, and as negative numbers those lost, since they were last taken.
+    changes: Vec<(Owner, i64)>,
+}
+
+fn pages(start: u64, length: u64) -> Range<Address> {
+    let end = start.saturating_add(length).checked_next_multiple_of(page_bytes());
+    Address(start)..Address(end.unwrap_or(start))
+}
+
+fn region_of(mapping: &Mapping) -> Region {
+    let is_anonymous = mapping.inode == 0 || mapping.path.as_os_str() == "/dev/zero";
+    match (is_anonymous, mapping.is_accessible) {
+        (false, _) => Region::File,
+        (true, false) => Region::Reserved { origin: None },
+        (true, true) => Region::Anonymous(None),
+    }
+}
+
+impl AddressSpace {
+    /// Begins with the `mappings` that `/proc` has just shown.
+    pub(super) fn new(mappings: &[Mapping], heap_start: Address, tick: Tick) -> Self {
+        let heap = mappings.iter().rfind(|mapping| mapping.path.as_os_str() == "[heap]");
+        let mut space = Self {
+            regions: RangeMap::default(),
+            early: RangeMap::default(),
+            ahead: RangeMap::default(),
+            read_at: Instant::now(),
+            program_break: heap.map_or(pages(0, heap_start.0).end, |heap| heap.range.end),
+            allocators: BTreeSet::new(),
+            tick,
+            changes: Vec::new(),
+        };
+        for mapping in mappings {
+            space.regions.insert(mapping.range.clone(), region_of(mapping));
+            space.ahead.insert(mapping.range.clone(), ());
+        }
+        space
+    }
+
+    /// Drops what the process no longer has, by the `mappings` that `/proc` has just shown. Without
+    /// this, a region whose unmap was lost would pass for a leak, and would swallow later unmaps.
+    pub(super) fn reconcile(&mut self, mappings: &[Mapping]) {
+        (self.early, self.ahead, self.read_at) =
+            (RangeMap::default(), RangeMap::default(), Instant::now());
+        let mut position = Address(0);
+        for mapping in mappings {
+            self.vacate(position..mapping.range.start);
+            position = mapping.range.end;
+            self.ahead.insert(mapping.range.clone(), ());
+            match region_of(mapping) {
+                Region::File => self.map(mapping.range.clone(), Region::File, None),
+                Region::Reserved { .. } => self.protect(mapping.range.clone(), None),
+                // Whose the memory is, only the calls can say.
+                Region::Anonymous(_) | Region::Exempt => {}
+            }
+        }
+        self.vacate(position..Address::EVERYWHERE.end);
+    }
+
+    pub(super) fn add_allocator_stacks(&mut self, stacks: Vec<StackHash>) {
+        self.allocators.extend(stacks);
+    }
+
+    /// An allocator's memory is never reported, so one owner serves for all of it. A heap that grows
+    /// page by page then stays one region.
+    fn owned(&self, stack: StackHash, origin: StackHash) -> Region {
+        Region::Anonymous(Some(match self.allocators.first() {
+            Some(&any) if self.allocators.contains(&origin) => {
+                Owner { stack: any, origin: any, born: Tick(0) }
+            }
+            _ => Owner { stack, origin, born: self.tick },
+        }))
+    }
+
+    /// Applies a call, and returns the addresses whose old contents are gone. What an `mmap` maps does
+    /// not count if it `is_exempt`.
+    pub(super) fn apply(&mut self, call: &Call, is_exempt: bool) -> Vec<Range<Address>> {
+        let [address, length, third, flags, _] = call.arguments;
+        let owned = self.owned(call.stack, call.stack);
+        let has = |flag: i32| flags & flag as u64 != 0;
+        let is_accessible =
+            third & (libc::PROT_READ | libc::PROT_WRITE | libc::PROT_EXEC) as u64 != 0;
+        match call.number {
+            syscall::MMAP => {
+                let region = match (has(libc::MAP_ANONYMOUS), is_accessible) {
+                    (false, _) => Region::File,
+                    (true, _) if is_exempt => Region::Exempt,
+                    (true, false) => Region::Reserved { origin: None },
+                    (true, true) => owned,
+                };
+                let range = pages(call.result, length);
+                self.map(range.clone(), region, (!has(libc::MAP_FIXED)).then_some(call.thread));
+                return vec![range];
+            }
+            syscall::MUNMAP => return self.unmap(pages(address, length), call.thread),
+            syscall::MREMAP => {
+                let early = self
+                    .early
+                    .get(Address(address))
+                    .filter(|early| early.noticed_by != call.thread);
+                let region =
+                    match early.map(|early| &early.region).or(self.regions.get(Address(address))) {
+                        Some(Region::Anonymous(_)) => owned,
+                        other => other.copied().unwrap_or(Region::File),
+                    };
+                if !has(libc::MREMAP_DONTUNMAP) {
+                    self.unmap(pages(address, length), call.thread);
+                }
+                self.map(
+                    pages(call.result, third),
+                    region,
+                    (!has(libc::MREMAP_FIXED)).then_some(call.thread),
+                );
+            }
+            syscall::BRK => {
+                let new = pages(0, call.result).end;
+                let old = std::mem::replace(&mut self.program_break, new);
+                self.unmap(new..old, call.thread);
+                self.map(old..new, owned, None);
+            }
+            _ => self.protect(pages(address, length), is_accessible.then_some(call.stack)),
+        }
+        Vec::new()
+    }
+
+    pub(super) fn is_file(&self, address: Address) -> bool {
+        matches!(self.regions.get(address), Some(Region::File))
+    }
+
+    /// Moves on to the tick `next`, once every call from before `turn_began` has been applied.
+    pub(super) fn on_turn(&mut self, next: Tick, turn_began: Instant) {
+        // An unmap that has not been reported by now never will be.
+        self.early.retain(|early| self.tick <= early.at + 1);
+        if self.read_at < turn_began {
+            self.ahead = RangeMap::default();
+        }
+        self.tick = next;
+    }
+
+    pub(super) fn take_changes(&mut self) -> impl Iterator<Item = RawChange> {
+        let (weight, tick) = (|bytes: i64| Weight::exact(bytes.max(0) as u64, 0), self.tick);
+        std::mem::take(&mut self.changes).into_iter().map(
+            move |(Owner { stack, origin, born }, bytes)| {
+                let (allocated, freed) = (weight(bytes), weight(-bytes));
+                RawChange {
+                    account: Account::Mapped,
+                    stack,
+                    origin,
+                    born: born.min(tick),
+                    allocated,
+                    freed,
+                }
+            },
+        )
+    }
+
+    /// `chosen_for` gives the calling thread if the kernel chose the place, which was vacant then.
+    fn map(&mut self, range: Range<Address>, region: Region, chosen_for: Option<u64>) {
+        let may_be_replay = chosen_for.is_some() && !self.ahead.take(range.clone()).is_empty();
+        for (piece, old) in self.regions.insert(range.clone(), region) {
+            self.count(&piece, old, -1);
+            if let Some(noticed_by) = chosen_for.filter(|_| !may_be_replay) {
+                let early = EarlyUnmap { region: old, noticed_by, at: self.tick, owed: 1 };
+                for (overlap, earlier) in self.early.insert(piece, early) {
+                    self.early.insert(overlap, EarlyUnmap { owed: earlier.owed + 1, ..early });
+                }
+            }
+        }
+        self.count(&range, region, 1);
+        // A heap grows by many small calls.
+        self.regions.join_at(range.start);
+        self.regions.join_at(range.end);
+    }
+
+    fn unmap(&mut self, range: Range<Address>, thread: u64) -> Vec<Range<Address>> {
+        let (mut due, mut position) = (Vec::new(), range.start);
+        for (piece, early) in self.early.take(range.clone()) {
+            if early.noticed_by == thread {
+                self.early.insert(piece, early);
+            } else {
+                due.push(position..piece.start);
+                position = piece.end;
+                if early.owed > 1 {
+                    self.early.insert(piece, EarlyUnmap { owed: early.owed - 1, ..early });
+                }
+            }
+        }
+        due.push(position..range.end);
+        due.iter().for_each(|range| self.vacate(range.clone()));
+        due
+    }
+
+    fn vacate(&mut self, range: Range<Address>) {
+        for (piece, old) in self.regions.take(range) {
+            self.count(&piece, old, -1);
+        }
+    }
+
+    /// Makes a range accessible for the stack `opened_by`, or with `None` makes it inaccessible.
+    fn protect(&mut self, range: Range<Address>, opened_by: Option<StackHash>) {
+        for (piece, old) in self.regions.take(range) {
+            let new = match (old, opened_by) {
+                (Region::Reserved { origin }, Some(stack)) => {
+                    self.owned(stack, origin.unwrap_or(stack))
+                }
+                (Region::Anonymous(owner), None) => {
+                    Region::Reserved { origin: owner.map(|owner| owner.origin) }
+                }
+                (unchanged, _) => {
+                    self.regions.insert(piece.clone(), unchanged);
+                    self.regions.join_at(piece.start);
+                    self.regions.join_at(piece.end);
+                    continue;
+                }
+            };
+            self.count(&piece, old, -1);
+            self.map(piece, new, None);
+        }
+    }
+
+    fn count(&mut self, range: &Range<Address>, region: Region, sign: i64) {
+        if let (Region::Anonymous(Some(owner)), false) = (region, range.is_empty()) {
+            self.changes.push((owner, sign * (range.end - range.start) as i64));
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests;

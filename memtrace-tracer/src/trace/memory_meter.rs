@@ -1,0 +1,55 @@
+//! Follows a process's resident memory and its limit, as the kernel counts them.
+
+use std::time::{Duration, Instant};
+
+use memtrace_profile::trace::Levels;
+
+use crate::target::{MemoryLimit, Process, Resident};
+
+/// Swap and the limit cost more to read, and are read only this often.
+const SLOW_FIGURES: Duration = Duration::from_secs(10);
+
+pub(super) struct MemoryMeter {
+    /// Once the process has gone, its last figures stand.
+    levels: Levels,
+    limit: MemoryLimit,
+    resident: Option<Resident>,
+    all_read_at: Instant,
+}
+
+impl MemoryMeter {
+    pub(super) fn new(process: &Process, limit: MemoryLimit) -> Self {
+        let (levels, resident) = (Levels::default(), Resident::open(process).ok());
+        let mut meter = Self { levels, limit, resident, all_read_at: Instant::now() };
+        meter.read_all(process);
+        meter
+    }
+
+    pub(super) fn levels(&self) -> &Levels {
+        &self.levels
+    }
+
+    /// Reads what changes often, and now and then the rest.
+    pub(super) fn follow(&mut self, process: &Process) {
+        match self.resident.as_ref().and_then(Resident::read) {
+            // Memory that has gone may have gone to swap, so a fall has everything read.
+            Some((all, anonymous))
+                if all >= self.levels.resident_bytes
+                    && self.all_read_at.elapsed() < SLOW_FIGURES =>
+            {
+                (self.levels.resident_bytes, self.levels.anonymous_bytes) = (all, anonymous);
+            }
+            _ => self.read_all(process),
+        }
+    }
+
+    pub(super) fn read_all(&mut self, process: &Process) {
+        let Ok(status) = process.status() else { return };
+        let Some(resident) = status.bytes("VmRSS") else { return };
+        self.levels.resident_bytes = resident;
+        self.levels.anonymous_bytes = status.bytes("RssAnon").unwrap_or(0);
+        self.levels.swapped_bytes = status.bytes("VmSwap").unwrap_or(0);
+        self.levels.limit_bytes = self.limit.bytes();
+        self.all_read_at = Instant::now();
+    }
+}

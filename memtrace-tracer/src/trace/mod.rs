@@ -1,0 +1,24 @@
+//! One trace: a process's program from attach to its end.
+//!
+//! A [`Trace`] is a few owners, each with private fields and all of its methods in one file. It is in
+//! the hands of one thread at a time, and changes only in answer to an [`Input`].
+
+mod clean;
+mod code_map;
+mod code_table;
+mod description;
+mod library;
+mod links;
+mod mappings;
+mod memory_meter;
+mod meter;
+mod probes;
+mod protocol;
+mod snapshot;
+mod stacks;
+mod whole;
+
+pub(crate) use self::clean::clean;
+pub(crate) use self::library::Library;
+pub(crate) use self::protocol::{Assignment, Input, Report, Turn};
+pub(crate) use self::whole::Trace;

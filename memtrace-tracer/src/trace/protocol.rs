@@ -1,0 +1,74 @@
+//! What a trace is told, and what it reports.
+
+use std::sync::Arc;
+use std::sync::mpsc::Sender;
+use std::time::Instant;
+
+use memtrace_binary::Binary;
+use memtrace_common::ledger::{Clock, StackHash};
+use memtrace_profile::time::Tick;
+use memtrace_profile::trace::End;
+
+use super::library::Library;
+use crate::govern::BlockCapacity;
+use crate::kernel::{TraceEvent, TraceSlot};
+use crate::model::{AttachFailure, Notice, Pid, Policy, RawChange, RawUpdate, Start};
+use crate::target::Hold;
+
+/// What a new trace is to be.
+pub(crate) struct Assignment {
+    pub(crate) pid: Pid,
+    pub(crate) policy: Policy,
+    pub(crate) start: Start,
+    pub(crate) slot: Arc<TraceSlot>,
+    /// A launched process stands still until this is dropped.
+    pub(crate) hold: Option<Hold>,
+    /// The tick that the kernel is filling.
+    pub(crate) tick: Tick,
+}
+
+pub(crate) enum Input {
+    Event(TraceEvent),
+    Turn(Turn, Vec<RawChange>),
+    Hold(Hold),
+    /// The thread that scopes the probes may have exited.
+    CheckLinkThread,
+    SetPolicy(Policy),
+    /// Naming has found that the allocator maps memory through these stacks.
+    AllocatorStacks(Vec<StackHash>),
+    Warn(Notice),
+    ListBinaries(Sender<Vec<Arc<Binary>>>),
+    /// The trace ends. The engine stopped its recording just after the instant given.
+    End(End, Instant),
+}
+
+/// The kernel's maps of changes have been turned over. Every event from before has been delivered.
+#[derive(Clone, Copy)]
+pub(crate) struct Turn {
+    /// Turns are numbered in order, since one tick may have several.
+    pub(crate) number: u64,
+    /// The tick that has been gathered.
+    pub(crate) tick: Tick,
+    /// The clock that the programs have been filling since.
+    pub(crate) next: Clock,
+    /// The programs were switched to that clock after this instant.
+    pub(crate) began: Instant,
+    /// All of the changes that come with this turn were made before this instant.
+    pub(crate) finished: Instant,
+    /// A turn that ends a whole second has this, and one that is made for a query does not.
+    pub(crate) capacity: Option<BlockCapacity>,
+}
+
+pub(crate) enum Report {
+    Attached {
+        name: String,
+    },
+    AttachFailed(AttachFailure),
+    /// These libraries have direct probes now, whose breakpoints a child would inherit.
+    Breakpoints(Vec<Arc<Library>>),
+    TooBusy,
+    /// The trace has ended, and no longer acts on its process.
+    LetGo,
+    /// The answer to the turn with this number.
+    Update(u64, Box<RawUpdate>),
+}

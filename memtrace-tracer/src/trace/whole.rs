@@ -1,0 +1,403 @@
+//! Puts the owners of a trace together, and passes each input to those that it concerns.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use anyhow::Result;
+use memtrace_common::address::Address;
+use memtrace_common::frame::ModuleId;
+use memtrace_common::ledger::{Clock, StackHash};
+use memtrace_profile::time::{self, Tick};
+use memtrace_profile::trace::{self as stored, End, Levels, Loss, Point};
+
+use super::code_map::CodeMap;
+use super::code_table::CodeTable;
+use super::description::Description;
+use super::mappings::AddressSpace;
+use super::memory_meter::MemoryMeter;
+use super::meter::CostMeter;
+use super::probes::{Method, Probes};
+use super::protocol::{Assignment, Input, Report, Turn};
+use super::snapshot;
+use super::stacks::StackBuffer;
+use crate::govern::{Decision, Governor, Phase};
+use crate::kernel::{Kernel, TraceEvent, TraceSlot};
+use crate::model::{
+    AttachFailure, GateUse, Notice, RawChange, RawStack, RawUpdate, Settings, Start,
+};
+use crate::modules::{Loader, ModuleCache};
+use crate::runtime::Runtimes;
+use crate::target::{Cgroup, Hold, HoldCause, Process};
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Life {
+    Recording {
+        since: Instant,
+    },
+    /// Nothing has been recorded since this instant, and the last changes are still to be gathered.
+    Ended {
+        at: Instant,
+    },
+    /// The last update has been made.
+    Finished,
+}
+
+/// Every field is changed only by the methods in this file. Each owner is changed through its own
+/// methods, and by no other owner, except that the code map tells the runtimes of each new binary
+/// and the probes choose the process's thread.
+pub(crate) struct Trace {
+    life: Life,
+    process: Process,
+    description: Description,
+    code: CodeMap,
+    runtimes: Runtimes,
+    probes: Probes,
+    governor: Governor,
+    costs: CostMeter,
+    memory: MemoryMeter,
+    space: AddressSpace,
+    stacks: StackBuffer,
+    /// The changes that came through the ring, each with the clock that it belongs to.
+    spilled: Vec<(Clock, RawChange)>,
+    /// Whether a new stack lies in a file that was made executable by `mprotect`, which the kernel
+    /// does not report as new code.
+    has_stray_frames: bool,
+    /// What the engine has not been told yet.
+    reports: Vec<Report>,
+    slot: Arc<TraceSlot>,
+    kernel: Arc<Kernel>,
+}
+
+impl Trace {
+    /// Inspects a process, puts its probes in place and starts recording. That can take seconds.
+    pub(crate) fn attach(
+        assignment: Assignment,
+        kernel: Arc<Kernel>,
+        modules: Arc<ModuleCache>,
+        settings: &Settings,
+    ) -> Result<Self, AttachFailure> {
+        let pid = assignment.pid;
+        let process = Process::open(pid).map_err(|_| AttachFailure::Gone)?;
+        // Whatever is done to a process fails when it exits, and that is no news.
+        Self::begin(process, assignment, kernel, modules, settings).map_err(|failure| {
+            if Process::open(pid).is_ok() { failure } else { AttachFailure::Gone }
+        })
+    }
+
+    fn begin(
+        process: Process,
+        Assignment { pid, policy, start, slot, hold, tick }: Assignment,
+        kernel: Arc<Kernel>,
+        modules: Arc<ModuleCache>,
+        settings: &Settings,
+    ) -> Result<Self, AttachFailure> {
+        let failed = |error: anyhow::Error| AttachFailure::Probes(format!("{error:#}"));
+        let executable =
+            process.executable().map_err(|error| AttachFailure::NotPermitted(error.to_string()))?;
+        if process.is_32_bit() {
+            return Err(AttachFailure::ForeignProgram);
+        }
+        let root = process.root().map_err(|error| AttachFailure::NoRoot(error.to_string()))?;
+        let cgroup = Cgroup::of(&process);
+        let mut description = Description::new(stored::Trace {
+            id: slot.id(),
+            pid: pid.0,
+            name: process.name().map_err(|_| AttachFailure::Gone)?,
+            executable: executable.to_string_lossy().into_owned(),
+            container: cgroup.container().map(str::to_owned),
+            pod: policy.pod.clone(),
+            ..stored::Trace::default()
+        });
+        let loader = Loader::new(modules, root, settings.debug_dirs.as_slice().into());
+        let mut code = CodeMap::new(loader, CodeTable::new(Arc::clone(&kernel), Arc::clone(&slot)));
+        let mut runtimes = Runtimes::default();
+        code.rescan(&process, &mut runtimes).ok_or(AttachFailure::Gone)?;
+        runtimes.refresh();
+        code.publish(runtimes.walkers()).map_err(failed)?;
+
+        let method = match policy.gate {
+            GateUse::Always if start.is_held() => Method::GateWhenHeld,
+            GateUse::Always => Method::Gate,
+            GateUse::WhenBusy | GateUse::Never => Method::Direct,
+        };
+        let mut probes = Probes::new(Arc::clone(&kernel), Arc::clone(&slot), method, &process)
+            .map_err(failed)?;
+        probes.attach_allocators(&code, &process, hold.as_ref()).map_err(failed)?;
+        let costs = CostMeter::new(Arc::clone(&kernel), Arc::clone(&slot), Instant::now());
+        let first_usage = costs.usage(&process);
+        let governor =
+            Governor::new(&policy, settings.sampling, settings.max_blocks.into(), first_usage);
+        probes.steer(governor.orders(0));
+        probes.start(&process, start.is_held())?;
+        let life = Life::Recording { since: Instant::now() };
+
+        let memory = MemoryMeter::new(&process, cgroup.limit(&process));
+        let nothing = Levels::default();
+        description.begin(
+            time::now(),
+            if start == Start::HeldAtExec { &nothing } else { memory.levels() },
+        );
+        if let Start::Late { born } = start {
+            description.note(Notice::LateStart(born.elapsed()));
+        }
+        // Inspecting took a while, and only from here on does the kernel report changes.
+        let mappings = code.rescan(&process, &mut runtimes).unwrap_or_default();
+        probes.sample_cpu(&process);
+        let mut trace = Self {
+            life,
+            space: AddressSpace::new(&mappings, process.heap_start().unwrap_or_default(), tick),
+            reports: vec![Report::Breakpoints(probes.breakpoints())],
+            process,
+            description,
+            code,
+            runtimes,
+            probes,
+            governor,
+            costs,
+            memory,
+            stacks: StackBuffer::default(),
+            spilled: Vec::new(),
+            has_stray_frames: false,
+            slot,
+            kernel,
+        };
+        trace.sync_code(hold.as_ref());
+        trace.keep_link_thread();
+        trace.reports.push(Report::Attached { name: trace.description.name().to_owned() });
+        Ok(trace)
+    }
+
+    fn is_recording(&self) -> bool {
+        matches!(self.life, Life::Recording { .. })
+    }
+
+    pub(crate) fn is_finished(&self) -> bool {
+        self.life == Life::Finished
+    }
+
+    /// Whether the trace has work to do even without any input.
+    pub(crate) fn wants_visit(&self, now: Instant) -> bool {
+        self.is_recording() && self.governor.wants_reading(now)
+    }
+
+    /// Handles a batch of inputs, and returns what the engine must know.
+    pub(crate) fn handle(&mut self, inputs: impl Iterator<Item = Input>) -> Vec<Report> {
+        let mut inputs = inputs.peekable();
+        if inputs.peek().is_some() {
+            self.runtimes.refresh();
+        }
+        for input in inputs {
+            match input {
+                Input::Event(event) => self.on_event(event),
+                Input::Turn(turn, changes) => self.on_turn(turn, changes),
+                Input::Hold(hold) => self.on_hold(&hold),
+                Input::CheckLinkThread => self.keep_link_thread(),
+                Input::SetPolicy(policy) => {
+                    self.governor.set_policy(&policy);
+                    self.description.set_pod(policy.pod);
+                }
+                Input::AllocatorStacks(stacks) => self.space.add_allocator_stacks(stacks),
+                Input::Warn(notice) => self.description.warn(notice),
+                Input::ListBinaries(answer) => {
+                    let binaries =
+                        self.code.libraries().map(|library| Arc::clone(library.binary()));
+                    // The asker may have stopped waiting.
+                    let _ = answer.send(binaries.collect());
+                }
+                Input::End(end, stopped) => self.end(end, stopped),
+            }
+        }
+        self.sync_code(None);
+        if self.wants_visit(Instant::now()) {
+            self.govern();
+        }
+        std::mem::take(&mut self.reports)
+    }
+
+    fn on_event(&mut self, event: TraceEvent) {
+        match event {
+            TraceEvent::Stack(hash, stack) => self.add_stack(hash, stack),
+            TraceEvent::Snapshot { hash, registers, bytes } => {
+                self.add_stack(hash, snapshot::walk(&registers, &bytes, &self.code, &self.runtimes))
+            }
+            TraceEvent::Spilled(clock, change) => self.spilled.push((clock, change)),
+            TraceEvent::MappingCall(call) => {
+                let address = Address(call.result);
+                let is_exempt = self.runtimes.manages(address) || self.probes.is_in_gate(address);
+                self.space
+                    .apply(&call, is_exempt)
+                    .into_iter()
+                    .for_each(|gone| self.code.remove(gone));
+            }
+            TraceEvent::Code { serial, mapping } => {
+                self.code.on_mapped(serial, mapping, &self.process, &mut self.runtimes)
+            }
+        }
+    }
+
+    fn add_stack(&mut self, hash: StackHash, mut stack: RawStack) {
+        self.stacks.add(hash, Instant::now(), || {
+            let mut homeless = stack.frames.iter().filter(|frame| frame.module() == ModuleId::NONE);
+            self.has_stray_frames |= homeless.any(|frame| {
+                let address = Address(frame.address());
+                self.space.is_file(address) && !self.code.covers(address)
+            });
+            self.runtimes.name_own_frames(&mut stack);
+            self.code.attach_binaries(&mut stack);
+            stack
+        });
+    }
+
+    fn on_hold(&mut self, hold: &Hold) {
+        match hold.cause() {
+            HoldCause::MappedCode if self.probes.claim_hold(hold) => {
+                if self.code.is_behind() {
+                    self.code.rescan(&self.process, &mut self.runtimes);
+                }
+                self.sync_code(Some(hold));
+            }
+            HoldCause::ThreadExiting(thread) => {
+                // This may be the process's last moment with any memory.
+                self.memory.read_all(&self.process);
+                self.probes.on_thread_leaving(thread, &self.process);
+                self.keep_link_thread();
+            }
+            HoldCause::MappedCode | HoldCause::Forked | HoldCause::Executed => {}
+        }
+    }
+
+    /// Tells the kernel of new code, and watches any new allocator.
+    fn sync_code(&mut self, hold: Option<&Hold>) {
+        if !self.is_recording() {
+            return;
+        }
+        let published = self.code.publish(self.runtimes.walkers());
+        if matches!(published, Ok(false)) && hold.is_none() {
+            return;
+        }
+        let attached = self.probes.attach_allocators(&self.code, &self.process, hold);
+        if !matches!(attached, Ok(false)) {
+            self.probes.steer(self.governor.orders(self.slot.blocks()));
+            self.reports.push(Report::Breakpoints(self.probes.breakpoints()));
+        }
+        self.code.libraries().for_each(|library| self.description.add_binary(library.binary()));
+        self.after_probing(published.and(attached).map(drop));
+    }
+
+    fn keep_link_thread(&mut self) {
+        if self.is_recording() {
+            let outcome = self.probes.keep_link_thread(&mut self.process);
+            self.after_probing(outcome);
+        }
+    }
+
+    /// Describes the probes as they are now, and passes on what went wrong with them.
+    fn after_probing(&mut self, outcome: Result<()>) {
+        self.description.set_probes(self.probes.describe(&self.process));
+        let mut notices = self.probes.take_notices();
+        notices.extend(
+            outcome.err().map(|error| Notice::ProbesFailed { cause: format!("{error:#}") }),
+        );
+        // Whatever is done to a process fails when it exits, and that is no news.
+        notices.retain(|notice| *notice == Notice::MissedCalls || !self.process.is_gone());
+        notices.into_iter().for_each(|notice| self.description.warn(notice));
+    }
+
+    fn govern(&mut self) {
+        let usage = self.costs.usage(&self.process);
+        match self.governor.on_usage(usage, self.probes.watching()) {
+            Some(Decision::MoveToGate) => {
+                self.description.warn(Notice::MovingToGate);
+                self.reports.push(Report::TooBusy);
+            }
+            Some(Decision::SampleLess(overrun)) => {
+                overrun
+                    .into_iter()
+                    .for_each(|overrun| self.description.warn(Notice::SampledLess(overrun)));
+                self.probes.steer(self.governor.orders(usage.blocks));
+            }
+            Some(Decision::Enter(phase, overrun)) => {
+                overrun
+                    .into_iter()
+                    .for_each(|overrun| self.description.warn(Notice::WatchedInBursts(overrun)));
+                self.costs.set_recording(phase == Phase::Record, usage.at);
+                let outcome = self.probes.enter(phase, &self.process);
+                self.after_probing(outcome);
+            }
+            None => {}
+        }
+    }
+
+    fn end(&mut self, end: End, stopped: Instant) {
+        let Life::Recording { since } = self.life else { return };
+        self.code.libraries().for_each(|library| self.description.add_binary(library.binary()));
+        self.probes.remove_all(self.process.pid());
+        // If the engine stopped the slot while this trace was still attaching, it has only stopped now.
+        self.life = Life::Ended { at: if since < stopped { stopped } else { Instant::now() } };
+        self.description.end(end);
+        self.reports.extend([Report::Breakpoints(Vec::new()), Report::LetGo]);
+    }
+
+    fn on_turn(&mut self, turn: Turn, mut changes: Vec<RawChange>) {
+        let until = match self.life {
+            Life::Recording { since } if turn.finished < since => {
+                // The turn was over before the trace began.
+                return self.space.on_turn(Tick(turn.next.second()), turn.began);
+            }
+            Life::Recording { .. } => Instant::now(),
+            Life::Ended { at } => at,
+            Life::Finished => return,
+        };
+        let gate_interval = self.probes.gate_interval();
+        let flows = self.costs.take_flows(until, gate_interval);
+        if self.is_recording() {
+            self.memory.follow(&self.process);
+            self.make_up_for_losses(flows.losses.get(Loss::MappingCalls) > 0);
+            if let Some(capacity) = turn.capacity {
+                let count = self.costs.take_sample_count(self.probes.watching(), gate_interval);
+                self.governor.on_second(count, capacity);
+                self.probes.steer(self.governor.orders(self.slot.blocks()));
+            }
+        } else if until < turn.began {
+            // Only a trace that had ended before the turn is sure to have nothing in the next tick.
+            self.life = Life::Finished;
+        }
+
+        changes.extend(
+            self.spilled.extract_if(.., |(clock, _)| *clock != turn.next).map(|(_, change)| change),
+        );
+        changes.extend(self.space.take_changes());
+        let mut stacks = self.stacks.take_used(&changes);
+        self.stacks.expire(turn.began, |hash| {
+            self.kernel.forget_stack(&self.slot, hash);
+            Instant::now()
+        });
+        self.space.on_turn(Tick(turn.next.second()), turn.began);
+        self.code.on_turn(turn.began);
+
+        let of_perf_map =
+            self.runtimes.name_from_perf_map(stacks.values_mut(), &self.process, self.code.root());
+        self.description.set_runtime(self.runtimes.describe());
+        self.description.check_for_allocator();
+        let notices = self.code.take_notices().into_iter().chain(of_perf_map);
+        notices.for_each(|notice| self.description.warn(notice));
+        let levels = Levels { overhead: self.governor.overhead(), ..self.memory.levels().clone() };
+        let update = RawUpdate {
+            trace: self.description.stored(self.is_finished()),
+            point: Point { start: turn.tick, end: turn.tick + 1, levels, flows },
+            names: self.runtimes.take_names(),
+            stacks,
+            changes,
+        };
+        self.reports.push(Report::Update(turn.number, Box::new(update)));
+    }
+
+    /// Reads `/proc` again if the events are known not to have told the whole story.
+    fn make_up_for_losses(&mut self, has_lost_calls: bool) {
+        if std::mem::take(&mut self.has_stray_frames) || has_lost_calls || self.code.is_behind() {
+            let mappings = self.code.rescan(&self.process, &mut self.runtimes);
+            mappings.filter(|_| has_lost_calls).inspect(|mappings| self.space.reconcile(mappings));
+        }
+        self.sync_code(None);
+    }
+}
