@@ -1,12 +1,17 @@
-# The programs that the tests trace. `cargo xtask test` runs this, with OUT set.
+# The programs that the tests trace. All are built as a distribution would: optimized, and without
+# frame pointers.
 #
-# All are built as a distribution would: optimized, and without frame pointers.
+# Make splits file names at spaces, so no name here may hold the path of the checkout. `cargo xtask test`
+# runs make in the directory of the results, where `source` is a link to this directory. It sets
+# RUST_TARGET to the directory in which cargo is to build.
+
+VPATH = source
 
 FLAGS = -O2 -Wall -Wextra -Werror -D_GNU_SOURCE -pthread -fomit-frame-pointer -fno-builtin \
 	-fno-optimize-sibling-calls
 LIBRARIES = /usr/lib/x86_64-linux-gnu
 JDK = /usr/lib/jvm/java-17-openjdk-amd64
-RUST = $(OUT)/rust-target/release
+RUST = $(RUST_TARGET)/release
 
 # How to compile and link against each allocator.
 glibc = -DGLIBC
@@ -14,12 +19,12 @@ glibc-static = -DGLIBC -static
 musl-static = -static
 jemalloc = -DJEMALLOC -ljemalloc
 jemalloc-static = -DJEMALLOC $(LIBRARIES)/libjemalloc.a -lstdc++ -lm
-jemalloc-prefixed = -DJEMALLOC -DPREFIX=je_ $(OUT)/libjemalloc-prefixed.a -lm
+jemalloc-prefixed = -DJEMALLOC -DPREFIX=je_ libjemalloc-prefixed.a -lm
 tcmalloc = -ltcmalloc_minimal
 tcmalloc-static = $(LIBRARIES)/libtcmalloc_minimal.a -lstdc++ -lm
 tcmalloc-prefixed = -DPREFIX=tc_ -ltcmalloc_minimal
 mimalloc = -DMIMALLOC -lmimalloc
-mimalloc-static = -DMIMALLOC -DPREFIX=mi_ $(OUT)/libmimalloc.a
+mimalloc-static = -DMIMALLOC -DPREFIX=mi_ libmimalloc.a
 
 CXX_ALLOCATORS = glibc glibc-static jemalloc jemalloc-static tcmalloc tcmalloc-static mimalloc
 ALLOCATORS = $(CXX_ALLOCATORS) musl musl-static jemalloc-prefixed tcmalloc-prefixed mimalloc-static
@@ -30,70 +35,70 @@ PROGRAMS = $(ALLOCATORS:%=heap-%) $(ALLOCATORS:%=mappings-%) $(ALLOCATORS:%=volu
 	clock.so nonsense.so leaky workloads i386 rust-system java/libleak.so
 compiler = $(if $(findstring musl,$1),musl-gcc,$(CC))
 
-all: $(PROGRAMS:%=$(OUT)/%)
+all: $(PROGRAMS)
 .SECONDARY:
 
 define on_each_allocator
-$(OUT)/$1-%: $1.c truth.h Makefile
+$1-%: $1.c truth.h Makefile
 	$$(call compiler,$$*) $(FLAGS) -o $$@ $$< $$($$*)
 endef
 $(foreach program,heap mappings volume life spin storm grow flood,$(eval $(call on_each_allocator,$(program))))
 
-$(OUT)/operators-%: operators.cpp truth.h Makefile
+operators-%: operators.cpp truth.h Makefile
 	$(CXX) $(FLAGS) -o $@ $< $($*)
 
-$(OUT)/stacks-%: stacks.c plugin.c truth.h
-	$(call compiler,$*) $(FLAGS) -shared -fPIC -DNAME=in_library -o $@.so plugin.c
-	$(call compiler,$*) $(FLAGS) -o $@ $< $@.so
+stacks-%: stacks.c plugin.c truth.h Makefile
+	$(call compiler,$*) $(FLAGS) -shared -fPIC -DNAME=in_library -o $@.so source/plugin.c
+	$(call compiler,$*) $(FLAGS) -o $@ $< $@.so -Wl,-rpath,'$$ORIGIN'
 
-$(OUT)/%-plugin.so: plugin.c truth.h
+%-plugin.so: plugin.c truth.h
 	$(CC) $(FLAGS) -shared -fPIC -DNAME=in_$* -o $@ $<
 
-$(OUT)/java/libleak.so: $(wildcard java/*) truth.h
-	$(JDK)/bin/javac -nowarn -Xlint:-options -XDignore.symbol.file -source 8 -target 8 -d $(@D) java/*.java
-	$(CC) $(FLAGS) -shared -fPIC -I$(JDK)/include -I$(JDK)/include/linux -o $@ java/leak.c
+java/libleak.so: $(wildcard source/java/*) truth.h
+	$(JDK)/bin/javac -nowarn -Xlint:-options -XDignore.symbol.file -source 8 -target 8 -d $(@D) source/java/*.java
+	$(CC) $(FLAGS) -shared -fPIC -I$(JDK)/include -I$(JDK)/include/linux -o $@ source/java/leak.c
 
-$(OUT)/workloads: workloads.c truth.h
+workloads: workloads.c truth.h
 	$(CC) $(FLAGS) -o $@ $< -lm
 
-$(OUT)/%.so: %.c
+%.so: %.c
 	$(CC) $(FLAGS) -shared -fPIC -o $@ $<
 
-$(OUT)/i386: i386.s
+i386: i386.s
 	$(CC) -m32 -nostdlib -static -o $@ $<
 
-$(OUT)/leaky: leaky.cpp truth.h
+leaky: leaky.cpp truth.h
 	$(CXX) $(FLAGS) -g -o $@ $<
 
-$(OUT)/heap-stripped: $(OUT)/heap-glibc-static
+heap-stripped: heap-glibc-static
 	objcopy --only-keep-debug $< $@.debug
 	strip -o $@ $<
 
 # The same program with its names in each place that they can be.
-$(OUT)/names: names.cpp truth.h
+names: names.cpp truth.h
 	$(CXX) $(FLAGS) -g -o $@ $<
 	objcopy --only-keep-debug --compress-debug-sections $@ $@.debug
 
-$(OUT)/names-bare: $(OUT)/names
+names-bare: names
 	strip -o $@ $<
 
-$(OUT)/names-debuglink: $(OUT)/names
+names-debuglink: names
 	objcopy --strip-all --remove-section .note.gnu.build-id --add-gnu-debuglink=$<.debug $< $@
 
-$(OUT)/names-minidebug: $(OUT)/names
+names-minidebug: names
 	objcopy --strip-debug $<.debug $@.symbols && xz --force $@.symbols
 	objcopy --strip-all --add-section .gnu_debugdata=$@.symbols.xz $< $@
 
 # Debian has no jemalloc with a prefix, so its own is given one.
-$(OUT)/libjemalloc-prefixed.a:
+libjemalloc-prefixed.a:
 	objcopy $(foreach name,malloc calloc realloc free memalign posix_memalign aligned_alloc valloc \
 		mallocx rallocx xallocx dallocx sdallocx,--redefine-sym $(name)=je_$(name)) \
 		$(LIBRARIES)/libjemalloc.a $@
-$(filter %-jemalloc-prefixed,$(PROGRAMS:%=$(OUT)/%)): $(OUT)/libjemalloc-prefixed.a
+$(filter %-jemalloc-prefixed,$(PROGRAMS)): libjemalloc-prefixed.a
 
 # Nor has it a static mimalloc, but the Rust crate builds one.
-$(OUT)/rust-system: $(wildcard rust/Cargo.* rust/src/*.rs rust/src/bin/*.rs)
-	env -u MAKEFLAGS -u MFLAGS cargo build --quiet --locked --release --manifest-path rust/Cargo.toml --target-dir $(OUT)/rust-target
-	cp $$(ls -t $(RUST)/build/libmimalloc-sys-*/out/libmimalloc.a | head -n 1) $(OUT)
-	cp $(RUST)/rust-jemalloc $(RUST)/rust-mimalloc $(RUST)/rust-system $(OUT)
-$(filter %-mimalloc-static,$(PROGRAMS:%=$(OUT)/%)): $(OUT)/rust-system
+rust-system: $(wildcard $(addprefix source/rust/,Cargo.* src/*.rs src/bin/*.rs))
+	env -u MAKEFLAGS -u MFLAGS cargo build --quiet --locked --release --manifest-path source/rust/Cargo.toml --target-dir $(RUST_TARGET)
+	cp $$(ls -t $(RUST)/build/libmimalloc-sys-*/out/libmimalloc.a | head -n 1) .
+	cp $(RUST)/rust-jemalloc $(RUST)/rust-mimalloc $(RUST)/rust-system .
+$(filter %-mimalloc-static,$(PROGRAMS)): rust-system

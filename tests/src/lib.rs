@@ -51,6 +51,19 @@ pub fn command(words: &[&str]) -> Command {
     command
 }
 
+/// Quotes a word for a shell script, so that it stays one word whatever it holds.
+pub fn quoted(word: &str) -> String {
+    format!("'{}'", word.replace('\'', r"'\''"))
+}
+
+/// The variables that preload one of `programs/`. The loader splits `LD_PRELOAD` at spaces, so the
+/// library's directory goes in the search path instead.
+pub fn preloading(library: &str) -> [(&'static str, String); 2] {
+    let path = program(library);
+    let directory = path.strip_suffix(library).unwrap();
+    [("LD_LIBRARY_PATH", directory.to_owned()), ("LD_PRELOAD", library.to_owned())]
+}
+
 pub fn memtrace(arguments: &[&str]) -> Command {
     command(&[&[binary("memtrace").as_str()], arguments].concat())
 }

@@ -9,7 +9,7 @@ use anyhow::{Context, Result};
 use crate::shell::{Run, as_root, cargo};
 
 /// Where tools and kernels are kept between runs.
-fn cache_dir() -> Result<PathBuf> {
+pub(crate) fn cache_dir() -> Result<PathBuf> {
     let base = env::var_os("XDG_CACHE_HOME")
         .map(PathBuf::from)
         .or_else(|| Some(env::home_dir()?.join(".cache")))

@@ -44,6 +44,11 @@ pub(crate) fn as_root(variables: &[(&str, &OsStr)], program: impl AsRef<OsStr>) 
     command
 }
 
+/// Quotes a word for a shell script, so that it stays one word whatever it holds.
+pub(crate) fn quoted(word: impl AsRef<OsStr>) -> String {
+    format!("'{}'", word.as_ref().to_string_lossy().replace('\'', r"'\''"))
+}
+
 pub(crate) trait Run {
     /// Runs to a successful end.
     fn run(&mut self) -> Result<()>;

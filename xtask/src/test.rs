@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result};
 
-use crate::shell::{Run, cargo, is_root, target_dir};
+use crate::shell::{Run, cargo, is_root};
 use crate::{ebpf, install, programs, vm};
 
 /// The programs that `tests/tests/host` drives.
@@ -154,7 +154,7 @@ pub(crate) fn lint() -> Result<()> {
     cargo().args(["check", "--workspace", "--locked"]).run()?;
     cargo().args(["clippy", "--workspace"]).args(deny).run()?;
     // Sharing the programs' directory and profile spares jemalloc a second build.
-    let shared = target_dir().join("programs/rust-target");
+    let shared = programs::rust_target_dir()?;
     cargo()
         .args(["clippy", "--release", "--target-dir"])
         .arg(shared)

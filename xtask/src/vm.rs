@@ -10,7 +10,7 @@ use std::process::{Command, Stdio};
 use anyhow::{Context, Result, ensure};
 
 use crate::install;
-use crate::shell::{Run, target_dir};
+use crate::shell::{Run, quoted, target_dir};
 
 pub(crate) const PACKAGES: &[&str] = &["busybox-static", "cpio", "qemu-system-x86"];
 /// QEMU crashes about one boot in a hundred this way, even with only busybox in the guest.
@@ -103,12 +103,7 @@ fn initramfs(scratch: &Path, tests: &Path, arguments: &[String]) -> Result<PathB
     );
     let libraries = Command::new("ldd").args(&files).stderr(Stdio::null()).output()?.stdout;
     let libraries = String::from_utf8_lossy(&libraries);
-    files.extend(
-        libraries
-            .split_whitespace()
-            .filter(|word| word.starts_with('/') && !word.ends_with(':'))
-            .map(PathBuf::from),
-    );
+    files.extend(libraries.lines().filter_map(library_path).map(PathBuf::from));
 
     let root = scratch.join("root");
     for file in &files {
@@ -127,14 +122,14 @@ fn initramfs(scratch: &Path, tests: &Path, arguments: &[String]) -> Result<PathB
         mount -t cgroup2 cgroup /sys/fs/cgroup
          echo +memory > /sys/fs/cgroup/cgroup.subtree_control
         sleep 3600 & idle=$!
-         for n in 1 2; do '{}' --pid $idle --listen unix:/tmp/idle$n.sock --data-dir /tmp/idle$n 2>/tmp/idle$n.log & done
+         for n in 1 2; do {} --pid $idle --listen unix:/tmp/idle$n.sock --data-dir /tmp/idle$n 2>/tmp/idle$n.log & done
          for n in 1 2; do until grep -q 'tracing pid\\|memtraced:' /tmp/idle$n.log; do sleep 1; done; done
          uname -rv
-        '{}' --color never {} && echo {PASSED}
+        {} --color never {} && echo {PASSED}
         reboot -f\n",
-        target_dir().join("debug/memtraced").display(),
-        tests.display(),
-        arguments.join(" ")
+        quoted(target_dir().join("debug/memtraced")),
+        quoted(tests),
+        arguments.iter().map(quoted).collect::<Vec<_>>().join(" ")
     );
     fs::write(root.join("init"), init)?;
     fs::set_permissions(root.join("init"), fs::Permissions::from_mode(0o755))?;
@@ -145,4 +140,29 @@ fn initramfs(scratch: &Path, tests: &Path, arguments: &[String]) -> Result<PathB
         .stdout(File::create(&archive)?)
         .run()?;
     Ok(archive)
+}
+
+/// The path in a line of `ldd`'s output, which is `NAME => PATH (ADDRESS)` or `PATH (ADDRESS)`.
+fn library_path(line: &str) -> Option<&str> {
+    let (library, _address) = line.strip_prefix('\t')?.rsplit_once(" (0x")?;
+    let path = library.split_once(" => ").map_or(library, |(_name, path)| path);
+    path.starts_with('/').then_some(path)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::library_path;
+
+    #[test]
+    fn a_librarys_path_may_hold_spaces() {
+        for (line, path) in [
+            ("\tstacks.so => /my work/stacks.so (0x00007f00)", Some("/my work/stacks.so")),
+            ("\t/lib64/ld-linux-x86-64.so.2 (0x00007f00)", Some("/lib64/ld-linux-x86-64.so.2")),
+            ("\tlinux-vdso.so.1 (0x00007f00)", None),
+            ("\tlibc.so => not found", None),
+            ("/my work/stacks:", None),
+        ] {
+            assert_eq!(library_path(line), path);
+        }
+    }
 }

@@ -59,7 +59,10 @@ fn the_example_runs_and_systemd_accepts_the_unit() {
     let unit = fs::read_to_string(deployed("memtraced.service")).unwrap();
     fs::write(
         scratch.path("memtraced.service"),
-        unit.replace("/usr/bin/memtraced", &binary("memtraced")),
+        unit.replace(
+            "/usr/bin/memtraced",
+            &format!("\"{}\"", binary("memtraced").replace('%', "%%")),
+        ),
     )
     .unwrap();
     let script = "systemd-analyze verify --man=no \"$0\" 2>&1 | grep memtraced; true";

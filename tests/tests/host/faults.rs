@@ -6,7 +6,8 @@ use std::thread::sleep;
 use std::time::Duration;
 
 use memtrace_tests::{
-    Daemon, Running, Scratch, Source, assert_fails, binary, command, program, wait_until,
+    Daemon, Running, Scratch, Source, assert_fails, binary, command, preloading, program,
+    wait_until,
 };
 use nix::sys::signal::Signal;
 
@@ -59,14 +60,14 @@ fn a_kill_at_any_moment_loses_at_most_a_tick_and_the_next_daemon_goes_on() {
 fn a_full_disk_is_waited_out_and_loses_nothing() {
     let (mut target, scratch) = (leaking(), Scratch::default());
     let (disk, listen) = (scratch.path("disk"), format!("unix:{}", scratch.path("socket")));
-    let script = format!("mkdir {disk} && mount -t tmpfs -o size=2m none {disk} && exec \"$@\"");
+    let script = r#"mkdir "$0" && mount -t tmpfs -o size=2m none "$0" && exec "$@""#;
     let mut daemon = command(&[
         "unshare",
         "--mount",
         "sh",
         "-c",
-        &script,
-        "sh",
+        script,
+        &disk,
         &binary("memtraced"),
         "--pid",
         &target.pid(),
@@ -111,8 +112,8 @@ fn a_damaged_store_is_set_aside_and_a_newer_or_read_only_one_is_refused() {
         assert_eq!(data.traces().len(), 1);
     }
 
-    let script = format!("mount --bind -o ro {data} {data} && exec \"$@\"");
-    let mut read_only = command(&["unshare", "--mount", "sh", "-c", &script, "sh"]);
+    let script = r#"mount --bind -o ro "$0" "$0" && exec "$@""#;
+    let mut read_only = command(&["unshare", "--mount", "sh", "-c", script, &data]);
     assert_fails(
         read_only.arg(briefly().get_program()).args(briefly().get_args()),
         1,
@@ -129,7 +130,7 @@ fn a_damaged_store_is_set_aside_and_a_newer_or_read_only_one_is_refused() {
 fn when_the_clock_steps_a_new_trace_goes_on() {
     let (mut target, scratch) = (leaking(), Scratch::default());
     let mut daemon = Daemon::with(&target.pid(), |daemon| {
-        daemon.env("LD_PRELOAD", program("clock.so")).env("CLOCK_OFFSET", scratch.path("offset"));
+        daemon.envs(preloading("clock.so")).env("CLOCK_OFFSET", scratch.path("offset"));
     });
     for (offset, phrase) in [("-3600", "set back by 1h"), ("7200", "set forward by 3h")] {
         target.step();

@@ -4,7 +4,7 @@ use std::fs;
 
 use memtrace_tests::{
     Cgroup, Daemon, Running, Sandbox, Scratch, Source, assert_fails, binary, command, memtrace,
-    program, stdout_of, wait_until,
+    program, quoted, stdout_of, wait_until,
 };
 use nix::sys::signal::Signal;
 
@@ -15,7 +15,8 @@ fn a_name_matches_after_an_exec_and_a_process_is_let_go_when_it_no_longer_does()
     let sandbox = Sandbox::default();
     let mut daemon =
         Daemon::selecting(&sandbox, &["--name", "vol*", "--name", "renamed", "--gate"]);
-    let script = format!("echo ready; read line; exec {} blocks 10", program("volume-glibc"));
+    let script =
+        format!("echo ready; read line; exec {} blocks 10", quoted(&program("volume-glibc")));
     let mut target = sandbox.target(&["sh", "-c", &script]);
     target.resume();
     daemon.process.read_until("(volume-glibc)");
@@ -46,7 +47,7 @@ fn only_what_grows_is_traced_and_only_until_it_settles() {
     let script = format!(
         "echo $$ > {}/cgroup.procs; exec {} 100000 0.2",
         cgroup.0.display(),
-        program("grow-glibc")
+        quoted(&program("grow-glibc"))
     );
     let mut full = sandbox.target(&["sh", "-c", &script]);
     full.read_until("done");
@@ -171,7 +172,7 @@ fn system_calls_are_watched_only_while_something_is_traced() {
     let mut target = sandbox.target(&[
         "sh",
         "-c",
-        &format!("{} 0 0 & read line; kill $!", program("grow-glibc")),
+        &format!("{} 0 0 & read line; kill $!", quoted(&program("grow-glibc"))),
     ]);
     daemon.process.read_until("tracing pid");
     assert!(is_watching());

@@ -2,7 +2,9 @@
 
 use std::fs;
 
-use memtrace_tests::{Daemon, Recording, Running, Scratch, Source, command, program, stdout_of};
+use memtrace_tests::{
+    Daemon, Recording, Running, Scratch, Source, command, preloading, program, stdout_of,
+};
 
 use crate::daemon::leaking;
 
@@ -43,14 +45,11 @@ input('ready\\n')";
 
 #[test]
 fn a_jvm_with_nonsense_in_its_tables() {
-    let preload = format!("LD_PRELOAD={}", program("nonsense.so"));
-    let status = beside_another(&Running::target(&[
-        "env",
-        &preload,
-        &program("volume-glibc"),
-        "blocks",
-        "10",
-    ]));
+    let mut jvm = command(&[&program("volume-glibc"), "blocks", "10"]);
+    jvm.envs(preloading("nonsense.so"));
+    let mut jvm = Running::start(jvm);
+    jvm.read_until("ready");
+    let status = beside_another(&jvm);
     assert!(status.contains("a JVM whose tables make no sense"), "{status}");
 }
 

@@ -4,8 +4,8 @@ use std::fs;
 use std::net::{TcpListener, TcpStream};
 
 use memtrace_tests::{
-    Daemon, Recording, Report, Running, Scratch, Source, Truth, command, program, stdout_of,
-    wait_until,
+    Daemon, Recording, Report, Running, Scratch, Source, Truth, command, program, quoted,
+    stdout_of, wait_until,
 };
 
 pub(crate) fn build_id_path(file: &str) -> String {
@@ -112,9 +112,9 @@ fn from_debuginfod_even_for_a_command_that_has_ended() {
 fn a_program_that_is_overwritten_in_place_is_inspected_afresh() {
     let scratch = Scratch::default();
     let script = format!(
-        "for p in {} {}; do cp $p $0; $0; done",
-        program("heap-glibc-static"),
-        program("heap-musl-static")
+        r#"for p in {} {}; do cp "$p" "$0"; "$0"; done"#,
+        quoted(&program("heap-glibc-static")),
+        quoted(&program("heap-musl-static"))
     );
     let recording = Recording::of(&["sh", "-c", &script, &scratch.path("service")]);
     let report = recording.report(&["--name", "service"]);

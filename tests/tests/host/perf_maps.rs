@@ -2,23 +2,30 @@
 
 use std::process::Command;
 
-use memtrace_tests::{Daemon, Running, Source, command, stdout_of, wait_until};
+use memtrace_tests::{Daemon, Running, Source, command, program, stdout_of, wait_until};
 
 use crate::java;
 
-/// Returns it with its pid on the host.
-fn contained(inner: &Command) -> (Running, String) {
-    let script = r#"mount -t tmpfs none /tmp && cd /tmp && exec "$@""#;
+/// Starts a command with an empty `/tmp`, and returns it with its pid on the host.
+///
+/// The directory `needed` stays visible even if it lies under `/tmp`: the shell enters it before it is
+/// covered, and then mounts it in its old place.
+fn contained(inner: &Command, needed: &str) -> (Running, String) {
+    let script = r#"cd "$0" && mount -t tmpfs none /tmp && mkdir -p "$0" &&
+        mount --no-canonicalize --bind . "$0" && cd /tmp && exec "$@""#;
     let mut unshare = command(&["unshare", "--pid", "--fork", "--kill-child", "--mount-proc"]);
-    unshare.args(["sh", "-c", script, "sh"]).arg(inner.get_program()).args(inner.get_args());
+    unshare.args(["sh", "-c", script, needed]).arg(inner.get_program()).args(inner.get_args());
     let target = java::start(unshare);
     let pid = target.child_pid();
     (target, pid)
 }
 
 fn node() -> (Running, String) {
-    let script = concat!(env!("CARGO_MANIFEST_DIR"), "/programs/buffers.js");
-    contained(&command(&["node", "--perf-basic-prof", "--interpreted-frames-native-stack", script]))
+    let sources = concat!(env!("CARGO_MANIFEST_DIR"), "/programs");
+    let script = format!("{sources}/buffers.js");
+    let node =
+        command(&["node", "--perf-basic-prof", "--interpreted-frames-native-stack", &script]);
+    contained(&node, sources)
 }
 
 #[test]
@@ -36,7 +43,7 @@ fn nodes_map_names_the_function_that_keeps_buffers() {
 #[test]
 fn an_unknown_jvm_gets_advice_and_then_names_from_jcmds_map() {
     let flags = ["-Xbatch", "-XX:+PreserveFramePointer", "-XX:-Inline"];
-    let (mut jvm, pid) = contained(&java::leaks(17, &flags, &["hot"]));
+    let (mut jvm, pid) = contained(&java::leaks(17, &flags, &["hot"]), &program("java"));
     let daemon = Daemon::with(&pid, |daemon| {
         daemon
             .args(["--sample", "exact", "--max-overhead", "none"])

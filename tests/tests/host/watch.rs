@@ -1,7 +1,9 @@
 //! `watch` and `record` on a real terminal, and `watch` in a pipe.
 
+use std::process::Command;
+
 use memtrace_tests::{
-    Daemon, Running, Scratch, Source, binary, command, program, stdout_of, wait_until,
+    Daemon, Running, Scratch, Source, command, memtrace, program, quoted, stdout_of, wait_until,
 };
 use serde_json::Value;
 
@@ -10,7 +12,9 @@ use crate::daemon::leaking;
 struct Terminal(Scratch);
 
 impl Terminal {
-    fn run(line: &str) -> Self {
+    fn run(command: &Command) -> Self {
+        let words = std::iter::once(command.get_program()).chain(command.get_args());
+        let line = words.map(|word| quoted(word.to_str().unwrap())).collect::<Vec<_>>().join(" ");
         let terminal = Self(Scratch::default());
         terminal.tmux(&[
             "new-session",
@@ -50,8 +54,7 @@ fn watch_drills_from_a_process_to_its_stacks_and_follows_them() {
     let mut target = leaking();
     let daemon = Daemon::exact(&target.pid());
     target.step();
-    let terminal =
-        Terminal::run(&format!("{} watch {}", binary("memtrace"), daemon.options().join(" ")));
+    let terminal = Terminal::run(&daemon.ask(&["watch"]));
     terminal.wait_for(&["1000 B", "volume-glibc", &target.pid()]);
     terminal.tmux(&["send-keys", "Enter", "s"]);
     terminal.wait_for(&["volume-glibc", "by last second"]);
@@ -81,7 +84,7 @@ fn record_shows_progress_and_ends_with_a_summary() {
     let scratch = Scratch::default();
     let (file, target) = (scratch.path("out"), program("volume-glibc"));
     let terminal =
-        Terminal::run(&format!("{} record -o {file} -- {target} blocks 10", binary("memtrace")));
+        Terminal::run(&memtrace(&["record", "-o", &file, "--", &target, "blocks", "10"]));
     terminal.wait_for(&["ready"]);
     terminal.tmux(&["send-keys", "Enter"]);
     terminal.wait_for(&["[memtrace", "1000 B held]"]);

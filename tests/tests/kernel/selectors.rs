@@ -1,6 +1,8 @@
 //! Processes chosen by rules, inside a PID namespace, and their OOM kills.
 
-use memtrace_tests::{Cgroup, Daemon, Sandbox, Scratch, Source, program, stdout_of, wait_until};
+use memtrace_tests::{
+    Cgroup, Daemon, Sandbox, Scratch, Source, program, quoted, stdout_of, wait_until,
+};
 
 #[test]
 fn all_takes_present_and_future_processes_but_no_excluded_or_brief_one() {
@@ -45,7 +47,7 @@ fn a_process_moved_into_a_cgroup_is_traced_up_to_its_oom_kill() {
     let script = format!(
         "echo $$ > {}/cgroup.procs; exec {} 2000 600",
         cgroup.0.display(),
-        program("grow-glibc")
+        quoted(&program("grow-glibc"))
     );
     let _doomed = sandbox.target(&["sh", "-c", &script]);
     daemon.process.read_until("was OOM-killed");

@@ -13,7 +13,7 @@ use super::Spread;
 use super::attach::memory;
 use super::tools::Lab;
 use crate::session::{Session, cpu_time};
-use crate::shell::Run;
+use crate::shell::{Run, quoted};
 
 /// Longer than the period of any of the daemon's chores but merging.
 const WINDOW: Duration = Duration::from_secs(32);
@@ -28,7 +28,7 @@ impl Host {
     /// `count` processes that leak at `kib_per_second`, in ten calls, beside a daemon with these options.
     fn start(lab: &Lab, count: u32, kib_per_second: u32, options: &str) -> Result<Self> {
         let [grow, daemon] = ["programs/grow-glibc", "release/memtraced"]
-            .map(|name| lab.target_dir.join(name).display().to_string());
+            .map(|name| quoted(lab.target_dir.join(name)));
         let seconds = if kib_per_second == 0 { 0 } else { 3600 };
         let script = format!(
             "for i in $(seq {count}); do {grow} {kib_per_second} {seconds} >/dev/null & done; sleep 1

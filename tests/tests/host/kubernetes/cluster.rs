@@ -29,6 +29,11 @@ pub(super) fn words(line: &str) -> Vec<&str> {
     line.split_whitespace().collect()
 }
 
+/// Starts a server. Its path is given apart from its options, since only those are split at spaces.
+pub(super) fn start(sandbox: &Sandbox, program: &str, options: &str) -> Running {
+    Running::start(sandbox.command(&[&[program], &words(options)[..]].concat()))
+}
+
 impl Cluster {
     pub(super) fn start() -> Self {
         let (sandbox, scratch) = (Sandbox::default(), Scratch::default());
@@ -43,20 +48,19 @@ impl Cluster {
         .unwrap();
         let [client, peer] = [client, peer].map(|port| format!("http://127.0.0.1:{port}"));
         let etcd = format!(
-            "{} --data-dir {} --listen-client-urls {client} --advertise-client-urls {client} --listen-peer-urls {peer}",
-            program("etcd/bin/etcd"),
+            "--data-dir {} --listen-client-urls {client} --advertise-client-urls {client} --listen-peer-urls {peer}",
             scratch.path("etcd")
         );
         let api_server = format!(
-            "{} --etcd-servers {client} --secure-port {port} --bind-address 127.0.0.1 --advertise-address 127.0.0.1
+            "--etcd-servers {client} --secure-port {port} --bind-address 127.0.0.1 --advertise-address 127.0.0.1
              --endpoint-reconciler-type none --tls-cert-file {certificate} --tls-private-key-file {key}
              --token-auth-file {tokens} --authorization-mode Node,RBAC --service-cluster-ip-range 10.0.2.96/28
              --service-account-key-file {key} --service-account-signing-key-file {key}
-             --service-account-issuer https://kubernetes.default.svc --kubelet-preferred-address-types Hostname",
-            server("kube-apiserver")
+             --service-account-issuer https://kubernetes.default.svc --kubelet-preferred-address-types Hostname"
         );
         let [etcd, api_server] =
-            [etcd, api_server].map(|line| Running::start(sandbox.command(&words(&line))));
+            [(program("etcd/bin/etcd"), etcd), (server("kube-apiserver"), api_server)]
+                .map(|(program, options)| start(&sandbox, &program, &options));
         let cluster = Self { sandbox, scratch, port, api_server, others: vec![etcd] };
         cluster.write_kubeconfig(
             &cluster.scratch.path("admin"),

@@ -3,20 +3,17 @@
 use memtrace_tests::{Running, command, http, program, stdout_of, wait_until};
 use serde_json::json;
 
-use super::cluster::{Cluster, NODE, SERVICE_ADDRESS, server, words};
+use super::cluster::{Cluster, NODE, SERVICE_ADDRESS, server, start, words};
 
 fn boot(cluster: &mut Cluster) -> Running {
     let [admin, certificate, key, guest] =
         ["admin", "tls.crt", "tls.key", "guest"].map(|name| cluster.scratch.path(name));
     let common = format!("--kubeconfig {admin} --secure-port 0 --leader-elect=false");
-    for line in [
-        format!("{} {common}", server("kube-scheduler")),
-        format!(
-            "{} {common} --root-ca-file {certificate} --service-account-private-key-file {key} --node-monitor-grace-period 10m",
-            server("kube-controller-manager")
-        ),
-    ] {
-        cluster.others.push(Running::start(cluster.sandbox.command(&words(&line))));
+    let controller = format!(
+        "{common} --root-ca-file {certificate} --service-account-private-key-file {key} --node-monitor-grace-period 10m"
+    );
+    for (name, options) in [("kube-scheduler", common), ("kube-controller-manager", controller)] {
+        cluster.others.push(start(&cluster.sandbox, &server(name), &options));
     }
     cluster.write_kubeconfig(
         &cluster.scratch.path("guest/root/etc/kubeconfig"),
