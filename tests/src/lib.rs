@@ -1,7 +1,9 @@
 //! Drives the real binaries against programs that know what they hold. See `programs/truth.h`.
 
 mod browser;
+mod code;
 mod daemon;
+mod freezer;
 pub mod http;
 mod pyroscope;
 mod report;
@@ -13,10 +15,12 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, Output, Stdio};
 
 pub use browser::Browser;
+pub use code::{Change, Code};
 pub use daemon::Daemon;
+pub use freezer::Freezer;
 pub use pyroscope::Pyroscope;
 pub use report::{Report, Sample};
-pub use running::{Running, Truth, status_bytes, wait_until};
+pub use running::{Running, Truth, descriptor_count, status_bytes, wait_until};
 pub use sandbox::{Cgroup, Sandbox};
 pub use steal::with_stolen_time;
 use tempfile::TempDir;

@@ -7,6 +7,23 @@ use serde_json::Value;
 
 use crate::Truth;
 
+/// The functions under which libc, the loader or a language's runtime keeps memory for itself. A program
+/// cannot know how much that is, so it gives no figure for them. Each is matched as part of a name, because
+/// libc's debug symbols say `__pthread_create_2_1` where its stripped file says `pthread_create`.
+const RUNTIME_FUNCTIONS: &[&str] = &[
+    // A thread has a stack and a table of its thread-local storage, which outlive it in a cache.
+    "pthread_create",
+    // The loader keeps records of each library. glibc's `pthread_exit` loads one to unwind with.
+    "dlopen",
+    "pthread_exit",
+    // libstdc++ sets memory aside for exceptions as it is loaded, in a function that has no symbol.
+    "libstdc++.so",
+    // In a static program, the first exception makes libgcc sort the unwind tables.
+    "_Unwind_Find_FDE",
+    // Rust's runtime registers the destructors of its thread-local variables.
+    "__cxa_thread_atexit_impl",
+];
+
 #[derive(Debug, Deserialize)]
 pub struct Report {
     pub total: u64,
@@ -48,14 +65,21 @@ impl Report {
         self.samples.iter().filter(|sample| sample.has(function)).map(|sample| sample.value).sum()
     }
 
+    /// How many of these were lost. The names are those of `losses`, such as `frees`.
+    pub fn lost(&self, what: &str) -> u64 {
+        self.losses.get(what).copied().unwrap_or(0)
+    }
+
     /// The share of the total whose stack reaches the entry of its program or thread.
     pub fn whole_share(&self) -> f64 {
         let whole = self.samples.iter().filter(|sample| sample.truncated.is_none());
         whole.map(|sample| sample.value).sum::<u64>() as f64 / self.total as f64
     }
 
+    /// The report's figure for each function of `truth`.
+    ///
     /// Each stack counts for the innermost function on it that the program gave a figure for.
-    fn by_site(&self, truth: &Truth) -> BTreeMap<String, u64> {
+    pub fn figures(&self, truth: &Truth) -> BTreeMap<String, u64> {
         assert!(!truth.0.is_empty(), "the program told nothing");
         let mut found: BTreeMap<String, u64> =
             truth.0.keys().map(|site| (site.clone(), 0)).collect();
@@ -67,10 +91,11 @@ impl Report {
         found
     }
 
-    /// Asserts that every figure is the program's own, to the byte, and every stack whole.
+    /// Asserts that every figure is the program's own, to the byte, that every stack is whole, and
+    /// that nothing else is held but the runtime's own memory.
     #[track_caller]
     pub fn assert_exact(&self, truth: &Truth) {
-        assert_eq!(self.by_site(truth), truth.0, "{:?}", self.notices);
+        assert_eq!(self.figures(truth), truth.0, "{:?}", self.notices);
         assert!(self.exact && self.losses.is_empty(), "{:?}", self.notices);
         let cut: Vec<_> = self
             .samples
@@ -79,6 +104,15 @@ impl Report {
             .map(|sample| &sample.stack)
             .collect();
         assert!(cut.is_empty(), "{cut:?}");
+        let is_explained = |function: &String| {
+            truth.0.contains_key(function)
+                || RUNTIME_FUNCTIONS.iter().any(|name| function.contains(name))
+        };
+        let phantoms: Vec<_> = (self.samples.iter())
+            .filter(|sample| !sample.stack.iter().any(is_explained))
+            .map(|sample| format!("{} under {}", sample.value, sample.stack.join(";")))
+            .collect();
+        assert!(phantoms.is_empty(), "the program does not hold {phantoms:#?}");
     }
 
     /// Asserts that every figure is within this share of the program's own.
@@ -90,7 +124,7 @@ impl Report {
     /// The same, but beyond that share the figures may together be up to `excess` too high.
     #[track_caller]
     pub fn assert_near_or_above(&self, truth: &Truth, tolerance: f64, excess: u64) {
-        let found = self.by_site(truth);
+        let found = self.figures(truth);
         let (mut under, mut over) = (0, 0);
         for (site, &value) in &truth.0 {
             let margin = (value as f64 * tolerance) as u64;

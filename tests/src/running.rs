@@ -1,22 +1,26 @@
 //! A process that a test has started, and whose lines it reads. It dies with the test.
 
 use std::collections::BTreeMap;
-use std::fs::{self, File};
+use std::fs;
 use std::io::{BufRead, BufReader, Write};
-use std::os::unix::fs::FileExt;
 use std::process::{Child, Command, ExitStatus, Stdio};
-use std::sync::mpsc::{self, Receiver};
+use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
 use std::thread;
 use std::time::{Duration, Instant};
 
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 
+use crate::Code;
+
 /// Only a test that has failed waits this long, even under emulation.
-const PATIENCE: Duration = Duration::from_secs(300);
+fn patience() -> Duration {
+    let seconds = std::env::var("MEMTRACE_TEST_PATIENCE").map_or(300, |text| text.parse().unwrap());
+    Duration::from_secs(seconds)
+}
 
 pub fn wait_until(what: &str, mut condition: impl FnMut() -> bool) {
-    let deadline = Instant::now() + PATIENCE;
+    let deadline = Instant::now() + patience();
     loop {
         let begun = Instant::now();
         if condition() {
@@ -35,8 +39,12 @@ pub fn status_bytes(pid: &str, field: &str) -> u64 {
     line.split_whitespace().nth(1).unwrap().parse::<u64>().unwrap() * 1024
 }
 
+pub fn descriptor_count(pid: &str) -> usize {
+    fs::read_dir(format!("/proc/{pid}/fd")).unwrap().count()
+}
+
 /// What each function holds, by the program's own account.
-#[derive(Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub struct Truth(pub BTreeMap<String, u64>);
 
 impl Truth {
@@ -48,6 +56,11 @@ impl Truth {
             *truth.0.entry(function.to_owned()).or_default() += bytes.parse::<u64>().unwrap();
         }
         truth
+    }
+
+    /// Removes a figure that the test compares in a way of its own, such as a count of calls.
+    pub fn take(&mut self, name: &str) -> u64 {
+        self.0.remove(name).unwrap_or_else(|| panic!("the program did not tell `{name}`"))
     }
 }
 
@@ -97,7 +110,7 @@ impl Running {
     /// Returns the next line that holds `phrase`.
     pub fn read_until(&mut self, phrase: &str) -> String {
         loop {
-            let Ok(line) = self.incoming.recv_timeout(PATIENCE) else {
+            let Ok(line) = self.incoming.recv_timeout(patience()) else {
                 panic!("`{phrase}` never came, after:\n{}", self.lines.join("\n"));
             };
             self.lines.push(line.clone());
@@ -107,10 +120,28 @@ impl Running {
         }
     }
 
+    /// Waits until it has closed its output, and returns all that it has ever printed.
+    pub fn read_to_end(&mut self) -> String {
+        loop {
+            match self.incoming.recv_timeout(patience()) {
+                Ok(line) => self.lines.push(line),
+                Err(RecvTimeoutError::Disconnected) => return self.lines.join("\n"),
+                Err(RecvTimeoutError::Timeout) => {
+                    panic!("the output never ended, after:\n{}", self.lines.join("\n"))
+                }
+            }
+        }
+    }
+
     /// Lets a target do its next piece of work. Returns all that it has told so far.
     pub fn step(&mut self) -> Truth {
         self.resume();
         self.read_until("done");
+        self.truth()
+    }
+
+    /// All that a target has told so far.
+    pub fn truth(&self) -> Truth {
         Truth::parse(self.lines.iter().map(String::as_str))
     }
 
@@ -125,33 +156,30 @@ impl Running {
     /// Keeps it from seeing `work` until that is over.
     pub fn stopped_during<T>(&self, work: impl FnOnce() -> T) -> T {
         self.signal(Signal::SIGSTOP);
+        wait_until("all its threads have stopped", || {
+            let threads = fs::read_dir(format!("/proc/{}/task", self.pid())).unwrap().flatten();
+            let mut statuses =
+                threads.flat_map(|task| fs::read_to_string(task.path().join("status")));
+            statuses.all(|status| status.contains("State:\tT"))
+        });
         let outcome = work();
         self.signal(Signal::SIGCONT);
         outcome
     }
 
-    /// The bytes of all its code that comes from files.
-    pub fn code(&self) -> Vec<u8> {
-        let memory = File::open(format!("/proc/{}/mem", self.pid())).unwrap();
-        let maps = fs::read_to_string(format!("/proc/{}/maps", self.pid())).unwrap();
-        let ranges = maps.lines().filter(|line| {
-            line.contains(" r-xp ") && line.contains('/') && !line.contains("memtrace-gate")
-        });
-        let read = |line: &str| {
-            let [start, end] = [0, 1].map(|part| {
-                u64::from_str_radix(line.split(['-', ' ']).nth(part).unwrap(), 16).unwrap()
-            });
-            let mut bytes = vec![0; (end - start) as usize];
-            memory.read_exact_at(&mut bytes, start).unwrap();
-            bytes
-        };
-        ranges.flat_map(read).collect()
+    /// A copy of all its code that comes from files.
+    pub fn code(&self) -> Code {
+        Code::of(&self.pid())
+    }
+
+    pub fn has_exited(&mut self) -> bool {
+        self.child.try_wait().unwrap().is_some()
     }
 
     /// Ends its input, and waits for it to exit.
     pub fn finish(&mut self) -> ExitStatus {
         self.child.stdin = None;
-        wait_until("a process exits", || self.child.try_wait().unwrap().is_some());
+        wait_until("a process exits", || self.has_exited());
         self.child.wait().unwrap()
     }
 }

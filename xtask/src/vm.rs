@@ -17,10 +17,11 @@ pub(crate) const PACKAGES: &[&str] = &["busybox-static", "cpio", "qemu-system-x8
 const EMULATOR_FAULT: &str = "Oops: int3";
 const PASSED: &str = "the tests passed in the guest";
 /// Loaded by name, so that `ldd` does not list them.
-const LOADED_LATER: [&str; 4] = [
+const LOADED_LATER: [&str; 5] = [
     "/lib/ld-musl-x86_64.so.1",
     "/lib/x86_64-linux-gnu/libgcc_s.so.1",
     "/usr/bin/nsenter",
+    "/usr/bin/taskset",
     "/usr/bin/unshare",
 ];
 

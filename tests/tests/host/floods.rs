@@ -13,10 +13,10 @@ fn flood(what: [&str; 2], options: &[&str], is_daemon_stopped: bool) -> (Report,
     };
     let own = ["--pid", &target.pid()];
     let report = daemon.report(&own);
-    assert!(
-        report.losses.is_empty()
-            || report.notices.iter().any(|notice| notice.starts_with("lost: "))
-    );
+    if report.exact && !truth.0.is_empty() && report.figures(&truth) != truth.0 {
+        let is_admitted = report.notices.iter().any(|notice| notice.starts_with("lost: "));
+        assert!(is_admitted, "{:?} is not {truth:?}", report.figures(&truth));
+    }
 
     let leaked = target.step().0["late_leak"] as f64;
     let found = daemon.report(&[&own[..], &["--focus", "late_leak"]].concat()).total as f64;
@@ -37,9 +37,9 @@ fn ten_million_live_blocks() {
 #[test]
 fn more_stacks_than_the_map_of_them_holds() {
     let (report, truth) = flood(["stacks", "140000"], &["--sample", "exact"], false);
-    let lost = |what: &str| report.losses.get(what).copied().unwrap_or(0);
-    assert_eq!(report.total + 10 * lost("allocations"), truth.0["flood"]);
-    assert!(report.samples.len() as u64 + lost("stacks") + lost("allocations") >= 140_000);
+    let (lost_blocks, lost_stacks) = (report.lost("allocations"), report.lost("stacks"));
+    assert_eq!(report.total + 10 * lost_blocks, truth.0["flood"]);
+    assert!(report.samples.len() as u64 + lost_stacks + lost_blocks >= 140_000);
 }
 
 #[test]
@@ -54,12 +54,11 @@ fn a_full_ring_buffer() {
 fn two_thousand_threads() {
     for options in [&["--sample", "exact"][..], &["--gate"]] {
         let (report, truth) = flood(["threads", "2000"], options, false);
-        let lost = report.losses.get("allocations").copied().unwrap_or(0);
-        assert!(
-            report.under("on_a_thread") + 100 * lost >= truth.0["on_a_thread"] && lost < 100,
-            "{:?}",
-            report.notices
-        );
+        let (lost, held) = (report.lost("allocations"), truth.0["on_a_thread"]);
+        assert!(lost < 100, "{:?}", report.notices);
+        // The lost allocations may also be those of `pthread_create`.
+        let found = report.under("on_a_thread");
+        assert!((held - 100 * lost..=held).contains(&found), "{found}: {:?}", report.notices);
     }
 }
 

@@ -66,8 +66,8 @@ fn detaching_restores_every_byte_and_interrupts_no_system_call() {
     assert!(target.code() != before);
     daemon.process.signal(Signal::SIGTERM);
     daemon.process.finish();
-    let changed = before.iter().zip(target.code()).filter(|&(&old, new)| old != new).count();
-    assert_eq!((changed, target.step().0["interruptions"]), (0, 0));
+    assert!(target.code() == before);
+    assert_eq!(target.step().0["interruptions"], 0);
 }
 
 #[test]

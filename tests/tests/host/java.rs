@@ -159,7 +159,7 @@ fn through_the_font_scaler(release: u32) {
 fn in_cpu_samples(release: u32) {
     let mut jvm = start(leaks(release, &[], &["spin"]));
     let daemon = Daemon::start(&jvm.pid(), &["--cpu-hz", "499"]);
-    let (truth, stolen) = with_stolen_time(|| jvm.step());
+    let (truth, stolen) = with_stolen_time(&jvm.pid(), || jvm.step());
     let report = daemon.report(&["--metric", "cpu"]);
     report.assert_near_or_above(&truth, 0.15, stolen);
     let whole = report.samples.iter().filter(|sample| sample.truncated.is_none());

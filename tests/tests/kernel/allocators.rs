@@ -58,7 +58,7 @@ exact_on! {
 fn a_preloaded_allocator_is_found() {
     let recording =
         Recording::of(&["env", "LD_PRELOAD=libjemalloc.so.2", &program("operators-glibc")]);
-    recording.report(&[]).assert_exact(&recording.truth);
+    recording.report(&["--name", "operators-glibc"]).assert_exact(&recording.truth);
     assert!(recording.status().contains("jemalloc"));
 }
 
