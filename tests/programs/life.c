@@ -118,6 +118,36 @@ static void main_thread_leaves(void) {
     pthread_exit(NULL);
 }
 
+#define WORKERS 3
+static pthread_t leavers[1 + WORKERS];
+static void *slots[8];
+static long swaps;
+
+SITE void swap_block(void) {
+    long turn = __atomic_fetch_add(&swaps, 1, __ATOMIC_RELAXED);
+    free(__atomic_exchange_n(&slots[turn % 8], malloc(100), __ATOMIC_ACQ_REL));
+}
+
+/* Each worker is busy until the thread before it has left, and for a while after that. The last one
+ * frees all that remains. The figure of `swaps` is the number of blocks that were allocated. */
+static void *work_then_leave(void *number) {
+    pthread_t *own = &leavers[(long)number];
+    while (pthread_tryjoin_np(own[-1], NULL) != 0) swap_block();
+    for (int i = 0; i < 2000; i++) swap_block();
+    if ((long)number < WORKERS) return NULL;
+    for (int i = 0; i < 8; i++) free(slots[i]);
+    truth("swap_block", 0), truth("swaps", swaps);
+    done();
+    exit(0);
+}
+
+static void threads_leave_in_turn(void) {
+    ready();
+    leavers[0] = pthread_self();
+    for (long i = 1; i <= WORKERS; i++) CHECK(pthread_create(&leavers[i], NULL, work_then_leave, (void *)i) == 0);
+    pthread_exit(NULL);
+}
+
 #define ALLOW(call) BPF_JUMP(BPF_JMP | BPF_JEQ, SYS_##call, 0, 1), BPF_STMT(BPF_RET, SECCOMP_RET_ALLOW)
 
 static void sandboxed(void) {
@@ -144,6 +174,7 @@ int main(int count, char **values) {
     else if (!strcmp(event, "plugins")) load_plugins();
     else if (!strcmp(event, "late-allocator")) by_late_allocator(dlopen("libmimalloc.so.2", RTLD_NOW));
     else if (!strcmp(event, "main-thread-leaves")) main_thread_leaves();
+    else if (!strcmp(event, "threads-leave")) threads_leave_in_turn();
     else if (!strcmp(event, "sandboxed")) sandboxed();
     else if (!strcmp(event, "exec")) ready(), in_parent(100), execl(values[2], values[2], NULL);
     else return 2;

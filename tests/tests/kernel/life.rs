@@ -103,3 +103,44 @@ fn the_main_thread_may_leave_first() {
     early.report(&[]).assert_exact(&truth);
     assert_eq!(late.report(&[]).under("in_survivor"), truth.0["in_survivor"]);
 }
+
+/// The values of `MEMTRACE_DEBUG` for the kernel's best kind of link, and for the oldest.
+const LINK_KINDS: [&str; 2] = ["", "classic-links"];
+
+/// Asserts that every allocation of `life threads-leave` was seen, and every free.
+fn assert_no_call_was_missed(source: &impl Source, mut truth: Truth) {
+    let swaps = truth.take("swaps");
+    let report = source.report(&[]);
+    report.assert_exact(&truth);
+    assert_eq!(source.report(&["--metric", "alloc_objects"]).under("swap_block"), swaps);
+    assert!(!report.notices.iter().any(|notice| notice.contains("missed")), "{:?}", report.notices);
+}
+
+#[test]
+fn record_misses_no_call_while_busy_threads_leave_one_by_one() {
+    for links in LINK_KINDS {
+        let words = [&program("life-glibc"), "threads-leave"];
+        let recording = Recording::with(&["--sample", "exact"], &words, |record| {
+            record.env("MEMTRACE_DEBUG", links);
+        });
+        assert_no_call_was_missed(&recording, recording.truth.clone());
+    }
+}
+
+/// The daemon cannot hold a thread back as it exits, so here some calls may go unseen.
+#[test]
+fn the_daemon_is_exact_or_reports_a_loss_while_busy_threads_leave_one_by_one() {
+    for links in LINK_KINDS {
+        let mut target = Running::target(&[&program("life-glibc"), "threads-leave"]);
+        let daemon = Daemon::with(&target.pid(), |daemon| {
+            daemon.args(["--sample=exact", "--max-overhead=none"]).env("MEMTRACE_DEBUG", links);
+        });
+        let truth = target.step();
+        if daemon.report(&[]).losses.is_empty() {
+            assert_no_call_was_missed(&daemon, truth);
+        } else {
+            let top = stdout_of(&mut daemon.ask(&["top"]));
+            assert!(!top.lines().any(|line| line.ends_with(", exact")), "{top}");
+        }
+    }
+}
