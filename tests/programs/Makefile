@@ -32,7 +32,8 @@ PROGRAMS = $(ALLOCATORS:%=heap-%) $(ALLOCATORS:%=mappings-%) $(ALLOCATORS:%=volu
 	$(CXX_ALLOCATORS:%=operators-%) stacks-glibc stacks-musl life-glibc spin-glibc \
 	first-plugin.so second-plugin.so heap-stripped names-minidebug names-debuglink names-bare \
 	storm-glibc storm-musl storm-jemalloc grow-glibc grow-glibc-static flood-glibc \
-	clock.so nonsense.so leaky workloads i386 rust-system java/libleak.so
+	overflow-glibc libraries-glibc neighbours-glibc small-copy.so large-copy.so \
+	stall.so clock.so nonsense.so leaky workloads i386 rust-system java/libleak.so
 compiler = $(if $(findstring musl,$1),musl-gcc,$(CC))
 
 all: $(PROGRAMS)
@@ -42,7 +43,8 @@ define on_each_allocator
 $1-%: $1.c truth.h Makefile
 	$$(call compiler,$$*) $(FLAGS) -o $$@ $$< $$($$*)
 endef
-$(foreach program,heap mappings volume life spin storm grow flood,$(eval $(call on_each_allocator,$(program))))
+$(foreach program,heap mappings volume life spin storm grow flood overflow libraries neighbours,\
+	$(eval $(call on_each_allocator,$(program))))
 
 operators-%: operators.cpp truth.h Makefile
 	$(CXX) $(FLAGS) -o $@ $< $($*)
@@ -53,6 +55,11 @@ stacks-%: stacks.c plugin.c truth.h Makefile
 
 %-plugin.so: plugin.c truth.h
 	$(CC) $(FLAGS) -shared -fPIC -DNAME=in_$* -o $@ $<
+
+# These have no build ID, so that each copy of one is a library of its own.
+small-copy.so large-copy.so: plugin.c truth.h
+	$(CC) $(FLAGS) -shared -fPIC -Wl,--build-id=none -DNAME=in_copy -o $@ $(filter-out %.h,$^)
+large-copy.so: large-table.s
 
 java/libleak.so: $(wildcard source/java/*) truth.h
 	$(JDK)/bin/javac -nowarn -Xlint:-options -XDignore.symbol.file -source 8 -target 8 -d $(@D) source/java/*.java
