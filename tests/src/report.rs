@@ -16,8 +16,11 @@ const RUNTIME_FUNCTIONS: &[&str] = &[
     // The loader keeps records of each library. glibc's `pthread_exit` loads one to unwind with.
     "dlopen",
     "pthread_exit",
-    // libstdc++ sets memory aside for exceptions as it is loaded, in a function that has no symbol.
-    "libstdc++.so",
+    // Before `main`, the loader maps libraries and runs their constructors, such as the one in which
+    // libstdc++ sets memory aside for exceptions. The loader's entry has no symbol, so it goes by the
+    // file's name. A static program does some of the same in `_dl_non_dynamic_init`.
+    "ld-linux-x86-64.so",
+    "_dl_non_dynamic_init",
     // In a static program, the first exception makes libgcc sort the unwind tables.
     "_Unwind_Find_FDE",
     // Rust's runtime registers the destructors of its thread-local variables.
