@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use memtrace_tests::{
-    Daemon, Recording, Running, Scratch, Source, Truth, binary, command, program, stdout_of,
+    Daemon, Recording, Running, Scratch, Source, Truth, binary, command, program, stdout_of, text,
     wait_until,
 };
 
@@ -139,8 +139,9 @@ fn the_daemon_is_exact_or_reports_a_loss_while_busy_threads_leave_one_by_one() {
         if daemon.report(&[]).losses.is_empty() {
             assert_no_call_was_missed(&daemon, truth);
         } else {
-            let top = stdout_of(&mut daemon.ask(&["top"]));
-            assert!(!top.lines().any(|line| line.ends_with(", exact")), "{top}");
+            let caption = text(&daemon.ask(&["top"]).output().unwrap().stderr);
+            let says_exact = caption.lines().any(|line| line.ends_with(", exact"));
+            assert!(caption.contains("lost: ") && !says_exact, "{caption}");
         }
     }
 }
