@@ -37,8 +37,8 @@ pub struct Followed {
 #[repr(C)]
 #[derive(Default)]
 pub struct TraceState {
-    /// The trace's number, or 0 while nothing may be recorded. Userspace sets it, and the kernel
-    /// clears it at an exec or an exit.
+    /// The trace's number, or 0 while nothing may be recorded. Userspace sets and clears it,
+    /// and the kernel clears it at an exec or an exit.
     pub id: Shared,
     /// The mean number of bytes between samples; 0 records everything.
     pub interval: Shared,
@@ -80,7 +80,8 @@ pub struct TraceState {
     pub widest_interval: Shared,
     /// The number of the trace's entries in `STACKS`. One trace may not fill that map.
     pub stacks: Shared,
-    /// The number of the trace's entries in this tick's larger map of changes, for the same reason.
+    /// How often the trace has asked for an entry in this tick's larger map of changes, which it may
+    /// not fill either.
     pub spills: Shared,
     pub losses: LossCounters,
     _padding: [Shared; 1],

@@ -28,6 +28,12 @@ pub(super) struct Peer {
     pub(super) has_been_let_in: AtomicBool,
 }
 
+impl Peer {
+    pub(super) fn is_stranger(&self) -> bool {
+        self.right.is_none() && !self.has_been_let_in.load(SeqCst)
+    }
+}
+
 #[derive(Clone)]
 pub(super) struct Guard {
     tokens: Arc<[(String, Right)]>,

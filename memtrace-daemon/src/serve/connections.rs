@@ -2,7 +2,6 @@
 
 use std::collections::VecDeque;
 use std::io;
-use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
@@ -125,12 +124,6 @@ pub(super) fn serve(listener: Listener, routes: Router, shutdown: &Shutdown) {
             }
         }
     });
-}
-
-impl Peer {
-    fn is_stranger(&self) -> bool {
-        self.right.is_none() && !self.has_been_let_in.load(SeqCst)
-    }
 }
 
 async fn converse(

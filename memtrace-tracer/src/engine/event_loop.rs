@@ -4,15 +4,15 @@ use std::sync::Arc;
 use std::sync::mpsc::{Receiver, Sender};
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use memtrace_profile::text::printable;
 use memtrace_profile::time::{self, Tick, start_of};
 use memtrace_profile::trace::TraceId;
 use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 
-use super::actions::{FamilyEdge, Stage};
 use super::clock::WallClock;
+use super::family_edge::{FamilyEdge, Loan};
 use super::housekeeping::Housekeeping;
 use super::message::{Mailbox, Message, Visit};
 use super::seats::Seats;
@@ -26,6 +26,10 @@ use crate::modules::ModuleCache;
 use crate::runtime::variable_prefixes;
 use crate::target::{Process, is_readable};
 use crate::trace::{Input, Report, Turn};
+
+/// A trace that has not finished this long after the stop is left behind, so that the other
+/// processes are still rid of their gates within the 30 s that Kubernetes allows.
+const STOP_PATIENCE: Duration = Duration::from_secs(20);
 
 pub(super) struct EventLoop {
     collector: Collector,
@@ -111,6 +115,7 @@ impl EventLoop {
         queries: &Receiver<Sender<()>>,
         deadline: Option<Instant>,
     ) -> Result<()> {
+        let mut stopped_at = None;
         loop {
             let is_over = deadline.is_some_and(|deadline| Instant::now() >= deadline)
                 || self.family.family().pids().next().is_none() && !self.is_open_ended;
@@ -118,8 +123,16 @@ impl EventLoop {
                 self.tell_family(FamilyEvent::Stop);
                 ticks.want_turn();
             }
-            if self.family.family().is_stopping() && self.seats.count() == 0 {
-                return Ok(());
+            if self.family.family().is_stopping() {
+                if self.seats.count() == 0 {
+                    return Ok(());
+                }
+                ensure!(
+                    stopped_at.get_or_insert_with(Instant::now).elapsed() < STOP_PATIENCE,
+                    "gave up waiting for {} traces, whose last changes are lost. Does reading a \
+                     traced process's files or memory hang?",
+                    self.seats.count()
+                );
             }
             let alarm = Instant::now() + ticks.until_turn(self.collector.tick());
             self.round(
@@ -155,8 +168,8 @@ impl EventLoop {
         {
             self.restart_after_clock_step(milliseconds, ticks)?;
         }
-        // The kernel reported the cause of a message before that was sent: the exec before the hold, or
-        // the last fork before the cleaning. So the messages are taken first, and handled after the events.
+        // A message may rely on an earlier event: a hold on its exec, or a cleaning on the last fork
+        // before it. So the messages are taken first, and are handled after the events.
         let messages: Vec<_> = self.messages.try_iter().collect();
         self.drain()?;
         for message in messages {
@@ -183,7 +196,7 @@ impl EventLoop {
     }
 
     fn tell_family(&mut self, event: FamilyEvent) {
-        self.family.on(event, Stage::new(&mut self.seats, &self.workers, self.collector.tick()));
+        self.family.on(event, Loan::new(&mut self.seats, &self.workers, self.collector.tick()));
     }
 
     /// Empties the ring. This is the only place where events are read.
@@ -207,7 +220,7 @@ impl EventLoop {
                     let trace = self.family.family().trace_of(pid);
                     trace
                         .into_iter()
-                        .for_each(|trace| self.seats.post(trace, Input::CheckLinkThread));
+                        .for_each(|trace| self.seats.post(trace, Input::LinkThreadExited));
                 }
             }
         }
@@ -218,7 +231,17 @@ impl EventLoop {
             for (pid, reason) in self.seats.unreported_ends() {
                 self.tell_family(FamilyEvent::Ended { pid, reason });
             }
-            self.seats.broadcast(|| Input::CheckLinkThread);
+        }
+        Ok(())
+    }
+
+    /// Empties the ring of all that was sent before now. An event that another CPU is still writing
+    /// hides those behind it, so this may have to wait for a grace period.
+    fn drain_all(&mut self) -> Result<()> {
+        self.drain()?;
+        if is_readable(self.collector.events_fd()) {
+            self.kernel.wait_for_programs()?;
+            self.drain()?;
         }
         Ok(())
     }
@@ -233,9 +256,13 @@ impl EventLoop {
                 let request = self.family.new_request(reply);
                 self.tell_family(FamilyEvent::Released { request, pid, scope });
             }
-            Message::Hold(hold) => self
-                .family
-                .on_hold(hold, Stage::new(&mut self.seats, &self.workers, self.collector.tick())),
+            Message::Hold(hold) => {
+                if self.family.is_early(&hold) {
+                    self.drain_all()?;
+                }
+                let loan = Loan::new(&mut self.seats, &self.workers, self.collector.tick());
+                self.family.on_hold(hold, loan);
+            }
             Message::Family(event) => {
                 self.has_detached |= matches!(event, FamilyEvent::Stop);
                 self.tell_family(event);
@@ -285,17 +312,15 @@ impl EventLoop {
     fn turn(&mut self, next: Tick, ticks: &mut Ticks) -> Result<()> {
         let (tick, began) = (self.collector.tick(), Instant::now());
         let ends_second = ticks.until_second_ends(tick).is_zero();
-        // An exit is reported before it shows here, so those still known after the drain went unreported.
+        // The kernel reports an exit before the pidfd shows it. So a process that is dead now, and is
+        // still a member after the drain, has exited without a report.
         let checks_all = self.seats.count() < 10 || ends_second && tick.is_multiple_of(4);
         let dead = if checks_all { self.family.dead() } else { Vec::new() };
+        self.seats.note_code();
         let gathered = self.collector.turn_over(next).context("cannot read the kernel's maps")?;
         let finished = Instant::now();
-        self.drain()?;
-        if is_readable(self.collector.events_fd()) {
-            // A stack that these changes name may be waiting behind an event that is still being written.
-            self.kernel.wait_for_programs()?;
-            self.drain()?;
-        }
+        // A stack that these changes use must reach its trace before they do.
+        self.drain_all()?;
         for pid in dead {
             if self.family.is_dead(pid) {
                 self.tell_family(FamilyEvent::Vanished(pid));
@@ -312,7 +337,7 @@ impl EventLoop {
         Ok(())
     }
 
-    /// Every trace ends by the old time, and another begins by the new.
+    /// Ends every trace at the time that the clock showed before it was set, and begins another.
     fn restart_after_clock_step(&mut self, milliseconds: i64, ticks: &mut Ticks) -> Result<()> {
         self.seats.broadcast(|| Input::Warn(Notice::ClockStepped { milliseconds }));
         let tick = self.collector.tick();
@@ -321,7 +346,7 @@ impl EventLoop {
             .clamp(start_of(tick), start_of(tick + 1));
         self.family.on(
             FamilyEvent::ClockStepped,
-            Stage { end_ms, ..Stage::new(&mut self.seats, &self.workers, tick) },
+            Loan { end_ms, ..Loan::new(&mut self.seats, &self.workers, tick) },
         );
         self.turn(time::tick_of(time::now()), ticks)
     }

@@ -27,6 +27,8 @@ impl Iterator for Batch {
 pub(super) struct Inbox {
     waiting: Batch,
     is_urgent: bool,
+    /// This input goes before all others, since calls go unseen until it has been handled.
+    has_link_thread_exited: bool,
     /// The size of the batch that a worker has.
     bytes_away: usize,
 }
@@ -39,12 +41,12 @@ impl Inbox {
             Input::Event(TraceEvent::MappingCall(_) | TraceEvent::Spilled(..))
                 | Input::AllocatorStacks(_)
         );
-        self.waiting.bytes += size_of_input(&input);
         self.is_urgent |= !can_wait || self.waiting.bytes > WORTH_A_VISIT;
-        match input {
-            // Calls may be going unseen until this is handled.
-            Input::CheckLinkThread => self.waiting.inputs.push_front(input),
-            _ => self.waiting.inputs.push_back(input),
+        if matches!(input, Input::LinkThreadExited) {
+            self.has_link_thread_exited = true;
+        } else {
+            self.waiting.bytes += size_of_input(&input);
+            self.waiting.inputs.push_back(input);
         }
     }
 
@@ -57,6 +59,10 @@ impl Inbox {
     }
 
     pub(super) fn take(&mut self) -> Batch {
+        if std::mem::take(&mut self.has_link_thread_exited) {
+            self.waiting.bytes += size_of_input(&Input::LinkThreadExited);
+            self.waiting.inputs.push_front(Input::LinkThreadExited);
+        }
         (self.is_urgent, self.bytes_away) = (false, self.waiting.bytes);
         std::mem::take(&mut self.waiting)
     }
@@ -78,7 +84,7 @@ fn size_of_input(input: &Input) -> usize {
             Input::Event(TraceEvent::Stack(_, stack)) => size_of_val(&stack.frames[..]),
             Input::Event(TraceEvent::Snapshot { bytes, .. }) => bytes.len(),
             Input::Event(TraceEvent::Code { mapping, .. }) => mapping.path.as_os_str().len(),
-            Input::Turn(_, changes) => size_of_val(&changes[..]),
+            Input::Turn(_, gathering) => size_of_val(&gathering.changes[..]),
             _ => 0,
         }
 }

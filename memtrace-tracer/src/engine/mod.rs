@@ -3,9 +3,9 @@
 //! Nothing slow runs on the loop. All that touches a process or its files is a job for a worker, and
 //! a trace travels with its job, so that one trace's wait is never another's.
 
-mod actions;
 mod clock;
 mod event_loop;
+mod family_edge;
 mod handle;
 mod housekeeping;
 mod inbox;

@@ -12,7 +12,7 @@ use super::message::{Message, Visit};
 use super::workers::Workers;
 use crate::kernel::{Gathered, TraceSlot};
 use crate::model::{AttachFailure, Pid};
-use crate::trace::{Input, Library, Report, Trace, Turn};
+use crate::trace::{Gathering, Input, Library, Report, Trace, Turn};
 
 /// After this long a worker hands a trace back, so that its budget is checked and others get their turn.
 const TIME_SLICE: Duration = Duration::from_millis(10);
@@ -29,8 +29,11 @@ struct Seat {
     trace: Option<Box<Trace>>,
     inbox: Inbox,
     is_ended: bool,
-    /// The number of the last turn that need not wait for this trace. No turn waits for an attach.
+    /// The number of the last turn that the trace has answered. It has none while it is attaching, and
+    /// no turn waits for it then.
     answered: Option<u64>,
+    /// The serial number of the last mapping of code before the latest turn.
+    code_mapped: u64,
     /// The libraries in which a child of the process would inherit breakpoints.
     breakpoints: Vec<Arc<Library>>,
 }
@@ -59,6 +62,7 @@ impl Seats {
             inbox,
             is_ended: false,
             answered: None,
+            code_mapped: 0,
             breakpoints: Vec::new(),
         };
         self.seats.insert(id, seat);
@@ -118,11 +122,18 @@ impl Seats {
         live.filter_map(|seat| Some((seat.pid, seat.slot.unreported_end()?))).collect()
     }
 
+    /// Notes how much code each process has mapped, just before a turn begins.
+    pub(super) fn note_code(&mut self) {
+        self.seats.values_mut().for_each(|seat| seat.code_mapped = seat.slot.code_mapped());
+    }
+
     pub(super) fn post_turn(&mut self, turn: Turn, mut gathered: Gathered) {
         self.last_turn = turn.number;
         for (id, seat) in &mut self.seats {
-            seat.slot.reset_spills();
-            seat.inbox.push(Input::Turn(turn, gathered.remove(id).unwrap_or_default()));
+            let (changes, counters) =
+                (gathered.remove(id).unwrap_or_default(), seat.slot.take_counters());
+            let gathering = Gathering { changes, counters, code_mapped: seat.code_mapped };
+            seat.inbox.push(Input::Turn(turn, Box::new(gathering)));
         }
     }
 

@@ -13,6 +13,8 @@ use super::message::{Mailbox, Message};
 /// A queue from which no job has been taken for this long gets one more thread.
 const STALL: Duration = Duration::from_millis(20);
 const MAX_THREADS: usize = 32;
+/// At the end, a job that is under way is waited for this long. It may be stuck for good.
+const PATIENCE: Duration = Duration::from_secs(5);
 
 /// A job's result goes to the loop.
 type Job = Box<dyn FnOnce() -> Message + Send>;
@@ -131,8 +133,9 @@ impl Drop for Workers {
         let abandoned = std::mem::take(&mut queue.jobs);
         drop((queue, abandoned));
         self.shared.has_work.notify_all();
-        for thread in self.threads.drain(..) {
-            let _ = thread.join();
+        let deadline = Instant::now() + PATIENCE;
+        while self.threads.iter().any(|thread| !thread.is_finished()) && Instant::now() < deadline {
+            thread::sleep(Duration::from_millis(1));
         }
     }
 }

@@ -94,6 +94,13 @@ impl Family {
         self.is_stopping || owner.is_some_and(|member| member.is_unlinking(trace))
     }
 
+    /// Whether the fork or the exec that leads to such a hold has been reported.
+    pub(crate) fn expects_hold(&self, pid: Pid, start: Start) -> bool {
+        self.members.get(&pid).is_some_and(|member| {
+            start == Start::HeldAtFork || !member.is_traced() && member.plan() != Plan::AwaitExec
+        })
+    }
+
     /// Whether a held process must stay so, because an `Attach` for it is still to come.
     pub(crate) fn needs_hold(&self, pid: Pid) -> bool {
         let plan = self.members.get(&pid).filter(|_| !self.is_stopping).map(Member::plan);
@@ -110,6 +117,12 @@ impl Family {
         match member.ready_plan() {
             _ if self.is_stopping => None,
             Plan::Attach { due, start } => (has_room || start.is_held()).then_some(due),
+            // Which breakpoints a child has inherited is known only once its parent's attach is over.
+            Plan::Clean { .. }
+                if member.inherited().is_some_and(|trace| self.attaching.contains_key(&trace)) =>
+            {
+                None
+            }
             Plan::Clean { due } => Some(due),
             Plan::Forget => Some(now),
             Plan::Nothing | Plan::AwaitExec => None,
@@ -306,8 +319,13 @@ impl Family {
     fn on_exec(&mut self, pid: Pid, now: Instant, out: &mut Vec<Action>) {
         let if_wanted = self.plan_for_newborn(now);
         if let Some(member) = self.members.get_mut(&pid) {
-            // The new program has none of the old one's patches, so there is nothing to clean.
-            let next = if member.heritable_policy().is_some() { if_wanted } else { Plan::Forget };
+            let next = match member.heritable_policy() {
+                Some(_) => if_wanted,
+                // An attach that is under way may be putting its gate into the new program.
+                None if member.is_attaching() => Plan::Clean { due: now },
+                // The new program has none of the old one's patches, so there is nothing to clean.
+                None => Plan::Forget,
+            };
             member.end(EndReason::Exec, next, out);
         }
     }
@@ -375,9 +393,8 @@ impl Family {
                     out.push(Action::Attach { trace, pid, policy, start });
                 }
                 (Plan::Clean { .. }, _) => out.push(member.begin_cleaning(pid)),
-                (Plan::Attach { .. } | Plan::Forget | Plan::Nothing | Plan::AwaitExec, _) => {
-                    self.forget(pid, out)
-                }
+                (Plan::Forget, _) => self.forget(pid, out),
+                (Plan::Attach { .. }, None) | (Plan::Nothing | Plan::AwaitExec, _) => {}
             }
         }
     }

@@ -62,10 +62,10 @@ impl Member {
         Self { role, stage: Stage::Idle, plan, parent: None, inherited: None }
     }
 
-    /// Makes a new child of this member, whose own ID is `pid`.
-    pub(super) fn child(&self, pid: Pid, role: Role, plan: Plan) -> Self {
+    /// Makes a new child of this member. `own_pid` is this member's ID.
+    pub(super) fn child(&self, own_pid: Pid, role: Role, plan: Plan) -> Self {
         Self {
-            parent: Some(pid),
+            parent: Some(own_pid),
             inherited: self.trace().or(self.inherited),
             ..Self::new(role, plan)
         }
@@ -114,11 +114,19 @@ impl Member {
         self.trace().is_some() || matches!(self.plan, Plan::Attach { .. })
     }
 
-    /// Whether a first attach that someone asked for is yet to begin. A restart does not count, since
-    /// it waits for a tick.
+    /// Whether an attach that someone asked for is yet to begin. A restart does not count. It must wait
+    /// for the old trace's last turn, and a request may come before the tracer makes any turns.
     pub(super) fn awaits_attach(&self) -> bool {
         matches!(self.plan, Plan::Attach { start: Start::Running, .. })
             && !matches!(self.stage, Stage::Unlinking(_))
+    }
+
+    pub(super) fn inherited(&self) -> Option<TraceId> {
+        self.inherited
+    }
+
+    pub(super) fn is_attaching(&self) -> bool {
+        matches!(self.stage, Stage::Attaching(_))
     }
 
     pub(super) fn is_unlinking(&self, trace: TraceId) -> bool {

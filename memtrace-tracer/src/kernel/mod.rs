@@ -24,6 +24,6 @@ pub(crate) use self::events::{Event, LifeEvent, TraceEvent};
 pub(crate) use self::loaded::{Kernel, SyscallHook};
 pub(crate) use self::names::KernelNames;
 pub use self::process_events::ProcessEvents;
-pub(crate) use self::slots::{Totals, TraceSlot};
+pub(crate) use self::slots::{Counters, Totals, TraceSlot};
 pub(crate) use self::tables::{Pages, Table};
 pub(crate) use self::uprobes::LinkKind;

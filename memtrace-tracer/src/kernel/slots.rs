@@ -58,9 +58,25 @@ pub(crate) struct Totals {
     pub(crate) other_ns: u64,
 }
 
+/// A slot as it stood at a turn. A trace that is behind thus still books each figure to the right tick.
+pub(crate) struct Counters {
+    pub(crate) totals: Totals,
+    /// The number of blocks recorded since the last turn.
+    pub(crate) samples: u64,
+    /// The interval that the direct probes were given, or have raised it to.
+    pub(crate) interval: u64,
+    /// The least interval that the number of blocks allows.
+    pub(crate) interval_floor: u64,
+    /// The largest interval that has thinned a sample since the last turn.
+    pub(crate) widest_interval: u64,
+    /// What the kernel has failed to record since the last turn.
+    pub(crate) losses: Losses,
+}
+
 /// The use of one slot. Every link whose cookies name the slot keeps it from being reused.
 ///
-/// Each method that writes says who calls it. All else in the slot is written by the kernel.
+/// A slot is zeroed when it is taken, and stopped when it is dropped. In between, each method that
+/// writes says who calls it, and all else is written by the kernel.
 pub(crate) struct TraceSlot {
     slots: Arc<Slots>,
     number: Slot,
@@ -156,11 +172,7 @@ impl TraceSlot {
         self.state().new_code.mapped()
     }
 
-    /// The engine calls this at each turn, since the trace's share of the maps of changes is free again.
-    pub(crate) fn reset_spills(&self) {
-        self.state().spills.set(0);
-    }
-
+    /// The trace and the sweep both come here, through `Kernel::forget_stack`, perhaps at once.
     pub(super) fn count_forgotten_stack(&self) {
         self.state().stacks.subtract(1);
     }
@@ -168,16 +180,6 @@ impl TraceSlot {
     /// The number of blocks that the trace holds.
     pub(crate) fn blocks(&self) -> u64 {
         self.state().blocks.get()
-    }
-
-    /// The interval that the direct probes were given, or have raised it to.
-    pub(crate) fn interval(&self) -> u64 {
-        self.state().interval.get()
-    }
-
-    /// The least interval that the number of blocks allows.
-    pub(crate) fn interval_floor(&self) -> u64 {
-        self.state().floor.get()
     }
 
     pub(crate) fn totals(&self) -> Totals {
@@ -189,26 +191,19 @@ impl TraceSlot {
         Totals { hits, busy_ns: busy_ns.get(), other_ns: other_ns.get() }
     }
 
-    /// `CostMeter` calls this for the number of blocks recorded since its last call.
-    pub(crate) fn take_samples(&self) -> u64 {
-        self.state().samples.take()
-    }
-
-    /// `CostMeter` calls this for the largest interval that has thinned a sample since its last call.
-    pub(crate) fn take_widest_interval(&self) -> u64 {
-        self.state().widest_interval.take()
-    }
-
-    /// `CostMeter` calls this for what the kernel has failed to record since its last call.
-    pub(crate) fn take_losses(&self) -> Losses {
-        let mut losses = Losses::default();
+    /// The engine calls this at each turn. It starts afresh the counters that go by turns.
+    pub(crate) fn take_counters(&self) -> Counters {
+        let (state, mut losses) = (self.state(), Losses::default());
+        state.spills.set(0);
         Loss::ALL.into_iter().for_each(|loss| losses.add(loss, self.counter(loss).take()));
-        losses
-    }
-
-    /// `Probes` calls this for a loss that the kernel cannot see.
-    pub(crate) fn count_loss(&self, loss: Loss) {
-        self.counter(loss).add(1);
+        Counters {
+            totals: self.totals(),
+            samples: state.samples.take(),
+            interval: state.interval.get(),
+            interval_floor: state.floor.get(),
+            widest_interval: state.widest_interval.take(),
+            losses,
+        }
     }
 
     fn counter(&self, loss: Loss) -> &Shared {

@@ -39,7 +39,7 @@ impl<'a> FromIterator<&'a Module> for Holdings {
 }
 
 #[derive(Default)]
-enum Stage {
+enum Progress {
     #[default]
     New,
     /// The file cannot be inspected, for this reason.
@@ -52,7 +52,7 @@ enum Stage {
 struct Entry {
     /// A worker holds this lock while it inspects the file. So only the traces that want that very
     /// file wait for it.
-    stage: Arc<Mutex<Stage>>,
+    progress: Arc<Mutex<Progress>>,
     last_used: Instant,
 }
 
@@ -88,22 +88,27 @@ impl ModuleCache {
         let shared = Arc::clone(
             &(self.entries().entry(inspection.contents().clone()))
                 .and_modify(|entry| entry.last_used = Instant::now())
-                .or_insert_with(|| Entry { stage: Arc::default(), last_used: Instant::now() })
-                .stage,
+                .or_insert_with(|| Entry { progress: Arc::default(), last_used: Instant::now() })
+                .progress,
         );
-        let mut stage = shared.lock().unwrap_or_else(PoisonError::into_inner);
-        let binary = match &*stage {
-            Stage::Failed(cause) => return Err(anyhow!(cause.clone())),
-            Stage::Loaded(module) if module.binary().is_intact() => return Ok(Arc::clone(module)),
-            Stage::Inspected(binary) if binary.is_intact() => Arc::clone(binary),
+        let mut progress = shared.lock().unwrap_or_else(PoisonError::into_inner);
+        let binary = match &*progress {
+            Progress::Failed(cause) => return Err(anyhow!(cause.clone())),
+            Progress::Loaded(module) if module.binary().is_intact() => {
+                return Ok(Arc::clone(module));
+            }
+            Progress::Inspected(binary) if binary.is_intact() => Arc::clone(binary),
             // A binary whose file has been overwritten can name nothing, so this copy takes its place.
-            Stage::New | Stage::Loaded(_) | Stage::Inspected(_) => {
+            Progress::New | Progress::Loaded(_) | Progress::Inspected(_) => {
                 self.evict(Instant::now());
                 let binary = Binary::new(inspection, &self.variable_prefixes);
-                Arc::new(binary.inspect_err(|error| *stage = Stage::Failed(format!("{error:#}")))?)
+                Arc::new(
+                    binary
+                        .inspect_err(|error| *progress = Progress::Failed(format!("{error:#}")))?,
+                )
             }
         };
-        *stage = Stage::Inspected(Arc::clone(&binary));
+        *progress = Progress::Inspected(Arc::clone(&binary));
         if !self.is_within_share(&binary, holdings) {
             self.evict(Instant::now() + KEEP_UNUSED);
         }
@@ -112,7 +117,7 @@ impl ModuleCache {
             "the process has used its share of the room for unwind tables"
         );
         let module = Arc::new(Module::load(binary, &self.pages, &self.free_ids)?);
-        *stage = Stage::Loaded(Arc::clone(&module));
+        *progress = Progress::Loaded(Arc::clone(&module));
         Ok(module)
     }
 
@@ -161,11 +166,14 @@ impl ModuleCache {
 impl Entry {
     /// The size of the entry's table, unless a trace has the module or a worker is making it.
     fn pages_if_unused(&self) -> Option<usize> {
-        let stage = (Arc::strong_count(&self.stage) == 1).then(|| self.stage.try_lock().ok())??;
-        match &*stage {
-            Stage::Loaded(module) => (Arc::strong_count(module) == 1).then(|| module.page_count()),
-            Stage::Inspected(binary) => Some(Pages::needed_for(binary.rules().len())),
-            Stage::New | Stage::Failed(_) => Some(0),
+        let progress =
+            (Arc::strong_count(&self.progress) == 1).then(|| self.progress.try_lock().ok())??;
+        match &*progress {
+            Progress::Loaded(module) => {
+                (Arc::strong_count(module) == 1).then(|| module.page_count())
+            }
+            Progress::Inspected(binary) => Some(Pages::needed_for(binary.rules().len())),
+            Progress::New | Progress::Failed(_) => Some(0),
         }
     }
 }

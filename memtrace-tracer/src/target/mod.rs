@@ -30,14 +30,13 @@ pub(crate) use self::pidfd::{PidFd, is_readable};
 pub use self::process::Process;
 pub use self::resident::Resident;
 pub(crate) use self::root::{Root, open_regular};
-pub(crate) use self::status::Status;
 pub use self::tree::all_processes;
 pub(crate) use self::tree::{children_by_parent, descendants};
 
 #[cfg(feature = "fuzz")]
 pub(crate) fn fuzz(bytes: &[u8]) {
     maps::parse(bytes);
-    let status = Status::parse(bytes);
+    let status = status::Status::parse(bytes);
     let _ = (status.innermost_pid(), status.effective_user(), status.bytes("VmRSS"));
     cgroup::memory_cgroup(&String::from_utf8_lossy(bytes))
         .and_then(|(_, path)| cgroup::container_id(path, true));

@@ -24,9 +24,24 @@ use crate::target::{Process, Root};
 enum Code {
     Library(Arc<Library>),
     Gate,
-    /// The file is no ELF file, such as a JIT's shared memory, or it could not be read. It is listed
-    /// so that it is not tried again.
+    /// The file is no ELF file, as a JIT's shared memory is not.
     Opaque,
+    Unreadable,
+}
+
+impl Code {
+    /// Whether this needs no new look while its mapping seems the same.
+    fn still_holds(&self) -> bool {
+        match self {
+            // An allocator that was mapped anew at the same place has lost its gate.
+            Self::Library(library) => {
+                library.allocator_file().is_none() && library.binary().is_intact()
+            }
+            Self::Gate | Self::Opaque => true,
+            // The failure may have passed. If the file itself is at fault, the cache remembers that.
+            Self::Unreadable => false,
+        }
+    }
 }
 
 /// What a module ID has stood for in this trace.
@@ -76,42 +91,51 @@ impl CodeMap {
         process: &Process,
         runtimes: &mut Runtimes,
     ) {
-        self.add(mapping, process, runtimes);
+        self.add(mapping, Code::Unreadable, process, runtimes);
         self.table.count_event(serial);
     }
 
-    /// Whether the kernel has counted a mapping of code whose report has not arrived.
-    pub(super) fn is_behind(&self) -> bool {
-        self.table.is_behind()
+    /// Whether every mapping of code up to this serial number has been taken in.
+    pub(super) fn has_all_up_to(&self, serial: u64) -> bool {
+        self.table.has_all_up_to(serial)
     }
 
-    /// Reads `/proc`, because the events have not told the whole story. A file whose mapping has not
-    /// changed is not opened again. Returns all of the process's mappings, unless it has gone.
+    /// Reads `/proc`, because the reports up to `serial` have not told the whole story. Later code stays
+    /// unknown to the kernel until its own report has been taken in, since the events before that
+    /// may undo what is read here. Returns all of the process's mappings, unless it has gone.
     pub(super) fn rescan(
         &mut self,
+        serial: u64,
         process: &Process,
         runtimes: &mut Runtimes,
     ) -> Option<Vec<Mapping>> {
-        let serial = self.table.latest_serial();
         let mappings = process.mappings().ok().filter(|mappings| !mappings.is_empty())?;
-        let old = std::mem::take(&mut self.ranges);
-        let mut new = Vec::new();
+        let (old, mut doubtful) = (std::mem::take(&mut self.ranges), Vec::new());
         for mapping in mappings.iter().filter(|mapping| mapping.is_executable) {
-            match old
-                .get(mapping.range.start)
-                .filter(|(known, code)| is_unchanged(known, code, mapping))
-            {
-                Some(piece) => _ = self.ranges.insert(mapping.range.clone(), piece.clone()),
-                None => new.push(mapping.clone()),
+            let known = old.get(mapping.range.start).filter(|(known, _)| is_same(known, mapping));
+            match known {
+                Some(piece) if piece.1.still_holds() => {
+                    _ = self.ranges.insert(mapping.range.clone(), piece.clone())
+                }
+                _ => doubtful.push((mapping.clone(), known.map(|(_, code)| code.clone()))),
             }
         }
-        new.into_iter().for_each(|mapping| self.add(mapping, process, runtimes));
+        for (mapping, known) in doubtful {
+            self.add(mapping, known.unwrap_or(Code::Unreadable), process, runtimes);
+        }
         self.has_changed = true;
         self.table.count_events_up_to(serial);
         Some(mappings)
     }
 
-    fn add(&mut self, mapping: Mapping, process: &Process, runtimes: &mut Runtimes) {
+    /// The mapping is taken for `otherwise` if its file cannot be read.
+    fn add(
+        &mut self,
+        mapping: Mapping,
+        otherwise: Code,
+        process: &Process,
+        runtimes: &mut Runtimes,
+    ) {
         self.remove(mapping.range.clone());
         self.has_changed = true;
         let code = match is_gate(&mapping) {
@@ -121,7 +145,7 @@ impl CodeMap {
         let code = code.unwrap_or_else(|error| {
             let (path, cause) = (mapping.path.clone(), format!("{error:#}"));
             self.notices.push(Notice::UnreadableFile { path, cause });
-            Code::Opaque
+            otherwise
         });
         // A JIT may map anonymous code without end, and there is nothing to remember of that.
         if mapping.inode != 0 || !matches!(code, Code::Opaque) {
@@ -169,7 +193,7 @@ impl CodeMap {
     pub(super) fn libraries(&self) -> impl Iterator<Item = &Arc<Library>> {
         self.ranges.iter().filter_map(|(_, (_, code))| match code {
             Code::Library(library) => Some(library),
-            Code::Gate | Code::Opaque => None,
+            Code::Gate | Code::Opaque | Code::Unreadable => None,
         })
     }
 
@@ -186,7 +210,9 @@ impl CodeMap {
             Some((_, Code::Library(library))) => {
                 (frame, library.binary().rule(ElfAddress(frame.address())))
             }
-            Some((_, Code::Gate | Code::Opaque)) | None => (frame, Rule::UNKNOWN),
+            Some((_, Code::Gate | Code::Opaque | Code::Unreadable)) | None => {
+                (frame, Rule::UNKNOWN)
+            }
         }
     }
 
@@ -218,19 +244,11 @@ fn code_range(mapping: &Mapping, code: &Code) -> CodeRange {
     match code {
         Code::Library(library) => CodeRange::new(library.module().id(), library.bias()),
         Code::Gate => CodeRange::new(ModuleId::GATE, Bias(mapping.range.start.0)),
-        Code::Opaque => CodeRange::NONE,
+        Code::Opaque | Code::Unreadable => CodeRange::NONE,
     }
 }
 
-/// Whether `code`, which was found in the mapping `known`, still holds for the mapping `now`.
-fn is_unchanged(known: &Mapping, code: &Code, now: &Mapping) -> bool {
-    // The kernel's reports and `/proc` may spell one path differently, so the paths are not compared.
-    (&known.range, known.offset, known.inode) == (&now.range, now.offset, now.inode)
-        && match code {
-            // An allocator that was mapped anew at the same place has lost its gate, so it is looked at again.
-            Code::Library(library) => {
-                library.allocator_file().is_none() && library.binary().is_intact()
-            }
-            Code::Gate | Code::Opaque => true,
-        }
+/// The kernel's reports and `/proc` may spell one path differently, so the paths are not compared.
+fn is_same(a: &Mapping, b: &Mapping) -> bool {
+    (&a.range, a.offset, a.inode) == (&b.range, b.offset, b.inode)
 }

@@ -65,13 +65,9 @@ impl CodeTable {
         self.serials.add_up_to(serial);
     }
 
-    /// The number of the last mapping of code that the kernel has seen.
-    pub(super) fn latest_serial(&self) -> u64 {
-        self.slot.code_mapped()
-    }
-
-    pub(super) fn is_behind(&self) -> bool {
-        self.serials.complete < self.latest_serial()
+    /// Whether every mapping up to this serial number has been taken in.
+    pub(super) fn has_all_up_to(&self, serial: u64) -> bool {
+        serial <= self.serials.complete
     }
 
     pub(super) fn walkers(&self) -> &[RuntimeWalker] {

@@ -17,7 +17,7 @@ const MAX_OF_A_KIND: usize = 16;
 const MAX_ONLY_LOGGED: usize = 1000;
 
 pub(super) struct Description {
-    /// The notices of this are left empty, and are filled in when it is passed on.
+    /// This keeps its list of notices empty. [`Self::stored`] fills that in from `notices`.
     trace: Trace,
     notices: Vec<Notice>,
     /// The hashes of the notices that were past their kind's limit.

@@ -7,7 +7,7 @@ use memtrace_common::trace::Hits;
 use memtrace_profile::trace::Flows;
 
 use crate::govern::{SampleCount, Usage, Watching};
-use crate::kernel::{Kernel, Totals, TraceSlot};
+use crate::kernel::{Counters, Kernel, Totals, TraceSlot};
 use crate::target::Process;
 
 /// The kernel's totals at one instant.
@@ -35,6 +35,10 @@ pub(super) struct CostMeter {
     slot: Arc<TraceSlot>,
     at_last_turn: Reading,
     at_last_second: Reading,
+    /// The number of blocks recorded between those two readings.
+    samples: u64,
+    /// The interval of the direct probes at the last turn.
+    interval: u64,
     /// The instant since which allocations have not been recorded, if they are not being recorded.
     skipping_since: Option<Instant>,
     /// The time without recording that has not been reported yet.
@@ -45,7 +49,16 @@ impl CostMeter {
     pub(super) fn new(kernel: Arc<Kernel>, slot: Arc<TraceSlot>, started: Instant) -> Self {
         let start = Reading { at: started, totals: Totals::default() };
         let (skipping_since, skipped) = (None, Duration::ZERO);
-        Self { kernel, slot, at_last_turn: start, at_last_second: start, skipping_since, skipped }
+        Self {
+            kernel,
+            slot,
+            at_last_turn: start,
+            at_last_second: start,
+            samples: 0,
+            interval: 0,
+            skipping_since,
+            skipped,
+        }
     }
 
     fn added_ns(&self, Totals { hits, busy_ns, other_ns }: Totals) -> u64 {
@@ -70,27 +83,31 @@ impl CostMeter {
         self.skipped += since.map_or(Duration::ZERO, |since| now.saturating_duration_since(since));
     }
 
-    /// The flows from the last call until `until`. The trace's gates sample at `gate_interval`.
-    pub(super) fn take_flows(&mut self, until: Instant, gate_interval: u64) -> Flows {
-        let (elapsed, costs) =
-            self.at_last_turn.advance(Reading { at: until, totals: self.slot.totals() });
-        self.set_recording(self.skipping_since.is_none(), until);
-        let direct_interval = match costs.hits.thinned {
-            0 => 0,
-            _ => self.slot.interval().max(self.slot.interval_floor()).max(2),
-        };
+    /// The flows up to a turn's `counters`, of a trace that was watched `until` then. Its gates sample
+    /// at `gate_interval`.
+    pub(super) fn take_flows(
+        &mut self,
+        counters: Counters,
+        until: Instant,
+        gate_interval: u64,
+    ) -> Flows {
+        let Counters { totals, samples, interval, interval_floor, widest_interval, losses } =
+            counters;
+        let (elapsed, costs) = self.at_last_turn.advance(Reading { at: until, totals });
+        (self.samples, self.interval) = (self.samples + samples, interval);
+        if self.skipping_since.is_some_and(|since| since < until) {
+            self.set_recording(false, until);
+        }
+        let direct_interval =
+            if costs.hits.thinned == 0 { 0 } else { interval.max(interval_floor).max(2) };
         Flows {
             watched_ms: elapsed.as_millis() as u64,
             skipped_ms: std::mem::take(&mut self.skipped).as_millis() as u64,
             allocated_bytes: 0,
             probe_hits: count(costs.hits),
             overhead_ns: self.added_ns(costs),
-            sample_interval: self
-                .slot
-                .take_widest_interval()
-                .max(direct_interval)
-                .max(gate_interval),
-            losses: self.slot.take_losses(),
+            sample_interval: widest_interval.max(direct_interval).max(gate_interval),
+            losses,
         }
     }
 
@@ -103,11 +120,11 @@ impl CostMeter {
         let (elapsed, Totals { hits, busy_ns, .. }) =
             self.at_last_second.advance(self.at_last_turn);
         let (interval, spent_ns) = match watching {
-            Watching::Directly => (self.slot.interval(), busy_ns),
+            Watching::Directly => (self.interval, busy_ns),
             // Behind a gate only samples are trapped, so the traps are part of what a sample costs.
             Watching::ThroughGates => (gate_interval, busy_ns + self.kernel.cost_of(hits)),
         };
-        SampleCount { interval, samples: self.slot.take_samples(), spent_ns, elapsed }
+        SampleCount { interval, samples: std::mem::take(&mut self.samples), spent_ns, elapsed }
     }
 }
 

@@ -20,5 +20,5 @@ mod whole;
 
 pub(crate) use self::clean::clean;
 pub(crate) use self::library::Library;
-pub(crate) use self::protocol::{Assignment, Input, Report, Turn};
+pub(crate) use self::protocol::{Assignment, Gathering, Input, Report, Turn};
 pub(crate) use self::whole::Trace;

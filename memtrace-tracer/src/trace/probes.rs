@@ -7,7 +7,6 @@ use std::sync::Arc;
 use anyhow::Result;
 use memtrace_binary::Stamp;
 use memtrace_common::address::{Address, Bias};
-use memtrace_profile::trace::Loss;
 
 use super::code_map::CodeMap;
 use super::library::Library;
@@ -46,6 +45,8 @@ pub(super) struct Probes {
     gate_interval: u64,
     /// The threads that were held on their way out. They look alive, and must not scope a link.
     leaving: BTreeSet<Pid>,
+    /// How often the probes have been silent for a moment, since that was last taken.
+    gaps: u64,
     /// What has gone wrong, and nobody has been told of yet.
     notices: Vec<Notice>,
     claim: Option<Claim>,
@@ -68,6 +69,7 @@ impl Probes {
             phase: Phase::Record,
             gate_interval: 0,
             leaving: BTreeSet::new(),
+            gaps: 0,
             notices: Vec::new(),
             claim: Some(Claim::share(process)?),
             cpu_links: Vec::new(),
@@ -217,8 +219,13 @@ impl Probes {
         self.leaving.insert(thread);
     }
 
-    /// Scopes the probes by another thread, if theirs has exited or is leaving.
-    pub(super) fn keep_link_thread(&mut self, process: &mut Process) -> Result<()> {
+    /// Scopes the probes by another thread, if theirs has exited or is leaving. `was_outlived` says that
+    /// the kernel saw other threads remain, though they may have gone too by now.
+    pub(super) fn keep_link_thread(
+        &mut self,
+        process: &mut Process,
+        was_outlived: bool,
+    ) -> Result<()> {
         for _ in 0..MAX_RELINKS {
             let thread = process.thread();
             let (is_live, is_leaving) =
@@ -226,19 +233,20 @@ impl Probes {
             if is_live && !is_leaving {
                 break;
             }
-            // Classic links fall silent with their thread. If that left unannounced, nobody knows how
-            // many calls were missed, so the loss counts the exit that was learnt of too late.
-            if !is_live
-                && !is_leaving
-                && Linker::new(&self.kernel, &self.slot, process).kind() == LinkKind::Classic
-            {
-                self.slot.count_loss(Loss::ProcessEvents);
+            // Classic links fall silent when their thread exits. One that was held on its way out has
+            // not exited yet, or has no thread left that could make a call.
+            let were_silent = !is_leaving
+                && Linker::new(&self.kernel, &self.slot, process).kind() == LinkKind::Classic;
+            let has_successor = process.choose_thread(&self.leaving).is_ok();
+            if were_silent && (has_successor || was_outlived) {
+                self.gaps += 1;
                 self.notices.push(Notice::MissedCalls);
             }
-            if process.choose_thread(&self.leaving).is_err() {
+            if !has_successor {
                 break;
             }
-            // The kernel reports this thread's exit from here on. The next round sees an earlier one.
+            // From here on the kernel reports the new thread's exit. If the thread has begun to exit
+            // already, the next pass of this loop finds that out.
             self.slot.set_link_thread(process.thread());
             if let Err(error) = self.relink(process)
                 && process.has_live_thread(process.thread())
@@ -304,6 +312,10 @@ impl Probes {
             (Watching::Directly, Some(_)) => format!("the gate and {links}"),
             (Watching::Directly, None) => links.to_string(),
         }
+    }
+
+    pub(super) fn take_gaps(&mut self) -> u64 {
+        std::mem::take(&mut self.gaps)
     }
 
     pub(super) fn take_notices(&mut self) -> Vec<Notice> {

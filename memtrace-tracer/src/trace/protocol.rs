@@ -11,7 +11,7 @@ use memtrace_profile::trace::End;
 
 use super::library::Library;
 use crate::govern::BlockCapacity;
-use crate::kernel::{TraceEvent, TraceSlot};
+use crate::kernel::{Counters, TraceEvent, TraceSlot};
 use crate::model::{AttachFailure, Notice, Pid, Policy, RawChange, RawUpdate, Start};
 use crate::target::Hold;
 
@@ -29,10 +29,10 @@ pub(crate) struct Assignment {
 
 pub(crate) enum Input {
     Event(TraceEvent),
-    Turn(Turn, Vec<RawChange>),
+    Turn(Turn, Box<Gathering>),
     Hold(Hold),
-    /// The thread that scopes the probes may have exited.
-    CheckLinkThread,
+    /// The thread that scopes the probes has exited, and others remain.
+    LinkThreadExited,
     SetPolicy(Policy),
     /// Naming has found that the allocator maps memory through these stacks.
     AllocatorStacks(Vec<StackHash>),
@@ -57,6 +57,15 @@ pub(crate) struct Turn {
     pub(crate) finished: Instant,
     /// A turn that ends a whole second has this, and one that is made for a query does not.
     pub(crate) capacity: Option<BlockCapacity>,
+}
+
+/// What a turn has gathered for one trace.
+pub(crate) struct Gathering {
+    pub(crate) changes: Vec<RawChange>,
+    pub(crate) counters: Counters,
+    /// The serial number of the last mapping of code before the turn. Every report up to that one has
+    /// been delivered, unless it was lost.
+    pub(crate) code_mapped: u64,
 }
 
 pub(crate) enum Report {

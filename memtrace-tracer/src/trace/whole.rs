@@ -8,7 +8,7 @@ use memtrace_common::address::Address;
 use memtrace_common::frame::ModuleId;
 use memtrace_common::ledger::{Clock, StackHash};
 use memtrace_profile::time::{self, Tick};
-use memtrace_profile::trace::{self as stored, End, Levels, Loss, Point};
+use memtrace_profile::trace::{self as stored, End, Levels, Loss, Losses, Point};
 
 use super::code_map::CodeMap;
 use super::code_table::CodeTable;
@@ -17,7 +17,7 @@ use super::mappings::AddressSpace;
 use super::memory_meter::MemoryMeter;
 use super::meter::CostMeter;
 use super::probes::{Method, Probes};
-use super::protocol::{Assignment, Input, Report, Turn};
+use super::protocol::{Assignment, Gathering, Input, Report, Turn};
 use super::snapshot;
 use super::stacks::StackBuffer;
 use crate::govern::{Decision, Governor, Phase};
@@ -42,9 +42,10 @@ enum Life {
     Finished,
 }
 
-/// Every field is changed only by the methods in this file. Each owner is changed through its own
-/// methods, and by no other owner, except that the code map tells the runtimes of each new binary
-/// and the probes choose the process's thread.
+/// Only the worker that has a trace changes it, and only through the methods in this file. Each owner
+/// is changed by its own methods. Two are lent to another: the code map tells `runtimes` of each new
+/// binary, and the probes choose the thread of `process`. `slot` and `kernel` are shared with the loop
+/// and with the kernel's programs, and [`TraceSlot`] says who writes what.
 pub(crate) struct Trace {
     life: Life,
     process: Process,
@@ -111,7 +112,7 @@ impl Trace {
         let loader = Loader::new(modules, root, settings.debug_dirs.as_slice().into());
         let mut code = CodeMap::new(loader, CodeTable::new(Arc::clone(&kernel), Arc::clone(&slot)));
         let mut runtimes = Runtimes::default();
-        code.rescan(&process, &mut runtimes).ok_or(AttachFailure::Gone)?;
+        code.rescan(0, &process, &mut runtimes).ok_or(AttachFailure::Gone)?;
         runtimes.refresh();
         code.publish(runtimes.walkers()).map_err(failed)?;
 
@@ -141,7 +142,7 @@ impl Trace {
             description.note(Notice::LateStart(born.elapsed()));
         }
         // Inspecting took a while, and only from here on does the kernel report changes.
-        let mappings = code.rescan(&process, &mut runtimes).unwrap_or_default();
+        let mappings = code.rescan(0, &process, &mut runtimes).unwrap_or_default();
         probes.sample_cpu(&process);
         let mut trace = Self {
             life,
@@ -162,7 +163,7 @@ impl Trace {
             kernel,
         };
         trace.sync_code(hold.as_ref());
-        trace.keep_link_thread();
+        trace.keep_link_thread(false);
         trace.reports.push(Report::Attached { name: trace.description.name().to_owned() });
         Ok(trace)
     }
@@ -189,9 +190,9 @@ impl Trace {
         for input in inputs {
             match input {
                 Input::Event(event) => self.on_event(event),
-                Input::Turn(turn, changes) => self.on_turn(turn, changes),
+                Input::Turn(turn, gathering) => self.on_turn(turn, *gathering),
                 Input::Hold(hold) => self.on_hold(&hold),
-                Input::CheckLinkThread => self.keep_link_thread(),
+                Input::LinkThreadExited => self.keep_link_thread(true),
                 Input::SetPolicy(policy) => {
                     self.governor.set_policy(&policy);
                     self.description.set_pod(policy.pod);
@@ -251,8 +252,9 @@ impl Trace {
     fn on_hold(&mut self, hold: &Hold) {
         match hold.cause() {
             HoldCause::MappedCode if self.probes.claim_hold(hold) => {
-                if self.code.is_behind() {
-                    self.code.rescan(&self.process, &mut self.runtimes);
+                let serial = self.slot.code_mapped();
+                if !self.code.has_all_up_to(serial) {
+                    self.code.rescan(serial, &self.process, &mut self.runtimes);
                 }
                 self.sync_code(Some(hold));
             }
@@ -260,7 +262,7 @@ impl Trace {
                 // This may be the process's last moment with any memory.
                 self.memory.read_all(&self.process);
                 self.probes.on_thread_leaving(thread, &self.process);
-                self.keep_link_thread();
+                self.keep_link_thread(false);
             }
             HoldCause::MappedCode | HoldCause::Forked | HoldCause::Executed => {}
         }
@@ -284,9 +286,9 @@ impl Trace {
         self.after_probing(published.and(attached).map(drop));
     }
 
-    fn keep_link_thread(&mut self) {
+    fn keep_link_thread(&mut self, was_outlived: bool) {
         if self.is_recording() {
-            let outcome = self.probes.keep_link_thread(&mut self.process);
+            let outcome = self.probes.keep_link_thread(&mut self.process, was_outlived);
             self.after_probing(outcome);
         }
     }
@@ -332,27 +334,30 @@ impl Trace {
         let Life::Recording { since } = self.life else { return };
         self.code.libraries().for_each(|library| self.description.add_binary(library.binary()));
         self.probes.remove_all(self.process.pid());
-        // If the engine stopped the slot while this trace was still attaching, it has only stopped now.
+        // If the engine stopped the slot during the attach, the attach then started it again. In that
+        // case recording went on until the line above.
         self.life = Life::Ended { at: if since < stopped { stopped } else { Instant::now() } };
         self.description.end(end);
         self.reports.extend([Report::Breakpoints(Vec::new()), Report::LetGo]);
     }
 
-    fn on_turn(&mut self, turn: Turn, mut changes: Vec<RawChange>) {
+    fn on_turn(&mut self, turn: Turn, Gathering { mut changes, counters, code_mapped }: Gathering) {
         let until = match self.life {
-            Life::Recording { since } if turn.finished < since => {
+            Life::Recording { since }
+                if turn.finished < since && changes.is_empty() && counters.losses.is_empty() =>
+            {
                 // The turn was over before the trace began.
                 return self.space.on_turn(Tick(turn.next.second()), turn.began);
             }
-            Life::Recording { .. } => Instant::now(),
+            Life::Recording { .. } => turn.finished,
             Life::Ended { at } => at,
             Life::Finished => return,
         };
         let gate_interval = self.probes.gate_interval();
-        let flows = self.costs.take_flows(until, gate_interval);
+        let mut flows = self.costs.take_flows(counters, until, gate_interval);
         if self.is_recording() {
             self.memory.follow(&self.process);
-            self.make_up_for_losses(flows.losses.get(Loss::MappingCalls) > 0);
+            self.make_up_for(&flows.losses, code_mapped);
             if let Some(capacity) = turn.capacity {
                 let count = self.costs.take_sample_count(self.probes.watching(), gate_interval);
                 self.governor.on_second(count, capacity);
@@ -363,6 +368,8 @@ impl Trace {
             self.life = Life::Finished;
         }
 
+        // Nobody knows how many calls a gap in the probes hid, so each counts as one lost event.
+        flows.losses.add(Loss::ProcessEvents, self.probes.take_gaps());
         changes.extend(
             self.spilled.extract_if(.., |(clock, _)| *clock != turn.next).map(|(_, change)| change),
         );
@@ -392,11 +399,18 @@ impl Trace {
         self.reports.push(Report::Update(turn.number, Box::new(update)));
     }
 
-    /// Reads `/proc` again if the events are known not to have told the whole story.
-    fn make_up_for_losses(&mut self, has_lost_calls: bool) {
-        if std::mem::take(&mut self.has_stray_frames) || has_lost_calls || self.code.is_behind() {
-            let mappings = self.code.rescan(&self.process, &mut self.runtimes);
+    /// Looks at the process again if the events up to a turn are known not to have told the whole story.
+    fn make_up_for(&mut self, losses: &Losses, code_mapped: u64) {
+        let has_lost_calls = losses.get(Loss::MappingCalls) > 0;
+        if std::mem::take(&mut self.has_stray_frames)
+            || has_lost_calls
+            || !self.code.has_all_up_to(code_mapped)
+        {
+            let mappings = self.code.rescan(code_mapped, &self.process, &mut self.runtimes);
             mappings.filter(|_| has_lost_calls).inspect(|mappings| self.space.reconcile(mappings));
+        }
+        if losses.get(Loss::ProcessEvents) > 0 {
+            self.keep_link_thread(false);
         }
         self.sync_code(None);
     }

@@ -3,7 +3,7 @@
 use std::fs;
 use std::process::Stdio;
 
-use memtrace_tests::{Daemon, Report, Running, Scratch, Source, preloading, text};
+use memtrace_tests::{Daemon, Report, Running, Scratch, Source, preloading, text, wait_until};
 use nix::sys::signal::Signal;
 
 use crate::daemon::leaking;
@@ -48,8 +48,12 @@ fn a_second_sigterm_ends_a_daemon_whose_shutdown_is_stuck() {
     let mut daemon = stalled_daemon(&target, &scratch.path("stall"));
     daemon.process.signal(Signal::SIGTERM);
     daemon.process.read_until("was detached");
-    daemon.process.signal(Signal::SIGTERM);
-    daemon.process.finish();
+    // A signal that comes just after the first is taken for the same request.
+    wait_until("a later signal ends the daemon", || {
+        daemon.process.signal(Signal::SIGTERM);
+        daemon.process.has_exited()
+    });
+    assert_eq!(daemon.process.finish().code(), Some(143));
     assert_eq!(daemon.data_dir.traces().len(), 1);
     target.step();
     assert!(target.finish().success());

@@ -96,11 +96,15 @@ fn the_main_thread_may_leave_first() {
 
     let mut target = Running::target(&[&program("life-glibc"), "main-thread-leaves"]);
     let early = Daemon::exact(&target.pid());
+    let is_tied_to_thread = early.status().contains("classic uprobes");
     target.step();
     assert!(early.status().contains(", live"));
     let late = Daemon::exact(&target.pid());
     let truth = target.step();
-    early.report(&[]).assert_exact(&truth);
+    // Classic probes fall silent until they have been moved, and the report must admit that.
+    let mut report = early.report(&[]);
+    assert_eq!(report.losses.remove("process_events"), is_tied_to_thread.then_some(1));
+    report.assert_exact(&truth);
     assert_eq!(late.report(&[]).under("in_survivor"), truth.0["in_survivor"]);
 }
 

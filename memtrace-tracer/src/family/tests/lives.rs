@@ -160,6 +160,23 @@ fn a_selected_process_is_left_to_its_rule_after_an_exec_and_so_are_its_children(
 }
 
 #[test]
+fn a_selected_process_that_calls_exec_during_its_attach_is_cleaned() {
+    let mut life = Life::new(true);
+    life.tell(ask(ROOT, selected()));
+    life.on(exec(ROOT), [Action::End(FIRST, EndReason::Exec)]);
+    life.on(Event::Attached(FIRST), [TRACED]);
+    life.on(Event::LetGo(FIRST), [Action::Clean { pid: ROOT, inherited: None }]);
+}
+
+#[test]
+fn a_stray_born_during_its_parents_attach_is_cleaned_after_that() {
+    let mut life = Life::new(false);
+    life.tell(ask(ROOT, named()));
+    life.on(fork(ROOT, CHILD), []);
+    life.on(Event::Attached(FIRST), [TRACED, Action::Clean { pid: CHILD, inherited: Some(FIRST) }]);
+}
+
+#[test]
 fn a_double_fork_is_followed_and_released_though_its_middle_is_gone() {
     let mut life = Life::traced(named(), true);
     [fork(ROOT, CHILD), fork(CHILD, GRANDCHILD), exit(CHILD)]
@@ -227,7 +244,9 @@ fn a_launched_process_is_attached_to_only_while_it_is_held() {
     life.on(Event::Forked { pid: CHILD, parent: ROOT, shares_memory: true }, []);
     life.on(held(CHILD, Start::HeldAtFork), []);
     assert!(!life.family.needs_hold(CHILD));
+    assert!(!life.family.expects_hold(CHILD, Start::HeldAtExec));
     life.on(exec(CHILD), []);
+    assert!(life.family.expects_hold(CHILD, Start::HeldAtExec));
     life.after(STRAY, []);
     life.on(held(CHILD, Start::HeldAtExec), [at_exec(SECOND, CHILD)]);
     life.on(exec(ROOT), [Action::End(FIRST, EndReason::Exec)]);

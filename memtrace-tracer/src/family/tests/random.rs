@@ -17,7 +17,7 @@ enum Step {
     Exec(Pid),
     Exit(Pid),
     TooBusy(Pid),
-    ClockStep,
+    SetClock,
     /// The job with this index finishes, and succeeds if it can and the flag is set.
     Finish(usize, bool),
     Wait(u64),
@@ -33,7 +33,7 @@ fn steps() -> impl Strategy<Value = Vec<Step>> {
         2 => pid().prop_map(Step::Exec),
         1 => pid().prop_map(Step::Exit),
         1 => pid().prop_map(Step::TooBusy),
-        1 => Just(Step::ClockStep),
+        1 => Just(Step::SetClock),
         8 => (0..8_usize, prop::bool::weighted(0.8)).prop_map(|(job, is_ok)| Step::Finish(job, is_ok)),
         2 => (0..2000_u64).prop_map(Step::Wait),
     ];
@@ -171,7 +171,7 @@ impl World {
             Step::TooBusy(pid) => {
                 self.family.trace_of(pid).map_or((), |id| self.tell(Event::TooBusy(id)))
             }
-            Step::ClockStep => self.tell(Event::ClockStepped),
+            Step::SetClock => self.tell(Event::ClockStepped),
             Step::Finish(job, is_ok) if !self.jobs.is_empty() => {
                 self.finish(job % self.jobs.len(), is_ok)
             }

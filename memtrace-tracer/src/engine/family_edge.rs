@@ -19,7 +19,7 @@ use crate::target::{Hold, HoldCause, PidFd, Process, descendants};
 use crate::trace::{self, Assignment, Input, Trace};
 
 /// What the loop lends the family's edge for one event.
-pub(super) struct Stage<'a> {
+pub(super) struct Loan<'a> {
     pub(super) seats: &'a mut Seats,
     pub(super) workers: &'a Workers,
     /// The tick that the kernel is filling.
@@ -28,7 +28,7 @@ pub(super) struct Stage<'a> {
     pub(super) end_ms: UnixMs,
 }
 
-impl<'a> Stage<'a> {
+impl<'a> Loan<'a> {
     pub(super) fn new(seats: &'a mut Seats, workers: &'a Workers, tick: Tick) -> Self {
         Self { seats, workers, tick, end_ms: time::now() }
     }
@@ -94,21 +94,22 @@ impl FamilyEdge {
         self.last_request
     }
 
-    pub(super) fn on_hold(&mut self, hold: Hold, stage: Stage<'_>) {
-        let pid = hold.pid();
-        let start = match hold.cause() {
-            HoldCause::Forked => Start::HeldAtFork,
-            HoldCause::Executed => Start::HeldAtExec,
-            HoldCause::MappedCode | HoldCause::ThreadExiting(_) => {
-                let trace = self.family.trace_of(pid);
-                return trace.map_or((), |trace| stage.seats.post(trace, Input::Hold(hold)));
-            }
-        };
-        self.hold = Some(hold);
-        self.on(Event::Held { pid, start }, stage);
+    /// Whether a hold has come before the kernel's report of its fork or exec.
+    pub(super) fn is_early(&self, hold: &Hold) -> bool {
+        start_of(hold).is_some_and(|start| !self.family.expects_hold(hold.pid(), start))
     }
 
-    pub(super) fn on(&mut self, event: Event, mut stage: Stage<'_>) {
+    pub(super) fn on_hold(&mut self, hold: Hold, loan: Loan<'_>) {
+        let pid = hold.pid();
+        if let Some(start) = start_of(&hold) {
+            self.hold = Some(hold);
+            self.on(Event::Held { pid, start }, loan);
+        } else if let Some(trace) = self.family.trace_of(pid) {
+            loan.seats.post(trace, Input::Hold(hold));
+        }
+    }
+
+    pub(super) fn on(&mut self, event: Event, mut loan: Loan<'_>) {
         match &event {
             Event::Forked { pid, .. } => self.watch_if_new(*pid),
             Event::Recounted(followed) => {
@@ -120,7 +121,7 @@ impl FamilyEdge {
         let mut events = VecDeque::from([event]);
         while let Some(event) = events.pop_front() {
             for action in self.family.on(event, Instant::now()) {
-                events.extend(self.act(action, &mut stage));
+                events.extend(self.act(action, &mut loan));
             }
         }
         ended.filter(|&pid| !self.family.contains(pid)).map(|pid| self.pidfds.remove(&pid));
@@ -132,7 +133,7 @@ impl FamilyEdge {
     }
 
     /// Returns the event that ends the action, if that is known at once.
-    fn act(&mut self, action: Action, stage: &mut Stage<'_>) -> Option<Event> {
+    fn act(&mut self, action: Action, loan: &mut Loan<'_>) -> Option<Event> {
         match action {
             Action::Register(pid) => {
                 self.watch_if_new(pid);
@@ -143,7 +144,7 @@ impl FamilyEdge {
                 self.kernel.unfollow(pid);
                 self.pidfds.remove(&pid);
             }
-            Action::ListDescendants { request, root } => stage.workers.submit(move || {
+            Action::ListDescendants { request, root } => loan.workers.submit(move || {
                 let descendants = descendants(root).unwrap_or_else(|error| {
                     tracing::warn!("cannot list the children of pid {root}: {error}");
                     Vec::new()
@@ -151,15 +152,15 @@ impl FamilyEdge {
                 Message::Family(Event::Listed { request, descendants })
             }),
             Action::Attach { trace, pid, policy, start } => {
-                return self.attach(trace, pid, policy, start, stage);
+                return self.attach(trace, pid, policy, start, loan);
             }
-            Action::SetPolicy(trace, policy) => stage.seats.post(trace, Input::SetPolicy(policy)),
-            Action::End(trace, reason) => stage.seats.end(trace, reason, stage.end_ms),
+            Action::SetPolicy(trace, policy) => loan.seats.post(trace, Input::SetPolicy(policy)),
+            Action::End(trace, reason) => loan.seats.end(trace, reason, loan.end_ms),
             Action::Clean { pid, inherited } => {
                 let breakpoints =
-                    inherited.map(|trace| stage.seats.breakpoints(trace)).unwrap_or_default();
+                    inherited.map(|trace| loan.seats.breakpoints(trace)).unwrap_or_default();
                 let (kernel, may_have_gate) = (Arc::clone(&self.kernel), self.has_used_gates);
-                stage.workers.submit(move || {
+                loan.workers.submit(move || {
                     let is_clean = trace::clean(pid, may_have_gate, &breakpoints, &kernel);
                     Message::Family(Event::Cleaned { pid, is_clean })
                 });
@@ -177,7 +178,7 @@ impl FamilyEdge {
         pid: Pid,
         policy: Policy,
         start: Start,
-        stage: &mut Stage<'_>,
+        loan: &mut Loan<'_>,
     ) -> Option<Event> {
         let hold = self.hold.take_if(|hold| hold.pid() == pid);
         // The ID of a process that has exited may have gone to a stranger.
@@ -191,10 +192,10 @@ impl FamilyEdge {
         };
         self.has_used_gates |= policy.gate == GateUse::Always;
         let assignment =
-            Assignment { pid, policy, start, slot: Arc::clone(&slot), hold, tick: stage.tick };
+            Assignment { pid, policy, start, slot: Arc::clone(&slot), hold, tick: loan.tick };
         let (kernel, modules) = (Arc::clone(&self.kernel), Arc::clone(&self.modules));
         let settings = Arc::clone(&self.settings);
-        stage.seats.add(pid, slot, stage.workers, move || {
+        loan.seats.add(pid, slot, loan.workers, move || {
             Trace::attach(assignment, kernel, modules, &settings)
         });
         None
@@ -217,5 +218,14 @@ impl FamilyEdge {
     pub(super) fn into_gated(self) -> Vec<Process> {
         let alive = self.family.pids().filter(|&pid| self.has_used_gates && self.is_alive(pid));
         alive.filter_map(|pid| Process::open(pid).ok()).collect()
+    }
+}
+
+/// How a trace would start at this hold. The other holds are for a trace that has begun already.
+fn start_of(hold: &Hold) -> Option<Start> {
+    match hold.cause() {
+        HoldCause::Forked => Some(Start::HeldAtFork),
+        HoldCause::Executed => Some(Start::HeldAtExec),
+        HoldCause::MappedCode | HoldCause::ThreadExiting(_) => None,
     }
 }
