@@ -160,7 +160,7 @@ impl EventLoop {
         let step = (now >= self.next_step).then_some(now);
         self.next_step = step.map_or(self.next_step, |now| now + STEP);
         self.seats.dispatch(&self.workers, step);
-        let alarms = [self.workers.supervise(now), self.family.family().next_alarm(now)];
+        let alarms = [self.workers.supervise(now), self.family.next_alarm(now)];
         self.wait(alarms.into_iter().flatten().fold(alarm.min(self.next_step), Instant::min))?;
 
         if let Some(ticks) = &mut ticks
@@ -176,7 +176,7 @@ impl EventLoop {
             self.on_message(message, ticks.as_deref_mut())?;
         }
         let now = Instant::now();
-        if self.family.family().next_alarm(now).is_some_and(|alarm| alarm <= now) {
+        if self.family.next_alarm(now).is_some_and(|alarm| alarm <= now) {
             self.tell_family(FamilyEvent::Alarm);
         }
         Ok(())
@@ -332,6 +332,8 @@ impl EventLoop {
         let turn = Turn { number, tick, next: self.collector.clock(), began, finished, capacity };
         self.seats.post_turn(turn, gathered);
         if ends_second && !self.family.family().is_stopping() {
+            // The visit for this turn serves as a step too, which saves each quiet trace one visit.
+            self.next_step = began + STEP;
             self.housekeeping.start(&self.seats, &self.workers);
         }
         Ok(())

@@ -1,5 +1,6 @@
 //! Feeds the family its events, and carries out what it decides.
 
+use std::cell::OnceCell;
 use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
 use std::sync::mpsc::Sender;
@@ -43,6 +44,8 @@ pub(super) struct FamilyEdge {
     last_request: RequestId,
     /// The launched process that stands still until its attach can begin.
     hold: Option<Hold>,
+    /// The family's next alarm, once it has been asked for since the last event.
+    alarm: OnceCell<Option<Instant>>,
     has_used_gates: bool,
     kernel: Arc<Kernel>,
     modules: Arc<ModuleCache>,
@@ -67,6 +70,7 @@ impl FamilyEdge {
             replies: HashMap::new(),
             last_request: RequestId(0),
             hold: None,
+            alarm: OnceCell::new(),
             has_used_gates: false,
             kernel,
             modules,
@@ -77,6 +81,10 @@ impl FamilyEdge {
 
     pub(super) fn family(&self) -> &Family {
         &self.family
+    }
+
+    pub(super) fn next_alarm(&self, now: Instant) -> Option<Instant> {
+        *self.alarm.get_or_init(|| self.family.next_alarm(now))
     }
 
     pub(super) fn number_traces_from(&mut self, first: TraceId) {
@@ -125,6 +133,7 @@ impl FamilyEdge {
             }
         }
         ended.filter(|&pid| !self.family.contains(pid)).map(|pid| self.pidfds.remove(&pid));
+        self.alarm.take();
         self.hold.take_if(|hold| !self.family.needs_hold(hold.pid()));
     }
 

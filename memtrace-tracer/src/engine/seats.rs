@@ -28,6 +28,8 @@ struct Seat {
     /// This is empty while a worker has the trace.
     trace: Option<Box<Trace>>,
     inbox: Inbox,
+    /// What the kernel was last told.
+    is_congested: bool,
     is_ended: bool,
     /// The number of the last turn that the trace has answered. It has none while it is attaching, and
     /// no turn waits for it then.
@@ -60,6 +62,7 @@ impl Seats {
             slot,
             trace: None,
             inbox,
+            is_congested: false,
             is_ended: false,
             answered: None,
             code_mapped: 0,
@@ -148,7 +151,10 @@ impl Seats {
         let in_all: usize = self.seats.values().map(|seat| seat.inbox.bytes()).sum();
         let limit = if in_all > MAX_WAITING_IN_ALL { MIN_WAITING } else { MAX_WAITING };
         for (&id, seat) in &mut self.seats {
-            seat.slot.set_congested(seat.inbox.bytes() > limit);
+            let is_congested = seat.inbox.bytes() > limit;
+            if std::mem::replace(&mut seat.is_congested, is_congested) != is_congested {
+                seat.slot.set_congested(is_congested);
+            }
             let has_work = |trace: &mut Box<Trace>| {
                 seat.inbox.is_urgent() || step.is_some_and(|now| trace.wants_visit(now))
             };

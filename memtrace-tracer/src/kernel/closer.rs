@@ -1,48 +1,71 @@
 //! Closes links in the background. The kernel waits out a grace period for each, which takes up to
 //! 100 ms, and those waits can overlap.
 
+use std::collections::VecDeque;
 use std::os::fd::OwnedFd;
-use std::sync::mpsc::{self, Sender};
-use std::sync::{Arc, Mutex};
-use std::thread::{self, JoinHandle};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+use std::thread;
 
 use super::slots::TraceSlot;
 
-const THREADS: usize = 64;
+/// Threads are started as links come, up to this many, and end when none is left.
+const MAX_THREADS: usize = 64;
 
-type Job = (OwnedFd, Arc<TraceSlot>);
-
-/// Dropping the closer waits for every link to be closed, so the links must be dropped first.
-pub(super) struct Closer {
-    jobs: Option<Sender<Job>>,
-    threads: Vec<JoinHandle<()>>,
+#[derive(Default)]
+struct Queue {
+    /// Each link keeps its slot from being reused until the link is closed.
+    links: VecDeque<(OwnedFd, Arc<TraceSlot>)>,
+    threads: usize,
 }
 
-impl Closer {
-    pub(super) fn start() -> std::io::Result<Self> {
-        let (jobs, queue) = mpsc::channel::<Job>();
-        let queue = Arc::new(Mutex::new(queue));
-        let threads = (0..THREADS).map(|_| {
-            let queue = Arc::clone(&queue);
-            let next = move || queue.lock().ok()?.recv().ok();
-            thread::Builder::new()
-                .name("closer".into())
-                .spawn(move || std::iter::from_fn(next).for_each(drop))
-        });
-        Ok(Self { jobs: Some(jobs), threads: threads.collect::<Result<_, _>>()? })
+#[derive(Default)]
+struct Shared {
+    queue: Mutex<Queue>,
+    thread_ended: Condvar,
+}
+
+impl Shared {
+    fn lock(&self) -> MutexGuard<'_, Queue> {
+        self.queue.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
+    fn close(self: &Arc<Self>, link: OwnedFd, slot: Arc<TraceSlot>) {
+        let mut queue = self.lock();
+        queue.links.push_back((link, slot));
+        if queue.threads < MAX_THREADS {
+            queue.threads += 1;
+            drop(queue);
+            let shared = Arc::clone(self);
+            if thread::Builder::new().name("closer".into()).spawn(move || shared.work()).is_err() {
+                self.work();
+            }
+        }
+    }
+
+    fn work(&self) {
+        let mut queue = self.lock();
+        while let Some(link) = queue.links.pop_front() {
+            drop((queue, link));
+            queue = self.lock();
+        }
+        queue.threads -= 1;
+        self.thread_ended.notify_all();
+    }
+}
+
+/// Dropping the closer waits until every link that has been dropped is closed.
+#[derive(Default)]
+pub(super) struct Closer(Arc<Shared>);
+
+impl Closer {
     pub(super) fn links(&self, slot: &Arc<TraceSlot>) -> Links {
-        Links { fds: Vec::new(), slot: Arc::clone(slot), closer: self.jobs.clone() }
+        Links { fds: Vec::new(), slot: Arc::clone(slot), closer: Arc::clone(&self.0) }
     }
 }
 
 impl Drop for Closer {
     fn drop(&mut self) {
-        self.jobs = None;
-        for thread in self.threads.drain(..) {
-            let _ = thread.join();
-        }
+        drop(self.0.thread_ended.wait_while(self.0.lock(), |queue| queue.threads > 0));
     }
 }
 
@@ -50,7 +73,7 @@ impl Drop for Closer {
 pub(crate) struct Links {
     fds: Vec<OwnedFd>,
     slot: Arc<TraceSlot>,
-    closer: Option<Sender<Job>>,
+    closer: Arc<Shared>,
 }
 
 impl Links {
@@ -61,9 +84,6 @@ impl Links {
 
 impl Drop for Links {
     fn drop(&mut self) {
-        if let Some(closer) = &self.closer {
-            // If the closer is gone, the error carries the link, and dropping that closes it.
-            self.fds.drain(..).rev().for_each(|fd| drop(closer.send((fd, Arc::clone(&self.slot)))));
-        }
+        self.fds.drain(..).rev().for_each(|fd| self.closer.close(fd, Arc::clone(&self.slot)));
     }
 }

@@ -74,7 +74,7 @@ impl Kernel {
             AttachType::BtfTracepoint,
             layout.sys_exit_type,
         )?;
-        let (mut uprobes, slots) = (Uprobes::new(Arc::clone(&programs))?, Slots::open(&programs)?);
+        let (mut uprobes, slots) = (Uprobes::new(Arc::clone(&programs)), Slots::open(&programs)?);
         let (link_kind, costs) = selftest::best_link(&uprobes, &slots, settings.debug)?;
         if settings.debug.contains(DebugSwitches::EMPTY_PROGRAMS) {
             uprobes.use_empty_programs();

@@ -55,8 +55,8 @@ pub(super) struct Uprobes {
 }
 
 impl Uprobes {
-    pub(super) fn new(programs: Arc<Programs>) -> Result<Self> {
-        Ok(Self { programs, loaded: Mutex::default(), are_empty: false, closer: Closer::start()? })
+    pub(super) fn new(programs: Arc<Programs>) -> Self {
+        Self { programs, loaded: Mutex::default(), are_empty: false, closer: Closer::default() }
     }
 
     pub(super) fn use_empty_programs(&mut self) {
