@@ -61,6 +61,8 @@ pub struct TraceState {
     pub holds: Shared,
     /// The thread that the probes are scoped by. The kernel reports its exit.
     pub link_tid: Shared,
+    /// Nonzero once classic links see every call begin. Session links then only finish their calls.
+    pub sessions_retired: Shared,
     /// Nonzero while userspace has too many of this trace's events waiting, and wants no more.
     pub congested: Shared,
     /// The [`Ending`](crate::event::Ending) that the ring had no room for, or 0.
@@ -84,7 +86,6 @@ pub struct TraceState {
     /// not fill either.
     pub spills: Shared,
     pub losses: LossCounters,
-    _padding: [Shared; 1],
 }
 
 /// One counter for each way in which the kernel can fail to record something.

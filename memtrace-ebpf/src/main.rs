@@ -28,6 +28,7 @@ use memtrace_common::kernel::SymbolText;
 use memtrace_common::probe::{Probe, Role};
 
 use crate::task::{Task, context_pointer};
+use crate::trace::Trace;
 
 /// Declares a program. aya's macros would discard the return value, which a session needs.
 macro_rules! program {
@@ -60,6 +61,8 @@ program! {
         // SAFETY: `registers` is the program's context.
         if unsafe { bpf_get_func_ip(context_pointer(registers)) } != arch::pc(registers) {
             probe.role = Role::RETURNED;
+        } else if Trace::in_slot(probe.slot).is_none_or(|trace| trace.state.sessions_retired.get() != 0) {
+            return 1;
         }
         u32::from(heap::hit(probe, registers).is_none())
     }

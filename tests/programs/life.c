@@ -4,7 +4,9 @@
 #include <linux/filter.h>
 #include <linux/seccomp.h>
 #include <sched.h>
+#include <semaphore.h>
 #include <signal.h>
+#include <sys/mman.h>
 #include <sys/prctl.h>
 #include <sys/syscall.h>
 #include <sys/wait.h>
@@ -148,6 +150,35 @@ static void threads_leave_in_turn(void) {
     pthread_exit(NULL);
 }
 
+static sem_t call_begun;
+static void **locked_page;
+
+/* The allocator faults as it stores its result, and this handler keeps it in the call meanwhile. */
+static void outlast_main_thread(int signal) {
+    (void)signal;
+    sem_post(&call_begun);
+    pthread_join(leavers[0], NULL);
+    mprotect(locked_page, sizeof *locked_page, PROT_READ | PROT_WRITE);
+}
+
+SITE void *in_long_call(void *unused) {
+    CHECK(posix_memalign(locked_page, 64, 900) == 0), HOLDS(900);
+    in_survivor(700);
+    done();
+    exit(0);
+    return unused;
+}
+
+static void main_thread_leaves_during_a_call(void) {
+    locked_page = mmap(NULL, sizeof *locked_page, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    sem_init(&call_begun, 0, 0), signal(SIGSEGV, outlast_main_thread);
+    ready();
+    leavers[0] = pthread_self();
+    CHECK(pthread_create(&leavers[1], NULL, in_long_call, NULL) == 0);
+    while (sem_wait(&call_begun) != 0) continue;
+    pthread_exit(NULL);
+}
+
 #define ALLOW(call) BPF_JUMP(BPF_JMP | BPF_JEQ, SYS_##call, 0, 1), BPF_STMT(BPF_RET, SECCOMP_RET_ALLOW)
 
 static void sandboxed(void) {
@@ -174,6 +205,7 @@ int main(int count, char **values) {
     else if (!strcmp(event, "plugins")) load_plugins();
     else if (!strcmp(event, "late-allocator")) by_late_allocator(dlopen("libmimalloc.so.2", RTLD_NOW));
     else if (!strcmp(event, "main-thread-leaves")) main_thread_leaves();
+    else if (!strcmp(event, "leaves-during-call")) main_thread_leaves_during_a_call();
     else if (!strcmp(event, "threads-leave")) threads_leave_in_turn();
     else if (!strcmp(event, "sandboxed")) sandboxed();
     else if (!strcmp(event, "exec")) ready(), in_parent(100), execl(values[2], values[2], NULL);

@@ -71,19 +71,26 @@ impl Drop for Closer {
 
 /// Attached programs, which come off when this is dropped.
 pub(crate) struct Links {
-    fds: Vec<OwnedFd>,
+    /// Each link comes with whether it reports returns.
+    fds: Vec<(OwnedFd, bool)>,
     slot: Arc<TraceSlot>,
     closer: Arc<Shared>,
 }
 
 impl Links {
-    pub(super) fn add(&mut self, link: OwnedFd) {
-        self.fds.push(link);
+    pub(super) fn add(&mut self, link: OwnedFd, reports_returns: bool) {
+        self.fds.push((link, reports_returns));
+    }
+
+    /// Takes off the links that report no returns, and gives back the others.
+    pub(crate) fn into_returns(mut self) -> Self {
+        let fds = self.fds.extract_if(.., |(_, reports_returns)| *reports_returns).collect();
+        Self { fds, slot: Arc::clone(&self.slot), closer: Arc::clone(&self.closer) }
     }
 }
 
 impl Drop for Links {
     fn drop(&mut self) {
-        self.fds.drain(..).rev().for_each(|fd| self.closer.close(fd, Arc::clone(&self.slot)));
+        self.fds.drain(..).rev().for_each(|(fd, _)| self.closer.close(fd, Arc::clone(&self.slot)));
     }
 }

@@ -143,6 +143,11 @@ impl TraceSlot {
         self.state().link_tid.set(thread.0.into());
     }
 
+    /// `Probes` calls this once it has moved to classic links, so that no call is drawn twice.
+    pub(crate) fn retire_sessions(&self) {
+        self.state().sessions_retired.set(1);
+    }
+
     /// `Probes` calls this to switch between recording allocations and watching only frees.
     pub(crate) fn set_recording(&self, is_recording: bool) {
         let epoch = &self.state().epoch;

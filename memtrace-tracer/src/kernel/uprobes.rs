@@ -103,17 +103,12 @@ impl Uprobes {
             let program = program.as_fd();
             if kind == LinkKind::Classic {
                 for probe in probes {
-                    links.add(link_classic(program, &path, probe, on_return, thread)?);
+                    links.add(link_classic(program, &path, probe, on_return, thread)?, on_return);
                 }
             } else {
-                links.add(sys::link_uprobes(
-                    program,
-                    attach_type,
-                    &path,
-                    &probes,
-                    on_return,
-                    thread,
-                )?);
+                let link =
+                    sys::link_uprobes(program, attach_type, &path, &probes, on_return, thread)?;
+                links.add(link, on_return || attach_type == AttachType::UprobeSession);
             }
         }
         Ok(links)

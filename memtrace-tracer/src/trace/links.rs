@@ -1,6 +1,8 @@
 //! Links probes to a process's files: to an allocator's own code, or to its gate.
 
+use std::collections::VecDeque;
 use std::fs::File;
+use std::mem::replace;
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
@@ -11,6 +13,9 @@ use crate::govern::Phase;
 use crate::kernel::{Kernel, LinkKind, Links, TraceSlot};
 use crate::target::Process;
 use crate::target::arch::has_shadow_stack;
+
+/// A call that is under way is seen to its end, though the probes move this often meanwhile.
+const MAX_MOVES_IN_A_CALL: usize = 4;
 
 /// Makes links that count in one slot, scoped by one process's chosen thread.
 #[derive(Clone, Copy)]
@@ -50,12 +55,29 @@ pub(super) struct DirectProbes {
     starts: Option<Links>,
     /// These see all else.
     ends: Option<Links>,
+    /// The return probes of the last few link threads. From Linux 6.13 on, the kernel reports a return
+    /// only to the links that were on when the call began.
+    earlier_returns: VecDeque<[Option<Links>; 2]>,
 }
 
 impl DirectProbes {
     pub(super) fn new(library: &Library, phase: Phase, linker: Linker<'_>) -> Result<Self> {
         let mut probes = Self::default();
         probes.enter(library, phase, linker).map(|()| probes)
+    }
+
+    /// Moves the probes to the thread that `linker` has.
+    pub(super) fn relink(
+        &mut self,
+        library: &Library,
+        phase: Phase,
+        linker: Linker<'_>,
+    ) -> Result<()> {
+        let Self { starts, ends, .. } = Self::new(library, phase, linker)?;
+        let old = [replace(&mut self.starts, starts), replace(&mut self.ends, ends)];
+        self.earlier_returns.push_front(old.map(|links| links.map(Links::into_returns)));
+        self.earlier_returns.truncate(MAX_MOVES_IN_A_CALL);
+        Ok(())
     }
 
     /// Puts on and takes off the probes as a phase needs.

@@ -265,11 +265,10 @@ impl Probes {
                 Attachment::Gated { gate, links } => {
                     *links = linker.link(gate.file(), &Gate::sites())?
                 }
-                Attachment::Direct(probes) => {
-                    *probes = DirectProbes::new(library, self.phase, linker)?
-                }
+                Attachment::Direct(probes) => probes.relink(library, self.phase, linker)?,
             }
         }
+        self.slot.retire_sessions();
         Ok(())
     }
 

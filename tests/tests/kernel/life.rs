@@ -111,6 +111,17 @@ fn the_main_thread_may_leave_first() {
 /// The values of `MEMTRACE_DEBUG` for the kernel's best kind of link, and for the oldest.
 const LINK_KINDS: [&str; 2] = ["", "classic-links"];
 
+#[test]
+fn a_call_that_outlasts_the_main_thread_is_recorded() {
+    for links in LINK_KINDS {
+        let words = [&program("life-glibc"), "leaves-during-call"];
+        let recording = Recording::with(&["--sample", "exact"], &words, |record| {
+            record.env("MEMTRACE_DEBUG", links);
+        });
+        recording.report(&[]).assert_exact(&recording.truth);
+    }
+}
+
 /// Asserts that every allocation of `life threads-leave` was seen, and every free.
 fn assert_no_call_was_missed(source: &impl Source, mut truth: Truth) {
     let swaps = truth.take("swaps");
