@@ -1,7 +1,7 @@
 /* The events of a process's life. The first argument chooses one. */
 #include <dlfcn.h>
-#include <fcntl.h>
 #include <linux/filter.h>
+#include <linux/sched.h>
 #include <linux/seccomp.h>
 #include <sched.h>
 #include <semaphore.h>
@@ -40,13 +40,15 @@ static void descendants(void) {
     reap();
 }
 
-/* Two children, one after the other, with one pid. Only for a PID namespace of our own. */
+/* Two children, one after the other, with one pid. Only for a PID namespace of our own. The pid is
+   asked for by number, because the tracer's new threads take the next free ones at any moment. */
 static void reuse_pid(void) {
+    pid_t pid = 1000;
+    struct clone_args child = {.exit_signal = SIGCHLD, .set_tid = (size_t)&pid, .set_tid_size = 1};
     for (int i = 0; i < 2; i++) {
-        int last = open("/proc/sys/kernel/ns_last_pid", O_WRONLY);
-        CHECK(write(last, "999", 3) == 3 && close(last) == 0);
-        if (fork() == 0) CHECK(getpid() == 1000), (i ? in_worker : in_child)(50 + i), _exit(0);
-        reap();
+        long forked = syscall(SYS_clone3, &child, sizeof child);
+        if (forked == 0) (i ? in_worker : in_child)(50 + i), _exit(0);
+        CHECK(forked == pid), reap();
     }
 }
 
