@@ -16,7 +16,7 @@ const MINUTES: usize = 30;
 /// The load fills this about halfway through.
 const MAX_DISK: u64 = 8 << 20;
 /// How much the daemon's memory may grow in the quarter of an hour between the two readings that are
-/// compared. The readings of single minutes differ by about half as much.
+/// compared.
 const MAX_GROWTH: u64 = 2 << 20;
 
 #[test]
