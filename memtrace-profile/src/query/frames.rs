@@ -1,6 +1,7 @@
 //! From stored stacks to the frames of a profile.
 
 use std::collections::hash_map::Entry;
+use std::hash::{BuildHasher, RandomState};
 
 use foldhash::{HashMap, HashSet};
 
@@ -20,7 +21,10 @@ const LAST_INDEX: u32 = u32::MAX / 2;
 pub struct Names {
     /// The frames that [`Self::take_new_frames`] has not handed over yet.
     new_frames: Vec<Frame>,
-    indices: HashMap<Frame, u32>,
+    /// The key is a frame's digest. Whole frames would cost each watching client megabytes of names.
+    indices: HashMap<u64, u32>,
+    /// This hash has a secret key, so a target cannot choose names whose digests collide.
+    digests: RandomState,
     next_index: u32,
     /// The frames at each location that has been read. Inlining gives a location more than one.
     locations: HashMap<TraceId, HashMap<LocationId, Vec<u32>>>,
@@ -86,8 +90,9 @@ impl Names {
                 Entry::Vacant(unknown) => {
                     let indices =
                         Frame::all_at(store.location(trace, location)?).into_iter().map(|frame| {
-                            *self.indices.entry(frame).or_insert_with_key(|frame| {
-                                self.new_frames.push(frame.clone());
+                            let digest = self.digests.hash_one(&frame);
+                            *self.indices.entry(digest).or_insert_with(|| {
+                                self.new_frames.push(frame);
                                 self.next_index += 1;
                                 self.next_index - 1
                             })
