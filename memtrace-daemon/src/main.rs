@@ -21,6 +21,7 @@ use crate::select::Rules;
 use crate::serve::{Backend, Failure, Metrics, Publisher, Server};
 
 fn main() -> ExitCode {
+    keep_little_free_memory();
     memtrace_api::install_cryptography();
     memtrace_setup::log::init(tracing::Level::INFO);
     match Config::load().map_err(Into::into).and_then(|config| config.map_or(Ok(()), run)) {
@@ -30,6 +31,16 @@ fn main() -> ExitCode {
             ExitCode::FAILURE
         }
     }
+}
+
+/// Left alone, glibc lets each thread's heap keep twice the largest block that was ever freed, and
+/// `malloc_trim` does not reach that. Setting the threshold, even to its default, stops it from rising.
+fn keep_little_free_memory() {
+    // SAFETY: no other thread exists yet that could be allocating.
+    #[cfg(target_env = "gnu")]
+    unsafe {
+        nix::libc::mallopt(nix::libc::M_TRIM_THRESHOLD, 128 << 10)
+    };
 }
 
 fn run(config: Config) -> Result<()> {
