@@ -46,7 +46,9 @@ pub(crate) enum Notice {
         cause: String,
     },
     /// The probes fell silent between the exit of the thread that scoped them and their move.
-    MissedCalls,
+    MissedCalls {
+        is_certain: bool,
+    },
     MovingToGate,
     SampledLess(Overrun),
     WatchedInBursts(Overrun),
@@ -104,7 +106,11 @@ impl fmt::Display for Notice {
                 write!(f, "{} is not used: {cause}", path.display())
             }
             Self::PerfMapTooLong { bytes_read } => {
-                write!(f, "its perf map is so long that only its last {} were read", bytes(*bytes_read))
+                write!(
+                    f,
+                    "its perf map is so long that only its last {} were read",
+                    bytes(*bytes_read)
+                )
             }
             Self::NoGate { file, cause } => {
                 write!(f, "no gate for {file}: {cause}. Using direct probes")
@@ -118,12 +124,14 @@ impl fmt::Display for Notice {
                 "its CPU time is not sampled: {cause}. Where kernel.perf_event_paranoid is 3, that \
                  takes CAP_SYS_ADMIN; --cpu-hz 0 does without"
             ),
-            Self::MissedCalls => f.write_str(
-                "calls were missed for a moment when the thread that the probes were tied to exited",
+            Self::MissedCalls { is_certain } => write!(
+                f,
+                "calls {} missed for a moment when the thread that the probes were tied to exited",
+                if *is_certain { "were" } else { "may have been" }
             ),
-            Self::MovingToGate => {
-                f.write_str("it is too busy for direct probes. A new trace goes on through the gate")
-            }
+            Self::MovingToGate => f.write_str(
+                "it is too busy for direct probes. A new trace goes on through the gate",
+            ),
             Self::SampledLess(overrun) => write!(
                 f,
                 "{overrun}. It is sampled less often from now on. To accept the cost, raise \

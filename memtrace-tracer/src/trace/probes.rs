@@ -45,7 +45,7 @@ pub(super) struct Probes {
     gate_interval: u64,
     /// The threads that were held on their way out. They look alive, and must not scope a link.
     leaving: BTreeSet<Pid>,
-    /// How often the probes have been silent for a moment, since that was last taken.
+    /// How often the probes may have been silent for a moment, since that was last taken.
     gaps: u64,
     /// What has gone wrong, and nobody has been told of yet.
     notices: Vec<Notice>,
@@ -233,14 +233,15 @@ impl Probes {
             if is_live && !is_leaving {
                 break;
             }
-            // Classic links fall silent when their thread exits. One that was held on its way out has
-            // not exited yet, or has no thread left that could make a call.
-            let were_silent = !is_leaving
-                && Linker::new(&self.kernel, &self.slot, process).kind() == LinkKind::Classic;
+            // Classic links fall silent when their thread exits. The others lose their breakpoints if
+            // anyone's probes then come off the same file, and linking anew hides whether that happened.
+            let is_certain =
+                Linker::new(&self.kernel, &self.slot, process).kind() == LinkKind::Classic;
             let has_successor = process.choose_thread(&self.leaving).is_ok();
-            if were_silent && (has_successor || was_outlived) {
+            // A thread that was held on its way out has not exited yet, or has no thread left behind it.
+            if !is_leaving && (has_successor || was_outlived) {
                 self.gaps += 1;
-                self.notices.push(Notice::MissedCalls);
+                self.notices.push(Notice::MissedCalls { is_certain });
             }
             if !has_successor {
                 break;

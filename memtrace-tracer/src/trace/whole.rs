@@ -301,7 +301,9 @@ impl Trace {
             outcome.err().map(|error| Notice::ProbesFailed { cause: format!("{error:#}") }),
         );
         // Whatever is done to a process fails when it exits, and that is no news.
-        notices.retain(|notice| *notice == Notice::MissedCalls || !self.process.is_gone());
+        notices.retain(|notice| {
+            matches!(notice, Notice::MissedCalls { .. }) || !self.process.is_gone()
+        });
         notices.into_iter().for_each(|notice| self.description.warn(notice));
     }
 

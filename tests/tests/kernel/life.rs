@@ -6,6 +6,7 @@ use memtrace_tests::{
     Daemon, Recording, Running, Scratch, Source, Truth, binary, command, program, stdout_of, text,
     wait_until,
 };
+use nix::sys::signal::Signal;
 
 #[test]
 fn record_misses_nothing_in_any_descendant() {
@@ -96,16 +97,34 @@ fn the_main_thread_may_leave_first() {
 
     let mut target = Running::target(&[&program("life-glibc"), "main-thread-leaves"]);
     let early = Daemon::exact(&target.pid());
-    let is_tied_to_thread = early.status().contains("classic uprobes");
     target.step();
     assert!(early.status().contains(", live"));
     let late = Daemon::exact(&target.pid());
     let truth = target.step();
-    // Classic probes fall silent until they have been moved, and the report must admit that.
+    // The probes may be silent until they have been moved, and the report must admit that.
     let mut report = early.report(&[]);
-    assert_eq!(report.losses.remove("process_events"), is_tied_to_thread.then_some(1));
+    assert_eq!(report.losses.remove("process_events"), Some(1));
     report.assert_exact(&truth);
     assert_eq!(late.report(&[]).under("in_survivor"), truth.0["in_survivor"]);
+}
+
+/// Once the main thread has gone, the kernel takes the breakpoints out of its process as soon as anyone
+/// else's probes come off the same file.
+#[test]
+fn calls_that_are_missed_because_another_tracer_left_are_a_loss() {
+    let mut target = Running::target(&[&program("life-glibc"), "main-thread-leaves"]);
+    let other = Running::target(&[&program("life-glibc"), "main-thread-leaves"]);
+    let daemon = Daemon::exact(&target.pid());
+    daemon.process.stopped_during(|| {
+        target.step();
+        let mut leaving = Daemon::exact(&other.pid());
+        leaving.process.signal(Signal::SIGTERM);
+        leaving.process.finish();
+        target.step();
+    });
+    let report = daemon.report(&[]);
+    assert_eq!(report.under("in_survivor"), 0);
+    assert_eq!(report.losses.get("process_events"), Some(&1));
 }
 
 /// The values of `MEMTRACE_DEBUG` for the kernel's best kind of link, and for the oldest.
