@@ -45,7 +45,7 @@ pub(crate) enum Notice {
     NoCpuSamples {
         cause: String,
     },
-    /// The probes fell silent between the exit of the thread that scoped them and their move.
+    /// The probes were silent, or may have been, between the exit of their thread and their move.
     MissedCalls {
         is_certain: bool,
     },
