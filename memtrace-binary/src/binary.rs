@@ -195,9 +195,15 @@ impl Binary {
         Some(Bias(file_start.wrapping_sub(segment.address.wrapping_sub(segment.offset))))
     }
 
-    /// Where each segment of code ends.
-    pub fn code_ends(&self) -> impl Iterator<Item = ElfAddress> {
-        self.segments.iter().map(|segment| ElfAddress(segment.address + segment.size))
+    /// Where each segment of code lies.
+    pub fn code(&self) -> impl Iterator<Item = Range<ElfAddress>> {
+        self.segments.iter().map(|it| ElfAddress(it.address)..ElfAddress(it.address + it.size))
+    }
+
+    /// The address of the code that lies at this place in the file.
+    pub fn address_of(&self, FileOffset(offset): FileOffset) -> Option<ElfAddress> {
+        let segment = self.segments.iter().find(|it| offset.wrapping_sub(it.offset) < it.size)?;
+        Some(ElfAddress(segment.address + (offset - segment.offset)))
     }
 
     pub fn rule(&self, ElfAddress(address): ElfAddress) -> Rule {

@@ -81,6 +81,9 @@ pub struct Mapping {
     pub number: u64,
     pub arguments: [u64; 5],
     pub result: u64,
+    /// The call was drawn as one in so many. It is 0 for a call that was not drawn, and is reported
+    /// only for what it does to earlier mappings.
+    pub stride: u64,
 }
 
 /// Executable memory was mapped. The event names the file, because the mapping may be gone before

@@ -35,6 +35,8 @@ offsets! {
     task_mm: "task_struct.mm",
     task_pid: "task_struct.thread_pid",
     task_signal: "task_struct.signal",
+    task_signal_stack: "task_struct.sas_ss_sp",
+    task_signal_stack_size: "task_struct.sas_ss_size",
     task_thread_pointer: arch::THREAD_POINTER_FIELD,
     task_utask: "task_struct.utask",
     pid_level: "pid.level",

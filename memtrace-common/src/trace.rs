@@ -76,8 +76,6 @@ pub struct TraceState {
     pub samples: Shared,
     /// The time spent recording blocks, since the trace began.
     pub busy_ns: Shared,
-    /// The time spent on mappings and CPU samples, since the trace began.
-    pub other_ns: Shared,
     /// The largest interval that thinned a sample since userspace last looked.
     pub widest_interval: Shared,
     /// The number of the trace's entries in `STACKS`. One trace may not fill that map.
@@ -86,6 +84,36 @@ pub struct TraceState {
     /// not fill either.
     pub spills: Shared,
     pub losses: LossCounters,
+
+    /// The mean number of bytes between the mapping calls that are reported; 0 reports them all.
+    pub mapping_interval: Shared,
+    /// How many of the usual CPU samples each one stands for. 0 means 1.
+    pub cpu_stride: Shared,
+    /// The mapping calls that were reported since the trace began, and the time spent on them.
+    pub mappings: Work,
+    /// The sum of those calls' lengths, where none counts as less than the interval.
+    pub mapping_bytes: Shared,
+    pub cpu_samples: Work,
+    /// Nonzero if a thread has set up a signal stack above its own since userspace last looked.
+    pub has_new_signal_stack: Shared,
+    /// Nonzero once the process has mapped something else over code that has breakpoints.
+    pub is_overlaid: Shared,
+    /// Nonzero while the process is stopped for that, and userspace has not seen to it.
+    pub awaits_repair: Shared,
+    /// The start and the end of each piece of code that has breakpoints.
+    pub probed_code: [[Shared; 2]; MAX_PROBED_FILES],
+    _padding: [Shared; 7],
+}
+
+/// A process with more allocators than this has only so many guarded against being copied.
+pub const MAX_PROBED_FILES: usize = 4;
+
+/// How often the programs have done one kind of work, and how long that took in all.
+#[repr(C)]
+#[derive(Default)]
+pub struct Work {
+    pub count: Shared,
+    pub ns: Shared,
 }
 
 /// One counter for each way in which the kernel can fail to record something.

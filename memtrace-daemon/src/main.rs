@@ -64,7 +64,7 @@ fn run(config: Config) -> Result<()> {
         tracer: tracer.handle(),
         feed: publisher.feed(),
         metrics: Arc::clone(&metrics),
-        policy: policy.clone(),
+        policy,
     };
     let server = Server::start(backend, &config.serve)?;
     let begin = || {
@@ -76,7 +76,7 @@ fn run(config: Config) -> Result<()> {
                 tracer.handle(),
             )?;
         }
-        follow(&mut tracer, targets, &policy)
+        follow(&mut tracer, targets, &config.tracing.pid_policy())
     };
     let traced = begin().and_then(|()| {
         tracer.run(|tick| {

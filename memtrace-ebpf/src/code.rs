@@ -86,7 +86,7 @@ fn describe_file(event: &mut Code, descriptor: u32) {
 /// Stops the thread for the tracer that has it under ptrace. Should that tracer die, the signal is
 /// one that is ignored by default.
 #[inline(always)]
-fn hold(trace: Trace) {
+pub(crate) fn hold(trace: Trace) {
     let blocked: u64 = field!(Task::current().0, task_blocked);
     // A blocked signal would stop nothing, and might be found later by `sigwait`.
     // SAFETY: the helper has no preconditions.

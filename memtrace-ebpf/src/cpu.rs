@@ -13,7 +13,7 @@ use memtrace_common::sampling::RawWeight;
 use crate::maps::clock;
 use crate::settings::setting;
 use crate::stack::{StackWalker, code_range};
-use crate::task::{Task, context_pointer, field, now_ns, read_user, work_since};
+use crate::task::{Task, context_pointer, count_work, field, now_ns, read_user};
 use crate::thread::Thread;
 use crate::trace::Trace;
 use crate::{arch, changes};
@@ -35,8 +35,9 @@ pub(crate) fn sample(context: &pt_regs) -> Option<()> {
         walk_user_frames(trace, walker, kernel_frames);
     }
     let stack = walker.identify(trace);
-    trace.state.other_ns.add(work_since(started));
-    if !changes::note(trace, clock()?, (stack, ChangeKey::CPU), &RawWeight::exact(0, 1), false) {
+    count_work(&trace.state.cpu_samples, started);
+    let weight = RawWeight::exact(0, trace.state.cpu_stride.get().max(1));
+    if !changes::note(trace, clock()?, (stack, ChangeKey::CPU), &weight, false) {
         trace.state.losses.cpu_samples.add(1);
     }
     Some(())

@@ -17,6 +17,7 @@ mod mapping;
 mod maps;
 mod ring;
 mod settings;
+mod signal_stack;
 mod stack;
 mod task;
 mod thread;
@@ -128,6 +129,13 @@ program! {
 program! {
     "raw_tp/cgroup_attach_task", fn announce_cgroup(cgroup_path_and_task: [Task; 3]) {
         life::announce(cgroup_path_and_task[2]);
+        0
+    }
+}
+
+program! {
+    "iter/task", fn signal_stacks(visit: signal_stack::ThreadVisit) {
+        signal_stack::visit(visit);
         0
     }
 }

@@ -5,6 +5,7 @@ use aya_ebpf::helpers::generated::{
     bpf_get_current_task, bpf_get_prandom_u32, bpf_ktime_get_ns, bpf_loop, bpf_probe_read_user_str,
 };
 use aya_ebpf::helpers::{bpf_get_current_pid_tgid, bpf_probe_read_kernel, bpf_probe_read_user};
+use memtrace_common::trace::Work;
 
 use crate::settings::setting;
 
@@ -73,6 +74,12 @@ pub(crate) fn now_ns() -> u64 {
 #[inline(always)]
 pub(crate) fn work_since(started: u64) -> u64 {
     now_ns().wrapping_sub(started).min(1_000_000)
+}
+
+#[inline(always)]
+pub(crate) fn count_work(work: &Work, started: u64) {
+    work.count.add(1);
+    work.ns.add(work_since(started));
 }
 
 /// The address of a `task_struct`.

@@ -15,19 +15,29 @@ pub const NAME: &CStr = c"memtrace-gate";
 pub const ALLOCATOR_CODE: Range<u64> = 0x1000..0x3000;
 pub const STUBS: Range<u64> = 0x3000..0x8000;
 /// The patches, so that anyone can undo them.
-pub const MANIFEST: Range<u64> = 0x8000..FILE_BYTES;
+pub const MANIFEST: Range<u64> = 0x8000..UNUSED.start;
 pub const FILE_BYTES: u64 = 0xa000;
+/// The manifest never reaches the file's last page, so a borrowed thread can run a detour there.
+pub const UNUSED: Range<u64> = FILE_BYTES - 0x1000..FILE_BYTES;
 
 // Private memory, zero at first.
 
 pub const SETTINGS: u64 = FILE_BYTES;
+/// This word is nonzero while a trace moves here from direct probes. The set does not know that
+/// trace's blocks yet, so every free is reported, and every byte of the filter is one too high.
+pub const IS_ADOPTING: u64 = SETTINGS + 0x100;
+/// One more than the length of [`ADOPTED`], once that list is complete. The next free then adopts
+/// the blocks. Only the gate can do that, since the set takes atomic instructions.
+pub const ADOPTED_COUNT: u64 = IS_ADOPTING + 8;
 /// A cache line for each: the bytes left until a sample, then the interval they were drawn at.
 pub const COUNTDOWNS: Range<u64> = SETTINGS + 0x1000..SETTINGS + 0x1000 + (64 << COUNTDOWN_BITS);
 /// For each hash of an address, how many sampled blocks have it.
 pub const FILTER: u64 = COUNTDOWNS.end;
 /// The sampled blocks, in buckets of eight. Four hashes, far apart, share a bucket.
 pub const SET: u64 = FILTER + (1 << FILTER_BITS);
-pub const TOTAL_BYTES: u64 = SET + (16 << FILTER_BITS);
+/// The addresses of the blocks that direct probes have recorded.
+pub const ADOPTED: u64 = SET + (16 << FILTER_BITS);
+pub const TOTAL_BYTES: u64 = ADOPTED + 8 * MAX_ADOPTED;
 
 pub const COUNTDOWN_BITS: u32 = 10;
 pub const FILTER_BITS: u32 = 16;
@@ -39,6 +49,7 @@ pub const FILTER_FACTOR: i32 = 4255;
 
 /// How many blocks the set holds with room to spare: three to a bucket.
 pub const CAPACITY: u64 = 3 << (FILTER_BITS - 2);
+pub const MAX_ADOPTED: u64 = CAPACITY / 2;
 
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]

@@ -158,7 +158,8 @@ pub struct Profile {
     /// The heap was watched in bursts. What is outstanding has outlived its burst, and may have been
     /// freed unseen since.
     pub in_bursts: bool,
-    /// The largest mean distance between heap samples, in bytes; 0 if the heap was not sampled.
+    /// The largest mean distance between the samples of this metric's memory, in bytes; 0 if that was
+    /// not sampled.
     pub sample_interval: u64,
     pub losses: Losses,
     pub notices: Vec<String>,

@@ -13,7 +13,7 @@ pub struct TracingOptions {
     /// Which allocations to record: all while that is cheap, all always, or one in SIZE bytes
     #[arg(long, value_name = "auto|exact|SIZE", default_value = "auto", value_parser = sampling)]
     pub sample: Sampling,
-    /// Sample inside the process, by patching its allocator: far cheaper [default for a command]
+    /// Sample inside the process, by patching its allocator: far cheaper [default for a command, and for a busy --pid]
     #[arg(long, overrides_with = "no_gate")]
     pub gate: bool,
     /// Never patch the process
@@ -53,8 +53,8 @@ impl TracingOptions {
         }
     }
 
-    /// The policy for a process that is running already. `default_budget` holds unless the options
-    /// give one.
+    /// The policy for a process that is running already, and is patched only if the options ask for that.
+    /// `default_budget` holds unless the options give one.
     pub fn policy(&self, default_budget: Budget) -> Policy {
         Policy {
             budget: self.max_overhead.unwrap_or(default_budget),
@@ -62,6 +62,12 @@ impl TracingOptions {
             is_selected: false,
             pod: None,
         }
+    }
+
+    /// The policy for a process that the user has named with `--pid`.
+    pub fn pid_policy(&self) -> Policy {
+        let gate = if self.gate { GateUse::Always } else { GateUse::WhenBusy };
+        Policy { gate, ..self.policy(Budget::FOR_PID) }
     }
 
     /// The policy for a command that memtrace starts.

@@ -27,10 +27,12 @@ mod target;
 mod trace;
 
 pub use engine::{Examination, Freshness, Tracer, TracerHandle};
-pub use gate::detach;
+pub use gate::{GatePresence, detach, presence};
 pub use kernel::ProcessEvents;
 pub use model::{
     AttachError, Budget, DebugSwitches, GateUse, NamedTick, Pid, Policy, ReleaseScope, Sampling,
     Settings,
 };
-pub use target::{Cgroup, Command, Launched, OnExit, Process, Resident, all_processes};
+pub use target::{
+    Cgroup, Command, Launched, OnExit, Process, Resident, all_processes, descendants,
+};

@@ -14,7 +14,7 @@ use std::thread;
 use anyhow::{Context, Result};
 use memtrace_setup::TracingOptions;
 use memtrace_setup::access::sudo_user;
-use memtrace_tracer::{Budget, Command, Launched, Pid, Policy, Process, Tracer};
+use memtrace_tracer::{Command, Launched, Pid, Policy, Process, Tracer};
 use nix::sys::signal::{SigSet, Signal, kill};
 use nix::sys::signalfd::SignalFd;
 use tracing::Level;
@@ -65,7 +65,7 @@ impl Record {
         let process = Process::select(pid)?;
         let recording = Recording::plan(self.output, &process.name()?, pid)?;
         let signals = block_signals()?;
-        let policy = self.tracing.policy(Budget::FOR_PID);
+        let policy = self.tracing.pid_policy();
         let mut tracer = Tracer::new(self.tracing.settings())?;
         tracer.follow(&process, policy)?;
         let handle = tracer.handle();

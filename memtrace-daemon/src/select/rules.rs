@@ -91,7 +91,7 @@ impl Rules {
             excluded_cgroups: subtrees(&options.exclude_cgroup),
             pods: options.kubernetes.then(|| Pods::watch(options.node_name.clone())).transpose()?,
             takes_children: !tracing.no_children && options.when_growing && !options.pid.is_empty(),
-            for_pid: Policy { is_selected: true, ..tracing.policy(Budget::FOR_PID) },
+            for_pid: Policy { is_selected: true, ..tracing.pid_policy() },
             for_others: Policy { is_selected: true, ..tracing.policy(Budget::FOR_SELECTORS) },
             options,
         })
@@ -149,6 +149,7 @@ impl Rules {
         policy.gate = match has_gate {
             false => GateUse::Never,
             true if self.options.when_growing && trace != Some(true) => GateUse::WhenBusy,
+            true if gate.is_none() => policy.gate,
             true => GateUse::Always,
         };
         match trace {

@@ -7,13 +7,13 @@ use memtrace_common::sampling::{is_certain, is_drawn, weigh};
 use memtrace_common::trace::Hits;
 
 use super::account;
-use crate::arch;
 use crate::stack::{StackWalker, identify_or_hand_over};
 use crate::task::{
     context_pointer, now_ns, random, read_kernel, read_user, string_bytes, work_since,
 };
 use crate::thread::{Call, Thread};
 use crate::trace::Trace;
+use crate::{arch, signal_stack};
 
 #[inline(always)]
 pub(super) fn argument(registers: &pt_regs, argument: Argument) -> u64 {
@@ -62,6 +62,14 @@ pub(super) fn enter(
     };
     let slot = arch::return_slot(registers);
     if calls.encloses(trace, probe, slot, size, walker.stack()) {
+        return None;
+    }
+    if calls.is_under_way_beside(slot) && signal_stack::holds(slot) {
+        // A signal handler has interrupted a call, whose return probe one more could do away with.
+        if probe.role != Role::ALLOCATE_INTO {
+            account::free(trace, argument(registers, probe.pointer));
+        }
+        trace.state.losses.allocations.add(1);
         return None;
     }
     let ends_at_ret = probe.flags.contains(Flags::ENDS_AT_RET);
@@ -148,7 +156,8 @@ fn finish(
             account::put_back(trace, call.pointer, &call.old);
         }
     }
-    if address == 0 {
+    // The probes that would see this block's free may have come off since the call began.
+    if address == 0 || call.epoch != trace.state.epoch.get() {
         return None;
     }
     let is_drawn = call.probe.flags.contains(Flags::LEAF);

@@ -70,6 +70,13 @@ impl Calls {
         }
     }
 
+    /// Whether a call has begun elsewhere than at `slot`, and has not been seen to end.
+    #[inline(always)]
+    pub(crate) fn is_under_way_beside(&self, slot: u64) -> bool {
+        let is_other = |call: &Call| call.trace != 0 && call.slot != slot;
+        is_other(&self.returning) || is_other(&self.throwing)
+    }
+
     /// Whether a call entered at `slot` is the work of one that is under way, and so not to count.
     #[inline(always)]
     pub(crate) fn encloses(

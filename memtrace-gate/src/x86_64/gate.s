@@ -147,11 +147,40 @@ memtrace_gate_\name:
 
 # A free of rdi, which has passed the filter. Keeps every argument.
     export free
-    call .Lremove
+    cmp qword ptr [rip + .Lstart + {ADOPTED_COUNT}], 0
+    je 2f
+    call .Ladopt
+2:  call .Lremove
     jnc 1f
     export probe_free
     jmp 1f
 1:  ret
+
+# Adds the listed blocks to the set, and from then on reports only the frees of blocks in the set.
+# Each step goes to whichever thread takes its word first. Changes only rax, r10 and r11.
+.Ladopt:
+    push rdi
+    push rcx
+    xor ecx, ecx
+    xchg rcx, [rip + .Lstart + {ADOPTED_COUNT}]
+    jrcxz 4f
+1:  dec rcx
+    jz 2f
+    lea rdi, [rip + .Lstart + {ADOPTED}]
+    mov rdi, [rdi + 8 * rcx - 8]
+    call .Linsert
+    jmp 1b
+2:  xchg rcx, [rip + .Lstart + {IS_ADOPTING}]
+    jrcxz 4f
+    lea rdi, [rip + .Lstart + {FILTER}]
+    mov ecx, 1 << ({FILTER_BITS} - 3)
+    mov rax, 0x0101010101010101
+3:  lock sub [rdi + 8 * rcx - 8], rax
+    dec ecx
+    jnz 3b
+4:  pop rcx
+    pop rdi
+    ret
 
 # For the block at rdi, points r10 at its byte of the filter and r11 at its bucket.
     .macro locate
@@ -185,7 +214,12 @@ memtrace_gate_\name:
 .Lremove:
     test rdi, rdi
     jz 3f
-    locate
+    cmp qword ptr [rip + .Lstart + {IS_ADOPTING}], 0
+    je 4f
+    call 4f
+    stc
+    ret
+4:  locate
 1:  cmp [r11], rdi
     je 2f
     add r11, 8
@@ -278,46 +312,39 @@ memtrace_gate_\name:
     ret
     export end
 
-# Maps a gate. One thread of the target is sent here, with all signals blocked and this on its stack:
-# the gate's address, the signal mask, the name in two words, the registers below, and where to go on.
-# It needs nobody's help to get back, so its tracer may die at any moment.
-    export installer
-    lea rdi, [rsp + 16]
-    mov esi, 1                              # MFD_CLOEXEC
-    mov eax, 319                            # memfd_create
+# A detour has a borrowed thread make one system call, with all signals blocked. Its tracer stops the
+# thread after that call, and sends it to the next or puts it back. But the tracer may die at any moment,
+# so the rest of the detour leads the thread home without help.
+#
+# After the code come the signal mask, the registers below, and where to go on. No instruction here
+# touches the flags or the stack, which may be a fiber's with no room left.
+    export detour                           # For a call that returns a new descriptor.
     syscall
     mov r8, rax
-    mov rdi, [rsp]
-    mov esi, {TOTAL_BYTES}
-    mov edx, 5                              # PROT_READ | PROT_EXEC
-    mov r10d, 0x100002                      # MAP_PRIVATE | MAP_FIXED_NOREPLACE
-    xor r9d, r9d
-    mov eax, 9                              # mmap
-    syscall
-    cmp rax, rdi
-    jne 1f
-    add rdi, {FILE_BYTES}
-    sub esi, {FILE_BYTES}
-    mov edx, 3                              # PROT_READ | PROT_WRITE
-    mov r10d, 0x32                          # MAP_PRIVATE | MAP_FIXED | MAP_ANONYMOUS
-    mov eax, 9
+    jmp 1f
+    export detour_with_file                 # For a call that has that descriptor in r8.
     syscall
 1:  mov edi, r8d
     mov eax, 3                              # close
+    export detour_plain
     syscall
     mov edi, 2                              # SIG_SETMASK
-    lea rsi, [rsp + 8]
-    xor edx, edx
+    lea rsi, [rip + 2f]
+    mov edx, 0
     mov r10d, 8
     mov eax, 14                             # rt_sigprocmask
     syscall
-    add rsp, 32
-    .irp register, rax, rcx, rdx, rsi, rdi, r8, r9, r10, r11
-    pop \register
-    .endr
-    popfq
-    ret 128                                 # Back over the red zone.
-    export installer_end
+    mov rax, [rsi + 8]
+    mov rcx, [rsi + 16]
+    mov rdx, [rsi + 24]
+    mov rdi, [rsi + 32]
+    mov r8, [rsi + 40]
+    mov r9, [rsi + 48]
+    mov r10, [rsi + 56]
+    mov r11, [rsi + 64]
+    mov rsi, [rsi + 72]
+    jmp [rip + 2f + 80]
+2:  export detour_end
 
     .purgem export
     .purgem locate

@@ -11,8 +11,9 @@ use crate::layout::{self, CallFlags, GateSettings};
 std::arch::global_asm!(
     include_str!("gate.s"),
     ALLOCATOR_CODE = const layout::ALLOCATOR_CODE.start,
-    FILE_BYTES = const layout::FILE_BYTES,
-    TOTAL_BYTES = const layout::TOTAL_BYTES,
+    IS_ADOPTING = const layout::IS_ADOPTING,
+    ADOPTED_COUNT = const layout::ADOPTED_COUNT,
+    ADOPTED = const layout::ADOPTED,
     FILTER = const layout::FILTER,
     FILTER_BITS = const layout::FILTER_BITS,
     FILTER_FACTOR = const layout::FILTER_FACTOR,
@@ -56,9 +57,24 @@ pub(crate) fn code() -> &'static [u8] {
     between(label!("start"), label!("end"))
 }
 
-/// The code that maps a gate from inside a target.
-pub fn installer() -> &'static [u8] {
-    between(label!("installer"), label!("installer_end"))
+/// The code through which a borrowed thread makes system calls, and the offsets of its entries.
+pub struct DetourCode {
+    pub bytes: &'static [u8],
+    /// This entry is for a call that returns a new descriptor.
+    pub opening: u64,
+    /// This entry is for an `mmap` of that descriptor.
+    pub with_file: u64,
+    pub plain: u64,
+}
+
+pub fn detour_code() -> DetourCode {
+    let offset = |entry| between(label!("detour"), entry).len() as u64;
+    DetourCode {
+        bytes: between(label!("detour"), label!("detour_end")),
+        opening: 0,
+        with_file: offset(label!("detour_with_file")),
+        plain: offset(label!("detour_plain")),
+    }
 }
 
 /// The offsets of the routines that stubs jump to.

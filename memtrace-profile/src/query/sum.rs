@@ -50,6 +50,9 @@ pub(super) fn profile(store: &Snapshot<'_>, plan: Plan, query: &Query) -> Result
                 if metric.is_outstanding() { &until_at } else { &in_window }.skipped_ms > 0;
             profile.sample_interval = profile.sample_interval.max(in_window.sample_interval);
         }
+        if metric.account() == Account::Mapped {
+            profile.sample_interval = profile.sample_interval.max(in_window.mapping_interval);
+        }
         profile.watched_ms = profile.watched_ms.max(in_window.watched_ms);
         profile.traces.push(stored.trace);
     }

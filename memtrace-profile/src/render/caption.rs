@@ -58,7 +58,8 @@ pub fn notices(profile: &Profile) -> Vec<String> {
     }
     if profile.sample_interval != 0 {
         let interval = units::bytes(profile.sample_interval);
-        notices.push(format!("allocations were sampled, at most {interval} apart on average"));
+        let what = if profile.metric == Metric::MappedSpace { "mappings" } else { "allocations" };
+        notices.push(format!("{what} were sampled, at most {interval} apart on average"));
     }
     let mut list = |sentences: Vec<String>| {
         let more = sentences.len().saturating_sub(MAX_LISTED);

@@ -97,7 +97,8 @@ fn details(Summary { trace, totals }: &Summary) -> Vec<(&'static str, String)> {
             format!("+{} in {} blocks, {accuracy}", bytes(levels.heap_bytes), levels.heap_objects),
         ));
     }
-    rows.push(("mappings", format!("+{}", bytes(levels.mapped_bytes))));
+    let accuracy = if flows.mapping_interval > 0 { ", estimated" } else { "" };
+    rows.push(("mappings", format!("+{}{accuracy}", bytes(levels.mapped_bytes))));
     let growth = levels.resident_bytes.wrapping_sub(trace.resident_at_attach) as i64;
     rows.push(("resident", format!("{}, to {}", signed_bytes(growth), resident(levels))));
     rows.extend(explain_the_rest(growth, trace, levels).map(|text| ("the rest", text)));

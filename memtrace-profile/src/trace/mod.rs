@@ -137,8 +137,8 @@ pub struct Levels {
     pub swapped_bytes: u64,
     /// The tightest limit of the process's cgroup and those above it.
     pub limit_bytes: Option<u64>,
-    /// The CPU time that tracing adds, as a share of the process's own, or of one core if it uses
-    /// less.
+    /// The CPU time that tracing adds, as a share of the process's own, or if it uses less, of what
+    /// it could have had of one core.
     pub overhead: f64,
 }
 
@@ -155,6 +155,8 @@ pub struct Flows {
     pub overhead_ns: u64,
     /// The largest mean distance between samples, in bytes; 0 if every allocation was recorded.
     pub sample_interval: u64,
+    /// The same for mapping calls, which are sampled only while they cost too much.
+    pub mapping_interval: u64,
     pub losses: Losses,
 }
 
@@ -166,6 +168,7 @@ impl Flows {
         self.probe_hits = self.probe_hits.saturating_add(other.probe_hits);
         self.overhead_ns = self.overhead_ns.saturating_add(other.overhead_ns);
         self.sample_interval = self.sample_interval.max(other.sample_interval);
+        self.mapping_interval = self.mapping_interval.max(other.mapping_interval);
         self.losses.merge(&other.losses);
     }
 }

@@ -287,14 +287,16 @@ impl EventLoop {
         self.housekeeping.count_dead_blocks(dead_blocks);
         for report in reports {
             match report {
-                Report::Attached { name } => {
+                Report::Attached { name, has_gate } => {
+                    if has_gate {
+                        self.family.expect_gates();
+                    }
                     tracing::info!("tracing pid {pid} ({})", printable(&name));
                     self.tell_family(FamilyEvent::Attached(id));
                 }
                 Report::AttachFailed(failure) => {
                     self.tell_family(FamilyEvent::AttachFailed(id, failure))
                 }
-                Report::TooBusy => self.tell_family(FamilyEvent::TooBusy(id)),
                 Report::LetGo => {
                     self.tell_family(FamilyEvent::LetGo(id));
                     self.has_detached |= self.family.family().awaits_end_of(id);

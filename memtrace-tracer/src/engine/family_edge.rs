@@ -95,6 +95,11 @@ impl FamilyEdge {
         self.family.expect_launch(policy);
     }
 
+    /// Has processes searched for gates when they are let go, though none was asked for.
+    pub(super) fn expect_gates(&mut self) {
+        self.has_used_gates = true;
+    }
+
     /// Numbers a request, whose answer is to go to `reply`.
     pub(super) fn new_request(&mut self, reply: Sender<Answer>) -> RequestId {
         self.last_request.0 += 1;
@@ -199,7 +204,7 @@ impl FamilyEdge {
         let Some(slot) = self.kernel.take_slot(id, on_release) else {
             return Some(Event::AttachFailed(id, AttachFailure::TooManyTraces));
         };
-        self.has_used_gates |= policy.gate == GateUse::Always;
+        self.has_used_gates |= policy.gate != GateUse::Never;
         let assignment =
             Assignment { pid, policy, start, slot: Arc::clone(&slot), hold, tick: loan.tick };
         let (kernel, modules) = (Arc::clone(&self.kernel), Arc::clone(&self.modules));

@@ -42,7 +42,8 @@ impl Housekeeping {
 
     /// The room in the table of blocks. It `is_shared` if more traces may come.
     pub(super) fn capacity(&self, seats: &Seats, is_shared: bool) -> BlockCapacity {
-        let (all, held) = (self.kernel.block_capacity(), seats.slots().map(|slot| slot.blocks()));
+        let (all, held) =
+            (self.kernel.blocks().capacity(), seats.slots().map(|slot| slot.blocks()));
         BlockCapacity {
             spare: all.saturating_sub(held.sum::<u64>() + self.dead_blocks),
             share: (is_shared || seats.count() > 1).then_some(all / 4 * 3),
@@ -68,7 +69,7 @@ impl Housekeeping {
             // A trace may begin while the sweep is under way.
             let is_dead = |id| id <= last_id && !live.contains_key(&id);
             if blocks.is_some() {
-                kernel.sweep_blocks(is_dead)?;
+                kernel.blocks().sweep(is_dead)?;
             }
             if sweeps_stacks {
                 kernel.sweep_stacks(|id| live.get(&id), is_dead)?;

@@ -177,7 +177,7 @@ impl Seats {
                 Report::Attached { .. } => seat.answered = Some(self.last_turn),
                 Report::Update(turn, _) => seat.answered = seat.answered.max(Some(*turn)),
                 Report::Breakpoints(libraries) => seat.breakpoints.clone_from(libraries),
-                Report::AttachFailed(_) | Report::TooBusy | Report::LetGo => {}
+                Report::AttachFailed(_) | Report::LetGo => {}
             }
         }
         seat.inbox.put_back(unread);

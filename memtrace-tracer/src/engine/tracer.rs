@@ -1,13 +1,12 @@
 //! The tracer as its users see it: set it up, give it processes, and run it.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver, Sender, TryRecvError};
 use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, anyhow};
-use memtrace_binary::GateObstacle;
 use memtrace_common::trace::Hits;
 use memtrace_profile::trace::TraceId;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
@@ -18,8 +17,8 @@ use super::message::Message;
 use super::ticks::Ticks;
 use crate::govern::STEP;
 use crate::kernel::{Kernel, KernelNames, LinkKind, ProcessEvents};
-use crate::model::{NamedTick, Policy, Settings};
-use crate::target::{Launched, OnExit, Process, Supervisor};
+use crate::model::{NamedTick, Pid, Policy, Settings};
+use crate::target::{Launched, NotAlone, OnExit, Process, Supervisor};
 use crate::trace::Input;
 use crate::{gate, naming};
 
@@ -31,8 +30,8 @@ pub struct Examination {
     pub trap_ns: u64,
     /// The traced libraries that have no more names than those they export.
     pub stripped: BTreeSet<String>,
-    /// Why a traced allocator's code cannot take a gate.
-    pub gate_refusal: Option<String>,
+    /// Why each process that could not move to a gate could not.
+    pub gate_refusals: BTreeMap<Pid, String>,
 }
 
 /// Dropping the tracer leaves every process as it was found.
@@ -120,23 +119,21 @@ impl Tracer {
 
     pub fn examine(&mut self) -> Result<Examination> {
         let (reply, answers) = mpsc::channel();
-        self.event_loop().broadcast(move || Input::ListBinaries(reply.clone()));
-        let mut binaries = Vec::new();
-        while let Some(more) = self.wait_for(&answers)? {
-            binaries.extend(more);
+        self.event_loop().broadcast(move || Input::Examine(reply.clone()));
+        let (mut binaries, mut gate_refusals) = (Vec::new(), BTreeMap::new());
+        while let Some(findings) = self.wait_for(&answers)? {
+            binaries.extend(findings.binaries);
+            gate_refusals.extend(findings.gate_refusal.map(|refusal| (findings.pid, refusal)));
         }
         let stripped = binaries
             .iter()
             .filter(|binary| binary.is_stripped() && !binary.name().starts_with('['));
-        let mut obstacles = binaries.iter().filter_map(|binary| binary.plan().gate().err());
         Ok(Examination {
             links: self.kernel.link_kind().to_string(),
             has_only_classic_links: self.kernel.link_kind() == LinkKind::Classic,
             trap_ns: self.kernel.cost_of(Hits { emulated: 1, ..Hits::default() }),
             stripped: stripped.map(|binary| binary.name().to_owned()).collect(),
-            gate_refusal: obstacles
-                .find(|&obstacle| obstacle != GateObstacle::NoAllocator)
-                .map(|obstacle| obstacle.to_string()),
+            gate_refusals,
         })
     }
 
@@ -164,10 +161,11 @@ impl Tracer {
 
     fn shut_down(&mut self) {
         let gated = self.event_loop.take().map(EventLoop::shut_down).unwrap_or_default();
-        // A process can be stopped for its patches to come out only once nobody else holds it.
+        // A thread can be borrowed to take the patches out only once nobody else holds it.
         self.supervisor.take().into_iter().for_each(Supervisor::release);
         for (pid, outcome) in gate::detach(gated) {
-            if let Err(error) = outcome {
+            // Another memtrace that traces the process takes the gate out at its own end.
+            if let Some(error) = outcome.err().filter(|error| !error.is::<NotAlone>()) {
                 tracing::warn!(
                     "pid {pid} keeps its gate: {error:#}. Try `memtrace detach --pid {pid}` later"
                 );

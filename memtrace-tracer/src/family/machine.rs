@@ -164,11 +164,6 @@ impl Family {
             Event::Cleaned { pid, is_clean } => {
                 self.members.entry(pid).and_modify(|member| member.on_cleaned(is_clean, now));
             }
-            Event::TooBusy(trace) => self.with_owner(trace, |member| {
-                if member.trace() == Some(trace) {
-                    member.move_to_gate(now, &mut out);
-                }
-            }),
             Event::ClockStepped => {
                 self.members.values_mut().for_each(|member| member.restart(now, &mut out));
             }

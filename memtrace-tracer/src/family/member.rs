@@ -146,18 +146,11 @@ impl Member {
     pub(super) fn adopt(&mut self, new: &Policy, now: Instant, actions: &mut Vec<Action>) {
         let Role::Wanted(old) = &self.role else { return };
         let policy = old.merged(new);
-        let changes_probes = (policy.gate == GateUse::Always) != (old.gate == GateUse::Always);
+        // Only leave to move to the gate changes nothing at once.
+        let changes_probes = policy.gate != old.gate && policy.gate != GateUse::WhenBusy;
         actions.extend(self.trace().map(|trace| Action::SetPolicy(trace, policy.clone())));
         self.role = Role::Wanted(policy);
         if changes_probes {
-            self.restart(now, actions);
-        }
-    }
-
-    /// A gate would not see the frees of the blocks recorded so far, so the trace ends and another begins.
-    pub(super) fn move_to_gate(&mut self, now: Instant, actions: &mut Vec<Action>) {
-        if let Role::Wanted(policy) = &mut self.role {
-            policy.gate = GateUse::Always;
             self.restart(now, actions);
         }
     }

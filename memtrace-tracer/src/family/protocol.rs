@@ -60,8 +60,6 @@ pub(crate) enum Event {
         is_clean: bool,
     },
 
-    /// A trace costs too much with direct probes, and may have a gate.
-    TooBusy(TraceId),
     /// The wall clock was set. A trace's history cannot go back, nor hold hours that never were.
     ClockStepped,
     /// The time that `Family::next_alarm` named has come.

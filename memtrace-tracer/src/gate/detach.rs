@@ -2,39 +2,92 @@
 
 use std::collections::HashSet;
 use std::ops::Range;
+use std::thread;
+use std::time::{Duration, Instant};
 
-use anyhow::Result;
+use anyhow::{Context, Result, ensure};
 use memtrace_common::address::Address;
 
 use super::installed::Gate;
 use crate::model::Pid;
-use crate::target::{Process, children_by_parent};
+use crate::target::borrow::Lender;
+use crate::target::{Claim, Process, children_by_parent};
 
-/// Removes the patches that lie in `code` and that nobody attends. Returns whether there were any.
-pub(crate) fn remove_abandoned(process: &Process, code: &Range<Address>) -> Result<bool> {
-    let mut any = false;
-    for gate in Gate::all_in(process)? {
-        if gate.applied().iter().any(|patch| code.contains(&patch.address)) {
-            gate.claim(process)?;
-            any |= gate.remove(process)?;
-        }
-    }
-    Ok(any)
+/// A process whose threads all wait in the wrong calls is given this long to run one of them.
+pub(crate) const PATIENCE: Duration = Duration::from_millis(500);
+/// Borrowing a thread is mostly waiting, so this many processes are cleaned at once.
+const THREADS: usize = 8;
+
+/// What a process has in front of its allocators.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum GatePresence {
+    None,
+    /// A memtrace that is running traces the process through a gate.
+    InUse,
+    /// A gate's patches are in place, and no memtrace is there to take them out.
+    LeftBehind,
 }
 
-/// Removes what a memtrace that was killed left in these processes and their descendants. Returns what came
-/// of it in each one where there was anything.
+pub fn presence(process: &Process) -> Result<GatePresence> {
+    Ok(match is_patched(process, &Address::EVERYWHERE)? {
+        false => GatePresence::None,
+        true if Claim::sole(process).is_ok() => GatePresence::LeftBehind,
+        true => GatePresence::InUse,
+    })
+}
+
+fn gates_of(process: &Process, code: &Range<Address>) -> Result<Vec<Gate>> {
+    let mut gates = Gate::all_in(process)?;
+    gates.retain(|gate| gate.applied().iter().any(|patch| code.contains(&patch.address)));
+    Ok(gates)
+}
+
+/// Whether any gate's patches lie in `code`.
+pub(crate) fn is_patched(process: &Process, code: &Range<Address>) -> Result<bool> {
+    Ok(!gates_of(process, code)?.is_empty())
+}
+
+/// Removes the patches that lie in `code`. The caller must be the only memtrace on the process.
+pub(crate) fn remove(process: &Process, code: &Range<Address>, until: Instant) -> Result<()> {
+    let mut outcome = Ok(());
+    // Each gate has its sampling turned off, even if an earlier one could not be removed.
+    for mut gate in gates_of(process, code)? {
+        ensure!(gate.attend(process)?, "another memtrace is tracing it through a gate");
+        outcome = outcome.and(gate.remove(process, Lender::Seize { until }));
+    }
+    outcome.context("the gate's jumps stay in its allocator, with sampling turned off")
+}
+
+/// Removes all patches of a process that this memtrace does not trace. Returns whether there were any.
+/// If another memtrace traces it, this fails with [`NotAlone`](crate::target::NotAlone).
+pub(crate) fn remove_all(process: &Process, until: Instant) -> Result<bool> {
+    if !is_patched(process, &Address::EVERYWHERE)? {
+        return Ok(false);
+    }
+    let _claim = Claim::sole(process)?;
+    remove(process, &Address::EVERYWHERE, until).map(|()| true)
+}
+
+/// Removes what a memtrace has left in these processes and their descendants. Returns what came of it
+/// in each one where there was anything.
 pub fn detach(mut pending: Vec<Process>) -> Vec<(Pid, Result<()>)> {
     let (mut outcomes, mut seen) = (Vec::new(), HashSet::from([Pid::own()]));
     while !pending.is_empty() {
         seen.extend(pending.iter().map(Process::pid));
-        for process in &pending {
-            match remove_abandoned(process, &Address::EVERYWHERE) {
-                Ok(false) => {}
-                Err(_) if process.is_gone() => {}
-                outcome => outcomes.push((process.pid(), outcome.map(drop))),
-            }
-        }
+        let until = Instant::now() + PATIENCE;
+        let clean = |process: &Process| match remove_all(process, until) {
+            Ok(false) => None,
+            Err(_) if process.is_gone() => None,
+            outcome => Some((process.pid(), outcome.map(drop))),
+        };
+        thread::scope(|scope| {
+            let shares = pending.chunks(pending.len().div_ceil(THREADS));
+            let workers: Vec<_> = shares
+                .map(|share| scope.spawn(|| share.iter().filter_map(clean).collect::<Vec<_>>()))
+                .collect();
+            outcomes
+                .extend(workers.into_iter().flat_map(|worker| worker.join().unwrap_or_default()));
+        });
         // The children are listed only now, since until its parent is clean any new child inherits
         // the patches.
         let tree = children_by_parent().unwrap_or_default();

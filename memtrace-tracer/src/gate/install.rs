@@ -1,155 +1,187 @@
-//! Installs a gate, or takes over the one that is there. Every check comes before any change.
+//! Puts a gate in front of one allocator, or finds the one that is there. Every check comes before
+//! any change.
 
-use std::fs::File;
+use std::fs::{self, File};
 use std::ops::Range;
-use std::os::unix::fs::FileExt;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
+use memtrace_binary::path_of;
 use memtrace_common::address::{Address, Bias};
 use memtrace_gate::GateImage;
-use memtrace_gate::layout::TOTAL_BYTES;
+use memtrace_gate::layout::{FILE_BYTES, NAME, TOTAL_BYTES};
 
-use super::arch::{GatePlan, installer, map_gate};
-use super::detach::remove_abandoned;
-use super::installed::{Gate, holds, open_memory};
-use crate::model::Mapping;
+use super::arch::{Detour, GatePlan};
+use super::installed::{Gate, is_memory_file, open_memory, read};
+use super::rewrite::{Edit, Rewrite};
+use super::{calls, room};
+use crate::model::Pid;
 use crate::target::arch::has_shadow_stack;
-use crate::target::stop::{Stopper, Threads};
-use crate::target::{Cgroup, Process};
+use crate::target::borrow::Lender;
+use crate::target::seccomp::{Filters, SystemCall};
+use crate::target::{Process, open_regular};
 
-/// A gate this near its library is well within the reach of a jump from anywhere in a large one.
-const REACH: u64 = 1 << 30;
-/// This address lies above any `vm.mmap_min_addr` in use.
-const LOWEST_ADDRESS: Address = Address(1 << 20);
+/// A process may take the gate's address first, as one that is starting threads often does.
+const MAPPING_ATTEMPTS: u32 = 8;
 
-/// Where a library lies in the process that is to get a gate.
-pub(crate) struct Placement {
+/// One allocator, as it lies in the process that is to get a gate.
+pub(crate) struct Placement<'a> {
+    pub(crate) process: &'a Process,
+    pub(crate) plan: &'a GatePlan,
     pub(crate) code: Range<Address>,
     pub(crate) bias: Bias,
-    /// Executable memory of the process that nothing uses, from which the installer can run.
+    /// Executable memory of the process that nothing uses, where a borrowed thread can run.
     pub(crate) unused_text: Vec<Range<Address>>,
+    /// These edits take out the breakpoints of our own direct probes, in the same step as the gate's
+    /// patches go in.
+    pub(crate) breakpoints: Vec<Edit>,
 }
 
-pub(crate) fn install(
-    plan: &GatePlan,
-    place: &Placement,
-    process: &Process,
-    stopper: Stopper<'_>,
-) -> Result<Gate> {
-    let build = |address: Address| {
-        GateImage::build(plan, place.bias, address).filter(|_| is_near(address, place.code.start))
-    };
-    let (mut blank, mut known) = (None, None);
-    for gate in Gate::all_in(process)? {
-        match build(gate.range().start) {
-            Some(image) if image.file == gate.contents() => known = Some((gate, image)),
-            // This gate's installer was killed before it had written all, and so before any patch.
-            Some(image) if gate.contents().len() < image.file.len() => blank = Some((gate, image)),
-            _ => {}
+impl Placement<'_> {
+    /// The gate that is in front of the allocator already, whoever put it there.
+    pub(crate) fn find(&self) -> Result<Option<Gate>> {
+        let whole =
+            self.mapped()?.filter(|(gate, image)| gate.applied().len() == image.patches.len());
+        whole.map(|(gate, image)| self.check_code(gate.memory(), &image).map(|()| gate)).transpose()
+    }
+
+    /// Fails as [`Self::install`] would, and changes nothing.
+    pub(crate) fn check(&self, lender: Lender<'_>) -> Result<()> {
+        let (address, image) = match self.mapped()? {
+            Some((gate, image)) => (gate.range().start, image),
+            None => self.place()?,
+        };
+        let mut calls = self.check_process(&image, lender)?;
+        Detour::check_room(&open_memory(self.process)?, &self.unused_text()?)?;
+        calls.extend(mapping_calls(address));
+        lender.lend(self.process, move |thread| {
+            let filters = Filters::of(thread)?;
+            calls.iter().try_for_each(|call| filters.check(call))
+        })
+    }
+
+    /// Puts the gate in. `prepare` is called when the gate lies in the process, and nothing leads there
+    /// yet.
+    pub(crate) fn install<T>(
+        &self,
+        lender: Lender<'_>,
+        prepare: impl FnOnce(&Gate) -> Result<T>,
+    ) -> Result<(Gate, T)> {
+        let (mut gate, image) = match self.mapped()? {
+            Some((gate, image)) => self.check_process(&image, lender).map(|_| (gate, image))?,
+            None => self.map(lender)?,
+        };
+        ensure!(gate.attend(self.process)?, "another memtrace is tracing it through a gate");
+        gate.reset()?;
+        let prepared = prepare(&gate)?;
+        self.check_code(gate.memory(), &image)?;
+        let rewrite = Rewrite::plan(self.process, self.edits(&image))?;
+        match lender {
+            Lender::Held(_) => rewrite.write_in_place(gate.memory())?,
+            Lender::Seize { .. } => gate.rewrite(rewrite, self.process, lender)?,
+        }
+        Ok((gate, prepared))
+    }
+
+    /// The gate that this version of memtrace has mapped for the allocator, patched in or not.
+    fn mapped(&self) -> Result<Option<(Gate, GateImage)>> {
+        Ok(Gate::all_in(self.process)?.into_iter().find_map(|gate| {
+            let image = GateImage::build(self.plan, self.bias, gate.range().start)?;
+            (image.file == gate.contents()).then_some((gate, image))
+        }))
+    }
+
+    fn place(&self) -> Result<(Address, GateImage)> {
+        let address = room::vacancy(self.process, &self.code)?;
+        let image = GateImage::build(self.plan, self.bias, address);
+        Ok((address, image.context("the nearest free address is too far from its allocator")?))
+    }
+
+    fn edits(&self, image: &GateImage) -> Vec<Edit> {
+        let pads = image.pads.iter().map(|(address, jump)| Edit::new(*address, jump));
+        let patches = image.patches.iter().map(|patch| Edit::new(patch.address, patch.jump()));
+        self.breakpoints.iter().cloned().chain(pads).chain(patches).collect()
+    }
+
+    /// Returns the system calls that the patches will take.
+    fn check_process(&self, image: &GateImage, lender: Lender<'_>) -> Result<Vec<SystemCall>> {
+        ensure!(!has_shadow_stack(&self.process.status()?), "it runs with a shadow stack");
+        self.check_code(&open_memory(self.process)?, image)?;
+        let rewrite = Rewrite::plan(self.process, self.edits(image))?;
+        room::check(self.process, rewrite.bytes())?;
+        Ok(if matches!(lender, Lender::Held(_)) { Vec::new() } else { rewrite.calls() })
+    }
+
+    /// Another tool that restored its breakpoint over our jump would leave half an instruction.
+    fn check_code(&self, memory: &File, image: &GateImage) -> Result<()> {
+        for ((entry, original), patch) in image.prologues.iter().zip(&image.patches) {
+            let (mut found, mut patched) =
+                (read(memory, *entry, original.len())?, original.clone());
+            Edit::new(patch.address, patch.jump()).apply(&mut patched, *entry);
+            if found != patched {
+                self.breakpoints.iter().for_each(|edit| edit.apply(&mut found, *entry));
+                ensure!(
+                    found == *original,
+                    "its allocator's code differs from the file: another tool or another memtrace is probing it"
+                );
+            }
+        }
+        Ok(())
+    }
+
+    fn unused_text(&self) -> Result<Vec<Range<Address>>> {
+        let mappings = self.process.mappings()?;
+        let is_code = |text: &&Range<Address>| {
+            mappings.iter().any(|it| it.is_executable && it.range.contains(&text.start))
+        };
+        Ok(self.unused_text.iter().filter(is_code).cloned().collect())
+    }
+
+    fn map(&self, lender: Lender<'_>) -> Result<(Gate, GateImage)> {
+        let mut attempt = 1;
+        loop {
+            let (address, image) = self.place()?;
+            let mut calls = self.check_process(&image, lender)?;
+            calls.extend(mapping_calls(address));
+            let (memory, unused) = (open_memory(self.process)?, self.unused_text()?);
+            let contents = image.file.clone();
+            let outcome = lender.lend(self.process, move |thread| {
+                let filters = Filters::of(thread)?;
+                calls.iter().try_for_each(|call| filters.check(call))?;
+                Detour::take(thread, &memory, &unused, NAME.to_bytes(), |detour| {
+                    map_gate(detour, thread, address, &contents)
+                })
+            });
+            match outcome {
+                Ok(()) => return self.mapped()?.context("it has unmapped its gate"),
+                Err(_) if attempt < MAPPING_ATTEMPTS && self.place()?.0 != address => attempt += 1,
+                Err(error) => return Err(error),
+            }
         }
     }
-    if let Some((gate, image)) =
-        known.take_if(|(gate, image)| gate.applied().len() == image.patches.len())
-    {
-        gate.claim(process)?;
-        check_code(gate.memory(), &image)?;
-        return Ok(gate);
-    }
-
-    check_process(process, stopper)?;
-    if known.is_none() && matches!(stopper, Stopper::Seize) {
-        // Any patches in the library are those of another version of memtrace.
-        remove_abandoned(process, &place.code)?;
-    }
-    let (mut gate, image) = match known.or(blank) {
-        Some(found) => found,
-        None => map_new(build, place, process, stopper)?,
-    };
-    gate.claim(process)?;
-    gate.prepare(&image)?;
-    let memory = gate.memory().try_clone()?;
-    stopper.run(process, Threads::All, move |_| {
-        check_code(&memory, &image)?;
-        let pads = image.pads.iter().map(|(address, jump)| (*address, &jump[..]));
-        let patches = image.patches.iter().map(|patch| (patch.address, patch.jump()));
-        Ok(pads
-            .chain(patches)
-            .try_for_each(|(address, jump)| memory.write_all_at(jump, address.0))?)
-    })?;
-    Ok(gate)
 }
 
-fn is_near(a: Address, b: Address) -> bool {
-    a.0.abs_diff(b.0) < REACH
+fn mapping_calls(gate: Address) -> impl Iterator<Item = SystemCall> {
+    let own = [
+        calls::map_data(gate, TOTAL_BYTES),
+        calls::create_file(gate),
+        calls::map_code(gate, FILE_BYTES, 3),
+    ];
+    own.into_iter().chain(Detour::calls_on_the_way_home())
 }
 
-fn check_process(process: &Process, stopper: Stopper<'_>) -> Result<()> {
-    let status = process.status()?;
-    if let (Stopper::Seize, Some(debugger @ 1..)) = (stopper, status.number::<u32>("TracerPid")) {
-        bail!("it is being debugged, by pid {debugger}");
-    }
-    ensure!(!has_shadow_stack(&status), "it runs with a shadow stack");
-    // A frozen thread can be stopped and pointed at the installer, but would run that only once thawed.
-    ensure!(
-        !Cgroup::of(process).is_frozen(process),
-        "its cgroup is frozen; to get the gate, thaw it and trace it again"
-    );
-    Ok(())
-}
-
-/// Another tool that restored its breakpoint over our jump would leave half an instruction.
-fn check_code(memory: &File, image: &GateImage) -> Result<()> {
-    for ((entry, original), patch) in image.prologues.iter().zip(&image.patches) {
-        let mut patched = original.clone();
-        patched[(patch.address - *entry) as usize..][..patch.jump().len()]
-            .copy_from_slice(patch.jump());
-        if !holds(memory, *entry, original) && !holds(memory, *entry, &patched) {
-            bail!(
-                "its allocator's code differs from the file: another tool or another memtrace is probing it"
-            );
-        }
-    }
-    Ok(())
-}
-
-fn map_new(
-    build: impl Fn(Address) -> Option<GateImage>,
-    place: &Placement,
-    process: &Process,
-    stopper: Stopper<'_>,
-) -> Result<(Gate, GateImage)> {
-    let has_room = |text: &&Range<Address>| text.end - text.start >= installer().len() as u64;
-    let scratch = place.unused_text.iter().find(has_room);
-    let scratch = scratch.context("none of its code has room for the installer")?.start;
-    // The process may map something there first, as one that is starting threads often does.
-    for _ in 0..8 {
-        let address = vacancy(&process.mappings()?, place.code.start);
-        let (address, image) = address
-            .and_then(|address| Some((address, build(address)?)))
-            .context("there is no free address near its allocator")?;
-        let memory = open_memory(process)?;
-        check_code(&memory, &image)?;
-        stopper.run(process, Threads::One, move |thread| {
-            map_gate(thread, &memory, scratch, address)
-        })?;
-        let mut gates = Gate::all_in(process)?.into_iter();
-        if let Some(gate) = gates.find(|gate| gate.range().start == address) {
-            return Ok((gate, image));
-        }
-    }
-    bail!("it could not map the gate: is it out of descriptors or address space, or confined?")
-}
-
-/// The top of the nearest gap below `address` that has room, or else the top of one above. A gap's
-/// bottom is where a `brk` heap grows, and the last gap is the stack's.
-fn vacancy(mappings: &[Mapping], address: Address) -> Option<Address> {
-    let floors =
-        std::iter::once(LOWEST_ADDRESS).chain(mappings.iter().map(|mapping| mapping.range.end));
-    let roomy = floors.zip(mappings).filter(|&(floor, above)| {
-        floor + TOTAL_BYTES <= above.range.start && above.path.as_os_str() != "[stack]"
+/// The file comes last and is mapped full, so that whatever has the gate's name is a whole gate.
+fn map_gate(detour: &Detour, thread: Pid, gate: Address, contents: &[u8]) -> Result<()> {
+    detour.call(calls::map_data(gate, TOTAL_BYTES))?;
+    let mapped = detour.map_new_file(calls::create_file(detour.name()), |descriptor| {
+        fill(&format!("/proc/{thread}/fd/{descriptor}"), contents)?;
+        Ok(calls::map_code(gate, FILE_BYTES, descriptor))
     });
-    let places = roomy.map(|(_, above)| Address(above.range.start.0 - TOTAL_BYTES));
-    places
-        .filter(|&place| is_near(place, address))
-        .min_by_key(|&place| (place > address, place.0.abs_diff(address.0)))
+    mapped.inspect_err(|_| _ = detour.call(calls::unmap(gate, TOTAL_BYTES)))
+}
+
+/// Another thread could have put any file at the descriptor, and only a memory file is ours to write.
+fn fill(link: &str, contents: &[u8]) -> Result<()> {
+    let file = open_regular(link.as_ref())?;
+    ensure!(is_memory_file(&file) && file.metadata()?.len() == 0, "its gate is no new memory file");
+    Ok(fs::write(path_of(&file), contents)?)
 }

@@ -5,18 +5,21 @@ use std::hash::{BuildHasher, RandomState};
 use std::io::{self, Read};
 use std::ops::Range;
 use std::os::unix::fs::{FileExt, MetadataExt};
+use std::slice;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, ensure};
 use memtrace_binary::path_of;
 use memtrace_common::address::Address;
 use memtrace_common::probe::{Argument, Flags, Probe, Role, Site};
+use memtrace_common::sampling::MAX_INTERVAL;
 use memtrace_gate::layout::{self, GateSettings};
-use memtrace_gate::{GateImage, Patch, patches_in};
+use memtrace_gate::{Patch, patches_in};
 use nix::fcntl::{FcntlArg, fcntl};
 
 use super::arch::probe_offsets;
+use super::rewrite::{Edit, Rewrite};
 use crate::model::Mapping;
-use crate::target::stop::{Stopper, Threads};
+use crate::target::borrow::Lender;
 use crate::target::{Process, open_regular, page_bytes};
 
 pub(crate) struct Gate {
@@ -25,6 +28,8 @@ pub(crate) struct Gate {
     contents: Vec<u8>,
     /// The target's memory. This file stays bound to the program that it was opened on.
     memory: File,
+    /// Whether this memtrace sets the gate's sampling. Any other only listens.
+    is_attended: bool,
 }
 
 pub(crate) fn is_gate(mapping: &Mapping) -> bool {
@@ -32,7 +37,7 @@ pub(crate) fn is_gate(mapping: &Mapping) -> bool {
     mapping.is_executable && name.strip_prefix(b"memfd:") == Some(layout::NAME.to_bytes())
 }
 
-pub(super) fn open_memory(process: &Process) -> Result<File> {
+pub(crate) fn open_memory(process: &Process) -> Result<File> {
     File::options()
         .read(true)
         .write(true)
@@ -44,7 +49,6 @@ impl Gate {
     /// Every gate in a process, in use or not.
     pub(super) fn all_in(process: &Process) -> Result<Vec<Self>> {
         let mappings = process.mappings()?;
-        // A gate whose data could not be mapped is still all file.
         let gates = mappings.iter().filter(|mapping| {
             is_gate(mapping) && mapping.range.end - mapping.range.start == layout::FILE_BYTES
         });
@@ -54,28 +58,29 @@ impl Gate {
     fn open(process: &Process, mapping: &Mapping) -> Result<Self> {
         let readable = open_regular(&process.link_to(mapping))
             .context("cannot open its gate, which takes CAP_CHECKPOINT_RESTORE")?;
-        // Only a memory file has seals. Under that name, anything else is not ours to write to.
-        fcntl(&readable, FcntlArg::F_GET_SEALS).context("its gate is no memory file")?;
+        ensure!(is_memory_file(&readable), "its gate is no memory file");
         let mut contents = Vec::new();
         (&readable).take(layout::FILE_BYTES).read_to_end(&mut contents)?;
         let file = File::options().read(true).write(true).open(path_of(&readable))?;
-        Ok(Self { address: mapping.range.start, file, contents, memory: open_memory(process)? })
+        let (address, memory) = (mapping.range.start, open_memory(process)?);
+        Ok(Self { address, file, contents, memory, is_attended: false })
     }
 
-    /// Claims the gate for as long as this is held. Forked processes share its file, so each has a
-    /// byte of that to lock, by a number that is the same from every PID namespace.
-    pub(super) fn claim(&self, process: &Process) -> Result<()> {
+    /// Becomes the one memtrace that steers the gate, unless another is. Returns whether this one is.
+    ///
+    /// Forked processes share the gate's file, so each has a byte of that to lock, by a number that is
+    /// the same from every PID namespace.
+    pub(crate) fn attend(&mut self, process: &Process) -> Result<bool> {
+        if self.is_attended {
+            return Ok(true);
+        }
         let innermost = process.status()?.innermost_pid().unwrap_or(process.pid().0);
         let namespace = std::fs::metadata(process.path("ns/pid"))?.ino() as i64;
         let l_start = namespace << 24 | i64::from(innermost);
         let lock =
             libc::flock { l_type: libc::F_WRLCK as i16, l_whence: 0, l_start, l_len: 1, l_pid: 0 };
-        if fcntl(&self.file, FcntlArg::F_OFD_SETLK(&lock)).is_err() {
-            bail!(
-                "another memtrace is tracing it through a gate. Stop that one, or ask it for the report"
-            );
-        }
-        Ok(())
+        self.is_attended = fcntl(&self.file, FcntlArg::F_OFD_SETLK(&lock)).is_ok();
+        Ok(self.is_attended)
     }
 
     /// The patches that are in place, in the order in which they went in.
@@ -89,22 +94,26 @@ impl Gate {
         !self.applied().is_empty()
     }
 
-    /// Restores the original bytes. Returns whether there were any to restore.
-    pub(super) fn remove(&self, process: &Process) -> Result<bool> {
-        let patches = self.applied();
-        if patches.is_empty() {
-            return Ok(false);
-        }
-        // If the stop fails, the gate stays, and should cost as little as it can.
-        self.rest()?;
+    /// Restores the original bytes. The jumps in padding stay, since a thread may stand on one.
+    pub(super) fn remove(&self, process: &Process, lender: Lender<'_>) -> Result<()> {
+        // If no thread can be borrowed, the gate stays, and should cost as little as it can.
+        self.steer(MAX_INTERVAL, 1, 1)?;
+        self.adopt(&[])?;
+        let patches = self.applied().into_iter().rev();
+        let edits = patches.map(|patch| Edit::new(patch.address, patch.original())).collect();
+        self.rewrite(Rewrite::plan(process, edits)?, process, lender)
+    }
+
+    /// Changes the allocator's code. The borrowed thread takes its detour through the gate's own page.
+    pub(super) fn rewrite(
+        &self,
+        rewrite: Rewrite,
+        process: &Process,
+        lender: Lender<'_>,
+    ) -> Result<()> {
         let memory = self.memory.try_clone()?;
-        Stopper::Seize.run(process, Threads::All, move |_| {
-            let mut present =
-                patches.iter().rev().filter(|patch| holds(&memory, patch.address, patch.jump()));
-            Ok(present
-                .try_for_each(|patch| memory.write_all_at(patch.original(), patch.address.0))?)
-        })?;
-        Ok(true)
+        let unused = self.address + layout::UNUSED.start..self.address + layout::UNUSED.end;
+        lender.lend(process, move |thread| rewrite.apply(thread, &memory, slice::from_ref(&unused)))
     }
 
     /// The gate's memory file, on which its probes go.
@@ -145,11 +154,14 @@ impl Gate {
         Ok(bytemuck::cast::<_, GateSettings>(bytes).interval)
     }
 
+    /// Sets the sampling, if this memtrace attends the gate.
     pub(crate) fn steer(&self, interval: u64, credit: u64, refill: u64) -> io::Result<()> {
+        if !self.is_attended {
+            return Ok(());
+        }
         let settings =
             GateSettings { interval, credit, refill, random_state: RandomState::new().hash_one(0) };
-        self.memory
-            .write_all_at(bytemuck::bytes_of(&settings), self.address.0 + layout::SETTINGS)?;
+        self.write(layout::SETTINGS, bytemuck::bytes_of(&settings))?;
         // A countdown wound at a much larger interval would keep a thread unseen for long. A busy
         // thread may write over the reset, and is then caught next time by the countdown's size.
         let mut countdowns =
@@ -164,21 +176,36 @@ impl Gate {
         Ok(())
     }
 
-    fn rest(&self) -> io::Result<()> {
-        self.steer(memtrace_common::sampling::MAX_INTERVAL, 1, 1)
-    }
-
-    /// Makes the gate ready to have the patches of `image` lead into it.
-    pub(super) fn prepare(&mut self, image: &GateImage) -> io::Result<()> {
-        if self.contents != image.file {
-            self.file.write_all_at(&image.file, 0)?;
-            self.contents.clone_from(&image.file);
-        } else if !self.is_applied() {
+    /// Makes the gate ready to have patches lead into it.
+    pub(super) fn reset(&self) -> io::Result<()> {
+        if !self.is_applied() {
             // The blocks in its set have been freed unseen since it was last used.
-            self.clear(layout::FILTER..layout::TOTAL_BYTES)?;
+            self.clear(layout::SETTINGS..layout::COUNTDOWNS.start)?;
+            self.clear(layout::FILTER..layout::ADOPTED)?;
         }
         // Until the gate is steered, it starts exact and soon backs off.
         self.steer(0, 128, 128)
+    }
+
+    /// Has the gate report every free until [`Self::adopt`]. No patch may lead into the gate yet.
+    pub(crate) fn begin_adoption(&self) -> io::Result<()> {
+        self.write(layout::IS_ADOPTING, &1_u64.to_le_bytes())?;
+        self.write(layout::FILTER, &vec![1; (layout::SET - layout::FILTER) as usize])
+    }
+
+    /// Has the gate report the frees of these blocks and of its own samples, and no others any more.
+    /// This does nothing unless an adoption has begun.
+    pub(crate) fn adopt(&self, blocks: &[Address]) -> io::Result<()> {
+        if holds(&self.memory, self.address + layout::IS_ADOPTING, &[0; 8]) {
+            return Ok(());
+        }
+        let blocks = &blocks[..blocks.len().min(layout::MAX_ADOPTED as usize)];
+        self.write(layout::ADOPTED, bytemuck::cast_slice(blocks))?;
+        self.write(layout::ADOPTED_COUNT, &(blocks.len() as u64 + 1).to_le_bytes())
+    }
+
+    fn write(&self, offset: u64, bytes: &[u8]) -> io::Result<()> {
+        self.memory.write_all_at(bytes, (self.address + offset).0)
     }
 
     /// Zeroes the pages that are not zero, so that untouched pages stay so.
@@ -195,7 +222,16 @@ impl Gate {
     }
 }
 
-pub(super) fn holds(memory: &File, address: Address, expected: &[u8]) -> bool {
-    let mut found = vec![0; expected.len()];
-    memory.read_exact_at(&mut found, address.0).is_ok() && found == expected
+/// Only a memory file has seals.
+pub(super) fn is_memory_file(file: &File) -> bool {
+    fcntl(file, FcntlArg::F_GET_SEALS).is_ok()
+}
+
+pub(super) fn read(memory: &File, address: Address, length: usize) -> io::Result<Vec<u8>> {
+    let mut bytes = vec![0; length];
+    memory.read_exact_at(&mut bytes, address.0).map(|()| bytes)
+}
+
+pub(crate) fn holds(memory: &File, address: Address, expected: &[u8]) -> bool {
+    read(memory, address, expected.len()).is_ok_and(|found| found == expected)
 }

@@ -4,11 +4,15 @@
 //! It describes itself, and is used again by whoever comes next.
 
 mod arch;
+mod calls;
 mod detach;
 mod install;
 mod installed;
+mod rewrite;
+mod room;
 
-pub use self::detach::detach;
-pub(crate) use self::detach::remove_abandoned;
-pub(crate) use self::install::{Placement, install};
-pub(crate) use self::installed::{Gate, is_gate};
+pub use self::detach::{GatePresence, detach, presence};
+pub(crate) use self::detach::{PATIENCE, is_patched, remove, remove_all};
+pub(crate) use self::install::Placement;
+pub(crate) use self::installed::{Gate, holds, is_gate, open_memory};
+pub(crate) use self::rewrite::Edit;

@@ -14,6 +14,8 @@ const MIN_TAIL: Duration = Duration::from_millis(1200);
 const MAX_TAIL: Duration = Duration::from_secs(5);
 /// A tail goes on until no recorded block has been freed for this long.
 const STILLNESS: Duration = Duration::from_millis(450);
+/// Direct probes that take less than this share of the budget are not to blame for an overrun.
+pub(super) const HEAP_SHARE: f64 = 0.4;
 /// Probes cost a little more than is counted while they go on and come off.
 const MARGIN: f64 = 0.8;
 
@@ -69,9 +71,10 @@ impl Bursts {
             self.last_free = now.at;
         }
         let (age, is_still) = (now.at - self.phase_start, now.at - self.last_free >= STILLNESS);
-        let of_burst = now.overhead(&self.burst_start, Duration::from_millis(1));
+        let burst = now.since(&self.burst_start, Duration::from_millis(1));
+        let of_burst = burst.overhead();
         self.phase = match self.phase {
-            Phase::Record if of_burst > budget / 2.0 => Phase::Tail,
+            Phase::Record if burst.share(burst.costs.heap) > budget * HEAP_SHARE => Phase::Tail,
             Phase::Record if age >= WINDOW => return Some(self.burst_start),
             Phase::Tail if age >= self.longest_tail || age >= MIN_TAIL && is_still => Phase::Rest,
             Phase::Rest if of_burst <= budget * MARGIN => {

@@ -4,10 +4,16 @@
 
 mod bursts;
 mod governor;
+mod resample;
 mod sampling;
+#[cfg(test)]
+mod tests;
+mod throttle;
 mod usage;
 
 pub(crate) use self::bursts::Phase;
-pub(crate) use self::governor::{Decision, Governor, STEP, Watching};
+pub(crate) use self::governor::{Decision, GateWish, Governor, Orders, STEP, Watching};
+pub(crate) use self::resample::{Group, Resampled, resample};
 pub(crate) use self::sampling::{BlockCapacity, SampleCount, SamplingOrders};
-pub(crate) use self::usage::Usage;
+pub(crate) use self::throttle::Source;
+pub(crate) use self::usage::{Costs, Usage};

@@ -1,19 +1,18 @@
-//! Sets the sampling interval. `--sample auto` holds stack walking to about 1% of a core, and thins
-//! the samples no more than it must.
+//! Sets the sampling interval. `--sample auto` holds stack walking to about 1% of the CPU time that
+//! the process can get, and thins the samples no more than it must.
 //!
 //! Samples are paid for from a bucket that refills at that rate. The kernel, or the gate, doubles the
 //! interval as soon as its credit runs out; lowering it again is decided here.
 
 use std::time::Duration;
 
-use memtrace_common::sampling::{
-    EXACT_ALLOCATIONS, MAX_INTERVAL, MIN_INTERVAL, floor_for_occupancy,
-};
+use memtrace_common::sampling::{EXACT_ALLOCATIONS, MIN_INTERVAL, floor_for_occupancy};
 use memtrace_gate::layout::CAPACITY;
 
 use crate::model::Sampling;
 
-const SHARE_OF_A_CORE: f64 = 0.01;
+/// So many samples a second are always affordable, and are enough to learn what one costs.
+const MIN_PER_SECOND: f64 = 20.0;
 const FULL: f64 = EXACT_ALLOCATIONS as f64;
 
 /// The room in the table of blocks, which all traces share.
@@ -55,8 +54,6 @@ pub(super) struct SamplingControl {
     setting: Setting,
     max_blocks: u64,
     capacity: BlockCapacity,
-    /// A gate that has gone over the budget samples no closer than this.
-    least_gate_interval: u64,
 }
 
 impl SamplingControl {
@@ -71,25 +68,20 @@ impl SamplingControl {
             setting: Setting { interval, credit },
             max_blocks,
             capacity: BlockCapacity { spare: max_blocks, share: None },
-            least_gate_interval: 0,
         }
     }
 
-    pub(super) fn retune(&mut self, count: SampleCount, capacity: BlockCapacity) {
+    /// Samples may take the `share` of a core.
+    pub(super) fn retune(&mut self, count: SampleCount, capacity: BlockCapacity, share: f64) {
         self.capacity = capacity;
         if let Some(tuner) = &mut self.tuner {
-            self.setting = tuner.retune(count);
+            self.setting = tuner.retune(count, share);
         }
     }
 
-    /// Makes the gates of a trace that holds this many blocks sample four times less often.
-    pub(super) fn back_off(&mut self, blocks: u64) {
-        self.least_gate_interval =
-            (self.orders(blocks).gate.interval * 4).clamp(4096, MAX_INTERVAL);
-    }
-
-    /// The orders for a trace that holds this many blocks.
-    pub(super) fn orders(&self, blocks: u64) -> SamplingOrders {
+    /// The orders for a trace that holds this many blocks, and whose gates may sample no closer than
+    /// `least_gate_interval`.
+    pub(super) fn orders(&self, blocks: u64, least_gate_interval: u64) -> SamplingOrders {
         let (is_adaptive, BlockCapacity { spare, share }) = (self.tuner.is_some(), self.capacity);
         // As the shared table fills, the traces that hold the most thin their samples first.
         let quota = self.max_blocks.min(match share {
@@ -103,7 +95,7 @@ impl SamplingControl {
             gate.interval = gate.interval.max(floor_for_occupancy(blocks, room));
             gate.credit = gate.credit.min((room / 2).saturating_sub(blocks).max(room / 56));
         }
-        gate.interval = gate.interval.max(self.least_gate_interval);
+        gate.interval = gate.interval.max(least_gate_interval);
         let gate_refill = (room / 128).clamp(1, 128);
         SamplingOrders { is_adaptive, quota, direct: self.setting, gate, gate_refill }
     }
@@ -128,12 +120,12 @@ impl Tuner {
         Self { bucket: FULL, ns_per_sample: 5000.0 }
     }
 
-    fn retune(&mut self, count: SampleCount) -> Setting {
+    fn retune(&mut self, count: SampleCount, share: f64) -> Setting {
         let SampleCount { interval, samples, spent_ns, elapsed } = count;
-        if samples >= 100 {
+        if samples >= 10 {
             self.ns_per_sample = (spent_ns as f64 / samples as f64).max(500.0);
         }
-        let per_second = SHARE_OF_A_CORE * 1e9 / self.ns_per_sample;
+        let per_second = (share * 1e9 / self.ns_per_sample).max(MIN_PER_SECOND);
         let allowance = per_second * elapsed.as_secs_f64();
         self.bucket = (self.bucket + allowance - samples as f64).clamp(-FULL, FULL);
         // The number of samples is about inversely proportional to the interval.
@@ -149,6 +141,7 @@ impl Tuner {
 
 #[cfg(test)]
 mod tests {
+    use memtrace_common::sampling::MAX_INTERVAL;
     use proptest::prelude::*;
 
     use super::*;
@@ -164,8 +157,8 @@ mod tests {
             }
         }
         let (interval, elapsed) = (setting.interval, Duration::from_secs(1));
-        *setting =
-            tuner.retune(SampleCount { interval, samples, spent_ns: samples * 5000, elapsed });
+        *setting = tuner
+            .retune(SampleCount { interval, samples, spent_ns: samples * 5000, elapsed }, 0.01);
         samples
     }
 
@@ -193,7 +186,7 @@ mod tests {
         ];
         for (sampling, blocks, capacity, quota) in cases {
             let control = SamplingControl { capacity, ..SamplingControl::new(sampling, 500_000) };
-            assert_eq!(control.orders(blocks).quota, quota, "{capacity:?}");
+            assert_eq!(control.orders(blocks, 0).quota, quota, "{capacity:?}");
         }
     }
 
@@ -202,16 +195,13 @@ mod tests {
         fn orders_stay_within_what_the_kernel_and_a_gate_can_take(
             max_blocks in 100..1_u64 << 26,
             blocks in 0..1_u64 << 26,
-            seconds in prop::collection::vec((0..=MAX_INTERVAL, 0..1_u64 << 24, any::<bool>()), 0..30),
+            seconds in prop::collection::vec((0..=MAX_INTERVAL, 0..1_u64 << 24, 0..=MAX_INTERVAL), 0..30),
         ) {
             let mut control = SamplingControl::new(Sampling::Auto, max_blocks);
-            for (interval, samples, is_over_budget) in seconds {
+            for (interval, samples, least) in seconds {
                 let (spent_ns, elapsed) = (samples * 3000, Duration::from_secs(1));
-                control.retune(SampleCount { interval, samples, spent_ns, elapsed }, control.capacity);
-                if is_over_budget {
-                    control.back_off(blocks);
-                }
-                let SamplingOrders { quota, direct, gate, gate_refill, .. } = control.orders(blocks);
+                control.retune(SampleCount { interval, samples, spent_ns, elapsed }, control.capacity, 0.01);
+                let SamplingOrders { quota, direct, gate, gate_refill, .. } = control.orders(blocks, least);
                 prop_assert!(quota <= max_blocks && direct.interval <= interval);
                 prop_assert!((direct.interval..=MAX_INTERVAL).contains(&gate.interval));
                 prop_assert!((1..=CAPACITY / 2).contains(&gate.credit) && gate_refill > 0);

@@ -1,4 +1,4 @@
-//! What tracing has cost a process, as running totals and over the last second.
+//! What tracing has cost a process, as running totals and over a stretch of time.
 
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
@@ -6,30 +6,107 @@ use std::time::{Duration, Instant};
 /// The cost of continuous tracing is judged over this long.
 pub(super) const WINDOW: Duration = Duration::from_secs(1);
 
+/// The CPU time that tracing has added, by what it was for.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Costs {
+    /// The traps of the heap's probes, and the recording of blocks.
+    pub(crate) heap: Duration,
+    /// The few instructions that a gate adds to every call, which no sampling saves.
+    pub(crate) gate_calls: Duration,
+    pub(crate) mappings: Duration,
+    pub(crate) cpu_samples: Duration,
+}
+
+impl Costs {
+    pub(crate) fn total(&self) -> Duration {
+        self.heap + self.gate_calls + self.mappings + self.cpu_samples
+    }
+
+    fn since(&self, earlier: &Self) -> Self {
+        Self {
+            heap: self.heap.saturating_sub(earlier.heap),
+            gate_calls: self.gate_calls.saturating_sub(earlier.gate_calls),
+            mappings: self.mappings.saturating_sub(earlier.mappings),
+            cpu_samples: self.cpu_samples.saturating_sub(earlier.cpu_samples),
+        }
+    }
+}
+
 /// A trace's running totals, at one moment.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Usage {
     pub(crate) at: Instant,
     /// The process's CPU time, including what tracing added.
     pub(crate) cpu: Duration,
-    pub(crate) added: Duration,
+    /// The share of one core that the process can get at present.
+    pub(crate) cores: f64,
+    /// The time on one core that the process could have had.
+    pub(crate) available: Duration,
+    pub(crate) costs: Costs,
     pub(crate) hits: u64,
     /// The number of recorded blocks that are live.
     pub(crate) blocks: u64,
+    /// The number of mapping calls that were reported, and the bytes that they stand for.
+    pub(crate) mapping_calls: u64,
+    pub(crate) mapping_bytes: u64,
 }
 
 impl Usage {
-    /// The CPU time added since `earlier`, as a share of the process's own, or of one core if it
-    /// used less. A time shorter than `least` counts as that long.
-    pub(super) fn overhead(&self, earlier: &Self, least: Duration) -> f64 {
-        let added = self.added.saturating_sub(earlier.added);
-        let own = self.cpu.saturating_sub(earlier.cpu + added);
-        added.div_duration_f64(own.max(self.at - earlier.at).max(least))
+    /// The totals of a trace that has just begun.
+    pub(crate) fn at_start(at: Instant, cpu: Duration, cores: f64) -> Self {
+        let (available, costs) = (Duration::ZERO, Costs::default());
+        Self {
+            at,
+            cpu,
+            cores,
+            available,
+            costs,
+            hits: 0,
+            blocks: 0,
+            mapping_calls: 0,
+            mapping_bytes: 0,
+        }
     }
 
-    pub(super) fn hits_per_second(&self, earlier: &Self) -> f64 {
-        self.hits.saturating_sub(earlier.hits) as f64
-            / (self.at - earlier.at).max(WINDOW).as_secs_f64()
+    /// What has happened since `earlier`. A time shorter than `least` counts as that long.
+    pub(super) fn since(&self, earlier: &Self, least: Duration) -> Stretch {
+        let (costs, elapsed) = (self.costs.since(&earlier.costs), self.at - earlier.at);
+        let available = self.available.saturating_sub(earlier.available)
+            + least.saturating_sub(elapsed).mul_f64(self.cores);
+        // The costs are estimates, and may come to a little more than all of the time.
+        let own = self.cpu.saturating_sub(earlier.cpu + costs.total()).max(costs.total() / 50);
+        let calls = self.mapping_calls.saturating_sub(earlier.mapping_calls);
+        Stretch {
+            costs,
+            own,
+            base: own.max(available.saturating_sub(costs.total())).max(Duration::from_nanos(1)),
+            hits_per_second: self.hits.saturating_sub(earlier.hits) as f64
+                / elapsed.max(WINDOW).as_secs_f64(),
+            mean_mapping: self.mapping_bytes.wrapping_sub(earlier.mapping_bytes) / calls.max(1),
+        }
+    }
+}
+
+/// The difference between two readings.
+pub(super) struct Stretch {
+    pub(super) costs: Costs,
+    /// The CPU time of the process's own work.
+    pub(super) own: Duration,
+    /// What the costs are measured against: the process's own CPU time, or if that is less, all that
+    /// was left to it of one core. So for a process that runs flat out, the overhead is its slowdown.
+    base: Duration,
+    pub(super) hits_per_second: f64,
+    pub(super) mean_mapping: u64,
+}
+
+impl Stretch {
+    pub(super) fn overhead(&self) -> f64 {
+        self.share(self.costs.total())
+    }
+
+    /// The part of the overhead that this cost makes.
+    pub(super) fn share(&self, cost: Duration) -> f64 {
+        cost.div_duration_f64(self.base)
     }
 }
 

@@ -82,6 +82,11 @@ impl Links {
         self.fds.push((link, reports_returns));
     }
 
+    /// Takes the links off, and returns only when that is done.
+    pub(crate) fn close_now(mut self) {
+        self.fds.drain(..).rev().for_each(drop);
+    }
+
     /// Takes off the links that report no returns, and gives back the others.
     pub(crate) fn into_returns(mut self) -> Self {
         let fds = self.fds.extract_if(.., |(_, reports_returns)| *reports_returns).collect();

@@ -1,15 +1,15 @@
 //! Samples the CPU time of a process's threads, present and future.
 
 use std::os::fd::{AsFd, OwnedFd};
+use std::time::Duration;
 
 use anyhow::Result;
 use aya_obj::generated::bpf_prog_type::BPF_PROG_TYPE_PERF_EVENT;
-use perf_event_open_sys::bindings::{PERF_COUNT_SW_CPU_CLOCK, PERF_TYPE_SOFTWARE, perf_event_attr};
 
 use super::programs::Programs;
 use super::sys::{self, AttachType};
 use crate::model::Pid;
-use crate::target::Process;
+use crate::target::{Process, perf};
 
 pub(super) struct CpuSampler {
     program: OwnedFd,
@@ -30,14 +30,14 @@ impl CpuSampler {
         self.period_ns
     }
 
-    /// Sampling goes on until the links are dropped.
-    pub(super) fn attach(&self, process: &Process) -> Result<Vec<OwnedFd>> {
+    /// Takes one sample in place of each `stride`, until the links are dropped.
+    pub(super) fn attach(&self, process: &Process, stride: u64) -> Result<Vec<OwnedFd>> {
         let mut attempts = 0;
         loop {
             let threads = process.threads()?;
             let mut links = Vec::new();
             for &thread in &threads {
-                match self.attach_thread(thread) {
+                match self.attach_thread(thread, stride) {
                     Ok(link) => links.push(link),
                     Err(error) if error.raw_os_error() == Some(libc::ESRCH) => {}
                     Err(error) => return Err(error.into()),
@@ -51,14 +51,12 @@ impl CpuSampler {
         }
     }
 
-    fn attach_thread(&self, thread: Pid) -> std::io::Result<OwnedFd> {
-        let (type_, config) = (PERF_TYPE_SOFTWARE, PERF_COUNT_SW_CPU_CLOCK.into());
-        let mut attributes = perf_event_attr { type_, config, ..perf_event_attr::default() };
-        attributes.sample_period = self.period_ns;
+    fn attach_thread(&self, thread: Pid, stride: u64) -> std::io::Result<OwnedFd> {
+        let mut attributes = perf::cpu_timer(Duration::from_nanos(self.period_ns * stride));
         attributes.set_inherit(1);
         attributes.set_inherit_thread(1);
         attributes.set_remove_on_exec(1);
-        let event = sys::open_perf_event(attributes, None, thread)?;
+        let event = perf::open_event(attributes, None, thread)?;
         sys::link_perf_event(self.program.as_fd(), event.as_fd(), 0)
     }
 }

@@ -15,6 +15,7 @@ const PATH: &str = "/sys/kernel/btf/vmlinux";
 pub(super) struct Layout {
     pub(super) offsets: Offsets,
     pub(super) sys_exit_type: u32,
+    pub(super) task_iterator_type: u32,
     /// Whether a return probe's trampoline makes a system call, as it does from Linux 6.11 on.
     pub(super) has_uretprobe_syscall: bool,
 }
@@ -33,6 +34,7 @@ impl Layout {
         Ok(Self {
             offsets,
             sys_exit_type: id("btf_trace_sys_exit").context("this kernel has no system call tracepoints. memtrace needs CONFIG_TRACEPOINTS and CONFIG_BPF_EVENTS")?,
+            task_iterator_type: id("bpf_iter_task").context("this kernel has no BPF iterators. memtrace needs Linux 6.1 or later")?,
             has_uretprobe_syscall: URETPROBE_FUNCTIONS.into_iter().any(|name| id(name).is_some()),
         })
     }

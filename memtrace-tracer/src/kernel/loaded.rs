@@ -1,25 +1,25 @@
 //! The loaded programs and their maps, as every trace shares them. Any thread may use these.
 
 use std::fs::File;
-use std::io;
+use std::io::{self, Read};
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::{Arc, Mutex, PoisonError, Weak};
 
 use anyhow::{Context, Result, bail};
 use aya_obj::generated::bpf_prog_type::BPF_PROG_TYPE_TRACING;
-use memtrace_common::ledger::{Block, BlockKey, StackHash, StackKey};
+use memtrace_common::ledger::{StackHash, StackKey};
 use memtrace_common::probe::Site;
 use memtrace_common::sampling::RawWeight;
-use memtrace_common::shared::Shared;
 use memtrace_common::trace::{Followed, Hits, Slot};
 use memtrace_common::walk::{RuntimeWalker, hotspot};
 use memtrace_profile::trace::TraceId;
 
+use super::blocks::BlockTable;
 use super::closer::Links;
 use super::cpu::CpuSampler;
 use super::hazards;
 use super::layout::Layout;
-use super::map::{GracePeriod, Map, SharedArray};
+use super::map::{GracePeriod, Map};
 use super::programs::Programs;
 use super::selftest::{self, Costs};
 use super::slots::{Slots, TraceSlot};
@@ -41,15 +41,14 @@ pub(crate) struct Kernel {
     cpu_sampler: Option<CpuSampler>,
     syscall_program: OwnedFd,
     syscall_hook: Mutex<Weak<SyscallHook>>,
+    signal_stacks_program: OwnedFd,
     _life_links: Vec<OwnedFd>,
     slots: Arc<Slots>,
     pages: Arc<Pages>,
     processes: Map<u32, Followed>,
     stacks: Map<StackKey, RawWeight>,
     hotspot_walkers: Map<u64, hotspot::Walker>,
-    blocks: Map<BlockKey, Block>,
-    block_capacity: u64,
-    filter: SharedArray<Shared>,
+    blocks: BlockTable,
     grace_period: GracePeriod,
 }
 
@@ -88,15 +87,19 @@ impl Kernel {
             cpu_sampler: CpuSampler::load(&programs, settings.cpu_hz)?,
             syscall_program,
             syscall_hook: Mutex::default(),
+            signal_stacks_program: programs.load(
+                "signal_stacks",
+                BPF_PROG_TYPE_TRACING,
+                AttachType::Iterator,
+                layout.task_iterator_type,
+            )?,
             _life_links: life_links,
             slots,
             pages: Pages::new(programs.map("PAGES")?),
             processes: programs.map("PROCESSES")?,
             stacks: programs.map("STACKS")?,
             hotspot_walkers: programs.map("HOTSPOT_WALKERS")?,
-            blocks: programs.map("BLOCKS")?,
-            block_capacity: block_capacity.into(),
-            filter: programs.shared_array("FILTER")?,
+            blocks: BlockTable::open(&programs, block_capacity.into())?,
             grace_period,
             programs,
         })
@@ -120,9 +123,14 @@ impl Kernel {
         self.has_safe_return_probes
     }
 
-    /// How many blocks all traces together can hold.
-    pub(crate) fn block_capacity(&self) -> u64 {
-        self.block_capacity
+    /// Whether any thread of a process has a signal stack above its own stack.
+    pub(crate) fn has_high_signal_stack(&self, pid: Pid) -> io::Result<bool> {
+        let mut found = sys::iterate_threads(self.signal_stacks_program.as_fd(), pid)?;
+        Ok(found.read(&mut [0])? > 0)
+    }
+
+    pub(crate) fn blocks(&self) -> &BlockTable {
+        &self.blocks
     }
 
     /// The CPU time that one sample stands for.
@@ -156,8 +164,8 @@ impl Kernel {
     }
 
     /// Samples a process's CPU time until the links are dropped. There are none under `--cpu-hz 0`.
-    pub(crate) fn sample_cpu(&self, process: &Process) -> Result<Vec<OwnedFd>> {
-        self.cpu_sampler.as_ref().map_or(Ok(Vec::new()), |sampler| sampler.attach(process))
+    pub(crate) fn sample_cpu(&self, process: &Process, stride: u64) -> Result<Vec<OwnedFd>> {
+        self.cpu_sampler.as_ref().map_or(Ok(Vec::new()), |sampler| sampler.attach(process, stride))
     }
 
     pub(crate) fn hook_system_calls(&self) -> Result<Arc<SyscallHook>> {
@@ -229,14 +237,6 @@ impl Kernel {
                 Some(slot) if outstanding.objects == 0 => self.forget_stack(slot, key.stack),
                 None if is_dead(trace) => _ = self.stacks.remove(key),
                 _ => {}
-            }
-        })
-    }
-
-    pub(crate) fn sweep_blocks(&self, is_dead: impl Fn(TraceId) -> bool) -> io::Result<()> {
-        self.blocks.for_each(|key, _| {
-            if is_dead(TraceId(key.trace as u32)) && self.blocks.remove(key) {
-                self.filter.as_slice()[key.filter_index() as usize].subtract(1);
             }
         })
     }

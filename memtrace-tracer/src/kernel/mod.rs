@@ -1,6 +1,7 @@
 //! The kernel's side of tracing: the programs, their maps, and the links that attach them. No map is
 //! reached from outside this module.
 
+mod blocks;
 mod closer;
 mod collector;
 mod cpu;

@@ -2,14 +2,16 @@
 //! learns what it costs by reading it.
 
 use std::collections::VecDeque;
+use std::ops::Range;
 use std::sync::{Arc, Mutex, PoisonError};
 
 use anyhow::Result;
 use bytemuck::Zeroable;
+use memtrace_common::address::Address;
 use memtrace_common::event::Ending;
 use memtrace_common::shared::Shared;
 use memtrace_common::table::PageId;
-use memtrace_common::trace::{Hits, LossCounters, MAX_TRACES, Slot, TraceState};
+use memtrace_common::trace::{Hits, LossCounters, MAX_TRACES, Slot, TraceState, Work};
 use memtrace_profile::trace::{EndReason, Loss, Losses, TraceId};
 
 use super::events::end_reason;
@@ -54,8 +56,12 @@ pub(crate) struct Totals {
     pub(crate) hits: Hits,
     /// The time that the programs spent recording blocks.
     pub(crate) busy_ns: u64,
-    /// The time that the programs spent on mappings and CPU samples.
-    pub(crate) other_ns: u64,
+    /// The mapping calls that were reported, and the time that the programs spent on them.
+    pub(crate) mappings: (u64, u64),
+    /// The sum of those calls' lengths, where none counts as less than the interval.
+    pub(crate) mapping_bytes: u64,
+    /// The CPU samples, and the time that the programs spent on them.
+    pub(crate) cpu_samples: (u64, u64),
 }
 
 /// A slot as it stood at a turn. A trace that is behind thus still books each figure to the right tick.
@@ -154,6 +160,52 @@ impl TraceSlot {
         epoch.add((epoch.get().is_multiple_of(2) != is_recording).into());
     }
 
+    /// `Probes` calls this so that no direct call that is under way records its block any more.
+    pub(crate) fn forget_calls(&self) {
+        self.state().epoch.add(2);
+    }
+
+    /// `CostControl` calls this with the governor's orders for mapping calls.
+    pub(crate) fn set_mapping_interval(&self, bytes: u64) {
+        self.state().mapping_interval.set(bytes);
+    }
+
+    /// `CostControl` calls this with how many of the usual CPU samples each one stands for.
+    pub(crate) fn set_cpu_stride(&self, stride: u64) {
+        self.state().cpu_stride.set(stride);
+    }
+
+    /// `Probes` calls this just before it looks at the threads' signal stacks.
+    pub(crate) fn clear_new_signal_stack(&self) {
+        self.state().has_new_signal_stack.set(0);
+    }
+
+    /// `CopyGuard` calls this to have the process stopped if it maps a copy over any of this code.
+    pub(crate) fn guard_code(&self, mut ranges: impl Iterator<Item = Range<Address>>) {
+        for [start, end] in &self.state().probed_code {
+            let range = ranges.next().unwrap_or_default();
+            // The end is 0 in between, so that the kernel never sees half of each of two ranges.
+            end.set(0);
+            start.set(range.start.0);
+            end.set(range.end.0);
+        }
+    }
+
+    /// Whether the process has ever mapped something over guarded code.
+    pub(crate) fn is_overlaid(&self) -> bool {
+        self.state().is_overlaid.get() != 0
+    }
+
+    /// Whether the process has done something that puts it in danger until its trace has seen to it.
+    pub(crate) fn needs_attention(&self) -> bool {
+        self.state().awaits_repair.get() != 0 || self.state().has_new_signal_stack.get() != 0
+    }
+
+    /// `CopyGuard` calls this to learn whether the process has been stopped for an overlay.
+    pub(crate) fn take_repair(&self) -> bool {
+        self.state().awaits_repair.take() != 0
+    }
+
     /// `Probes` calls this with the governor's orders for the direct probes.
     pub(crate) fn steer(&self, is_adaptive: bool, quota: u64, interval: u64, credit: u64) {
         let state = self.state();
@@ -182,6 +234,11 @@ impl TraceSlot {
         self.state().stacks.subtract(1);
     }
 
+    /// `BlockTable` calls this for a block that userspace has taken out.
+    pub(super) fn count_removed_block(&self) {
+        self.state().blocks.subtract(1);
+    }
+
     /// The number of blocks that the trace holds.
     pub(crate) fn blocks(&self) -> u64 {
         self.state().blocks.get()
@@ -191,9 +248,14 @@ impl TraceSlot {
         // The lookup of an array's element cannot fail.
         let per_cpu = self.slots.hits.get_all(&self.number.0.into()).unwrap_or_default();
         let sum = |sum: Hits, hits| sum.combine(hits, u64::wrapping_add);
-        let TraceState { busy_ns, other_ns, .. } = self.state();
-        let hits = per_cpu.into_iter().fold(Hits::default(), sum);
-        Totals { hits, busy_ns: busy_ns.get(), other_ns: other_ns.get() }
+        let (state, read) = (self.state(), |work: &Work| (work.count.get(), work.ns.get()));
+        Totals {
+            hits: per_cpu.into_iter().fold(Hits::default(), sum),
+            busy_ns: state.busy_ns.get(),
+            mappings: read(&state.mappings),
+            mapping_bytes: state.mapping_bytes.get(),
+            cpu_samples: read(&state.cpu_samples),
+        }
     }
 
     /// The engine calls this at each turn. It starts afresh the counters that go by turns.

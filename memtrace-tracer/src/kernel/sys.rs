@@ -1,13 +1,13 @@
-//! The raw `bpf(2)` and `perf_event_open(2)` calls. aya has neither multi-uprobe links nor batch
-//! operations, so the programs are loaded and attached from here.
+//! The raw `bpf(2)` calls. aya has neither multi-uprobe links nor batch operations,
+//! so the programs are loaded and attached from here.
 
 use std::ffi::CStr;
+use std::fs::File;
 use std::io;
-use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
 
 use aya_obj::generated::{BPF_F_UPROBE_MULTI_RETURN, bpf_attr, bpf_cmd, bpf_insn, bpf_map_type};
 use memtrace_common::address::FileOffset;
-use perf_event_open_sys::bindings::{PERF_FLAG_FD_CLOEXEC, perf_event_attr};
 
 use crate::model::Pid;
 
@@ -16,6 +16,7 @@ use crate::model::Pid;
 pub(super) enum AttachType {
     Unspecified = 0,
     BtfTracepoint = 23,
+    Iterator = 28,
     PerfEvent = 41,
     UprobeMulti = 48,
     UprobeSession = 57,
@@ -153,23 +154,22 @@ pub(super) fn link_uprobes(
     unsafe { bpf_new_fd(bpf_cmd::BPF_LINK_CREATE, &mut attributes) }
 }
 
-/// Opens an event on one thread, wherever it runs. A `uprobe_path` goes in the attributes.
-pub(super) fn open_perf_event(
-    mut attributes: perf_event_attr,
-    uprobe_path: Option<&CStr>,
-    thread: Pid,
-) -> io::Result<OwnedFd> {
-    attributes.size = size_of::<perf_event_attr>() as u32;
-    attributes.config1 = uprobe_path.map_or(0, |path| address(path.as_ptr()));
-    let flags = PERF_FLAG_FD_CLOEXEC.into();
-    // SAFETY: the attributes state their own size, and their one address is a live string.
-    match unsafe {
-        perf_event_open_sys::perf_event_open(&mut attributes, thread.0 as i32, -1, -1, flags)
-    } {
-        ..0 => Err(io::Error::last_os_error()),
-        // SAFETY: the descriptor is new.
-        fd => Ok(unsafe { OwnedFd::from_raw_fd(fd) }),
-    }
+/// Runs an iterator's program on each thread of a process. The result reads what the program writes.
+pub(super) fn iterate_threads(program: BorrowedFd<'_>, pid: Pid) -> io::Result<File> {
+    // This is the `task` member of a `union bpf_iter_link_info`: a thread, a process, and a pidfd.
+    let scope = [0, pid.0, 0];
+    let mut attributes = blank();
+    attributes.link_create.__bindgen_anon_1.prog_fd = raw(program);
+    attributes.link_create.attach_type = AttachType::Iterator as u32;
+    attributes.link_create.__bindgen_anon_3.__bindgen_anon_1.iter_info = address(&scope);
+    attributes.link_create.__bindgen_anon_3.__bindgen_anon_1.iter_info_len =
+        size_of_val(&scope) as u32;
+    // SAFETY: the one buffer comes with its length.
+    let link = unsafe { bpf_new_fd(bpf_cmd::BPF_LINK_CREATE, &mut attributes)? };
+    let mut attributes = blank();
+    attributes.iter_create.link_fd = raw(link.as_fd());
+    // SAFETY: the attributes hold no addresses.
+    unsafe { bpf_new_fd(bpf_cmd::BPF_ITER_CREATE, &mut attributes) }.map(File::from)
 }
 
 /// Creates an array of one element: a number, or with `inner`, a map like it.

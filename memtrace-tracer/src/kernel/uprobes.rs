@@ -19,6 +19,7 @@ use super::programs::Programs;
 use super::slots::TraceSlot;
 use super::sys::{self, AttachType};
 use crate::model::Pid;
+use crate::target::perf;
 
 const PMU_TYPE: &str = "/sys/bus/event_source/devices/uprobe/type";
 
@@ -142,6 +143,6 @@ fn link_classic(
     let (type_, config) = (pmu.trim().parse()?, on_return.into());
     let mut attributes = perf_event_attr { type_, config, ..perf_event_attr::default() };
     attributes.config2 = offset;
-    let event = sys::open_perf_event(attributes, Some(path), thread)?;
+    let event = perf::open_event(attributes, Some(path), thread)?;
     Ok(sys::link_perf_event(program, event.as_fd(), cookie)?)
 }

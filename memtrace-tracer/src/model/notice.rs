@@ -8,6 +8,8 @@ use memtrace_profile::units::{bytes, duration, percent};
 
 use super::policy::Budget;
 
+const RAISE_BUDGET: &str = "To accept the cost, raise --max-overhead";
+
 /// A `cause` is a failure as the system or a parser gave it.
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) enum Notice {
@@ -49,8 +51,25 @@ pub(crate) enum Notice {
     MissedCalls {
         is_certain: bool,
     },
-    MovingToGate,
+    /// The process has put a copy of an allocator's code in place of the file's.
+    CodeMoved {
+        file: String,
+    },
+    /// A gate that was there already is used, though this trace cannot choose its sampling.
+    GateShared,
+    /// A gate that was there already is used, though none was wanted.
+    GateKept {
+        cause: String,
+    },
+    MovedToGate(Overrun),
+    /// Of the blocks from before the gate, only so many are still watched.
+    Resampled {
+        blocks: usize,
+        kept: usize,
+    },
     SampledLess(Overrun),
+    MappingsSampled(Overrun),
+    FewerCpuSamples(Overrun),
     WatchedInBursts(Overrun),
     ClockStepped {
         milliseconds: i64,
@@ -129,13 +148,40 @@ impl fmt::Display for Notice {
                 "calls {} missed for a moment when the thread that the probes were tied to exited",
                 if *is_certain { "were" } else { "may have been" }
             ),
-            Self::MovingToGate => f.write_str(
-                "it is too busy for direct probes. A new trace goes on through the gate",
+            Self::CodeMoved { file } => write!(
+                f,
+                "it has moved the code of {file} to other memory, where no probe can follow, so that \
+                 heap is not seen from then on. To see it, trace the next run with --gate from its start"
+            ),
+            Self::GateShared => f.write_str(
+                "another memtrace has put a gate into it, and sets the sampling for as long as it runs",
+            ),
+            Self::GateKept { cause } => {
+                write!(f, "the gate that it has already is used, since that cannot be removed: {cause}")
+            }
+            Self::MovedToGate(overrun) => write!(
+                f,
+                "it is too busy for direct probes: {overrun}. So memtrace has patched a sampling gate \
+                 into its allocator, until tracing ends. To forbid that, use --no-gate"
+            ),
+            Self::Resampled { blocks, kept } => write!(
+                f,
+                "{kept} of the {blocks} blocks from before the gate stand for all of them, so their \
+                 frees are estimates"
             ),
             Self::SampledLess(overrun) => write!(
                 f,
-                "{overrun}. It is sampled less often from now on. To accept the cost, raise \
-                 --max-overhead"
+                "{overrun}. Its heap is sampled less often while it is this busy. {RAISE_BUDGET}"
+            ),
+            Self::MappingsSampled(overrun) => write!(
+                f,
+                "{overrun}. Its mapping calls are sampled while it makes so many, so mapped_space is \
+                 an estimate. {RAISE_BUDGET}"
+            ),
+            Self::FewerCpuSamples(overrun) => write!(
+                f,
+                "{overrun}. It gets fewer CPU samples while they cost so much, and each counts for \
+                 more. {RAISE_BUDGET}"
             ),
             Self::WatchedInBursts(overrun) => write!(
                 f,

@@ -36,12 +36,12 @@ impl Policy {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum GateUse {
     Never,
-    /// The gate goes in where the process would otherwise be watched in bursts.
+    /// The gate goes in once the process is too busy for direct probes.
     WhenBusy,
     Always,
 }
 
-/// The share of a process's own CPU time that tracing may add. It is infinite for no limit.
+/// How much tracing may slow a process down, as a share. It is infinite for no limit.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Budget(pub f64);
 

@@ -22,7 +22,7 @@ pub struct Settings {
 }
 
 impl Settings {
-    pub(crate) fn allows_gate(&self) -> bool {
+    pub fn allows_gate(&self) -> bool {
         self.may_patch && self.sampling != Sampling::Exact
     }
 }

@@ -1,10 +1,11 @@
-//! What a process's cgroup tells: its container, its memory limit, and whether it is frozen.
+//! What a process's cgroup tells: its container, its limits, and whether it is frozen.
 
 use std::fs::{self, File};
 use std::io::{self, Read};
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
+use super::cgroup_mounts::{self, MOUNTS};
 use super::process::Process;
 
 /// Version 1 writes "no limit" as a number just under 2^63.
@@ -31,7 +32,7 @@ impl Cgroup {
             && is_foreign("ns/mnt")
             && fs::read_to_string("/proc/self/cgroup").is_ok_and(|own| own != membership);
         let container =
-            memory_cgroup(&membership).and_then(|(_, path)| container_id(path, is_apart));
+            cgroup_of(&membership, "memory").and_then(|(_, path)| container_id(path, is_apart));
         Self { membership, container }
     }
 
@@ -47,7 +48,7 @@ impl Cgroup {
     }
 
     pub(crate) fn limit(&self, process: &Process) -> MemoryLimit {
-        MemoryLimit(self.open(process, ["memory.limit_in_bytes", "memory.max"]))
+        MemoryLimit(self.open(process, "memory", ["memory.limit_in_bytes", "memory.max"]))
     }
 
     /// The largest share of its limit that the anonymous memory of this cgroup, or of one above it, takes;
@@ -59,20 +60,55 @@ impl Cgroup {
             })
         };
         // The root of the unified hierarchy, which comes last, has no limit.
-        let levels = self.limit(process).0.into_iter().zip(self.open(process, ["memory.stat"; 2]));
+        let levels =
+            self.limit(process).0.into_iter().zip(self.open(process, "memory", ["memory.stat"; 2]));
         let levels = levels.filter_map(|(limit, stat)| read_limit(&limit).zip(anonymous(stat)));
         levels
             .map(|(limit, used)| (used as f64 / limit as f64, limit))
             .max_by(|a, b| a.0.total_cmp(&b.0))
     }
 
+    /// How much more memory the process can be charged, once the kernel has dropped cached files.
+    pub(crate) fn headroom(&self, process: &Process) -> Option<u64> {
+        let cached = |stat: String| {
+            // Version 1 has each figure for the cgroup alone, and with `total_` for all below it too.
+            let figure = |name: &str| {
+                let lines = stat.lines().map(|line| line.trim_start_matches("total_"));
+                lines.filter_map(|line| line.strip_prefix(name)?.parse::<u64>().ok()).max()
+            };
+            figure("active_file ").unwrap_or(0) + figure("inactive_file ").unwrap_or(0)
+        };
+        let usages = self.open(process, "memory", ["memory.usage_in_bytes", "memory.current"]);
+        let stats = self.open(process, "memory", ["memory.stat"; 2]);
+        let levels = self.limit(process).0.into_iter().zip(usages).zip(stats);
+        let rooms = levels.filter_map(|((limit, usage), stat)| {
+            let (limit, usage) = (read_limit(&limit)?, read_limit(&usage)?);
+            Some((limit + cached(read_text(stat)?)).saturating_sub(usage))
+        });
+        rooms.min()
+    }
+
+    /// The tightest CPU quota of the cgroup and those above it, in cores.
+    pub(crate) fn cpu_quota(&self, process: &Process) -> Option<f64> {
+        let texts = |names| self.open(process, "cpu", names).into_iter().map(read_text);
+        // Version 2 has the quota and then the period in one file.
+        let levels =
+            texts(["cpu.cfs_quota_us", "cpu.max"]).zip(texts(["cpu.cfs_period_us", "cpu.max"]));
+        let quotas = levels.filter_map(|(quota, period)| {
+            let quota: u64 = quota?.split_whitespace().next()?.parse().ok()?;
+            let period: u64 = period?.split_whitespace().last()?.parse().ok()?;
+            Some(quota as f64 / period.max(1) as f64)
+        });
+        quotas.min_by(f64::total_cmp)
+    }
+
     /// Whether the cgroup, or one above it, has been frozen, as `docker pause` does.
     pub(crate) fn is_frozen(&self, process: &Process) -> bool {
         // Each row has a hierarchy's controllers, its mount, a file, and that file's line when frozen.
         const SIGNS: [(&str, &str, &str, &str); 3] = [
-            ("", "/sys/fs/cgroup", "cgroup.events", "frozen 1"),
-            ("", "/sys/fs/cgroup/unified", "cgroup.events", "frozen 1"),
-            ("freezer", "/sys/fs/cgroup/freezer", "freezer.state", "FROZEN"),
+            ("", "", "cgroup.events", "frozen 1"),
+            ("", "unified", "cgroup.events", "frozen 1"),
+            ("freezer", "freezer", "freezer.state", "FROZEN"),
         ];
         SIGNS.into_iter().any(|(hierarchy, mount, file, sign)| {
             let path = self.paths().find(|&(controllers, _)| controllers == hierarchy);
@@ -82,25 +118,28 @@ impl Cgroup {
         })
     }
 
-    /// Opens a file of the memory controller, given its names in versions 1 and 2.
-    fn open(&self, process: &Process, [legacy, unified]: [&str; 2]) -> Vec<File> {
-        match memory_cgroup(&self.membership) {
-            Some((true, path)) => self.open_upward(process, "/sys/fs/cgroup", path, unified),
-            Some((false, path)) => self.open_upward(process, "/sys/fs/cgroup/memory", path, legacy),
+    /// Opens a file of a controller, given its names in versions 1 and 2.
+    fn open(&self, process: &Process, controller: &str, [legacy, unified]: [&str; 2]) -> Vec<File> {
+        match cgroup_of(&self.membership, controller) {
+            Some((true, path)) => self.open_upward(process, "", path, unified),
+            Some((false, path)) => self.open_upward(process, controller, path, legacy),
             None => Vec::new(),
         }
     }
 
-    /// Opens a file of the cgroup at `path`, and the same file of each cgroup above it.
+    /// Opens a file of the cgroup at `path`, and the same file of each cgroup above it. `mount` is the
+    /// hierarchy's directory under `/sys/fs/cgroup`.
     fn open_upward(&self, process: &Process, mount: &str, path: &str, file: &str) -> Vec<File> {
-        let (mount, own) = (Path::new(mount), Path::new(path.trim_start_matches('/')));
-        // From inside a pod, no other pod's cgroup can be seen. But a container has its own mounted.
-        if path.starts_with("/..") || self.container.is_some() && !mount.join(own).exists() {
-            let opened = process.root().and_then(|root| root.open(&mount.join(file)));
-            return opened.into_iter().collect();
+        match cgroup_mounts::directories(mount, path, self.container.is_some()) {
+            Some(directories) => {
+                directories.iter().filter_map(|it| File::open(it.join(file)).ok()).collect()
+            }
+            // A container has its own cgroup mounted, though none of those above it.
+            None => {
+                let path = Path::new(MOUNTS).join(mount).join(file);
+                process.root().and_then(|root| root.open(&path)).into_iter().collect()
+            }
         }
-        let controlled = own.ancestors().map(|directory| mount.join(directory).join(file));
-        controlled.filter_map(|path| File::open(path).ok()).collect()
     }
 }
 
@@ -125,10 +164,10 @@ fn hierarchies(membership: &str) -> impl Iterator<Item = (&str, &str)> {
     membership.lines().filter_map(|line| line.split_once(':')?.1.split_once(':'))
 }
 
-/// Whether the memory controller is in the unified hierarchy, and the path there.
-pub(super) fn memory_cgroup(membership: &str) -> Option<(bool, &str)> {
+/// Whether a controller is in the unified hierarchy, and the process's path in its hierarchy.
+pub(super) fn cgroup_of<'a>(membership: &'a str, controller: &str) -> Option<(bool, &'a str)> {
     let legacy = hierarchies(membership)
-        .find(|(controllers, _)| controllers.split(',').any(|name| name == "memory"));
+        .find(|(controllers, _)| controllers.split(',').any(|name| name == controller));
     let (controllers, path) = legacy
         .or_else(|| hierarchies(membership).find(|(controllers, _)| controllers.is_empty()))?;
     Some((controllers.is_empty(), path))
@@ -164,7 +203,7 @@ mod tests {
 
     #[test]
     fn a_hybrid_host_keeps_memory_in_the_old_hierarchy() {
-        assert_eq!(memory_cgroup("4:cpu,memory:/a\n0::/b\n"), Some((false, "/a")));
-        assert_eq!(memory_cgroup("0::/b\n"), Some((true, "/b")));
+        assert_eq!(cgroup_of("4:cpu,memory:/a\n0::/b\n", "memory"), Some((false, "/a")));
+        assert_eq!(cgroup_of("0::/b\n", "memory"), Some((true, "/b")));
     }
 }

@@ -1,26 +1,32 @@
-//! One process from outside: what `/proc` says of it, reading its memory, stopping it and launching it.
-//! All that a process says of itself is untrusted.
+//! One process from outside: what `/proc` says of it, reading its memory, borrowing a thread
+//! of it, and launching it. All that a process says of itself is untrusted.
 
+mod activity;
 pub(crate) mod arch;
+pub(crate) mod borrow;
 mod cgroup;
+mod cgroup_mounts;
 mod claim;
+mod cpu_supply;
 mod hold;
 mod launch;
 mod maps;
 mod memory;
 mod page;
+pub(crate) mod perf;
 mod pidfd;
 mod process;
+pub(crate) mod ptrace;
 mod resident;
 mod root;
 pub(crate) mod seccomp;
 mod status;
-pub(crate) mod stop;
 mod tree;
 
 pub use self::cgroup::Cgroup;
 pub(crate) use self::cgroup::MemoryLimit;
-pub(crate) use self::claim::Claim;
+pub(crate) use self::claim::{Claim, NotAlone};
+pub(crate) use self::cpu_supply::CpuSupply;
 pub(crate) use self::hold::{Hold, HoldCause};
 pub(crate) use self::launch::Supervisor;
 pub use self::launch::{Command, Launched, OnExit};
@@ -30,19 +36,19 @@ pub(crate) use self::pidfd::{PidFd, is_readable};
 pub use self::process::Process;
 pub use self::resident::Resident;
 pub(crate) use self::root::{Root, open_regular};
-pub use self::tree::all_processes;
-pub(crate) use self::tree::{children_by_parent, descendants};
+pub(crate) use self::tree::children_by_parent;
+pub use self::tree::{all_processes, descendants};
 
 #[cfg(feature = "fuzz")]
 pub(crate) fn fuzz(bytes: &[u8]) {
     maps::parse(bytes);
     let status = status::Status::parse(bytes);
     let _ = (status.innermost_pid(), status.effective_user(), status.bytes("VmRSS"));
-    cgroup::memory_cgroup(&String::from_utf8_lossy(bytes))
+    cgroup::cgroup_of(&String::from_utf8_lossy(bytes), "memory")
         .and_then(|(_, path)| cgroup::container_id(path, true));
     let steps = bytes.as_chunks().0.iter().map(|&[a, b, jt, jf, k @ ..]: &[u8; 8]| {
         libc::sock_filter { code: u16::from_le_bytes([a, b]), jt, jf, k: u32::from_le_bytes(k) }
     });
-    let call = seccomp::SystemCall { name: "", number: 9, arguments: [Some(1); 6] };
+    let call = seccomp::SystemCall { name: "", number: 9, arguments: [1; 6] };
     seccomp::evaluate(&steps.collect::<Vec<_>>(), &call);
 }

@@ -4,7 +4,7 @@ use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
-use rustix::process::{PidfdFlags, pidfd_open};
+use rustix::process::{PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
 
 use crate::model::Pid;
 
@@ -15,6 +15,10 @@ impl PidFd {
     pub(crate) fn open(pid: Pid) -> io::Result<Self> {
         let pid = pid.0.try_into().ok().and_then(rustix::process::Pid::from_raw);
         Ok(Self(pidfd_open(pid.ok_or(io::ErrorKind::InvalidInput)?, PidfdFlags::empty())?))
+    }
+
+    pub(crate) fn resume(&self) -> io::Result<()> {
+        Ok(pidfd_send_signal(&self.0, Signal::CONT)?)
     }
 
     pub(crate) fn has_exited(&self) -> bool {

@@ -104,6 +104,11 @@ impl Process {
         self.pidfd.has_exited()
     }
 
+    /// Lets the process go on after a SIGSTOP.
+    pub(crate) fn resume(&self) -> io::Result<()> {
+        self.pidfd.resume()
+    }
+
     /// Whether the process has exited or is exiting, which makes whatever is done to it fail.
     pub(crate) fn is_gone(&self) -> bool {
         let threads = || self.threads().unwrap_or_default().into_iter();
@@ -167,7 +172,7 @@ impl Process {
             .ok_or_else(|| io::Error::other("the file cannot be opened, or has been replaced"))
     }
 
-    pub(crate) fn cpu_time(&self) -> io::Result<Duration> {
+    pub fn cpu_time(&self) -> io::Result<Duration> {
         Ok(self.cpu_clock.now()?.into())
     }
 

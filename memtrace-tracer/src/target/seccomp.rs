@@ -1,7 +1,7 @@
 //! Runs a thread's seccomp filters on the system calls that we would have it make. Refusing every
 //! filter would shut out most containers; ignoring one could kill the process.
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use libc::sock_filter;
 use nix::errno::Errno;
 
@@ -11,53 +11,68 @@ use crate::model::Pid;
 
 const PTRACE_SECCOMP_GET_FILTER: libc::c_uint = 0x420c;
 
+#[derive(Clone, Copy)]
 pub(crate) struct SystemCall {
     pub(crate) name: &'static str,
     pub(crate) number: libc::c_long,
-    /// A filter that looks at an argument that is not known is taken to refuse.
-    pub(crate) arguments: [Option<u64>; 6],
+    pub(crate) arguments: [u64; 6],
 }
 
-/// Fails unless every filter allows every call. The thread must be stopped under our ptrace.
-pub(crate) fn allows(thread: Pid, calls: &[SystemCall]) -> Result<()> {
-    match Status::of(thread)?.number("Seccomp").unwrap_or(0) {
-        0 => return Ok(()),
-        libc::SECCOMP_MODE_FILTER => {}
-        _ => bail!("it runs in strict seccomp mode"),
-    }
-    for index in 0_usize.. {
-        let mut filter =
-            vec![sock_filter { code: 0, jt: 0, jf: 0, k: 0 }; libc::BPF_MAXINSNS as usize];
-        // SAFETY: no filter is longer than the buffer.
-        match Errno::result(unsafe {
-            libc::ptrace(PTRACE_SECCOMP_GET_FILTER, thread.0, index, filter.as_mut_ptr())
-        }) {
-            Err(Errno::ENOENT) => break,
-            length => filter.truncate(
-                length.context("it has a seccomp filter, and reading that takes CAP_SYS_ADMIN, and no filter on memtrace itself")?
-                    as usize,
-            ),
+/// The filters of one thread.
+pub(crate) struct Filters(Vec<Vec<sock_filter>>);
+
+impl Filters {
+    /// The thread must be stopped under our ptrace.
+    pub(crate) fn of(thread: Pid) -> Result<Self> {
+        let mut filters = Vec::new();
+        match Status::of(thread)?.number("Seccomp").unwrap_or(0) {
+            0 => return Ok(Self(filters)),
+            libc::SECCOMP_MODE_FILTER => {}
+            _ => bail!("it runs in strict seccomp mode"),
         }
-        let is_allowed = |call: &&SystemCall| {
+        loop {
+            let mut filter =
+                vec![sock_filter { code: 0, jt: 0, jf: 0, k: 0 }; libc::BPF_MAXINSNS as usize];
+            // SAFETY: no filter is longer than the buffer.
+            let length = match Errno::result(unsafe {
+                libc::ptrace(
+                    PTRACE_SECCOMP_GET_FILTER,
+                    thread.0,
+                    filters.len(),
+                    filter.as_mut_ptr(),
+                )
+            }) {
+                Err(Errno::ENOENT) => return Ok(Self(filters)),
+                length => length.context(
+                    "it has a seccomp filter, and reading that takes CAP_SYS_ADMIN, and no filter \
+                     on memtrace itself",
+                )?,
+            };
+            filter.truncate(length as usize);
+            filters.push(filter);
+        }
+    }
+
+    /// Fails unless every filter allows the call.
+    pub(crate) fn check(&self, call: &SystemCall) -> Result<()> {
+        let allows = |filter: &Vec<sock_filter>| {
             let action =
-                evaluate(&filter, call).map(|verdict| verdict & libc::SECCOMP_RET_ACTION_FULL);
+                evaluate(filter, call).map(|verdict| verdict & libc::SECCOMP_RET_ACTION_FULL);
             matches!(action, Some(libc::SECCOMP_RET_ALLOW | libc::SECCOMP_RET_LOG))
         };
-        if let Some(call) = calls.iter().find(|call| !is_allowed(call)) {
-            bail!("its seccomp filter forbids {}", call.name);
-        }
+        ensure!(self.0.iter().all(allows), "its seccomp filter forbids {}", call.name);
+        Ok(())
     }
-    Ok(())
 }
 
 impl SystemCall {
-    /// A word of `struct seccomp_data`.
+    /// A word of `struct seccomp_data`. The instruction pointer is not known.
     fn word(&self, offset: u32) -> Option<u32> {
         match offset {
             0 => Some(self.number as u32),
             4 => Some(AUDIT_ARCH),
             _ => {
-                let argument = (*self.arguments.get(offset.checked_sub(16)? as usize / 8)?)?;
+                let argument = self.arguments.get(offset.checked_sub(16)? as usize / 8)?;
                 Some((argument >> (offset % 8 * 8)) as u32)
             }
         }
@@ -101,23 +116,19 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_filter_is_run_on_known_arguments_and_gives_no_verdict_on_others() {
-        // Allows the call unless its third argument has bit 2, as a ban on PROT_EXEC would.
-        let filter =
-            [(0x20, 0, 32), (0x45, 1, 4), (0x06, 0, libc::SECCOMP_RET_ALLOW), (0x06, 0, 0)]
-                .map(|(code, jt, k)| sock_filter { code, jt, jf: 0, k });
-        let verdict = |third| {
+    fn a_filter_is_run_on_the_arguments_and_gives_no_verdict_on_the_instruction_pointer() {
+        // This allows a call unless a word has bit 2, as a ban on PROT_EXEC would.
+        let verdict = |offset, third| {
+            let filter =
+                [(0x20, 0, offset), (0x45, 1, 4), (0x06, 0, libc::SECCOMP_RET_ALLOW), (0x06, 0, 0)]
+                    .map(|(code, jt, k)| sock_filter { code, jt, jf: 0, k });
             evaluate(
                 &filter,
-                &SystemCall {
-                    name: "",
-                    number: 9,
-                    arguments: [None, None, third, None, None, None],
-                },
+                &SystemCall { name: "", number: 9, arguments: [0, 0, third, 0, 0, 0] },
             )
         };
         assert_eq!(
-            [Some(3), Some(5), None].map(verdict),
+            [verdict(32, 3), verdict(32, 5), verdict(8, 3)],
             [Some(libc::SECCOMP_RET_ALLOW), Some(0), None]
         );
     }

@@ -43,7 +43,7 @@ pub(crate) fn children_by_parent() -> io::Result<HashMap<Pid, Vec<Pid>>> {
 }
 
 /// Each descendant of a process with its parent. Parents come first, and memtrace is left out.
-pub(crate) fn descendants(root: Pid) -> io::Result<Vec<(Pid, Pid)>> {
+pub fn descendants(root: Pid) -> io::Result<Vec<(Pid, Pid)>> {
     let (mut tree, mut found, mut next) = (children_by_parent()?, vec![(root, root)], 0);
     while let Some(&(parent, _)) = found.get(next) {
         let children = tree.remove(&parent).into_iter().flatten();

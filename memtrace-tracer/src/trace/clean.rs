@@ -1,9 +1,9 @@
 //! Rids a process that is not traced of what tracing left in it, or in its parent.
 
 use std::sync::Arc;
+use std::time::Instant;
 
 use anyhow::{Context, Result};
-use memtrace_common::address::Address;
 use memtrace_profile::trace::TraceId;
 
 use super::library::Library;
@@ -12,7 +12,7 @@ use crate::gate;
 use crate::govern::Phase;
 use crate::kernel::Kernel;
 use crate::model::Pid;
-use crate::target::{Claim, Process};
+use crate::target::{Claim, NotAlone, Process};
 
 /// Removes the patches of any gate if the process `may_have_gate`, and the breakpoints that it has
 /// inherited in these libraries. Returns whether nothing is left.
@@ -24,13 +24,21 @@ pub(crate) fn clean(
 ) -> bool {
     let Ok(process) = Process::open(pid) else { return true };
     let clean = || -> Result<()> {
-        // A gate that another memtrace attends is that one's to remove.
-        if may_have_gate && let Ok(_claim) = Claim::share(&process) {
-            gate::remove_abandoned(&process, &Address::EVERYWHERE)?;
+        if may_have_gate
+            && let Err(error) = gate::remove_all(&process, Instant::now() + gate::PATIENCE)
+            // Another memtrace that traces the process takes the gate out at its own end.
+            && !error.is::<NotAlone>()
+        {
+            return Err(error);
         }
         // When any probe comes off a file, the kernel's `register_for_each_vma` clears its breakpoint
         // from every process that no link is scoped to. So probes go on, and come off at once.
         for library in breakpoints {
+            // Where there is a gate, it has taken the breakpoints' place.
+            let Ok(_claim) = Claim::share(&process) else { break };
+            if gate::is_patched(&process, &library.code())? {
+                continue;
+            }
             let slot = kernel.take_slot(TraceId(0), || {}).context("there is no free slot")?;
             DirectProbes::new(library, Phase::Record, Linker::new(kernel, &slot, &process))?;
         }

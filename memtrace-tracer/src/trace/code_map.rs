@@ -173,7 +173,7 @@ impl CodeMap {
         self.redefinitions +=
             u64::from(earlier.is_some_and(|earlier| earlier.fingerprint != binary.fingerprint()));
         runtimes.detect(binary, bias, process).context("cannot read its runtime's memory")?;
-        Ok(Code::Library(Arc::new(Library::new(module, file, mapping.range.clone(), bias)?)))
+        Ok(Code::Library(Arc::new(Library::new(module, file, mapping.inode, bias)?)))
     }
 
     pub(super) fn remove(&mut self, range: Range<Address>) {

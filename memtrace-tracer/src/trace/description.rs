@@ -53,6 +53,11 @@ impl Description {
         self.trace.probes = probes;
     }
 
+    /// Takes back the refusals of a gate, once every allocator has one.
+    pub(super) fn forget_refusals(&mut self) {
+        self.notices.retain(|notice| !matches!(notice, Notice::NoGate { .. }));
+    }
+
     pub(super) fn set_runtime(&mut self, runtime: Option<String>) {
         self.trace.runtime = runtime;
     }
@@ -139,13 +144,10 @@ mod tests {
         };
         assert!((0..20).all(|index| description.note(unreadable(index))));
         assert!((0..20).all(|index| !description.note(unreadable(index))));
-        assert!(description.note(Notice::MovingToGate));
+        assert!(description.note(Notice::GateShared));
         let notices = description.stored(false).notices;
         assert_eq!(notices.len(), 1 + MAX_OF_A_KIND + 1);
-        assert_eq!(
-            notices[..2],
-            [Notice::MovingToGate.to_string(), "cannot read /0.so: bad".into()]
-        );
+        assert_eq!(notices[..2], [Notice::GateShared.to_string(), "cannot read /0.so: bad".into()]);
         assert_eq!(notices[MAX_OF_A_KIND + 1], "the log has 4 more notices like these");
     }
 }

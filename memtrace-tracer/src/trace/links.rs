@@ -9,6 +9,7 @@ use anyhow::{Context, Result};
 use memtrace_common::probe::{Argument, Role, Site};
 
 use super::library::Library;
+use crate::gate::Edit;
 use crate::govern::Phase;
 use crate::kernel::{Kernel, LinkKind, Links, TraceSlot};
 use crate::target::Process;
@@ -42,9 +43,13 @@ impl<'a> Linker<'a> {
         self.kernel.link(self.kind(), file, sites, self.process.thread(), self.slot)
     }
 
-    /// Older kernels fail to change the second copy of a return address that a shadow stack holds.
+    /// Older kernels fail to change the second copy of a return address that a shadow stack holds. And a
+    /// return probe in a handler on a high signal stack is fatal, which only a session link can leave out.
     fn may_probe_returns(self) -> Result<bool> {
-        Ok(self.kernel.has_safe_return_probes() && !has_shadow_stack(&self.process.status()?))
+        Ok(self.kernel.has_safe_return_probes()
+            && !has_shadow_stack(&self.process.status()?)
+            && (self.kind() == LinkKind::Session
+                || !self.kernel.has_high_signal_stack(self.process.pid())?))
     }
 }
 
@@ -58,11 +63,12 @@ pub(super) struct DirectProbes {
     /// The return probes of the last few link threads. From Linux 6.13 on, the kernel reports a return
     /// only to the links that were on when the call began.
     earlier_returns: VecDeque<[Option<Links>; 2]>,
+    has_return_probes: bool,
 }
 
 impl DirectProbes {
     pub(super) fn new(library: &Library, phase: Phase, linker: Linker<'_>) -> Result<Self> {
-        let mut probes = Self::default();
+        let mut probes = Self { has_return_probes: linker.may_probe_returns()?, ..Self::default() };
         probes.enter(library, phase, linker).map(|()| probes)
     }
 
@@ -73,11 +79,32 @@ impl DirectProbes {
         phase: Phase,
         linker: Linker<'_>,
     ) -> Result<()> {
-        let Self { starts, ends, .. } = Self::new(library, phase, linker)?;
+        let Self { starts, ends, has_return_probes, .. } = Self::new(library, phase, linker)?;
         let old = [replace(&mut self.starts, starts), replace(&mut self.ends, ends)];
+        if replace(&mut self.has_return_probes, has_return_probes) && !has_return_probes {
+            let earlier = self.earlier_returns.drain(..).flatten();
+            old.into_iter().chain(earlier).flatten().for_each(Links::close_now);
+            return Ok(());
+        }
         self.earlier_returns.push_front(old.map(|links| links.map(Links::into_returns)));
         self.earlier_returns.truncate(MAX_MOVES_IN_A_CALL);
         Ok(())
+    }
+
+    /// Links anew if return probes have become unsafe, and returns only once those are off.
+    pub(super) fn keep_returns_safe(
+        &mut self,
+        library: &Library,
+        phase: Phase,
+        linker: Linker<'_>,
+    ) -> Result<()> {
+        let is_unsafe = self.has_return_probes && !linker.may_probe_returns()?;
+        if is_unsafe { self.relink(library, phase, linker) } else { Ok(()) }
+    }
+
+    /// The edits that would take the breakpoints of these probes out of the library's code.
+    pub(super) fn breakpoints(&self, library: &Library) -> Vec<Edit> {
+        library.without_breakpoints(&library.binary().plan().sites(self.has_return_probes))
     }
 
     /// Puts on and takes off the probes as a phase needs.
@@ -92,7 +119,7 @@ impl DirectProbes {
             matches!(site.probe.role, Role::ALLOCATE_INTO | Role::DUPLICATE)
                 || site.probe.role == Role::ALLOCATE && site.probe.pointer == Argument::ABSENT
         };
-        let sites = library.binary().plan().sites(linker.may_probe_returns()?);
+        let sites = library.binary().plan().sites(self.has_return_probes);
         let (start_sites, end_sites): (Vec<_>, Vec<_>) = sites.into_iter().partition(is_start);
         for (links, sites, is_wanted) in [
             (&mut self.ends, end_sites, phase != Phase::Rest),

@@ -6,9 +6,24 @@ use std::time::{Duration, Instant};
 use memtrace_common::trace::Hits;
 use memtrace_profile::trace::Flows;
 
-use crate::govern::{SampleCount, Usage, Watching};
+use crate::govern::{Costs, SampleCount, Usage, Watching};
 use crate::kernel::{Counters, Kernel, Totals, TraceSlot};
-use crate::target::Process;
+use crate::target::{CpuSupply, Process};
+
+// The programs cannot time what the kernel does around them. These figures were measured in virtual
+// machines, where interrupts cost most, as the slowdown of a loop less the time that was counted.
+
+/// A reported mapping call wakes the tracer.
+const MAPPING_CALL_NS: u64 = 1000;
+/// A CPU sample takes a timer's interrupt.
+const CPU_SAMPLE_NS: u64 = 4000;
+/// A gate adds a few instructions to an allocation, and a few to its free.
+const GATED_BLOCK_NS: u64 = 4;
+/// Behind a gate, a sample takes this many traps at most: one for each end of its block's life, and
+/// some for the frees of other blocks.
+const TRAPS_PER_SAMPLE: u64 = 4;
+/// While tracing takes less than this share of the time, it does not matter what the process can get.
+const NEGLIGIBLE: f64 = 0.0005;
 
 /// The kernel's totals at one instant.
 #[derive(Clone, Copy)]
@@ -20,19 +35,27 @@ struct Reading {
 impl Reading {
     /// Moves on to `now`, and returns the time and the costs in between.
     fn advance(&mut self, now: Self) -> (Duration, Totals) {
-        let before = std::mem::replace(self, now);
+        let Self { at, totals: before } = std::mem::replace(self, now);
+        let less = |(count, ns): (u64, u64), (old_count, old_ns)| (count - old_count, ns - old_ns);
         let totals = Totals {
-            hits: now.totals.hits.combine(before.totals.hits, u64::saturating_sub),
-            busy_ns: now.totals.busy_ns - before.totals.busy_ns,
-            other_ns: now.totals.other_ns - before.totals.other_ns,
+            hits: now.totals.hits.combine(before.hits, u64::saturating_sub),
+            busy_ns: now.totals.busy_ns - before.busy_ns,
+            mappings: less(now.totals.mappings, before.mappings),
+            mapping_bytes: now.totals.mapping_bytes.wrapping_sub(before.mapping_bytes),
+            cpu_samples: less(now.totals.cpu_samples, before.cpu_samples),
         };
-        (now.at.saturating_duration_since(before.at), totals)
+        (now.at.saturating_duration_since(at), totals)
     }
 }
 
 pub(super) struct CostMeter {
     kernel: Arc<Kernel>,
     slot: Arc<TraceSlot>,
+    supply: CpuSupply,
+    /// The last reading for the governor.
+    usage: Usage,
+    /// The share of the time that the gates' own instructions have taken lately.
+    gate_share: f64,
     at_last_turn: Reading,
     at_last_second: Reading,
     /// The number of blocks recorded between those two readings.
@@ -46,35 +69,55 @@ pub(super) struct CostMeter {
 }
 
 impl CostMeter {
-    pub(super) fn new(kernel: Arc<Kernel>, slot: Arc<TraceSlot>, started: Instant) -> Self {
-        let start = Reading { at: started, totals: Totals::default() };
-        let (skipping_since, skipped) = (None, Duration::ZERO);
+    pub(super) fn new(kernel: Arc<Kernel>, slot: Arc<TraceSlot>, process: &Process) -> Self {
+        let (supply, now) = (CpuSupply::new(process), Instant::now());
+        let start = Reading { at: now, totals: Totals::default() };
         Self {
             kernel,
             slot,
+            usage: Usage::at_start(now, process.cpu_time().unwrap_or_default(), supply.cores()),
+            supply,
+            gate_share: 0.0,
             at_last_turn: start,
             at_last_second: start,
             samples: 0,
             interval: 0,
-            skipping_since,
-            skipped,
+            skipping_since: None,
+            skipped: Duration::ZERO,
         }
     }
 
-    fn added_ns(&self, Totals { hits, busy_ns, other_ns }: Totals) -> u64 {
-        self.kernel.cost_of(hits) + busy_ns + other_ns
+    fn costs(&self, totals: Totals, gate_calls: Duration) -> Costs {
+        let work = |(count, ns), each| Duration::from_nanos(count * each + ns);
+        Costs {
+            heap: Duration::from_nanos(self.kernel.cost_of(totals.hits) + totals.busy_ns),
+            gate_calls,
+            mappings: work(totals.mappings, MAPPING_CALL_NS),
+            cpu_samples: work(totals.cpu_samples, CPU_SAMPLE_NS),
+        }
     }
 
     /// The running totals for the governor. A process that has gone counts as having used no time.
-    pub(super) fn usage(&self, process: &Process) -> Usage {
-        let totals = self.slot.totals();
-        Usage {
-            at: Instant::now(),
-            cpu: process.cpu_time().unwrap_or_default(),
-            added: Duration::from_nanos(self.added_ns(totals)),
+    pub(super) fn usage(&mut self, process: &Process) -> Usage {
+        let (totals, at, before) = (self.slot.totals(), Instant::now(), self.usage);
+        let (elapsed, cpu) = (at - before.at, process.cpu_time().unwrap_or_default());
+        let costs = self.costs(totals, before.costs.gate_calls + elapsed.mul_f64(self.gate_share));
+        if costs.total().saturating_sub(before.costs.total()) > elapsed.mul_f64(NEGLIGIBLE) {
+            self.supply.refresh(process, cpu);
+        }
+        let cores = self.supply.cores();
+        self.usage = Usage {
+            at,
+            cpu,
+            cores,
+            available: before.available + elapsed.mul_f64(cores),
+            costs,
             hits: count(totals.hits),
             blocks: self.slot.blocks(),
-        }
+            mapping_calls: totals.mappings.0,
+            mapping_bytes: totals.mapping_bytes,
+        };
+        self.usage
     }
 
     /// Notes whether allocations are being recorded from `now` on.
@@ -84,12 +127,13 @@ impl CostMeter {
     }
 
     /// The flows up to a turn's `counters`, of a trace that was watched `until` then. Its gates sample
-    /// at `gate_interval`.
+    /// at `gate_interval`, and by their samples about `gated_blocks` have been allocated through them.
     pub(super) fn take_flows(
         &mut self,
         counters: Counters,
         until: Instant,
         gate_interval: u64,
+        gated_blocks: u64,
     ) -> Flows {
         let Counters { totals, samples, interval, interval_floor, widest_interval, losses } =
             counters;
@@ -98,6 +142,12 @@ impl CostMeter {
         if self.skipping_since.is_some_and(|since| since < until) {
             self.set_recording(false, until);
         }
+        let gate_calls =
+            Duration::from_nanos(gated_blocks.saturating_mul(GATED_BLOCK_NS)).min(elapsed);
+        // A query's turn may come a moment after another, and then counts for as little.
+        let weight = elapsed.as_secs_f64().min(1.0);
+        self.gate_share = self.gate_share * (1.0 - weight)
+            + gate_calls.div_duration_f64(elapsed.max(Duration::from_secs(1)));
         let direct_interval =
             if costs.hits.thinned == 0 { 0 } else { interval.max(interval_floor).max(2) };
         Flows {
@@ -105,8 +155,9 @@ impl CostMeter {
             skipped_ms: std::mem::take(&mut self.skipped).as_millis() as u64,
             allocated_bytes: 0,
             probe_hits: count(costs.hits),
-            overhead_ns: self.added_ns(costs),
+            overhead_ns: self.costs(costs, gate_calls).total().as_nanos() as u64,
             sample_interval: widest_interval.max(direct_interval).max(gate_interval),
+            mapping_interval: 0,
             losses,
         }
     }
@@ -119,12 +170,15 @@ impl CostMeter {
     ) -> SampleCount {
         let (elapsed, Totals { hits, busy_ns, .. }) =
             self.at_last_second.advance(self.at_last_turn);
+        let samples = std::mem::take(&mut self.samples);
+        let traps =
+            Hits { emulated: hits.emulated.min(samples * TRAPS_PER_SAMPLE), ..Hits::default() };
         let (interval, spent_ns) = match watching {
-            Watching::Directly => (self.interval, busy_ns),
+            Watching::Directly(_) => (self.interval, busy_ns),
             // Behind a gate only samples are trapped, so the traps are part of what a sample costs.
-            Watching::ThroughGates => (gate_interval, busy_ns + self.kernel.cost_of(hits)),
+            Watching::ThroughGates => (gate_interval, busy_ns + self.kernel.cost_of(traps)),
         };
-        SampleCount { interval, samples: std::mem::take(&mut self.samples), spent_ns, elapsed }
+        SampleCount { interval, samples, spent_ns, elapsed }
     }
 }
 

@@ -3,10 +3,14 @@
 //! A [`Trace`] is a few owners, each with private fields and all of its methods in one file. It is in
 //! the hands of one thread at a time, and changes only in answer to an [`Input`].
 
+mod carry;
 mod clean;
 mod code_map;
 mod code_table;
+mod copy_guard;
+mod cost_control;
 mod description;
+mod gating;
 mod library;
 mod links;
 mod mappings;

@@ -1,45 +1,39 @@
 //! How each of a process's allocators is watched: through a gate, or by probes on its own code.
 
 use std::collections::{BTreeSet, HashMap};
-use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
 use anyhow::Result;
 use memtrace_binary::Stamp;
 use memtrace_common::address::{Address, Bias};
 
+use super::carry::{Carried, carry_over};
 use super::code_map::CodeMap;
+use super::copy_guard::{CopyGuard, Probed};
+use super::gating::{Allocator, Gated, Gating, refusal};
 use super::library::Library;
 use super::links::{DirectProbes, Linker};
-use crate::gate::{self, Gate, Placement};
+use crate::gate::Gate;
 use crate::govern::{Phase, SamplingOrders, Watching};
-use crate::kernel::{Kernel, LinkKind, Links, SyscallHook, TraceSlot};
-use crate::model::{AttachFailure, Notice, Pid};
-use crate::target::stop::Stopper;
-use crate::target::{Claim, Hold, Process};
+use crate::kernel::{Kernel, LinkKind, SyscallHook, TraceSlot};
+use crate::model::{AttachFailure, GateUse, Notice, Overrun, Pid};
+use crate::target::{Hold, Process};
 
 /// Threads that keep exiting just as they are chosen are given up on after this many.
 const MAX_RELINKS: usize = 16;
 
-/// How an allocator that is not watched yet is to be watched.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Method {
-    Direct,
-    /// The process is stopped for a moment, and gets a gate.
-    Gate,
-    /// The process is a launched one, and gets a gate while it is held.
-    GateWhenHeld,
-}
-
 enum Attachment {
-    Gated { gate: Gate, links: Links },
+    Gated(Gated),
     Direct(DirectProbes),
 }
 
+/// The key is a file and its bias. Direct probes serve every mapping of a file, and a gate only its own.
+type Attached = HashMap<(Stamp, Bias), (Arc<Library>, Attachment)>;
+
 pub(super) struct Probes {
-    /// The key is a file and its bias. Direct probes serve every mapping of a file, and a gate only its own.
-    attached: HashMap<(Stamp, Bias), (Arc<Library>, Attachment)>,
-    method: Method,
+    attached: Attached,
+    gating: Gating,
+    guard: CopyGuard,
     phase: Phase,
     /// The interval that the gates were last told.
     gate_interval: u64,
@@ -49,30 +43,22 @@ pub(super) struct Probes {
     gaps: u64,
     /// What has gone wrong, and nobody has been told of yet.
     notices: Vec<Notice>,
-    claim: Option<Claim>,
-    cpu_links: Vec<OwnedFd>,
     syscall_hook: Option<Arc<SyscallHook>>,
     slot: Arc<TraceSlot>,
     kernel: Arc<Kernel>,
 }
 
 impl Probes {
-    pub(super) fn new(
-        kernel: Arc<Kernel>,
-        slot: Arc<TraceSlot>,
-        method: Method,
-        process: &Process,
-    ) -> Result<Self> {
+    pub(super) fn new(kernel: Arc<Kernel>, slot: Arc<TraceSlot>, gating: Gating) -> Result<Self> {
         Ok(Self {
             attached: HashMap::new(),
-            method,
+            gating,
+            guard: CopyGuard::new(Arc::clone(&slot)),
             phase: Phase::Record,
             gate_interval: 0,
             leaving: BTreeSet::new(),
             gaps: 0,
             notices: Vec::new(),
-            claim: Some(Claim::share(process)?),
-            cpu_links: Vec::new(),
             syscall_hook: Some(kernel.hook_system_calls()?),
             slot,
             kernel,
@@ -95,20 +81,15 @@ impl Probes {
         Ok(())
     }
 
-    pub(super) fn sample_cpu(&mut self, process: &Process) {
-        match self.kernel.sample_cpu(process) {
-            Ok(links) => self.cpu_links = links,
-            Err(error) => self.notices.push(Notice::NoCpuSamples { cause: format!("{error:#}") }),
-        }
-    }
-
     /// Ends recording, and takes off all probes. The patches of a gate stay until the process is cleaned.
-    pub(super) fn remove_all(&mut self, pid: Pid) {
+    pub(super) fn remove_all(&mut self, process: &Process) {
         self.slot.stop();
-        self.kernel.unbind(pid, &self.slot);
+        self.kernel.unbind(process.pid(), &self.slot);
+        // A process that has been stopped must not stay so. If it has gone, there is nothing to repair.
+        let _ = self.repair_copies(process);
         self.attached.clear();
-        self.cpu_links.clear();
-        (self.claim, self.syscall_hook) = (None, None);
+        self.gating.release();
+        self.syscall_hook = None;
     }
 
     /// Whether a hold for new code was the kernel's doing. If so, its signal is not delivered.
@@ -130,27 +111,30 @@ impl Probes {
         // A file that is no longer mapped may be overwritten and mapped again, and probes left on it
         // would land in the wrong code. A file that has been mapped again has lost its patches.
         self.attached.retain(|key, (known, attachment)| match (wanted.get(key), attachment) {
-            (Some(library), Attachment::Gated { gate, .. }) => {
+            (Some(library), Attachment::Gated(Gated { gate, .. })) => {
                 Arc::ptr_eq(library, known) || gate.is_applied()
             }
             (library, _) => library.is_some(),
         });
         let kept = self.attached.len();
-        let stopper = match (self.method, hold) {
-            (Method::Gate, _) => Some(Stopper::Seize),
-            (Method::GateWhenHeld, Some(hold)) => Some(Stopper::Held(hold)),
-            // The thread that mapped the allocator is about to be held, and the gate goes in then.
-            (Method::GateWhenHeld, None) if self.slot.expects_hold() => return Ok(kept < before),
-            (Method::GateWhenHeld | Method::Direct, _) => None,
-        };
-        for (key, library) in wanted {
+        // The thread that mapped the allocator is about to be held, and the gate goes in then.
+        if hold.is_none() && self.gating.needs_holds() && self.slot.expects_hold() {
+            return Ok(kept < before);
+        }
+        let attach = |(key, library): (_, &Arc<Library>)| {
             if !self.attached.contains_key(&key)
-                && let Some(attachment) = self.attach(library, code, process, stopper)?
+                && let Some(attachment) = self.attach(library, code, process, hold)?
             {
                 self.attached.insert(key, (Arc::clone(library), attachment));
             }
+            anyhow::Ok(())
+        };
+        let outcome = wanted.into_iter().try_for_each(attach);
+        let has_changed = kept < before.max(self.attached.len());
+        if has_changed {
+            self.guard_code();
         }
-        Ok(kept < before.max(self.attached.len()))
+        outcome.map(|()| has_changed)
     }
 
     /// `None` if the library needs nothing more, or can have nothing.
@@ -159,39 +143,101 @@ impl Probes {
         library: &Library,
         code: &CodeMap,
         process: &Process,
-        stopper: Option<Stopper<'_>>,
+        hold: Option<&Hold>,
     ) -> Result<Option<Attachment>> {
         let twin = self.attached.iter().find(|((stamp, _), _)| *stamp == library.stamp());
         let has_gated_twin = match twin {
             Some((_, (_, Attachment::Direct(_)))) => return Ok(None),
             twin => twin.is_some(),
         };
-        let (linker, file) =
-            (Linker::new(&self.kernel, &self.slot, process), library.binary().name().to_owned());
-        if let (Some(stopper), Some(claim)) = (stopper, &mut self.claim) {
-            let install = || {
-                let unused_text =
-                    code.libraries().filter_map(|other| other.unused_text()).collect();
-                let place =
-                    Placement { code: library.range().clone(), bias: library.bias(), unused_text };
-                let gate =
-                    gate::install(library.binary().plan().gate()?, &place, process, stopper)?;
-                Ok(Attachment::Gated { links: linker.link(gate.file(), &Gate::sites())?, gate })
-            };
-            match claim.alone(install) {
-                Ok(gated) => return Ok(Some(gated)),
-                Err(error) => self
-                    .notices
-                    .push(Notice::NoGate { file: file.clone(), cause: format!("{error:#}") }),
-            }
+        let linker = Linker::new(&self.kernel, &self.slot, process);
+        let allocator = Allocator { library, code, process, linker };
+        if let Some(gated) = self.gating.first_gate(allocator, hold, &mut self.notices)? {
+            return Ok(Some(Attachment::Gated(gated)));
         }
         if has_gated_twin {
+            let file = library.binary().name().to_owned();
             self.notices.push(Notice::SecondCopyUnwatched { file });
             return Ok(None);
         }
-        // A breakpoint on a gate's jump would be restored to the file's byte, and break the jump.
-        gate::remove_abandoned(process, library.range())?;
         Ok(Some(Attachment::Direct(DirectProbes::new(library, self.phase, linker)?)))
+    }
+
+    /// Puts a gate in place of each allocator's direct probes, with no moment in which a call goes unseen.
+    pub(super) fn move_to_gates(
+        &mut self,
+        code: &CodeMap,
+        process: &Process,
+        orders: SamplingOrders,
+        overrun: Overrun,
+    ) -> Result<Carried> {
+        // The borrowed thread maps a copy over probed code too, but one that has no breakpoints.
+        self.guard.guard(Vec::new());
+        let linker = Linker::new(&self.kernel, &self.slot, process);
+        let (mut replaced, mut gates) = (Vec::new(), Vec::new());
+        for (library, attachment) in self.attached.values_mut() {
+            let Attachment::Direct(probes) = attachment else { continue };
+            let allocator = Allocator { library, code, process, linker };
+            match self
+                .gating
+                .replace(allocator, probes.breakpoints(library), |it| steer(it, orders))
+            {
+                Ok(gated) => replaced.push(std::mem::replace(attachment, Attachment::Gated(gated))),
+                Err(error) => self.notices.push(refusal(library, &error)),
+            }
+            if let Attachment::Gated(Gated { gate, .. }) = attachment {
+                gates.push(&*gate);
+            }
+        }
+        let carried = (!gates.is_empty()).then(|| carry_over(&self.kernel, &self.slot, &gates));
+        // The old return probes have stayed until now, for the calls that were under way.
+        drop(replaced);
+        self.guard_code();
+        if carried.is_some() && !self.gating.is_asked_for() {
+            self.notices.push(Notice::MovedToGate(overrun));
+        }
+        Ok(carried.transpose()?.unwrap_or_default())
+    }
+
+    /// Says why an allocator that has direct probes could not move to a gate, and changes nothing.
+    pub(super) fn gate_refusal(&mut self, code: &CodeMap, process: &Process) -> Option<String> {
+        let linker = Linker::new(&self.kernel, &self.slot, process);
+        let mut outcomes = direct(&self.attached).map(|(library, probes)| {
+            self.gating
+                .check(Allocator { library, code, process, linker }, probes.breakpoints(library))
+        });
+        outcomes.find_map(Result::err).map(|error| format!("{error:#}"))
+    }
+
+    fn guard_code(&mut self) {
+        let probed = direct(&self.attached).map(|(library, probes)| Probed {
+            name: library.binary().name().to_owned(),
+            inode: library.inode(),
+            edits: probes.breakpoints(library),
+        });
+        self.guard.guard(probed.collect());
+    }
+
+    fn repair_copies(&mut self, process: &Process) -> Result<()> {
+        for file in self.guard.repair(process)? {
+            self.gaps += 1;
+            self.notices.push(Notice::CodeMoved { file });
+        }
+        Ok(())
+    }
+
+    /// Sees to whatever the process has done that would make direct probes fatal.
+    pub(super) fn avert_harm(&mut self, process: &Process) -> Result<()> {
+        self.slot.clear_new_signal_stack();
+        self.repair_copies(process)?;
+        let linker = Linker::new(&self.kernel, &self.slot, process);
+        for (library, attachment) in self.attached.values_mut() {
+            if let Attachment::Direct(probes) = attachment {
+                probes.keep_returns_safe(library, self.phase, linker)?;
+            }
+        }
+        self.guard_code();
+        Ok(())
     }
 
     /// Puts on and takes off the direct probes as a phase needs.
@@ -201,16 +247,24 @@ impl Probes {
         let linker = Linker::new(&self.kernel, &self.slot, process);
         self.attached.values_mut().try_for_each(|(library, attachment)| match attachment {
             Attachment::Direct(probes) => probes.enter(library, phase, linker),
-            Attachment::Gated { .. } => Ok(()),
+            Attachment::Gated(_) => Ok(()),
         })
     }
 
-    pub(super) fn steer(&mut self, orders: SamplingOrders) {
-        let SamplingOrders { is_adaptive, quota, direct, gate: gated, gate_refill } = orders;
+    pub(super) fn steer(&mut self, orders: SamplingOrders, process: &Process) {
+        let SamplingOrders { is_adaptive, quota, direct, .. } = orders;
         self.slot.steer(is_adaptive, quota, direct.interval, direct.credit);
-        // Steering fails only once the process has gone.
-        self.gates().for_each(|gate| _ = gate.steer(gated.interval, gated.credit, gate_refill));
-        self.gate_interval = if self.gates().count() == 0 { 0 } else { gated.interval };
+        self.gate_interval = 0;
+        for (_, attachment) in self.attached.values_mut() {
+            // A gate falls to this trace once the memtrace that attended it has gone. All this fails only
+            // if the process has gone.
+            if let Attachment::Gated(Gated { gate, .. }) = attachment
+                && gate.attend(process).unwrap_or(false)
+                && steer(gate, orders).is_ok()
+            {
+                self.gate_interval = orders.gate.interval;
+            }
+        }
     }
 
     /// Notes a thread that is held on its way out, so that the probes can move before it has gone.
@@ -263,34 +317,39 @@ impl Probes {
         let linker = Linker::new(&self.kernel, &self.slot, process);
         for (library, attachment) in self.attached.values_mut() {
             match attachment {
-                Attachment::Gated { gate, links } => {
+                Attachment::Gated(Gated { gate, links }) => {
                     *links = linker.link(gate.file(), &Gate::sites())?
                 }
                 Attachment::Direct(probes) => probes.relink(library, self.phase, linker)?,
             }
         }
         self.slot.retire_sessions();
+        self.guard_code();
         Ok(())
     }
 
     fn gates(&self) -> impl Iterator<Item = &Gate> {
         self.attached.values().filter_map(|(_, attachment)| match attachment {
-            Attachment::Gated { gate, .. } => Some(gate),
+            Attachment::Gated(gated) => Some(&gated.gate),
             Attachment::Direct(_) => None,
         })
     }
 
     /// The libraries that have direct probes.
     pub(super) fn breakpoints(&self) -> Vec<Arc<Library>> {
-        let direct = self
-            .attached
-            .values()
-            .filter(|(_, attachment)| matches!(attachment, Attachment::Direct(_)));
-        direct.map(|(library, _)| Arc::clone(library)).collect()
+        direct(&self.attached).map(|(library, _)| Arc::clone(library)).collect()
+    }
+
+    pub(super) fn has_gate(&self) -> bool {
+        self.gates().next().is_some()
+    }
+
+    pub(super) fn set_gate_use(&mut self, usage: GateUse) {
+        self.gating.set_usage(usage);
     }
 
     pub(super) fn is_in_gate(&self, address: Address) -> bool {
-        self.gates().any(|gate| gate.range().contains(&address))
+        self.gating.is_in_gate(address)
     }
 
     /// The widest interval of any gate, which may have raised its own; 0 if there is none.
@@ -301,7 +360,7 @@ impl Probes {
     pub(super) fn watching(&self) -> Watching {
         match !self.attached.is_empty() && self.gates().count() == self.attached.len() {
             true => Watching::ThroughGates,
-            false => Watching::Directly,
+            false => Watching::Directly(self.gating.wish()),
         }
     }
 
@@ -309,8 +368,8 @@ impl Probes {
         let links = Linker::new(&self.kernel, &self.slot, process).kind();
         match (self.watching(), self.gates().next()) {
             (Watching::ThroughGates, _) => "the gate".to_owned(),
-            (Watching::Directly, Some(_)) => format!("the gate and {links}"),
-            (Watching::Directly, None) => links.to_string(),
+            (Watching::Directly(_), Some(_)) => format!("the gate and {links}"),
+            (Watching::Directly(_), None) => links.to_string(),
         }
     }
 
@@ -321,4 +380,15 @@ impl Probes {
     pub(super) fn take_notices(&mut self) -> Vec<Notice> {
         std::mem::take(&mut self.notices)
     }
+}
+
+fn direct(attached: &Attached) -> impl Iterator<Item = (&Arc<Library>, &DirectProbes)> {
+    attached.values().filter_map(|(library, attachment)| match attachment {
+        Attachment::Direct(probes) => Some((library, probes)),
+        Attachment::Gated(_) => None,
+    })
+}
+
+fn steer(gate: &Gate, orders: SamplingOrders) -> std::io::Result<()> {
+    gate.steer(orders.gate.interval, orders.gate.credit, orders.gate_refill)
 }

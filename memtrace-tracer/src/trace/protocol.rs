@@ -37,9 +37,17 @@ pub(crate) enum Input {
     /// Naming has found that the allocator maps memory through these stacks.
     AllocatorStacks(Vec<StackHash>),
     Warn(Notice),
-    ListBinaries(Sender<Vec<Arc<Binary>>>),
+    Examine(Sender<Findings>),
     /// The trace ends. The engine stopped its recording just after the instant given.
     End(End, Instant),
+}
+
+/// What a trace can tell `memtrace doctor`.
+pub(crate) struct Findings {
+    pub(crate) pid: Pid,
+    pub(crate) binaries: Vec<Arc<Binary>>,
+    /// Why the process could not move to a gate now.
+    pub(crate) gate_refusal: Option<String>,
 }
 
 /// The kernel's maps of changes have been turned over. Every event from before has been delivered.
@@ -71,11 +79,11 @@ pub(crate) struct Gathering {
 pub(crate) enum Report {
     Attached {
         name: String,
+        has_gate: bool,
     },
     AttachFailed(AttachFailure),
     /// These libraries have direct probes now, whose breakpoints a child would inherit.
     Breakpoints(Vec<Arc<Library>>),
-    TooBusy,
     /// The trace has ended, and no longer acts on its process.
     LetGo,
     /// The answer to the turn with this number.

@@ -8,23 +8,22 @@ use memtrace_common::address::Address;
 use memtrace_common::frame::ModuleId;
 use memtrace_common::ledger::{Clock, StackHash};
 use memtrace_profile::time::{self, Tick};
-use memtrace_profile::trace::{self as stored, End, Levels, Loss, Losses, Point};
+use memtrace_profile::trace::{self as stored, End, Flows, Levels, Loss, Point};
 
 use super::code_map::CodeMap;
 use super::code_table::CodeTable;
+use super::cost_control::CostControl;
 use super::description::Description;
+use super::gating::Gating;
 use super::mappings::AddressSpace;
 use super::memory_meter::MemoryMeter;
-use super::meter::CostMeter;
-use super::probes::{Method, Probes};
-use super::protocol::{Assignment, Gathering, Input, Report, Turn};
+use super::probes::Probes;
+use super::protocol::{Assignment, Findings, Gathering, Input, Report, Turn};
 use super::snapshot;
 use super::stacks::StackBuffer;
-use crate::govern::{Decision, Governor, Phase};
+use crate::govern::Watching;
 use crate::kernel::{Kernel, TraceEvent, TraceSlot};
-use crate::model::{
-    AttachFailure, GateUse, Notice, RawChange, RawStack, RawUpdate, Settings, Start,
-};
+use crate::model::{AttachFailure, Notice, RawChange, RawStack, RawUpdate, Settings, Start};
 use crate::modules::{Loader, ModuleCache};
 use crate::runtime::Runtimes;
 use crate::target::{Cgroup, Hold, HoldCause, Process};
@@ -53,8 +52,7 @@ pub(crate) struct Trace {
     code: CodeMap,
     runtimes: Runtimes,
     probes: Probes,
-    governor: Governor,
-    costs: CostMeter,
+    control: CostControl,
     memory: MemoryMeter,
     space: AddressSpace,
     stacks: StackBuffer,
@@ -116,19 +114,18 @@ impl Trace {
         runtimes.refresh();
         code.publish(runtimes.walkers()).map_err(failed)?;
 
-        let method = match policy.gate {
-            GateUse::Always if start.is_held() => Method::GateWhenHeld,
-            GateUse::Always => Method::Gate,
-            GateUse::WhenBusy | GateUse::Never => Method::Direct,
-        };
-        let mut probes = Probes::new(Arc::clone(&kernel), Arc::clone(&slot), method, &process)
-            .map_err(failed)?;
+        let gating = Gating::new(policy.gate, start.is_held(), &process).map_err(failed)?;
+        let mut probes =
+            Probes::new(Arc::clone(&kernel), Arc::clone(&slot), gating).map_err(failed)?;
         probes.attach_allocators(&code, &process, hold.as_ref()).map_err(failed)?;
-        let costs = CostMeter::new(Arc::clone(&kernel), Arc::clone(&slot), Instant::now());
-        let first_usage = costs.usage(&process);
-        let governor =
-            Governor::new(&policy, settings.sampling, settings.max_blocks.into(), first_usage);
-        probes.steer(governor.orders(0));
+        let mut control = CostControl::new(
+            Arc::clone(&kernel),
+            Arc::clone(&slot),
+            policy.budget,
+            settings,
+            &process,
+        );
+        control.steer(&mut probes, &process);
         probes.start(&process, start.is_held())?;
         let life = Life::Recording { since: Instant::now() };
 
@@ -143,7 +140,7 @@ impl Trace {
         }
         // Inspecting took a while, and only from here on does the kernel report changes.
         let mappings = code.rescan(0, &process, &mut runtimes).unwrap_or_default();
-        probes.sample_cpu(&process);
+        control.sample_cpu(&process);
         let mut trace = Self {
             life,
             space: AddressSpace::new(&mappings, process.heap_start().unwrap_or_default(), tick),
@@ -153,8 +150,7 @@ impl Trace {
             code,
             runtimes,
             probes,
-            governor,
-            costs,
+            control,
             memory,
             stacks: StackBuffer::default(),
             spilled: Vec::new(),
@@ -164,7 +160,10 @@ impl Trace {
         };
         trace.sync_code(hold.as_ref());
         trace.keep_link_thread(false);
-        trace.reports.push(Report::Attached { name: trace.description.name().to_owned() });
+        // The kernel has reported new signal stacks only since recording began.
+        trace.avert_harm();
+        let (name, has_gate) = (trace.description.name().to_owned(), trace.probes.has_gate());
+        trace.reports.push(Report::Attached { name, has_gate });
         Ok(trace)
     }
 
@@ -178,7 +177,7 @@ impl Trace {
 
     /// Whether the trace has work to do even without any input.
     pub(crate) fn wants_visit(&self, now: Instant) -> bool {
-        self.is_recording() && self.governor.wants_reading(now)
+        self.is_recording() && (self.control.wants_reading(now) || self.slot.needs_attention())
     }
 
     /// Handles a batch of inputs, and returns what the engine must know.
@@ -194,21 +193,21 @@ impl Trace {
                 Input::Hold(hold) => self.on_hold(&hold),
                 Input::LinkThreadExited => self.keep_link_thread(true),
                 Input::SetPolicy(policy) => {
-                    self.governor.set_policy(&policy);
+                    self.control.set_budget(policy.budget);
+                    self.probes.set_gate_use(policy.gate);
                     self.description.set_pod(policy.pod);
                 }
                 Input::AllocatorStacks(stacks) => self.space.add_allocator_stacks(stacks),
                 Input::Warn(notice) => self.description.warn(notice),
-                Input::ListBinaries(answer) => {
-                    let binaries =
-                        self.code.libraries().map(|library| Arc::clone(library.binary()));
-                    // The asker may have stopped waiting.
-                    let _ = answer.send(binaries.collect());
-                }
+                // The asker may have stopped waiting.
+                Input::Examine(answer) => _ = answer.send(self.findings()),
                 Input::End(end, stopped) => self.end(end, stopped),
             }
         }
         self.sync_code(None);
+        if self.slot.needs_attention() {
+            self.avert_harm();
+        }
         if self.wants_visit(Instant::now()) {
             self.govern();
         }
@@ -257,6 +256,9 @@ impl Trace {
                     self.code.rescan(serial, &self.process, &mut self.runtimes);
                 }
                 self.sync_code(Some(hold));
+                if self.slot.needs_attention() {
+                    self.avert_harm();
+                }
             }
             HoldCause::ThreadExiting(thread) => {
                 // This may be the process's last moment with any memory.
@@ -279,7 +281,7 @@ impl Trace {
         }
         let attached = self.probes.attach_allocators(&self.code, &self.process, hold);
         if !matches!(attached, Ok(false)) {
-            self.probes.steer(self.governor.orders(self.slot.blocks()));
+            self.control.steer(&mut self.probes, &self.process);
             self.reports.push(Report::Breakpoints(self.probes.breakpoints()));
         }
         self.code.libraries().for_each(|library| self.description.add_binary(library.binary()));
@@ -296,46 +298,51 @@ impl Trace {
     /// Describes the probes as they are now, and passes on what went wrong with them.
     fn after_probing(&mut self, outcome: Result<()>) {
         self.description.set_probes(self.probes.describe(&self.process));
-        let mut notices = self.probes.take_notices();
+        if self.probes.watching() == Watching::ThroughGates {
+            self.description.forget_refusals();
+        }
+        let mut notices = [self.probes.take_notices(), self.control.take_notices()].concat();
         notices.extend(
             outcome.err().map(|error| Notice::ProbesFailed { cause: format!("{error:#}") }),
         );
         // Whatever is done to a process fails when it exits, and that is no news.
         notices.retain(|notice| {
-            matches!(notice, Notice::MissedCalls { .. }) || !self.process.is_gone()
+            matches!(
+                notice,
+                Notice::MissedCalls { .. } | Notice::CodeMoved { .. } | Notice::MovedToGate(_)
+            ) || !self.process.is_gone()
         });
         notices.into_iter().for_each(|notice| self.description.warn(notice));
     }
 
+    fn avert_harm(&mut self) {
+        if self.is_recording() {
+            let outcome = self.probes.avert_harm(&self.process);
+            self.after_probing(outcome);
+        }
+    }
+
     fn govern(&mut self) {
-        let usage = self.costs.usage(&self.process);
-        match self.governor.on_usage(usage, self.probes.watching()) {
-            Some(Decision::MoveToGate) => {
-                self.description.warn(Notice::MovingToGate);
-                self.reports.push(Report::TooBusy);
-            }
-            Some(Decision::SampleLess(overrun)) => {
-                overrun
-                    .into_iter()
-                    .for_each(|overrun| self.description.warn(Notice::SampledLess(overrun)));
-                self.probes.steer(self.governor.orders(usage.blocks));
-            }
-            Some(Decision::Enter(phase, overrun)) => {
-                overrun
-                    .into_iter()
-                    .for_each(|overrun| self.description.warn(Notice::WatchedInBursts(overrun)));
-                self.costs.set_recording(phase == Phase::Record, usage.at);
-                let outcome = self.probes.enter(phase, &self.process);
-                self.after_probing(outcome);
-            }
-            None => {}
+        let outcome = self.control.enforce(&mut self.probes, &self.code, &self.process);
+        if !matches!(outcome, Ok(false)) {
+            self.reports.push(Report::Breakpoints(self.probes.breakpoints()));
+            self.after_probing(outcome.map(drop));
+        }
+    }
+
+    fn findings(&mut self) -> Findings {
+        Findings {
+            pid: self.process.pid(),
+            binaries: self.code.libraries().map(|library| Arc::clone(library.binary())).collect(),
+            gate_refusal: self.probes.gate_refusal(&self.code, &self.process),
         }
     }
 
     fn end(&mut self, end: End, stopped: Instant) {
         let Life::Recording { since } = self.life else { return };
         self.code.libraries().for_each(|library| self.description.add_binary(library.binary()));
-        self.probes.remove_all(self.process.pid());
+        self.probes.remove_all(&self.process);
+        self.control.stop_sampling_cpu();
         // If the engine stopped the slot during the attach, the attach then started it again. In that
         // case recording went on until the line above.
         self.life = Life::Ended { at: if since < stopped { stopped } else { Instant::now() } };
@@ -355,15 +362,13 @@ impl Trace {
             Life::Ended { at } => at,
             Life::Finished => return,
         };
-        let gate_interval = self.probes.gate_interval();
-        let mut flows = self.costs.take_flows(counters, until, gate_interval);
+        let mut flows =
+            self.control.on_turn(counters, &mut changes, [turn.began, until], &self.probes);
         if self.is_recording() {
             self.memory.follow(&self.process);
-            self.make_up_for(&flows.losses, code_mapped);
+            self.make_up_for(&flows, code_mapped);
             if let Some(capacity) = turn.capacity {
-                let count = self.costs.take_sample_count(self.probes.watching(), gate_interval);
-                self.governor.on_second(count, capacity);
-                self.probes.steer(self.governor.orders(self.slot.blocks()));
+                self.control.on_second(capacity, &mut self.probes, &self.process);
             }
         } else if until < turn.began {
             // Only a trace that had ended before the turn is sure to have nothing in the next tick.
@@ -390,7 +395,7 @@ impl Trace {
         self.description.check_for_allocator();
         let notices = self.code.take_notices().into_iter().chain(of_perf_map);
         notices.for_each(|notice| self.description.warn(notice));
-        let levels = Levels { overhead: self.governor.overhead(), ..self.memory.levels().clone() };
+        let levels = Levels { overhead: self.control.overhead(), ..self.memory.levels().clone() };
         let update = RawUpdate {
             trace: self.description.stored(self.is_finished()),
             point: Point { start: turn.tick, end: turn.tick + 1, levels, flows },
@@ -402,8 +407,8 @@ impl Trace {
     }
 
     /// Looks at the process again if the events up to a turn are known not to have told the whole story.
-    fn make_up_for(&mut self, losses: &Losses, code_mapped: u64) {
-        let has_lost_calls = losses.get(Loss::MappingCalls) > 0;
+    fn make_up_for(&mut self, Flows { losses, mapping_interval, .. }: &Flows, code_mapped: u64) {
+        let has_lost_calls = losses.get(Loss::MappingCalls) > 0 || *mapping_interval > 0;
         if std::mem::take(&mut self.has_stray_frames)
             || has_lost_calls
             || !self.code.has_all_up_to(code_mapped)

@@ -16,12 +16,13 @@ pub(crate) const RESULT_OFFSET: u8 = 10 * 8;
 /// The field in which the kernel keeps the address of a thread's control block.
 pub(crate) const THREAD_POINTER_FIELD: &str = "task_struct.thread.fsbase";
 
-/// The numbers of the system calls that change an address space.
+/// The numbers of the system calls that the programs watch.
 pub mod syscall {
     pub const MMAP: u64 = 9;
     pub const MPROTECT: u64 = 10;
     pub const MUNMAP: u64 = 11;
     pub const BRK: u64 = 12;
     pub const MREMAP: u64 = 25;
+    pub const SIGALTSTACK: u64 = 131;
     pub const PKEY_MPROTECT: u64 = 329;
 }

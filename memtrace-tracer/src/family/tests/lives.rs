@@ -206,12 +206,11 @@ fn a_child_that_is_not_to_be_traced_is_cleaned_until_that_succeeds() {
 }
 
 #[test]
-fn the_move_to_the_gate_waits_until_the_old_breakpoints_are_out() {
+fn a_gate_that_is_asked_for_later_waits_until_the_old_breakpoints_are_out() {
     let mut life = Life::traced(selected(), true);
-    life.on(Event::TooBusy(FIRST), [Action::End(FIRST, EndReason::Detached)]);
-    life.on(Event::TooBusy(FIRST), []);
-    life.on(Event::LetGo(FIRST), []);
     let gated = Policy { gate: GateUse::Always, ..selected() };
+    assert!(life.tell(ask(ROOT, gated.clone())).contains(&Action::End(FIRST, EndReason::Detached)));
+    life.on(Event::LetGo(FIRST), []);
     life.on(Event::Unlinked(FIRST), [attach(SECOND, ROOT, gated, Start::Running)]);
 }
 

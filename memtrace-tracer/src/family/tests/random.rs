@@ -16,7 +16,6 @@ enum Step {
     Fork(Pid, bool),
     Exec(Pid),
     Exit(Pid),
-    TooBusy(Pid),
     SetClock,
     /// The job with this index finishes, and succeeds if it can and the flag is set.
     Finish(usize, bool),
@@ -32,7 +31,6 @@ fn steps() -> impl Strategy<Value = Vec<Step>> {
         2 => (pid(), any::<bool>()).prop_map(|(parent, is_vfork)| Step::Fork(parent, is_vfork)),
         2 => pid().prop_map(Step::Exec),
         1 => pid().prop_map(Step::Exit),
-        1 => pid().prop_map(Step::TooBusy),
         1 => Just(Step::SetClock),
         8 => (0..8_usize, prop::bool::weighted(0.8)).prop_map(|(job, is_ok)| Step::Finish(job, is_ok)),
         2 => (0..2000_u64).prop_map(Step::Wait),
@@ -167,9 +165,6 @@ impl World {
                 if self.registered.remove(&pid) {
                     self.tell(Event::Ended { pid, reason: EndReason::OomKilled });
                 }
-            }
-            Step::TooBusy(pid) => {
-                self.family.trace_of(pid).map_or((), |id| self.tell(Event::TooBusy(id)))
             }
             Step::SetClock => self.tell(Event::ClockStepped),
             Step::Finish(job, is_ok) if !self.jobs.is_empty() => {

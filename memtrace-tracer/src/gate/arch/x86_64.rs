@@ -1,91 +1,183 @@
-//! Has one stopped thread of the target map a gate.
+//! Has a borrowed thread make system calls, and puts it back as it was.
 
 use std::fs::File;
+use std::ops::Range;
 use std::os::unix::fs::FileExt;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use libc::user_regs_struct;
 use memtrace_common::address::Address;
-use memtrace_gate::layout;
 pub(crate) use memtrace_gate::x86_64::GatePlan;
-pub(crate) use memtrace_gate::x86_64::runtime::{installer, probe_offsets};
+use memtrace_gate::x86_64::runtime::detour_code;
+pub(crate) use memtrace_gate::x86_64::runtime::probe_offsets;
 use nix::errno::Errno;
 use nix::sys::ptrace;
 
 use crate::model::Pid;
-use crate::target::arch::{ERESTARTNOHAND, hide_interruption};
-use crate::target::seccomp::{self, SystemCall};
-use crate::target::stop::{NotNow, SYSCALL_STOP, next_stop, resume, signal_of};
+use crate::target::arch::ERESTARTNOHAND;
+use crate::target::borrow::{LONG_WAIT, NotNow};
+use crate::target::ptrace::{SYSCALL_STOP, Wait, next_stop, resume};
+use crate::target::seccomp::{Filters, SystemCall};
 
-const RED_ZONE: u64 = 128;
-const PATIENCE: Duration = Duration::from_secs(2);
+/// A jump reaches this far in either direction.
+pub(crate) const REACH: u64 = 1 << 31;
 
-/// Runs the installer from `scratch`, which is executable memory that nothing uses. The mapping
-/// itself may fail, which the caller sees by its absence.
-pub(crate) fn map_gate(
+/// What follows the detour's code: the signal mask, nine registers, where to go on, and a name.
+type Saved = [u64; 13];
+const NAME_BYTES: usize = 16;
+
+/// A stopped thread that has been sent to a piece of our code. That code can lead it home from any
+/// point, so memtrace may die at any moment.
+pub(crate) struct Detour {
     thread: Pid,
-    memory: &File,
-    Address(scratch): Address,
-    Address(gate): Address,
-) -> Result<()> {
-    seccomp::allows(thread, &calls(gate))?;
-    // At an exec, the system call has yet to return. A signal that is due is delivered first, and
-    // the thread stops again at the start of its handler.
-    hide_interruption(thread);
-    stop_again(thread, next_stop(thread, Instant::now()).ok().flatten().map_or(0, signal_of))?;
-    let original = ptrace::getregs(thread.for_nix())?;
-    if is_in_restartable_sequence(thread, memory, original.rip) {
-        return Err(NotNow::InRestartableSequence.into());
-    }
-    let mut mask = 0_u64;
-    transfer(libc::PTRACE_GETSIGMASK, thread, &mut mask)?;
-    let frame = frame(gate, mask, original);
-    let rsp = original.rsp.wrapping_sub(RED_ZONE + size_of_val(&frame) as u64);
-    memory.write_all_at(bytemuck::bytes_of(&frame), rsp).context("its stack has no room")?;
-    let mut covered = vec![0; installer().len()];
-    memory.read_exact_at(&mut covered, scratch)?;
-    memory.write_all_at(installer(), scratch).context("its code cannot be written to")?;
+    original: user_regs_struct,
+    filters: Filters,
+    code: u64,
+    /// The address of a string in the target, for a call that needs one.
+    name: u64,
+}
 
-    // From here the thread finds its own way back. So the registers go before the mask.
-    ptrace::setregs(
-        thread.for_nix(),
-        user_regs_struct { rip: scratch, rsp, orig_rax: u64::MAX, ..original },
-    )?;
-    transfer(libc::PTRACE_SETSIGMASK, thread, &mut { u64::MAX })?;
-    let mut signal = 0;
-    loop {
-        resume(libc::PTRACE_SYSCALL, thread, signal);
-        let code = wait(thread)?;
-        let now = ptrace::getregs(thread.for_nix())?;
-        if code == SYSCALL_STOP && (now.orig_rax, now.rax) == (libc::SYS_rt_sigprocmask as u64, 0) {
-            break;
+impl Detour {
+    /// Has `work` make calls with a stopped thread. `unused` is executable memory that nothing uses,
+    /// and `name` is left where [`Self::name`] says.
+    pub(crate) fn take<T>(
+        thread: Pid,
+        memory: &File,
+        unused: &[Range<Address>],
+        name: &[u8],
+        work: impl FnOnce(&Self) -> Result<T>,
+    ) -> Result<T> {
+        let filters = Filters::of(thread)?;
+        Self::calls_on_the_way_home().iter().try_for_each(|call| filters.check(call))?;
+        let (Address(code), covered) = find_room(memory, unused)?;
+        // At an exec, the system call has yet to return. A signal that is due is delivered first, and
+        // the thread stops again at the start of its handler.
+        stop_again(thread, next_stop(thread, Duration::ZERO).signal())?;
+        let original = ptrace::getregs(thread.for_nix())?;
+        ensure!(!is_in_restartable_sequence(thread, memory, original.rip), NotNow);
+        let mut mask = 0_u64;
+        transfer(libc::PTRACE_GETSIGMASK, thread, &mut mask)?;
+        let bytes =
+            [detour_code().bytes, bytemuck::bytes_of(&saved(mask, original, name))].concat();
+        memory.write_all_at(&bytes, code).context("its code cannot be written to")?;
+
+        let name = code + (bytes.len() - NAME_BYTES) as u64;
+        let detour = Self { thread, original, filters, code, name };
+        // From here the thread finds its own way back. So the registers go before the mask.
+        detour.aim(detour_code().plain, &Self::calls_on_the_way_home()[0])?;
+        transfer(libc::PTRACE_SETSIGMASK, thread, &mut { u64::MAX })?;
+        let outcome = work(&detour);
+        // Put back in the kind of stop that it came from, the thread restarts an interrupted call.
+        if next_stop(thread, Duration::ZERO) == Wait::Stopped(SYSCALL_STOP) {
+            stop_again(thread, 0).ok().context("it was stopped or has exited meanwhile")?;
         }
-        signal = signal_of(code);
+        if transfer(libc::PTRACE_SETSIGMASK, thread, &mut mask).is_ok() {
+            ptrace::setregs(thread.for_nix(), original)?;
+            memory.write_all_at(&covered, code)?;
+        }
+        outcome
     }
-    // Put back exactly as it was found, it lets the kernel decide between restart and EINTR.
-    ptrace::setregs(thread.for_nix(), original)?;
-    stop_again(thread, 0)?;
-    Ok(memory.write_all_at(&covered, scratch)?)
+
+    /// The calls that the thread makes by itself if memtrace dies.
+    pub(crate) fn calls_on_the_way_home() -> [SystemCall; 2] {
+        let set_mask = [libc::SIG_SETMASK as u64, 0, 0, 8, 0, 0];
+        [
+            SystemCall { name: "close", number: libc::SYS_close, arguments: [u64::MAX; 6] },
+            SystemCall {
+                name: "rt_sigprocmask",
+                number: libc::SYS_rt_sigprocmask,
+                arguments: set_mask,
+            },
+        ]
+    }
+
+    /// Fails unless there is room for a detour.
+    pub(crate) fn check_room(memory: &File, unused: &[Range<Address>]) -> Result<()> {
+        find_room(memory, unused).map(drop)
+    }
+
+    pub(crate) fn name(&self) -> Address {
+        Address(self.name)
+    }
+
+    pub(crate) fn call(&self, call: SystemCall) -> Result<u64> {
+        self.enter(detour_code().plain, &call)
+    }
+
+    /// Makes the call `open`, then the `mmap` that `map` gives for the new descriptor, and closes that.
+    pub(crate) fn map_new_file(
+        &self,
+        open: SystemCall,
+        map: impl FnOnce(u64) -> Result<SystemCall>,
+    ) -> Result<()> {
+        let descriptor = self.enter(detour_code().opening, &open)?;
+        let mapped = map(descriptor).and_then(|map| self.enter(detour_code().with_file, &map));
+        let [close, _] = Self::calls_on_the_way_home();
+        self.call(SystemCall { arguments: [descriptor; 6], ..close })?;
+        mapped.map(drop)
+    }
+
+    fn aim(&self, entry: u64, call: &SystemCall) -> nix::Result<()> {
+        let [rdi, rsi, rdx, r10, r8, r9] = call.arguments;
+        let (rip, rax, orig_rax) = (self.code + entry, call.number as u64, u64::MAX);
+        let registers =
+            user_regs_struct { rip, rax, orig_rax, rdi, rsi, rdx, r10, r8, r9, ..self.original };
+        ptrace::setregs(self.thread.for_nix(), registers)
+    }
+
+    fn enter(&self, entry: u64, call: &SystemCall) -> Result<u64> {
+        self.filters.check(call)?;
+        self.aim(entry, call)?;
+        // The thread stops as the call begins and as it ends. Only SIGSTOP can come between.
+        let (mut stops, mut signal) = (0, 0);
+        while stops < 2 {
+            resume(libc::PTRACE_SYSCALL, self.thread, signal);
+            let code = wait(self.thread)?;
+            stops += u32::from(code == SYSCALL_STOP);
+            signal = Wait::Stopped(code).signal();
+        }
+        match ptrace::getregs(self.thread.for_nix())?.rax as i64 {
+            error @ -4095..0 => {
+                bail!("its {} failed: {}", call.name, Errno::from_raw(-error as i32).desc())
+            }
+            result => Ok(result as u64),
+        }
+    }
+}
+
+/// A place for a detour, and the bytes that are there now. A killed memtrace may have left a detour
+/// that its thread, or a signal frame, still needs.
+fn find_room(memory: &File, unused: &[Range<Address>]) -> Result<(Address, Vec<u8>)> {
+    let (code, size) = (detour_code().bytes, detour_code().bytes.len() + size_of::<Saved>());
+    let places = unused
+        .iter()
+        .flat_map(|range| (range.start.0..=range.end.0.saturating_sub(size as u64)).step_by(size));
+    let mut vacant = places.filter_map(|place| {
+        let mut bytes = vec![0; size];
+        memory.read_exact_at(&mut bytes, place).ok()?;
+        (!bytes.starts_with(code)).then_some((Address(place), bytes))
+    });
+    vacant.next().context("none of its code has room for the instructions that map a gate")
 }
 
 fn wait(thread: Pid) -> Result<i32> {
-    // A thread that has stopped and then does not run has been frozen, and a retry would only wait again.
-    let code = next_stop(thread, Instant::now() + PATIENCE)
-        .map_err(|_| anyhow!("thread {thread} did not run within {PATIENCE:?}: is it frozen?"))?;
-    code.filter(|code| code >> 8 != libc::PTRACE_EVENT_EXIT).context("it has exited")
+    match next_stop(thread, LONG_WAIT) {
+        Wait::Stopped(code) if code >> 8 != libc::PTRACE_EVENT_EXIT => Ok(code),
+        Wait::Stopped(_) | Wait::Exited => bail!("it has exited"),
+        Wait::TimedOut => bail!("thread {thread} did not run within {LONG_WAIT:?}: is it frozen?"),
+    }
 }
 
 /// Lets a thread go as far as the point where it would return to user mode.
 fn stop_again(thread: Pid, signal: i32) -> Result<()> {
     ptrace::interrupt(thread.for_nix())?;
     resume(libc::PTRACE_CONT, thread, signal);
-    ensure!(wait(thread)? >> 8 == libc::PTRACE_EVENT_STOP, NotNow::Signalled);
+    ensure!(wait(thread)? >> 8 == libc::PTRACE_EVENT_STOP, NotNow);
     Ok(())
 }
 
-/// What the installer expects on its stack.
-fn frame(gate: u64, mask: u64, mut r: user_regs_struct) -> [u64; 15] {
+fn saved(mask: u64, mut r: user_regs_struct, name: &[u8]) -> Saved {
     const ERESTARTSYS: i64 = 512;
     const ERESTART_RESTARTBLOCK: i64 = 516;
     // Should it return by itself, an interrupted system call must be made again.
@@ -96,36 +188,10 @@ fn frame(gate: u64, mask: u64, mut r: user_regs_struct) -> [u64; 15] {
         }
         _ => {}
     }
-    let mut name = [0_u8; 16];
-    name[..layout::NAME.count_bytes()].copy_from_slice(layout::NAME.to_bytes());
-    let name: [u64; 2] = bytemuck::cast(name);
-    [
-        gate, mask, name[0], name[1], r.rax, r.rcx, r.rdx, r.rsi, r.rdi, r.r8, r.r9, r.r10, r.r11,
-        r.eflags, r.rip,
-    ]
-}
-
-/// The installer's system calls, with the arguments that are known beforehand.
-fn calls(gate: u64) -> [SystemCall; 5] {
-    let mmap = |address, length, protection, flags| {
-        let arguments = [Some(address), Some(length), Some(protection), Some(flags), None, Some(0)];
-        SystemCall { name: "mmap", number: libc::SYS_mmap, arguments }
-    };
-    [
-        SystemCall {
-            name: "memfd_create",
-            number: libc::SYS_memfd_create,
-            arguments: [None, Some(1), None, None, None, None],
-        },
-        mmap(gate, layout::TOTAL_BYTES, 5, 0x10_0002),
-        mmap(gate + layout::FILE_BYTES, layout::TOTAL_BYTES - layout::FILE_BYTES, 3, 0x32),
-        SystemCall { name: "close", number: libc::SYS_close, arguments: [None; 6] },
-        SystemCall {
-            name: "rt_sigprocmask",
-            number: libc::SYS_rt_sigprocmask,
-            arguments: [Some(2), None, Some(0), Some(8), None, None],
-        },
-    ]
+    let mut text = [0_u8; NAME_BYTES];
+    text[..name.len()].copy_from_slice(name);
+    let [a, b]: [u64; 2] = bytemuck::cast(text);
+    [mask, r.rax, r.rcx, r.rdx, r.rdi, r.r8, r.r9, r.r10, r.r11, r.rsi, r.rip, a, b]
 }
 
 /// Makes one of the requests that take the size of a buffer and then its address.

@@ -12,6 +12,9 @@ pub(crate) const SYS_URETPROBE: u32 = 335;
 pub(crate) const URETPROBE_FUNCTIONS: [&str; 3] =
     ["__x64_sys_uretprobe", "__do_sys_uretprobe", "__ia32_sys_uretprobe"];
 
+/// The instruction that a uprobe puts in place: `int3`.
+pub(crate) const BREAKPOINT: u8 = 0xcc;
+
 /// The kernel's own code for a system call that starts again unless a signal handler runs.
 pub(crate) const ERESTARTNOHAND: i64 = 514;
 
@@ -20,10 +23,14 @@ pub(crate) fn has_shadow_stack(status: &Status) -> bool {
     status.text("x86_Thread_features").is_some_and(|features| features.contains("shstk"))
 }
 
-/// Most system calls start again by themselves after a stop. These fail with EINTR, unless told.
-pub(crate) fn hide_interruption(thread: Pid) {
+/// Has a call that a stop has failed with `EINTR` start again, unless a signal handler runs first.
+///
+/// This is for an untimed `epoll_wait`. The other calls are met only if a thread wakes and enters one
+/// in the microseconds between the last look at it and its stop, or gets a signal that it would
+/// have ignored while it is under ptrace.
+pub(crate) fn repeat_interrupted_call(thread: Pid) {
     use libc::*;
-    const CALLS: [c_long; 19] = [
+    const CALLS: [c_long; 24] = [
         SYS_epoll_wait,
         SYS_epoll_pwait,
         SYS_epoll_pwait2,
@@ -43,6 +50,11 @@ pub(crate) fn hide_interruption(thread: Pid) {
         SYS_writev,
         SYS_sendto,
         SYS_sendmsg,
+        SYS_sendmmsg,
+        SYS_preadv2,
+        SYS_pwritev2,
+        SYS_sendfile,
+        SYS_splice,
     ];
     if let Ok(mut registers) = nix::sys::ptrace::getregs(thread.for_nix())
         && registers.rax as i64 == -i64::from(EINTR)

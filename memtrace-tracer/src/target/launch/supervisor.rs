@@ -19,8 +19,8 @@ use nix::sys::signal::{SaFlags, SigAction, SigHandler, SigSet, Signal, sigaction
 use super::command::Launched;
 use crate::model::Pid;
 use crate::target::hold::{Hold, HoldCause};
+use crate::target::ptrace::{SYSCALL_STOP, resume};
 use crate::target::status::Status;
-use crate::target::stop::{SYSCALL_STOP, resume};
 
 /// Gets the supervising thread out of `waitpid`.
 const WAKE: Signal = Signal::SIGUSR2;

@@ -9,7 +9,7 @@ use memtrace_common::address::Address;
 use memtrace_common::arch::syscall;
 use memtrace_common::event::Mapping as Call;
 use memtrace_common::ledger::StackHash;
-use memtrace_profile::record::{Account, Weight};
+use memtrace_profile::record::{Account, VARIANCE_UNIT, Weight};
 use memtrace_profile::time::Tick;
 
 use crate::model::{Mapping, RangeMap, RawChange};
@@ -23,6 +23,10 @@ struct Owner {
     /// protects it.
     origin: StackHash,
     born: Tick,
+    /// The call was drawn as one in so many, and so each of its bytes counts as this many.
+    stride: u64,
+    /// The variance that each byte so counted adds to an estimate, in units of [`VARIANCE_UNIT`].
+    doubt: u64,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -125,20 +129,31 @@ impl AddressSpace {
 
     /// An allocator's memory is never reported, so one owner serves for all of it. A heap that grows
     /// page by page then stays one region.
-    fn owned(&self, stack: StackHash, origin: StackHash) -> Region {
-        Region::Anonymous(Some(match self.allocators.first() {
+    fn owned(&self, call: &Call, origin: StackHash) -> Region {
+        let [_, length, new_length, ..] = call.arguments;
+        let (stride, length) = match call.number {
+            // The break is known to have moved by the calls that were not drawn too.
+            syscall::BRK => (1, 0),
+            syscall::MREMAP => (call.stride, new_length),
+            _ => (call.stride, length),
+        };
+        Region::Anonymous(match self.allocators.first() {
+            _ if stride == 0 => None,
             Some(&any) if self.allocators.contains(&origin) => {
-                Owner { stack: any, origin: any, born: Tick(0) }
+                Some(Owner { stack: any, origin: any, born: Tick(0), stride: 1, doubt: 0 })
             }
-            _ => Owner { stack, origin, born: self.tick },
-        }))
+            _ => {
+                let doubt = (stride - 1).saturating_mul(length) / VARIANCE_UNIT;
+                Some(Owner { stack: call.stack, origin, born: self.tick, stride, doubt })
+            }
+        })
     }
 
     /// Applies a call, and returns the addresses whose old contents are gone. What an `mmap` maps does
     /// not count if it `is_exempt`.
     pub(super) fn apply(&mut self, call: &Call, is_exempt: bool) -> Vec<Range<Address>> {
         let [address, length, third, flags, _] = call.arguments;
-        let owned = self.owned(call.stack, call.stack);
+        let owned = self.owned(call, call.stack);
         let has = |flag: i32| flags & flag as u64 != 0;
         let is_accessible =
             third & (libc::PROT_READ | libc::PROT_WRITE | libc::PROT_EXEC) as u64 != 0;
@@ -180,7 +195,7 @@ impl AddressSpace {
                 self.unmap(new..old, call.thread);
                 self.map(old..new, owned, None);
             }
-            _ => self.protect(pages(address, length), is_accessible.then_some(call.stack)),
+            _ => self.protect(pages(address, length), is_accessible.then_some(call)),
         }
         Vec::new()
     }
@@ -200,9 +215,13 @@ impl AddressSpace {
     }
 
     pub(super) fn take_changes(&mut self) -> impl Iterator<Item = RawChange> {
-        let (weight, tick) = (|bytes: i64| Weight::exact(bytes.max(0) as u64, 0), self.tick);
+        let tick = self.tick;
         std::mem::take(&mut self.changes).into_iter().map(
-            move |(Owner { stack, origin, born }, bytes)| {
+            move |(Owner { stack, origin, born, stride, doubt }, bytes)| {
+                let weight = |bytes: i64| {
+                    let bytes = (bytes.max(0) as u64).wrapping_mul(stride);
+                    Weight { bytes, objects: 0, variance: bytes.wrapping_mul(doubt) }
+                };
                 let (allocated, freed) = (weight(bytes), weight(-bytes));
                 RawChange {
                     account: Account::Mapped,
@@ -258,12 +277,12 @@ impl AddressSpace {
         }
     }
 
-    /// Makes a range accessible for the stack `opened_by`, or with `None` makes it inaccessible.
-    fn protect(&mut self, range: Range<Address>, opened_by: Option<StackHash>) {
+    /// Makes a range accessible for the call `opened_by`, or with `None` makes it inaccessible.
+    fn protect(&mut self, range: Range<Address>, opened_by: Option<&Call>) {
         for (piece, old) in self.regions.take(range) {
             let new = match (old, opened_by) {
-                (Region::Reserved { origin }, Some(stack)) => {
-                    self.owned(stack, origin.unwrap_or(stack))
+                (Region::Reserved { origin }, Some(call)) => {
+                    self.owned(call, origin.unwrap_or(call.stack))
                 }
                 (Region::Anonymous(owner), None) => {
                     Region::Reserved { origin: owner.map(|owner| owner.origin) }

@@ -41,7 +41,10 @@ fn apply(space: &mut AddressSpace, calls: &[Step]) {
         let third = if number == MREMAP { third * page } else { third };
         let arguments = [address * page, length * page, third, flags, 0];
         let (stack, result) = (StackHash(index as u64), result * page);
-        space.apply(&Call { stack, thread, number, arguments, result, ..Call::zeroed() }, false);
+        space.apply(
+            &Call { stack, thread, number, arguments, result, stride: 1, ..Call::zeroed() },
+            false,
+        );
     }
 }
 

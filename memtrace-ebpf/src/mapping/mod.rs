@@ -4,18 +4,23 @@
 //! number has been looked at. The arguments are still in their registers then, which spares a
 //! second program at the entry.
 
+mod overlay;
+mod sampling;
+
 use aya_ebpf::bindings::pt_regs;
-use memtrace_common::arch::syscall::{BRK, MMAP, MPROTECT, MREMAP, MUNMAP, PKEY_MPROTECT};
+use memtrace_common::arch::syscall::{
+    BRK, MMAP, MPROTECT, MREMAP, MUNMAP, PKEY_MPROTECT, SIGALTSTACK,
+};
 use memtrace_common::event::{Kind, Mapping};
 use memtrace_common::ledger::StackHash;
 
 use crate::maps::EVENTS;
 use crate::ring::{self, Share};
 use crate::stack::identify_or_hand_over;
-use crate::task::{now_ns, work_since};
+use crate::task::{count_work, now_ns};
 use crate::thread::Thread;
 use crate::trace::Trace;
-use crate::{arch, code};
+use crate::{arch, code, signal_stack};
 
 const PROT_EXEC: u64 = 4;
 const MAP_ANONYMOUS: u64 = 0x20;
@@ -24,40 +29,56 @@ const MAX_ERRNO: u64 = 4095;
 #[inline(always)]
 pub(crate) fn syscall_exit(registers: &pt_regs, result: &u64) -> Option<()> {
     let number = arch::syscall_number(registers);
-    if !matches!(number, MMAP | MPROTECT | MUNMAP | BRK | MREMAP | PKEY_MPROTECT)
+    if !matches!(number, MMAP | MPROTECT | MUNMAP | BRK | MREMAP | PKEY_MPROTECT | SIGALTSTACK)
         || *result >= MAX_ERRNO.wrapping_neg()
     {
         return None;
     }
     let trace = Trace::of_current_process()?;
+    if number == SIGALTSTACK {
+        return signal_stack::changed(trace, registers);
+    }
+    overlay::check(trace, registers, *result);
+    let stride = sampling::draw(trace, registers, *result)?;
     let started = now_ns();
-    let [_, _, protection, flags, ..] = arch::syscall_arguments(registers);
-    let is_anonymous = flags & MAP_ANONYMOUS != 0;
-    let may_add_memory = match number {
-        MMAP => is_anonymous && protection != 0,
-        MPROTECT | PKEY_MPROTECT => protection != 0,
-        _ => number != MUNMAP,
-    };
-    let stack = if may_add_memory { caller(trace, registers) } else { StackHash::LOST };
+    let is_walked = stride != 0 && may_add_memory(registers);
+    let stack = if is_walked { caller(trace, registers) } else { StackHash::LOST };
     // The arguments are read again, since BPF has too few registers to keep them during the walk.
     let [address, length, third, flags, descriptor, offset] = arch::syscall_arguments(registers);
     let event = Mapping {
         header: trace.header(Kind::MAPPING),
         stack,
         thread: Thread::id().into(),
-        number,
+        number: arch::syscall_number(registers),
         arguments: [address, length, third, flags, descriptor],
         result: *result,
+        stride,
     };
     if !ring::admits(trace, Share::Ordinary) || EVENTS.output::<Mapping>(event, 0).is_err() {
         trace.state.losses.mappings.add(1);
     }
-    if number == MMAP && protection & PROT_EXEC != 0 {
-        let descriptor = (!is_anonymous).then_some(descriptor as u32);
+    if maps_code(registers) {
+        let descriptor = (flags & MAP_ANONYMOUS == 0).then_some(descriptor as u32);
         code::mapped(trace, *result, length, descriptor, offset);
     }
-    trace.state.other_ns.add(work_since(started));
+    count_work(&trace.state.mappings, started);
     Some(())
+}
+
+#[inline(always)]
+fn may_add_memory(registers: &pt_regs) -> bool {
+    let [_, _, protection, flags, ..] = arch::syscall_arguments(registers);
+    match arch::syscall_number(registers) {
+        MMAP => flags & MAP_ANONYMOUS != 0 && protection != 0,
+        MPROTECT | PKEY_MPROTECT => protection != 0,
+        number => number != MUNMAP,
+    }
+}
+
+#[inline(always)]
+fn maps_code(registers: &pt_regs) -> bool {
+    let [_, _, protection, ..] = arch::syscall_arguments(registers);
+    arch::syscall_number(registers) == MMAP && protection & PROT_EXEC != 0
 }
 
 #[inline(always)]

@@ -1,16 +1,20 @@
 //! `memtrace doctor`: whether tracing will work here, what it will cost, and how to mend what will not.
 
+mod trial;
+
 use std::fs;
-use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use memtrace_profile::text::printable;
-use memtrace_profile::trace::{Flows, Trace};
+use memtrace_profile::trace::Trace;
 use memtrace_profile::units::percent;
 use memtrace_setup::TracingOptions;
-use memtrace_tracer::{Budget, Examination, Pid, Process, Tracer};
+use memtrace_tracer::{Budget, Examination, GatePresence, Pid, Policy, Process, Tracer, presence};
 
-const TRIAL: Duration = Duration::from_secs(1);
+use self::trial::{Outcome, Trial};
+
+/// Of a server's processes, this many are reported on: the first, and the busiest others.
+const MAX_LISTED: usize = 8;
 
 /// Each with its bit, and what it is needed for.
 const CAPABILITIES: [(&str, u32, &str); 6] = [
@@ -28,7 +32,7 @@ Examples:
   sudo memtrace doctor
   sudo memtrace doctor --pid 1234")]
 pub(crate) struct Doctor {
-    /// Examine this process too, by tracing it for a second
+    /// Examine this process and its children too, by tracing them for up to a second
     #[arg(long, value_name = "PID")]
     pid: Option<Pid>,
     #[command(flatten)]
@@ -108,18 +112,49 @@ impl Report {
         }
     }
 
-    fn overhead(&mut self, flows: &Flows, budget: Budget, examination: &Examination) {
-        let seconds = flows.watched_ms.saturating_sub(flows.skipped_ms).max(1) as f64 / 1000.0;
-        let share = flows.overhead_ns as f64 / 1e9 / seconds;
-        let text = format!(
-            "{} of a core, at {:.0} probe hits a second",
-            percent(share),
-            flows.probe_hits as f64 / seconds
+    fn leftovers(&mut self, process: &Process) {
+        if let Ok(GatePresence::LeftBehind) = presence(process) {
+            let pid = process.pid();
+            self.say(Warning, "gate", &format!(
+                "pid {pid} has a gate that an earlier memtrace left behind. Tracing takes it over, and `memtrace detach --pid {pid}` removes it"
+            ));
+        }
+    }
+
+    fn load(
+        &mut self,
+        outcome: &Outcome,
+        budget: Budget,
+        refusal: Option<&String>,
+        may_patch: bool,
+    ) {
+        let trace = outcome.trace();
+        let (rate, is_least) = outcome.untraced_rate();
+        let bound = if is_least { "at least" } else { "about" };
+        self.say(
+            Good,
+            "allocations",
+            &format!("{trace} makes {bound} {rate:.0} a second untraced"),
         );
-        match &examination.gate_refusal {
-            _ if share <= budget.0 && flows.skipped_ms == 0 => self.say(Good, "overhead", &text),
-            None => self.say(Warning, "overhead", &format!("{text}, so it would be watched in bursts. Use --gate")),
-            Some(reason) => self.say(Warning, "overhead", &format!("{text}, and it can have no gate: {reason}. Accept bursts, or raise --max-overhead")),
+        let text = format!(
+            "{} of a core for {trace}, at {:.0} probe hits a second",
+            percent(outcome.cost()),
+            outcome.hits_per_second()
+        );
+        let (verdict, advice) = match refusal {
+            _ if outcome.overhead() <= budget.0 => (Good, ""),
+            None if may_patch => {
+                (Good, ". It is too busy for direct probes, so --pid moves it to the gate")
+            }
+            None => (Warning, ", so it would be watched in bursts. Use --gate"),
+            Some(_) => {
+                (Warning, ", and it can have no gate. Accept bursts, or raise --max-overhead")
+            }
+        };
+        self.say(verdict, "overhead", &(text + advice));
+        match refusal {
+            None => self.say(Good, "gate", &format!("it would go into {trace}")),
+            Some(reason) => self.say(Warning, "gate", &format!("{trace} can have none: {reason}")),
         }
     }
 }
@@ -129,17 +164,14 @@ impl Doctor {
         let process = self.pid.map(Process::select).transpose()?;
         let mut report = Report::default();
         report.privileges();
-        let options = TracingOptions { duration: Some(TRIAL), no_children: true, ..self.tracing };
-        let policy = options.policy(Budget::FOR_PID);
+        let trial = process.map(|process| Trial::new(process, !self.tracing.no_children));
+        let options =
+            TracingOptions { duration: trial.as_ref().map(Trial::duration), ..self.tracing };
         match Tracer::new(options.settings()) {
             Err(error) => report.say(Failure, "kernel", &format!("{error:#}")),
             Ok(mut tracer) => {
                 report.kernel(&tracer.examine()?);
-                match process.map(|process| tracer.follow(&process, policy.clone())) {
-                    Some(Ok(())) => try_out(tracer, policy.budget, &mut report)?,
-                    Some(Err(error)) => report.say(Failure, "process", &format!("{error:#}")),
-                    None => {}
-                }
+                trial.map(|trial| try_out(&trial, tracer, &options, &mut report)).transpose()?;
             }
         }
         ensure!(report.failures == 0, "tracing will not work until what failed is mended");
@@ -147,17 +179,31 @@ impl Doctor {
     }
 }
 
-fn try_out(mut tracer: Tracer, budget: Budget, report: &mut Report) -> Result<()> {
-    let (examination, mut trace, mut flows) =
-        (tracer.examine()?, Trace::default(), Flows::default());
-    tracer.run(|tick| {
-        for update in tick.updates {
-            update.point.inspect(|point| flows.add(&point.flows));
-            trace = update.trace;
-        }
-        Ok(())
-    })?;
-    report.process(&trace, &examination);
-    report.overhead(&flows, budget, &examination);
+fn try_out(
+    trial: &Trial,
+    mut tracer: Tracer,
+    options: &TracingOptions,
+    report: &mut Report,
+) -> Result<()> {
+    trial.processes().for_each(|process| report.leftovers(process));
+    let policy = options.policy(Budget::FOR_PID);
+    // The trial is short, and bursts would spoil its figures.
+    let (budget, policy) = (policy.budget, Policy { budget: Budget::NONE, ..policy });
+    if let Err(error) = tracer.follow(trial.root(), policy) {
+        report.say(Failure, "process", &format!("{error:#}"));
+        return Ok(());
+    }
+    let examination = tracer.examine()?;
+    let outcomes = trial.run(tracer)?;
+    // A shell or a supervisor may be what has no allocator, and the server one of its children.
+    let telling = outcomes.iter().find(|outcome| !outcome.trace().allocators.is_empty());
+    telling.or(outcomes.first()).inspect(|outcome| report.process(outcome.trace(), &examination));
+    for outcome in outcomes.iter().take(MAX_LISTED).filter(|it| !it.trace().allocators.is_empty()) {
+        let refusal = examination.gate_refusals.get(&Pid(outcome.trace().pid));
+        report.load(outcome, budget, refusal, options.settings().allows_gate());
+    }
+    if let Some(more @ 1..) = outcomes.len().checked_sub(MAX_LISTED) {
+        report.say(Good, "children", &format!("{more} more were tried, and cost less"));
+    }
     Ok(())
 }

@@ -1,0 +1,42 @@
+//! Stops a process that has put a copy of its code in place of the original, as huge-page loaders do.
+//!
+//! The copy has our breakpoints, but the kernel knows a uprobe only by its file. It would answer them
+//! with SIGTRAP. So the process waits until userspace has taken them out.
+
+use aya_ebpf::bindings::pt_regs;
+use aya_ebpf::helpers::generated::bpf_send_signal_thread;
+use memtrace_common::arch::syscall::{MMAP, MPROTECT, MREMAP};
+
+use super::{MAP_ANONYMOUS, PROT_EXEC};
+use crate::arch;
+use crate::trace::Trace;
+
+const MAP_FIXED: u64 = 0x10;
+/// The loader passes this flag, and may put another library where an unloaded allocator was.
+const MAP_DENYWRITE: u64 = 0x800;
+const MREMAP_FIXED: u64 = 2;
+const SIGSTOP: u32 = 19;
+
+#[inline(always)]
+pub(super) fn check(Trace { state, .. }: Trace, registers: &pt_regs, result: u64) -> Option<()> {
+    let [address, length, third, flags, ..] = arch::syscall_arguments(registers);
+    // New anonymous memory is empty. The code is copied into it later, and then made executable.
+    let (start, length, has_code) = match arch::syscall_number(registers) {
+        MMAP if flags & (MAP_FIXED | MAP_DENYWRITE) == MAP_FIXED => {
+            (result, length, flags & MAP_ANONYMOUS == 0)
+        }
+        MREMAP if flags & MREMAP_FIXED != 0 => (result, third, true),
+        MPROTECT if third & PROT_EXEC != 0 && state.is_overlaid.get() != 0 => {
+            (address, length, true)
+        }
+        _ => return None,
+    };
+    let end = start.wrapping_add(length);
+    state.probed_code.iter().find(|[first, last]| first.get() < end && start < last.get())?;
+    state.is_overlaid.set(1);
+    // SAFETY: the helper has no preconditions.
+    if has_code && unsafe { bpf_send_signal_thread(SIGSTOP) } == 0 {
+        state.awaits_repair.set(1);
+    }
+    Some(())
+}

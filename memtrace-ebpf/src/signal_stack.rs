@@ -1,0 +1,62 @@
+//! Watches for the signal stacks that make return probes fatal.
+//!
+//! Before it adds a return probe, the kernel's `cleanup_return_instances` drops those that lie lower
+//! on the stack, taking them for calls that `longjmp` has left. But a handler on a signal stack may
+//! lie above the call that it has interrupted. That call then returns to nowhere, and gets SIGILL.
+
+use aya_ebpf::bindings::pt_regs;
+use aya_ebpf::cty::c_void;
+use aya_ebpf::helpers::generated::{bpf_seq_write, bpf_task_pt_regs};
+
+use crate::task::{Task, context_pointer, field};
+use crate::trace::Trace;
+use crate::{arch, code};
+
+/// The start and the size of a thread's signal stack, which are 0 if it has none.
+#[inline(always)]
+fn signal_stack(task: Task) -> (u64, u64) {
+    (field!(task.0, task_signal_stack), field!(task.0, task_signal_stack_size))
+}
+
+/// Whether the current thread is running on its signal stack.
+#[inline(always)]
+pub(crate) fn holds(address: u64) -> bool {
+    let (start, size) = signal_stack(Task::current());
+    address.wrapping_sub(start) < size
+}
+
+#[inline(always)]
+fn lies_above(task: Task, registers: &pt_regs) -> bool {
+    let (start, size) = signal_stack(task);
+    start.wrapping_add(size) > arch::return_slot(registers)
+}
+
+/// Tells userspace if the current thread's new signal stack lies above its own.
+#[inline(always)]
+pub(crate) fn changed(trace: Trace, registers: &pt_regs) -> Option<()> {
+    lies_above(Task::current(), registers).then(|| trace.state.has_new_signal_stack.set(1))?;
+    (trace.state.held.get() != 0).then(|| code::hold(trace))
+}
+
+/// The context of an iterator over threads: a `struct bpf_iter__task`.
+#[repr(C)]
+pub(crate) struct ThreadVisit {
+    /// A `struct bpf_iter_meta` begins with the file that the iterator writes to.
+    output: &'static *mut c_void,
+    /// This is null after the last thread.
+    task: *mut c_void,
+}
+
+/// Writes a byte if the visited thread's signal stack lies above its own.
+#[inline(always)]
+pub(crate) fn visit(&ThreadVisit { output, task }: &ThreadVisit) {
+    // SAFETY: every task has its user registers at the top of its kernel stack, and the byte that is
+    // written lies on ours.
+    unsafe {
+        if !task.is_null()
+            && lies_above(Task(task as u64), &*(bpf_task_pt_regs(task.cast()) as *const pt_regs))
+        {
+            bpf_seq_write(output.cast(), context_pointer(&core::hint::black_box(1_u8)), 1);
+        }
+    }
+}

@@ -1,0 +1,194 @@
+//! Keeps one trace to its budget: it takes the readings, asks the governor, and does as that decides.
+
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+use std::time::Instant;
+
+use anyhow::Result;
+use memtrace_profile::record::Account;
+use memtrace_profile::trace::Flows;
+
+use super::carry::Carried;
+use super::code_map::CodeMap;
+use super::meter::CostMeter;
+use super::probes::Probes;
+use crate::govern::{BlockCapacity, Decision, Governor, Orders, Phase, Source};
+use crate::kernel::{Counters, Kernel, TraceSlot};
+use crate::model::{Budget, Notice, Overrun, RawChange, Settings};
+use crate::target::Process;
+
+pub(super) struct CostControl {
+    governor: Governor,
+    meter: CostMeter,
+    cpu_links: Vec<OwnedFd>,
+    /// The widest interval between mapping calls that a turn may still bring, and when it last held.
+    mapping_interval: (u64, Instant),
+    /// What each move to the gate has left for the history, and when.
+    carried: Vec<(Instant, Carried)>,
+    /// What has been given up, and nobody has been told of yet.
+    notices: Vec<Notice>,
+    slot: Arc<TraceSlot>,
+    kernel: Arc<Kernel>,
+}
+
+impl CostControl {
+    pub(super) fn new(
+        kernel: Arc<Kernel>,
+        slot: Arc<TraceSlot>,
+        budget: Budget,
+        settings: &Settings,
+        process: &Process,
+    ) -> Self {
+        let mut meter = CostMeter::new(Arc::clone(&kernel), Arc::clone(&slot), process);
+        let first = meter.usage(process);
+        Self {
+            governor: Governor::new(budget, settings.sampling, settings.max_blocks.into(), first),
+            meter,
+            cpu_links: Vec::new(),
+            mapping_interval: (0, first.at),
+            carried: Vec::new(),
+            notices: Vec::new(),
+            slot,
+            kernel,
+        }
+    }
+
+    pub(super) fn set_budget(&mut self, budget: Budget) {
+        self.governor.set_budget(budget);
+    }
+
+    pub(super) fn overhead(&self) -> f64 {
+        self.governor.overhead()
+    }
+
+    pub(super) fn wants_reading(&self, now: Instant) -> bool {
+        self.governor.wants_reading(now)
+    }
+
+    fn orders(&self) -> Orders {
+        self.governor.orders(self.slot.blocks())
+    }
+
+    pub(super) fn steer(&self, probes: &mut Probes, process: &Process) {
+        probes.steer(self.orders().heap, process);
+    }
+
+    /// Samples the process's CPU time as often as it can afford. The events are opened anew, because
+    /// the period of those that threads have inherited cannot be changed.
+    pub(super) fn sample_cpu(&mut self, process: &Process) {
+        self.stop_sampling_cpu();
+        let stride = self.orders().cpu_stride;
+        self.slot.set_cpu_stride(stride);
+        match self.kernel.sample_cpu(process, stride) {
+            Ok(links) => self.cpu_links = links,
+            Err(error) => self.notices.push(Notice::NoCpuSamples { cause: format!("{error:#}") }),
+        }
+    }
+
+    pub(super) fn stop_sampling_cpu(&mut self) {
+        self.cpu_links.clear();
+    }
+
+    /// Takes a reading, and acts on it. Returns whether there was anything to do.
+    pub(super) fn enforce(
+        &mut self,
+        probes: &mut Probes,
+        code: &CodeMap,
+        process: &Process,
+    ) -> Result<bool> {
+        let mut decisions = self.governor.on_usage(self.meter.usage(process), probes.watching());
+        let (has_acted, mut outcome) = (!decisions.is_empty(), Ok(()));
+        while let Some(decision) = decisions.pop() {
+            let done = match decision {
+                Decision::MoveToGate(overrun) => {
+                    let carried = probes.move_to_gates(code, process, self.orders().heap, overrun);
+                    decisions.extend(
+                        self.governor.on_move(self.meter.usage(process), probes.watching()),
+                    );
+                    carried.map(|mut carried| {
+                        self.notices.extend(carried.notice.take());
+                        self.carried.push((Instant::now(), carried));
+                    })
+                }
+                Decision::Throttle(source, overrun) => {
+                    self.throttle(source, overrun, probes, process);
+                    Ok(())
+                }
+                Decision::Enter(phase, overrun) => {
+                    self.notices.extend(overrun.map(Notice::WatchedInBursts));
+                    self.meter.set_recording(phase == Phase::Record, Instant::now());
+                    probes.enter(phase, process)
+                }
+            };
+            outcome = outcome.and(done);
+        }
+        outcome.map(|()| has_acted)
+    }
+
+    fn throttle(
+        &mut self,
+        source: Source,
+        overrun: Option<Overrun>,
+        probes: &mut Probes,
+        process: &Process,
+    ) {
+        let notice = match source {
+            Source::Gate => {
+                self.steer(probes, process);
+                Notice::SampledLess
+            }
+            Source::Mappings => {
+                let interval = self.orders().mapping_interval;
+                self.slot.set_mapping_interval(interval);
+                self.mapping_interval = (self.mapping_interval.0.max(interval), Instant::now());
+                Notice::MappingsSampled
+            }
+            Source::CpuSamples => {
+                self.sample_cpu(process);
+                Notice::FewerCpuSamples
+            }
+        };
+        self.notices.extend(overrun.map(notice));
+    }
+
+    /// The flows of a turn that `began` then, for a trace that was watched `until` then. Any corrections
+    /// that are due are added to the turn's `changes`.
+    pub(super) fn on_turn(
+        &mut self,
+        counters: Counters,
+        changes: &mut Vec<RawChange>,
+        [began, until]: [Instant; 2],
+        probes: &Probes,
+    ) -> Flows {
+        let gated =
+            changes.iter().filter(|change| change.account == Account::Heap && probes.has_gate());
+        let blocks = gated.map(|change| change.allocated.objects).fold(0, u64::saturating_add);
+        let mut flows = self.meter.take_flows(counters, until, probes.gate_interval(), blocks);
+        flows.mapping_interval = self.mapping_interval.0;
+        if self.mapping_interval.1 < began {
+            self.mapping_interval.0 = self.orders().mapping_interval;
+        }
+        // An earlier turn may not have had the blocks that the corrections are for.
+        for (_, carried) in self.carried.extract_if(.., |(moved, _)| *moved < began) {
+            flows.sample_interval = flows.sample_interval.max(carried.interval);
+            changes.extend(carried.changes);
+        }
+        flows
+    }
+
+    /// Tunes the sampling, after the turn that ends a whole second.
+    pub(super) fn on_second(
+        &mut self,
+        capacity: BlockCapacity,
+        probes: &mut Probes,
+        process: &Process,
+    ) {
+        let count = self.meter.take_sample_count(probes.watching(), probes.gate_interval());
+        self.governor.on_second(count, capacity);
+        self.steer(probes, process);
+    }
+
+    pub(super) fn take_notices(&mut self) -> Vec<Notice> {
+        std::mem::take(&mut self.notices)
+    }
+}

@@ -1,0 +1,218 @@
+//! Gets one trace its gates: new ones, or those that the process has already.
+
+use std::ops::Range;
+use std::time::Instant;
+
+use anyhow::{Result, ensure};
+use memtrace_common::address::Address;
+
+use super::code_map::CodeMap;
+use super::library::Library;
+use super::links::Linker;
+use crate::gate::{self, Edit, Gate, PATIENCE, Placement};
+use crate::govern::GateWish;
+use crate::kernel::Links;
+use crate::model::{GateUse, Notice};
+use crate::target::arch::BREAKPOINT;
+use crate::target::borrow::{Lender, NoThread};
+use crate::target::{Claim, Hold, Process};
+
+/// A gate, and the links through which it reports.
+pub(super) struct Gated {
+    pub(super) gate: Gate,
+    pub(super) links: Links,
+}
+
+/// One allocator of a process, and the means to link probes to it.
+#[derive(Clone, Copy)]
+pub(super) struct Allocator<'a> {
+    pub(super) library: &'a Library,
+    pub(super) code: &'a CodeMap,
+    pub(super) process: &'a Process,
+    pub(super) linker: Linker<'a>,
+}
+
+impl<'a> Allocator<'a> {
+    /// Those of the `breakpoints` that are in place come out as the gate goes in.
+    fn placement(self, mut breakpoints: Vec<Edit>) -> Result<Placement<'a>> {
+        let Self { library, code, process, .. } = self;
+        let (plan, memory) = (library.binary().plan().gate()?, gate::open_memory(process)?);
+        breakpoints.retain(|edit| gate::holds(&memory, edit.address, &[BREAKPOINT]));
+        let unused_text = code.libraries().flat_map(|other| other.unused_text()).collect();
+        Ok(Placement {
+            process,
+            plan,
+            code: library.code(),
+            bias: library.bias(),
+            unused_text,
+            breakpoints,
+        })
+    }
+
+    fn link(self, gate: &Gate) -> Result<Links> {
+        self.linker.link(gate.file(), &Gate::sites())
+    }
+}
+
+pub(super) struct Gating {
+    usage: GateUse,
+    /// A launched process is under our ptrace, and can be given a gate only while it is held.
+    is_launched: bool,
+    /// Whether the last gate was refused only because no thread could be borrowed.
+    awaits_thread: bool,
+    /// The memory of the gates, which is not the program's.
+    ranges: Vec<Range<Address>>,
+    claim: Claim,
+}
+
+fn seize() -> Lender<'static> {
+    Lender::Seize { until: Instant::now() + PATIENCE }
+}
+
+impl Gating {
+    pub(super) fn new(usage: GateUse, is_launched: bool, process: &Process) -> Result<Self> {
+        let claim = Claim::share(process)?;
+        Ok(Self { usage, is_launched, awaits_thread: false, ranges: Vec::new(), claim })
+    }
+
+    /// Lets any other memtrace have the process.
+    pub(super) fn release(&mut self) {
+        self.claim.release();
+    }
+
+    pub(super) fn set_usage(&mut self, usage: GateUse) {
+        self.usage = usage;
+    }
+
+    /// Whether each new allocator is to get its gate while the thread that mapped it is held.
+    pub(super) fn needs_holds(&self) -> bool {
+        self.usage == GateUse::Always && self.is_launched
+    }
+
+    pub(super) fn wish(&self) -> GateWish {
+        match self.usage {
+            _ if self.is_launched => GateWish::Never,
+            GateUse::Never => GateWish::Never,
+            GateUse::Always if self.awaits_thread => GateWish::WhenActive,
+            GateUse::Always | GateUse::WhenBusy => GateWish::WhenBusy,
+        }
+    }
+
+    /// Whether a gate was asked for, and so needs no explaining.
+    pub(super) fn is_asked_for(&self) -> bool {
+        self.usage == GateUse::Always
+    }
+
+    pub(super) fn is_in_gate(&self, address: Address) -> bool {
+        self.ranges.iter().any(|range| range.contains(&address))
+    }
+
+    /// The gate of an allocator that is not watched yet. With `None`, its code has no patch, and is free for
+    /// direct probes.
+    pub(super) fn first_gate(
+        &mut self,
+        allocator: Allocator<'_>,
+        hold: Option<&Hold>,
+        notices: &mut Vec<Notice>,
+    ) -> Result<Option<Gated>> {
+        let (process, code) = (allocator.process, allocator.library.code());
+        // A breakpoint on a gate's jump would be restored to the file's byte, and break the jump.
+        if gate::is_patched(process, &code)? {
+            let found = allocator.placement(Vec::new()).and_then(|placement| placement.find());
+            let mut remove = || {
+                self.claim.alone(false, || gate::remove(process, &code, Instant::now() + PATIENCE))
+            };
+            match found.ok().flatten() {
+                Some(gate) if self.usage != GateUse::Never => {
+                    return self.take_over(gate, allocator, None, notices).map(Some);
+                }
+                Some(gate) => {
+                    if let Err(error) = remove() {
+                        let cause = format!("{}", error.root_cause());
+                        return self.take_over(gate, allocator, Some(cause), notices).map(Some);
+                    }
+                }
+                // These are some of a gate's patches, or those of another version of memtrace.
+                None => remove()?,
+            }
+        }
+        let lender = match hold {
+            _ if self.usage != GateUse::Always => return Ok(None),
+            Some(hold) if self.is_launched => Lender::Held(hold),
+            None if self.is_launched => return Ok(None),
+            Some(_) | None => seize(),
+        };
+        let installed = self.install(allocator, Vec::new(), lender, |_| Ok(()));
+        Ok(installed.inspect_err(|error| notices.push(refusal(allocator.library, error))).ok())
+    }
+
+    /// `kept_for` says why a gate that is not wanted could not be removed.
+    fn take_over(
+        &mut self,
+        mut gate: Gate,
+        allocator: Allocator<'_>,
+        kept_for: Option<String>,
+        notices: &mut Vec<Notice>,
+    ) -> Result<Gated> {
+        if gate.attend(allocator.process)? {
+            // Its last owner may have been killed, or have been forked, in the midst of a move.
+            gate.adopt(&[])?;
+            notices.extend(kept_for.map(|cause| Notice::GateKept { cause }));
+            // If another memtrace is listening already, it may go on.
+            let _ = self.claim.alone(self.usage == GateUse::Always, || Ok(()));
+        } else {
+            notices.push(Notice::GateShared);
+        }
+        self.ranges.push(gate.range());
+        Ok(Gated { links: allocator.link(&gate)?, gate })
+    }
+
+    /// Puts a gate in place of direct probes, whose `breakpoints` come out in the same step. The gate
+    /// reports every free until it has been told which blocks to adopt. `steer` sets its sampling.
+    pub(super) fn replace(
+        &mut self,
+        allocator: Allocator<'_>,
+        breakpoints: Vec<Edit>,
+        steer: impl FnOnce(&Gate) -> std::io::Result<()>,
+    ) -> Result<Gated> {
+        ensure_single(allocator)?;
+        self.install(allocator, breakpoints, seize(), |gate| steer(gate).and(gate.begin_adoption()))
+    }
+
+    /// Fails as [`Self::replace`] would, and changes nothing.
+    pub(super) fn check(&mut self, allocator: Allocator<'_>, breakpoints: Vec<Edit>) -> Result<()> {
+        ensure_single(allocator)?;
+        self.claim.alone(false, || allocator.placement(breakpoints)?.check(seize()))
+    }
+
+    fn install(
+        &mut self,
+        allocator: Allocator<'_>,
+        breakpoints: Vec<Edit>,
+        lender: Lender<'_>,
+        prepare: impl FnOnce(&Gate) -> std::io::Result<()>,
+    ) -> Result<Gated> {
+        // Only a gate that was asked for shuts out other memtraces, as its user expects.
+        let installed = self.claim.alone(self.usage == GateUse::Always, || {
+            allocator.placement(breakpoints)?.install(lender, |gate| {
+                self.ranges.retain(|range| *range != gate.range());
+                self.ranges.push(gate.range());
+                prepare(gate)?;
+                allocator.link(gate)
+            })
+        });
+        self.awaits_thread = installed.as_ref().is_err_and(|error| error.is::<NoThread>());
+        installed.map(|(gate, links)| Gated { gate, links })
+    }
+}
+
+/// Direct probes serve every mapping of a file, and a gate only its own.
+fn ensure_single(Allocator { library, code, .. }: Allocator<'_>) -> Result<()> {
+    let mut copies = code.libraries().filter(|other| other.stamp() == library.stamp());
+    ensure!(copies.all(|other| other.bias() == library.bias()), "it has loaded that file twice");
+    Ok(())
+}
+
+pub(super) fn refusal(library: &Library, error: &anyhow::Error) -> Notice {
+    Notice::NoGate { file: library.binary().name().to_owned(), cause: format!("{error:#}") }
+}
