@@ -27,7 +27,7 @@ mod target;
 mod trace;
 
 pub use engine::{Examination, Freshness, Tracer, TracerHandle};
-pub use gate::{GatePresence, detach, presence};
+pub use gate::{AbandonedGate, detach};
 pub use kernel::ProcessEvents;
 pub use model::{
     AttachError, Budget, DebugSwitches, GateUse, NamedTick, Pid, Policy, ReleaseScope, Sampling,

@@ -33,6 +33,7 @@ PROGRAMS = $(ALLOCATORS:%=heap-%) $(ALLOCATORS:%=mappings-%) $(ALLOCATORS:%=volu
 	first-plugin.so second-plugin.so heap-stripped names-minidebug names-debuglink names-bare \
 	storm-glibc storm-musl storm-jemalloc grow-glibc grow-glibc-static flood-glibc \
 	overflow-glibc libraries-glibc neighbours-glibc small-copy.so large-copy.so \
+	blocked-glibc surge-glibc surge-jemalloc fragile-glibc fragile-jemalloc-static \
 	stall.so clock.so nonsense.so leaky workloads i386 rust-system java/libleak.so
 compiler = $(if $(findstring musl,$1),musl-gcc,$(CC))
 
@@ -43,7 +44,8 @@ define on_each_allocator
 $1-%: $1.c truth.h Makefile
 	$$(call compiler,$$*) $(FLAGS) -o $$@ $$< $$($$*)
 endef
-$(foreach program,heap mappings volume life spin storm grow flood overflow libraries neighbours,\
+$(foreach program,heap mappings volume life spin storm grow flood overflow libraries neighbours \
+	blocked surge fragile,\
 	$(eval $(call on_each_allocator,$(program))))
 
 operators-%: operators.cpp truth.h Makefile

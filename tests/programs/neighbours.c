@@ -1,5 +1,5 @@
 /* Two processes that one daemon traces: `neighbours unstoppable` has a thread that ptrace cannot stop,
- * and `neighbours mapping` would overflow the ring if the daemon waited for that thread. */
+ * and `neighbours mapping` would overflow the ring if the daemon waited for another process. */
 #include <poll.h>
 #include <sys/mman.h>
 #include <sys/wait.h>

@@ -1,7 +1,7 @@
 //! A copy of a process's code, and what a later copy says about the gate's patches.
 //!
 //! Detaching may leave two kinds of change behind, and both are told by their place: a jump that lies in
-//! the padding between functions, and the gate's installer, which lies after the end of a file's code.
+//! the padding between functions, and a borrowed thread's detour, which lies after the end of a file's code.
 
 use std::fs::{self, File};
 use std::ops::Range;
@@ -32,7 +32,7 @@ pub struct Change {
 }
 
 impl Code {
-    pub(crate) fn of(pid: &str) -> Self {
+    pub fn of(pid: &str) -> Self {
         let memory = File::open(format!("/proc/{pid}/mem")).unwrap();
         let maps = fs::read_to_string(format!("/proc/{pid}/maps")).unwrap();
         let lines = maps.lines().filter(|line| {
@@ -47,7 +47,15 @@ impl Code {
             memory.read_exact_at(&mut bytes, start).unwrap();
             Mapping { path: line[line.find('/').unwrap()..].to_owned(), file_offset, bytes }
         };
-        Self(lines.map(read).collect())
+        // Patching splits a mapping where the changed pages begin and end.
+        let mut mappings: Vec<Mapping> = Vec::new();
+        for piece in lines.map(read) {
+            match mappings.last_mut().filter(|last| last.leads_to(&piece)) {
+                Some(last) => last.bytes.extend(piece.bytes),
+                None => mappings.push(piece),
+            }
+        }
+        Self(mappings)
     }
 
     /// The bytes in which `later` differs, in code that the program may run.
@@ -63,6 +71,10 @@ impl Code {
 }
 
 impl Mapping {
+    fn leads_to(&self, next: &Self) -> bool {
+        self.path == next.path && self.file_offset + self.bytes.len() as u64 == next.file_offset
+    }
+
     fn live_changes(&self, later: &[u8]) -> Vec<Change> {
         let mut changes = Vec::new();
         if self.bytes == later {

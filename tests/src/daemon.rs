@@ -2,6 +2,8 @@
 
 use std::process::Command;
 
+use nix::sys::signal::Signal;
+
 use crate::{Running, Sandbox, Scratch, Source, binary, command};
 
 pub struct Daemon {
@@ -26,6 +28,14 @@ impl Daemon {
         let mut daemon = Self::spawn(pid, adjust);
         daemon.process.read_until(&format!("tracing pid {pid}"));
         daemon
+    }
+
+    /// Sends SIGTERM, and returns all that the daemon has logged once it has exited.
+    pub fn stop(&mut self) -> String {
+        self.process.signal(Signal::SIGTERM);
+        let log = self.process.read_to_end();
+        assert!(self.process.finish().success(), "{log}");
+        log
     }
 
     /// Returns at once.

@@ -35,26 +35,48 @@ impl Sandbox {
     }
 }
 
-/// One with a memory controller, of whichever version the kernel has that in.
+/// A cgroup with one controller, of whichever version the kernel has that in.
 pub struct Cgroup(pub PathBuf);
 
 impl Cgroup {
     pub fn with_limit(name: &str, bytes: u64) -> Self {
-        let membership = fs::read_to_string("/proc/self/cgroup").unwrap();
-        let (parent, files) = match membership.lines().find_map(|line| line.split_once(":memory:/"))
-        {
-            Some((_, own)) => (
-                Path::new("/sys/fs/cgroup/memory").join(own),
-                ["memory.limit_in_bytes", "memory.swappiness"],
-            ),
-            None => ("/sys/fs/cgroup".into(), ["memory.max", "memory.swap.max"]),
+        let (cgroup, is_legacy) = Self::new("memory", name);
+        let files = match is_legacy {
+            true => ["memory.limit_in_bytes", "memory.swappiness"],
+            false => ["memory.max", "memory.swap.max"],
         };
-        let cgroup = Self(parent.join(format!("memtrace-test-{}-{name}", std::process::id())));
-        fs::create_dir(&cgroup.0).unwrap();
         fs::write(cgroup.0.join(files[0]), bytes.to_string()).unwrap();
         // A kernel without swap has no such file.
         let _ = fs::write(cgroup.0.join(files[1]), "0");
         cgroup
+    }
+
+    /// The kernel's period is 100 ms unless it is told otherwise.
+    pub fn with_quota(name: &str, cores: f64) -> Self {
+        let (cgroup, is_legacy) = Self::new("cpu", name);
+        let file = if is_legacy { "cpu.cfs_quota_us" } else { "cpu.max" };
+        fs::write(cgroup.0.join(file), format!("{:.0}", cores * 100_000.0)).unwrap();
+        cgroup
+    }
+
+    /// Returns the new cgroup, and whether it is of version 1.
+    fn new(controller: &str, name: &str) -> (Self, bool) {
+        let membership = fs::read_to_string("/proc/self/cgroup").unwrap();
+        let own = membership.lines().find_map(|line| {
+            let (controllers, path) = line.split_once(':')?.1.split_once(":/")?;
+            controllers.split(',').any(|name| name == controller).then_some(path)
+        });
+        let root = Path::new("/sys/fs/cgroup");
+        let parent = own.map_or(root.into(), |own| root.join(controller).join(own));
+        let cgroup = Self(parent.join(format!("memtrace-test-{}-{name}", std::process::id())));
+        fs::create_dir(&cgroup.0).unwrap();
+        (cgroup, own.is_some())
+    }
+
+    /// A cgroup below this one, with no limit of its own.
+    pub fn child(&self) -> Self {
+        fs::create_dir(self.0.join("child")).unwrap();
+        Self(self.0.join("child"))
     }
 
     pub fn add(&self, pid: &str) {

@@ -9,7 +9,7 @@ use memtrace_profile::text::printable;
 use memtrace_profile::trace::Trace;
 use memtrace_profile::units::percent;
 use memtrace_setup::TracingOptions;
-use memtrace_tracer::{Budget, Examination, GatePresence, Pid, Policy, Process, Tracer, presence};
+use memtrace_tracer::{AbandonedGate, Budget, Examination, Pid, Policy, Process, Tracer};
 
 use self::trial::{Outcome, Trial};
 
@@ -112,13 +112,12 @@ impl Report {
         }
     }
 
-    fn leftovers(&mut self, process: &Process) {
-        if let Ok(GatePresence::LeftBehind) = presence(process) {
-            let pid = process.pid();
-            self.say(Warning, "gate", &format!(
-                "pid {pid} has a gate that an earlier memtrace left behind. Tracing takes it over, and `memtrace detach --pid {pid}` removes it"
-            ));
-        }
+    fn leftover(&mut self, process: &Process) -> Option<AbandonedGate> {
+        let (gate, pid) = (AbandonedGate::of(process)?, process.pid());
+        self.say(Warning, "gate", &format!(
+            "pid {pid} has a gate that an earlier memtrace left behind. Tracing takes it over, and `memtrace detach --pid {pid}` removes it"
+        ));
+        Some(gate)
     }
 
     fn load(
@@ -185,9 +184,10 @@ fn try_out(
     options: &TracingOptions,
     report: &mut Report,
 ) -> Result<()> {
-    trial.processes().for_each(|process| report.leftovers(process));
-    let policy = options.policy(Budget::FOR_PID);
-    // The trial is short, and bursts would spoil its figures.
+    let _left_in: Vec<_> =
+        trial.processes().filter_map(|process| report.leftover(process)).collect();
+    let policy = options.pid_policy();
+    // The trial is short, and bursts or a move to the gate would spoil its figures.
     let (budget, policy) = (policy.budget, Policy { budget: Budget::NONE, ..policy });
     if let Err(error) = tracer.follow(trial.root(), policy) {
         report.say(Failure, "process", &format!("{error:#}"));

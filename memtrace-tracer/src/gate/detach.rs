@@ -18,22 +18,18 @@ pub(crate) const PATIENCE: Duration = Duration::from_millis(500);
 /// Borrowing a thread is mostly waiting, so this many processes are cleaned at once.
 const THREADS: usize = 8;
 
-/// What a process has in front of its allocators.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum GatePresence {
-    None,
-    /// A memtrace that is running traces the process through a gate.
-    InUse,
-    /// A gate's patches are in place, and no memtrace is there to take them out.
-    LeftBehind,
+/// A gate whose patches are in place, though no memtrace is there to take them out. For as long as
+/// this is held, tracing the process leaves the gate in.
+pub struct AbandonedGate {
+    _claim: Claim,
 }
 
-pub fn presence(process: &Process) -> Result<GatePresence> {
-    Ok(match is_patched(process, &Address::EVERYWHERE)? {
-        false => GatePresence::None,
-        true if Claim::sole(process).is_ok() => GatePresence::LeftBehind,
-        true => GatePresence::InUse,
-    })
+impl AbandonedGate {
+    pub fn of(process: &Process) -> Option<Self> {
+        let is_abandoned =
+            is_patched(process, &Address::EVERYWHERE).ok()? && Claim::sole(process).is_ok();
+        Some(Self { _claim: is_abandoned.then(|| Claim::share(process))?.ok()? })
+    }
 }
 
 fn gates_of(process: &Process, code: &Range<Address>) -> Result<Vec<Gate>> {

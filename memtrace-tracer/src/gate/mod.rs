@@ -11,7 +11,7 @@ mod installed;
 mod rewrite;
 mod room;
 
-pub use self::detach::{GatePresence, detach, presence};
+pub use self::detach::{AbandonedGate, detach};
 pub(crate) use self::detach::{PATIENCE, is_patched, remove, remove_all};
 pub(crate) use self::install::Placement;
 pub(crate) use self::installed::{Gate, holds, is_gate, open_memory};

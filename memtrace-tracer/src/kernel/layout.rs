@@ -34,7 +34,7 @@ impl Layout {
         Ok(Self {
             offsets,
             sys_exit_type: id("btf_trace_sys_exit").context("this kernel has no system call tracepoints. memtrace needs CONFIG_TRACEPOINTS and CONFIG_BPF_EVENTS")?,
-            task_iterator_type: id("bpf_iter_task").context("this kernel has no BPF iterators. memtrace needs Linux 6.1 or later")?,
+            task_iterator_type: function_id(&btf, "bpf_iter_task").context("this kernel has no BPF iterators. memtrace needs Linux 6.1 or later")?,
             has_uretprobe_syscall: URETPROBE_FUNCTIONS.into_iter().any(|name| id(name).is_some()),
         })
     }
@@ -46,6 +46,12 @@ fn open() -> Result<Btf> {
     let mut copy = memory_file()?;
     io::copy(&mut File::open(PATH)?, &mut copy)?;
     Ok(Btf::from_file_with_backend(path_of(&copy), Backend::Mmap)?)
+}
+
+/// A structure may have the same name as the function.
+fn function_id(btf: &Btf, name: &str) -> Option<u32> {
+    let mut ids = btf.resolve_ids_by_name(name).ok()?.into_iter();
+    ids.find(|&id| matches!(btf.resolve_type_by_id(id), Ok(Type::Func(_))))
 }
 
 /// The offset of `struct.field.subfield`.

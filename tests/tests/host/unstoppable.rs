@@ -42,9 +42,10 @@ fn a_frozen_process_is_refused_a_gate_and_left_as_it_was() {
 }
 
 #[test]
-fn a_process_with_a_thread_in_vfork_is_refused_a_gate() {
+fn a_thread_in_vfork_is_no_obstacle_to_a_gate() {
     let mut target = Running::target(&[&program("neighbours-glibc"), "unstoppable"]);
-    let daemon = refused_beside_a_busy_trace(&target, "did not stop");
+    let daemon = Daemon::start(&target.pid(), &["--gate"]);
+    assert!(daemon.status().contains("through the gate"), "{}", daemon.status());
     let truth = target.step();
     daemon.report(&["--pid", &target.pid()]).assert_exact(&truth);
     assert!(target.finish().success());

@@ -1,9 +1,12 @@
 //! Tests that need only the kernel and our own programs. They run on every kernel.
 
 mod allocators;
+mod blocked_calls;
 mod cpu;
+mod fragile;
 mod life;
 mod mappings;
+mod moving;
 mod sampling;
 mod selectors;
 mod stacks;

@@ -4,12 +4,8 @@ use std::path::Path;
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
-use memtrace_tests::{Code, Daemon, Running, memtrace, program, wait_until};
+use memtrace_tests::{Code, Daemon, Running, memtrace, program, stdout_of};
 use nix::sys::signal::Signal;
-
-/// The reasons for refusing a gate that a crowded machine or a storm of signals can bring about.
-const PASSING_REFUSALS: [&str; 3] =
-    ["did not stop", "a signal came between", "restartable sequence"];
 
 struct Storms {
     targets: Vec<Running>,
@@ -49,37 +45,19 @@ impl Storms {
         }
     }
 
-    /// Asserts that the gate is in each target that the daemon has said it traces, unless it was refused
-    /// for a passing reason. Returns false if any was refused.
-    fn check_gates(&self, daemon: &Daemon) -> bool {
-        let mut are_all_in = true;
+    /// Asserts that the gate is in each target that the daemon has said it traces.
+    fn check_gates(&self, daemon: &Daemon) {
+        let log = daemon.process.lines.join("\n");
+        assert!(!log.contains("no gate"), "{log}");
         for (target, before) in self.targets.iter().zip(&self.code) {
-            let subject = format!("pid {} ", target.pid());
-            let log = daemon.process.lines.iter();
-            let refusals: Vec<_> =
-                log.filter(|line| line.contains(&subject) && line.contains("no gate")).collect();
-            for refusal in &refusals {
-                assert!(
-                    PASSING_REFUSALS.iter().any(|reason| refusal.contains(reason)),
-                    "{refusal}"
-                );
-                eprintln!("{refusal}");
-                are_all_in = false;
-            }
-            if refusals.is_empty() && is_attached(target, daemon) {
-                // A direct probe changes one byte of the code too, but to a breakpoint.
-                assert!(before.has_new_jump(&target.code()), "{subject}has no gate");
-            }
+            // A direct probe changes one byte of the code too, but to a breakpoint.
+            assert!(!is_attached(target, daemon) || before.has_new_jump(&target.code()), "{log}");
         }
-        are_all_in
     }
 
-    /// Every byte is as it was, but for jumps in padding and the installer after the end of the code.
+    /// Every byte is as it was, but for jumps in padding and a detour after the end of the code.
     fn assert_unharmed(self) {
-        // On a crowded machine, the threads may not all stop in time.
-        wait_until("all is removed", || {
-            memtrace(&["detach", "--pid", &self.pids]).output().unwrap().status.success()
-        });
+        stdout_of(&mut memtrace(&["detach", "--pid", &self.pids]));
         for (mut target, before) in self.targets.into_iter().zip(self.code) {
             let changes = before.live_changes(&target.code());
             assert!(changes.is_empty(), "{changes:#x?}");
@@ -89,51 +67,32 @@ impl Storms {
     }
 }
 
-/// Runs the rounds from 0 to `count`. A round returns false if a gate was refused in it, and then it
-/// has tested too little to count, so it is run again.
-fn run_rounds(count: u32, mut round: impl FnMut(u32) -> bool) {
-    let (mut counted, mut refused) = (0, 0);
-    while counted < count {
-        if round(counted) {
-            counted += 1;
-        } else {
-            refused += 1;
-            assert!(refused <= count + 3, "{refused} rounds had a refusal, and {counted} had none");
-        }
-    }
-    eprintln!("{counted} rounds, and {refused} more that had a refusal");
-}
-
 fn cycle(targets: usize, rounds: u32) {
     let storms = Storms::start(targets);
-    run_rounds(rounds, |_| {
+    for _ in 0..rounds {
         let mut daemon = storms.daemon();
         storms.await_attach(&mut daemon);
-        let are_all_in = storms.check_gates(&daemon);
-        daemon.process.signal(Signal::SIGTERM);
-        daemon.process.read_until("the history is stored");
-        are_all_in
-    });
+        storms.check_gates(&daemon);
+        let log = daemon.stop();
+        for (target, before) in storms.targets.iter().zip(&storms.code) {
+            assert!(before.live_changes(&target.code()).is_empty(), "{log}");
+        }
+    }
     storms.assert_unharmed();
 }
 
 /// How long the daemon takes to put a gate into each of so many targets.
 fn time_to_attach(targets: usize) -> Duration {
-    let mut attaching = Duration::ZERO;
-    run_rounds(1, |_| {
-        let storms = Storms::start(targets);
-        let (mut daemon, begun) = (storms.daemon(), Instant::now());
-        storms.await_attach(&mut daemon);
-        attaching = begun.elapsed();
-        storms.check_gates(&daemon)
-    });
-    attaching
+    let storms = Storms::start(targets);
+    let (mut daemon, begun) = (storms.daemon(), Instant::now());
+    storms.await_attach(&mut daemon);
+    begun.elapsed()
 }
 
 /// The kills are spread evenly over the time that attaching takes, and then detaching.
 fn kill(targets: usize, kills: u32) {
     let attaching = time_to_attach(targets);
-    run_rounds(kills, |round| {
+    for round in 0..kills {
         let storms = Storms::start(targets);
         let mut daemon = storms.daemon();
         let delay = attaching * (2 * round + 1) / (2 * kills);
@@ -142,20 +101,18 @@ fn kill(targets: usize, kills: u32) {
             daemon.process.signal(Signal::SIGKILL);
             daemon.process.read_to_end();
         };
-        let are_all_in;
         if round % 4 == 3 {
             storms.await_attach(&mut daemon);
-            are_all_in = storms.check_gates(&daemon);
+            storms.check_gates(&daemon);
             daemon.process.signal(Signal::SIGTERM);
             kill_after(delay / 2, &mut daemon);
         } else {
             kill_after(delay, &mut daemon);
-            are_all_in = storms.check_gates(&daemon);
+            storms.check_gates(&daemon);
         }
         drop(daemon);
         storms.assert_unharmed();
-        are_all_in
-    });
+    }
 }
 
 #[test]
