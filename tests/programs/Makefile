@@ -34,6 +34,7 @@ PROGRAMS = $(ALLOCATORS:%=heap-%) $(ALLOCATORS:%=mappings-%) $(ALLOCATORS:%=volu
 	storm-glibc storm-musl storm-jemalloc grow-glibc grow-glibc-static flood-glibc \
 	overflow-glibc libraries-glibc neighbours-glibc small-copy.so large-copy.so \
 	stall.so clock.so nonsense.so leaky workloads i386 rust-system java/libleak.so
+PROGRAMS += mapper
 compiler = $(if $(findstring musl,$1),musl-gcc,$(CC))
 
 all: $(PROGRAMS)
@@ -67,6 +68,9 @@ java/libleak.so: $(wildcard source/java/*) truth.h
 
 workloads: workloads.c truth.h
 	$(CC) $(FLAGS) -o $@ $< -lm
+
+mapper: mapper.c truth.h
+	$(CC) $(FLAGS) -o $@ $<
 
 %.so: %.c
 	$(CC) $(FLAGS) -shared -fPIC -o $@ $<

@@ -1,7 +1,7 @@
 //! Benchmarks. Each prints a table in Markdown, as docs/performance.md holds them.
 //!
 //! Every figure is CPU time, from runs that alternate with untraced ones, since a shared machine
-//! drifts by more than the smaller effects.
+//! drifts by more than the smaller effects. Only `services` measures by the clock, as a client would.
 
 mod attach;
 mod chart;
@@ -9,6 +9,7 @@ mod history;
 mod host;
 mod micro;
 mod programs;
+mod services;
 mod tools;
 
 use std::path::PathBuf;
@@ -35,6 +36,8 @@ enum Suite {
     History,
     /// Watching and tracing many processes
     Host,
+    /// The throughput and latency of services, with and without CPU limits
+    Services,
 }
 
 #[derive(clap::Args)]
@@ -44,7 +47,7 @@ pub(crate) struct Options {
     /// How many times to take each figure
     #[arg(long, default_value_t = 5, value_parser = clap::value_parser!(u32).range(1..))]
     runs: u32,
-    /// In `programs`, only the tools whose names hold this
+    /// In `programs`, only the tools whose names hold this; in `services`, only such rows
     #[arg(long, default_value = "", hide_default_value = true)]
     only: String,
     /// Everything has been built, under this directory
@@ -56,6 +59,9 @@ pub(crate) fn run(options: &Options) -> Result<()> {
     if options.built.is_none() {
         install::debian_packages(PACKAGES)?;
         crate::programs::build(&["grow-glibc", "volume-glibc"])?;
+        if options.suites.is_empty() || options.suites.contains(&Suite::Services) {
+            services::prepare()?;
+        }
         crate::programs::build_release()?;
         if !is_root() {
             return as_root(&[], env::current_exe()?)
@@ -73,6 +79,7 @@ pub(crate) fn run(options: &Options) -> Result<()> {
             Suite::History => history::run(&lab)?,
             Suite::Host => host::run(&lab)?,
             Suite::Programs => programs::run(&lab, &options.only)?,
+            Suite::Services => services::run(&lab, &options.only)?,
         }
     }
     Ok(())

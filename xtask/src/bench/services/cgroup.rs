@@ -1,0 +1,114 @@
+//! A CPU cgroup below the benchmark's own, which holds one service and limits it as a container would.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use anyhow::{Context, Result};
+
+/// The period over which the kernel enforces a quota. Docker and Kubernetes use the same one.
+const PERIOD_MICROSECONDS: f64 = 100_000.0;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Version {
+    V1,
+    V2,
+}
+
+/// The cgroup is removed when this is dropped, so its processes must have ended by then.
+pub(super) struct CpuCgroup {
+    directory: PathBuf,
+    version: Version,
+    /// The parent's `cgroup.subtree_control`, if the controller has to be turned off there afterwards.
+    enabled_in: Option<PathBuf>,
+}
+
+impl CpuCgroup {
+    pub(super) fn create(name: &str) -> Result<Self> {
+        let (version, parent) = locate(&fs::read_to_string("/proc/self/cgroup")?)
+            .context("/proc/self/cgroup names no cgroup that can limit CPU time")?;
+        let directory = parent.join(format!("memtrace-bench-{}-{name}", std::process::id()));
+        fs::create_dir(&directory)
+            .with_context(|| format!("cannot create the cgroup {}", directory.display()))?;
+        let mut cgroup = Self { directory, version, enabled_in: None };
+        if version == Version::V2 {
+            if !cgroup.directory.join("cpu.max").exists() {
+                let control = parent.join("cgroup.subtree_control");
+                write(&control, "+cpu").context("the cpu controller is not delegated to us")?;
+                cgroup.enabled_in = Some(control);
+            }
+            // A cgroup that has both processes and a controller, as the parent now does, may have
+            // only threaded children. See "Threads" in the kernel's cgroup-v2.rst.
+            let kind = cgroup.directory.join("cgroup.type");
+            if fs::read_to_string(&kind)?.contains("invalid") {
+                write(&kind, "threaded")?;
+            }
+        }
+        Ok(cgroup)
+    }
+
+    /// A command that joins the cgroup before it becomes `program`, so that its children are inside too.
+    pub(super) fn command(&self, program: impl AsRef<Path>) -> Command {
+        let mut command = Command::new("sh");
+        command.args(["-c", r#"echo $$ > "$0" && exec "$@""#]);
+        command.arg(self.directory.join("cgroup.procs")).arg(program.as_ref());
+        command
+    }
+
+    pub(super) fn limit(&self, cores: f64) -> Result<()> {
+        let quota = (cores * PERIOD_MICROSECONDS).round();
+        let set = |file, value: String| write(&self.directory.join(file), &value);
+        match self.version {
+            Version::V1 => {
+                set("cpu.cfs_period_us", PERIOD_MICROSECONDS.to_string())?;
+                set("cpu.cfs_quota_us", quota.to_string())
+            }
+            Version::V2 => set("cpu.max", format!("{quota} {PERIOD_MICROSECONDS}")),
+        }
+    }
+}
+
+impl Drop for CpuCgroup {
+    fn drop(&mut self) {
+        if let Err(error) = fs::remove_dir(&self.directory) {
+            eprintln!("cannot remove the cgroup {}: {error}", self.directory.display());
+        }
+        if let Some(control) = &self.enabled_in {
+            let _ = write(control, "-cpu");
+        }
+    }
+}
+
+fn write(file: &Path, value: &str) -> Result<()> {
+    fs::write(file, value).with_context(|| format!("cannot write `{value}` to {}", file.display()))
+}
+
+/// Finds the directory of a process's CPU cgroup, given the text of its `/proc/PID/cgroup`.
+fn locate(memberships: &str) -> Option<(Version, PathBuf)> {
+    let path_of = |controller: &str| {
+        memberships.lines().find_map(|line| {
+            let (controllers, path) = line.split_once(':')?.1.split_once(":/")?;
+            controllers.split(',').any(|name| name == controller).then_some(path)
+        })
+    };
+    let root = Path::new("/sys/fs/cgroup");
+    match path_of("cpu") {
+        Some(path) => Some((Version::V1, root.join("cpu").join(path))),
+        // The line of the unified hierarchy lists no controllers.
+        None => Some((Version::V2, root.join(path_of("")?))),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_unified_hierarchy_is_used_unless_version_1_has_the_controller() {
+        assert_eq!(
+            locate("3:cpuset:/a\n2:cpu,cpuacct:/b\n0::/c\n"),
+            Some((Version::V1, "/sys/fs/cgroup/cpu/b".into()))
+        );
+        assert_eq!(locate("0::/c/d\n"), Some((Version::V2, "/sys/fs/cgroup/c/d".into())));
+    }
+}
