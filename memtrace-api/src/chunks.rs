@@ -1,6 +1,6 @@
 //! Splits large answers into messages that any client accepts.
 
-use memtrace_profile::profile::Profile;
+use memtrace_profile::profile::{Profile, Sample};
 use prost::Message;
 
 use crate::v1;
@@ -8,47 +8,49 @@ use crate::v1;
 /// A quarter of the usual limit, which leaves room for one item more.
 const CHUNK_BYTES: usize = 1 << 20;
 
-struct Chunks<M> {
-    messages: Vec<M>,
-    blank: M,
-    bytes: usize,
-}
-
-impl<M: Clone> Chunks<M> {
-    fn add<T: Message>(
-        &mut self,
-        items: impl IntoIterator<Item = T>,
-        list: fn(&mut M) -> &mut Vec<T>,
-    ) {
-        for item in items {
-            if self.bytes > CHUNK_BYTES {
-                self.messages.push(self.blank.clone());
-                self.bytes = 0;
-            }
-            self.bytes += item.encoded_len() + 4;
-            list(self.messages.last_mut().expect("there is always a first message")).push(item);
-        }
+/// Moves items into a chunk's `list` until they run out, or the chunk's `bytes` say that it is full.
+fn fill<T: Message>(list: &mut Vec<T>, items: &mut impl Iterator<Item = T>, bytes: &mut usize) {
+    while *bytes <= CHUNK_BYTES
+        && let Some(item) = items.next()
+    {
+        *bytes += item.encoded_len() + 4;
+        list.push(item);
     }
 }
 
-pub fn profile_chunks(profile: Profile) -> Vec<v1::Profile> {
-    let first = v1::Profile { header: Some((&profile).into()), ..v1::Profile::default() };
-    let mut chunks = Chunks { messages: vec![first], blank: v1::Profile::default(), bytes: 0 };
-    chunks.add(profile.traces.into_iter().map(Into::into), |chunk| &mut chunk.traces);
-    chunks.add(profile.frames.into_iter().map(Into::into), |chunk| &mut chunk.frames);
-    chunks.add(profile.samples.into_iter().map(Into::into), |chunk| &mut chunk.samples);
-    chunks.messages
+/// The chunks of a profile whose samples are `samples`, and not its own. Each chunk is made only
+/// when it is asked for.
+pub fn profile_chunks(
+    profile: Profile,
+    samples: impl Iterator<Item = Sample>,
+) -> impl Iterator<Item = v1::Profile> {
+    let mut header = Some((&profile).into());
+    let mut traces = profile.traces.into_iter().map(Into::into).fuse();
+    let mut frames = profile.frames.into_iter().map(Into::into).fuse();
+    let mut samples = samples.map(Into::into).fuse();
+    std::iter::from_fn(move || {
+        let (mut chunk, mut bytes) =
+            (v1::Profile { header: header.take(), ..v1::Profile::default() }, 0);
+        fill(&mut chunk.traces, &mut traces, &mut bytes);
+        fill(&mut chunk.frames, &mut frames, &mut bytes);
+        fill(&mut chunk.samples, &mut samples, &mut bytes);
+        (chunk.header.is_some() || bytes > 0).then_some(chunk)
+    })
 }
 
-pub fn tick_chunks(tick: v1::Tick) -> Vec<v1::Tick> {
+pub fn tick_chunks(tick: v1::Tick) -> impl Iterator<Item = v1::Tick> {
     let v1::Tick { trace, point, frames, stacks, changes, missed } = tick;
-    let blank = v1::Tick { trace, ..v1::Tick::default() };
-    let mut chunks =
-        Chunks { messages: vec![v1::Tick { point, missed, ..blank.clone() }], blank, bytes: 0 };
-    chunks.add(frames, |chunk| &mut chunk.frames);
-    chunks.add(stacks, |chunk| &mut chunk.stacks);
-    chunks.add(changes, |chunk| &mut chunk.changes);
-    chunks.messages
+    let (mut frames, mut stacks, mut changes) =
+        (frames.into_iter(), stacks.into_iter(), changes.into_iter());
+    let mut first = Some(v1::Tick { point, missed, ..v1::Tick::default() });
+    std::iter::from_fn(move || {
+        let (is_first, mut bytes) = (first.is_some(), 0);
+        let mut chunk = v1::Tick { trace: trace.clone(), ..first.take().unwrap_or_default() };
+        fill(&mut chunk.frames, &mut frames, &mut bytes);
+        fill(&mut chunk.stacks, &mut stacks, &mut bytes);
+        fill(&mut chunk.changes, &mut changes, &mut bytes);
+        (is_first || bytes > 0).then_some(chunk)
+    })
 }
 
 /// Adds a chunk to the profile that it is part of.
@@ -73,11 +75,16 @@ pub(crate) fn merge_into_series(profiles: &mut Vec<Profile>, chunk: v1::Profile)
 
 #[cfg(test)]
 mod tests {
-    use memtrace_profile::profile::{Frame, Metric, Sample};
+    use memtrace_profile::profile::{Frame, Metric};
     use memtrace_profile::record::Cut;
     use memtrace_profile::trace::{End, EndReason, Losses, Trace, TraceId};
 
     use super::*;
+
+    fn chunks(mut profile: Profile) -> impl Iterator<Item = v1::Profile> {
+        let samples = std::mem::take(&mut profile.samples);
+        profile_chunks(profile, samples.into_iter())
+    }
 
     #[test]
     fn large_profiles_come_back_whole_from_small_messages() {
@@ -103,7 +110,7 @@ mod tests {
             ..Profile::default()
         };
         let mut merged = Profile::default();
-        for chunk in profile_chunks(profile.clone()) {
+        for chunk in chunks(profile.clone()) {
             assert!(chunk.encoded_len() < 2 << 20);
             merge(&mut merged, chunk);
         }
@@ -111,7 +118,7 @@ mod tests {
 
         let series = [profile.clone(), Profile::default(), profile];
         let mut merged = Vec::new();
-        for chunk in series.iter().cloned().flat_map(profile_chunks) {
+        for chunk in series.iter().cloned().flat_map(chunks) {
             merge_into_series(&mut merged, chunk);
         }
         assert!(merged == series);

@@ -13,16 +13,17 @@ use std::time::Duration;
 
 use anyhow::{Result, bail};
 use axum::http::{HeaderName, HeaderValue, Uri};
-use memtrace_profile::Source;
 use memtrace_profile::profile::Metric;
 use memtrace_profile::query::Filter;
 use memtrace_profile::store::Reader;
 use memtrace_profile::time::{self, Tick, period_of, tick_of};
 use memtrace_profile::trace::TraceId;
 use memtrace_profile::units::parse_duration;
+use memtrace_profile::{Error, Source};
+use tokio::runtime::{self, Runtime};
 
 use crate::history::History;
-use crate::serve::{Failure, Metrics};
+use crate::serve::{Failure, Metrics, ROOM};
 
 const ROUTE: &str = "/push.v1.PusherService/Push";
 /// Pyroscope refuses what is more than an hour old.
@@ -70,6 +71,8 @@ struct Pusher {
     headers: Vec<(HeaderName, HeaderValue)>,
     agent: ureq::Agent,
     store: PathBuf,
+    /// The pusher waits in this for its turn, when a profile is large.
+    runtime: Runtime,
     stored_until: Arc<AtomicU32>,
     metrics: Arc<Metrics>,
     /// The profiles of the current window that have arrived, so that a retry does not send them twice.
@@ -91,6 +94,7 @@ pub(crate) fn start(options: Options, history: &History, metrics: Arc<Metrics>) 
         headers,
         agent: agent.build().into(),
         store: history.path.clone(),
+        runtime: runtime::Builder::new_current_thread().build()?,
         stored_until: Arc::clone(&history.stored_until),
         metrics,
         sent: HashSet::new(),
@@ -147,18 +151,38 @@ impl Pusher {
     }
 
     fn send_window(&mut self, window: &Range<Tick>) -> Result<()> {
-        let store = Reader::beside_writer(&self.store)?;
-        for summary in store.status(&Filter::default())? {
+        for summary in self.ask(|store| store.status(&Filter::default()))? {
             for metric in [Metric::InuseSpace, Metric::Cpu] {
-                if !self.sent.contains(&(summary.trace.id, metric))
-                    && let Some(body) = request::body(&store, &summary, window, metric)?
-                {
-                    self.send(&body)?;
-                    self.sent.insert((summary.trace.id, metric));
+                let key = (summary.trace.id, metric);
+                if self.sent.contains(&key) || !request::overlaps(&summary, window) {
+                    continue;
                 }
+                match self.ask(|store| request::body(store, &summary, window, metric)) {
+                    Ok(Some(body)) => self.send(&body)?,
+                    Ok(None) => continue,
+                    // To try again would only hold up the profiles of the other traces.
+                    Err(Error::Invalid(_)) => {
+                        self.metrics.count_failure(Failure::PushDropped);
+                        tracing::warn!(
+                            "a profile of trace {} is dropped: it has too many stacks for \
+                             memtraced's memory limit. Raise that, or sample less often",
+                            summary.trace.id
+                        );
+                    }
+                    Err(error) => return Err(error.into()),
+                }
+                self.sent.insert(key);
             }
         }
         Ok(())
+    }
+
+    /// Reads the store within the memory that all queries share. A request is at most a few MiB, so
+    /// it holds no share while it waits for the server.
+    fn ask<T>(&self, question: impl Fn(&Reader) -> Result<T, Error>) -> Result<T, Error> {
+        let build = |share| question(&Reader::beside_writer(&self.store)?.with_meter(share));
+        let answer = self.runtime.block_on(ROOM.admit(|share| std::future::ready(build(share))));
+        answer.map(|(answer, _)| answer)
     }
 
     /// Succeeds too when the server will never take this profile.

@@ -2,14 +2,14 @@
 
 use std::ops::Range;
 
-use memtrace_profile::profile::Metric;
-use memtrace_profile::query::{At, Filter, Query, View};
+use memtrace_profile::profile::{Metric, Profile, Sample};
+use memtrace_profile::query::{At, Filter, PackedProfile, Query, View};
 use memtrace_profile::render::pprof::Pprof;
 use memtrace_profile::store::Reader;
 use memtrace_profile::text::printable;
 use memtrace_profile::time::{Tick, Time, start_of};
 use memtrace_profile::trace::Summary;
-use memtrace_profile::{Error, Result, Source};
+use memtrace_profile::{Error, Result};
 use prost::Message;
 
 /// Pyroscope's default limits.
@@ -44,6 +44,20 @@ struct RawSample {
     raw_profile: Vec<u8>,
 }
 
+/// Unpacks the `count` largest stacks, and sums the others into one more sample, which has no frames.
+fn largest(profile: PackedProfile, count: usize) -> Profile {
+    let (header, mut rest) = profile.into_parts();
+    let mut samples: Vec<_> = rest.by_ref().take(count).collect();
+    let rest = rest.map(|Sample { trace, value, .. }| Sample { trace, value, ..Sample::default() });
+    samples.extend(rest.reduce(|sum, next| Sample { value: sum.value + next.value, ..sum }));
+    Profile { samples, ..header }
+}
+
+/// Whether the trace has any history in the window.
+pub(super) fn overlaps(Summary { totals, .. }: &Summary, window: &Range<Tick>) -> bool {
+    window.start < totals.end && totals.start < window.end
+}
+
 /// The request that carries a trace's profile of `metric`, or `None` if it has nothing in this window.
 /// A metric of the heap brings all four columns, which are read from one view of the store.
 pub(super) fn body(
@@ -52,12 +66,12 @@ pub(super) fn body(
     window: &Range<Tick>,
     metric: Metric,
 ) -> Result<Option<Vec<u8>>> {
-    if totals.end <= window.start || window.end <= totals.start {
-        return Ok(None);
-    }
     let [since, at] =
         [window.start, window.end.min(totals.end)].map(|tick| Time::Absolute(start_of(tick)));
     let (view, mut pprof) = (View::new(store)?, Pprof::empty(metric));
+    // The columns may have no stack in common.
+    let mut count = MAX_SAMPLES / pprof.columns.len() - 1;
+    let mut charge = store.charge(0)?;
     for column in &mut pprof.columns {
         // Pyroscope adds up what was allocated, and takes what is in use as it comes.
         let query = Query {
@@ -67,17 +81,16 @@ pub(super) fn body(
             at: Some(At::Time(at)),
             ..Query::default()
         };
-        match view.profile(&query) {
+        match view.packed_profile(&query) {
             Err(Error::NotCovered(_)) => return Ok(None),
-            profile => *column = profile?,
+            profile => *column = largest(profile?, count),
         }
+        charge.add(Pprof::bytes_to_encode(column))?;
     }
     drop(view);
     if pprof.columns.iter().all(|column| column.samples.is_empty()) {
         return Ok(None);
     }
-    // The columns may have no stack in common.
-    let mut count = MAX_SAMPLES / pprof.columns.len() - 1;
     pprof.fold_tail(count);
     while pprof.encode().len() > MAX_BYTES && count > 0 {
         count /= 2;

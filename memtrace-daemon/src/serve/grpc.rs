@@ -3,27 +3,25 @@
 use std::fs::File;
 use std::io::Read;
 use std::sync::Arc;
-use std::vec::IntoIter;
 
 use memtrace_api::v1::memtrace_server::{Memtrace, MemtraceServer};
 use memtrace_api::{profile_chunks, status_of, v1};
-use memtrace_profile::query::Filter;
+use memtrace_profile::query::{Filter, PackedProfile, Query, View};
 use memtrace_profile::store::Reader;
 use memtrace_profile::{Result, Source};
 use memtrace_tracer::{GateUse, Pid, Process, ReleaseScope};
-use tokio_stream::Iter;
+use nix::sys::statfs::{TMPFS_MAGIC, fstatfs};
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::service::Routes;
 use tonic::{Request, Response, Status};
 
 use super::auth::Right;
 use super::backend::Backend;
+use super::delivery::Delivery;
 
 const PIECE_BYTES: u64 = 256 << 10;
 
 type Answer<T> = Result<Response<T>, Status>;
-type Pieces = Box<dyn Iterator<Item = Result<v1::Piece, Status>> + Send>;
-type Messages<T> = Iter<IntoIter<Result<T, Status>>>;
 
 struct Service(Arc<Backend>);
 
@@ -44,18 +42,22 @@ pub(super) async fn routes(backend: Arc<Backend>) -> anyhow::Result<axum::Router
 }
 
 impl Service {
-    async fn ask<T: Send + 'static>(
+    /// Answers a query with the stream of messages that `question` gives.
+    async fn stream<T: 'static, M: Iterator<Item = Result<T, Status>> + Send + 'static>(
         &self,
-        question: impl FnOnce(&Reader) -> Result<T> + Send + 'static,
-    ) -> Answer<T> {
-        self.0.ask(question).await.map(Response::new).map_err(status_of)
+        query: Request<v1::Query>,
+        question: fn(&Reader, &Query) -> Result<M>,
+    ) -> Answer<Delivery<T>> {
+        let query = Query::try_from(query.into_inner()).map_err(status_of)?;
+        let answer = self.0.ask(move |store| question(store, &query)).await;
+        let (messages, share) = answer.map_err(status_of)?;
+        Ok(Response::new(Delivery::new(messages, share)))
     }
 
     async fn status(&self, filter: Filter) -> Answer<v1::Status> {
-        self.ask(move |store| {
-            Ok(v1::Status { traces: store.status(&filter)?.into_iter().map(Into::into).collect() })
-        })
-        .await
+        let answer = self.0.ask(move |store| store.status(&filter)).await;
+        let (summaries, _share) = answer.map_err(status_of)?;
+        Ok(Response::new(v1::Status { traces: summaries.into_iter().map(Into::into).collect() }))
     }
 
     /// Starts or stops a trace with `act`, if the caller may, and answers with the status of the process.
@@ -77,27 +79,34 @@ impl Service {
     }
 }
 
-fn messages<T>(all: impl IntoIterator<Item = impl Into<T>>) -> Messages<T> {
-    tokio_stream::iter(all.into_iter().map(|message| Ok(message.into())).collect::<Vec<_>>())
+fn chunks(profile: PackedProfile) -> impl Iterator<Item = Result<v1::Profile, Status>> {
+    let (header, samples) = profile.into_parts();
+    profile_chunks(header, samples).map(Ok)
+}
+
+/// How much memory a temporary file takes: all of its size on a tmpfs, and none on a disk.
+fn memory_of(file: &File) -> usize {
+    let is_in_memory = fstatfs(file).is_ok_and(|system| system.filesystem_type() == TMPFS_MAGIC);
+    file.metadata().ok().filter(|_| is_in_memory).map_or(0, |metadata| metadata.len() as usize)
 }
 
 /// Reading blocks, but only on a file that has just been written.
-fn pieces(file: File) -> Pieces {
-    Box::new(std::iter::from_fn(move || {
+fn pieces(file: File) -> impl Iterator<Item = Result<v1::Piece, Status>> {
+    std::iter::from_fn(move || {
         let mut bytes = Vec::new();
         let read = (&file).take(PIECE_BYTES).read_to_end(&mut bytes);
         read.map(|count| (count > 0).then_some(v1::Piece { bytes }))
             .map_err(Status::from)
             .transpose()
-    }))
+    })
 }
 
 #[tonic::async_trait]
 impl Memtrace for Service {
-    type GetProfileStream = Messages<v1::Profile>;
-    type GetHeapProfilesStream = Messages<v1::Profile>;
-    type GetTimelineStream = Messages<v1::Timeline>;
-    type GetRecordingStream = Iter<Pieces>;
+    type GetProfileStream = Delivery<v1::Profile>;
+    type GetHeapProfilesStream = Delivery<v1::Profile>;
+    type GetTimelineStream = Delivery<v1::Timeline>;
+    type GetRecordingStream = Delivery<v1::Piece>;
     type WatchStream = ReceiverStream<Result<v1::Tick, Status>>;
 
     async fn get_status(&self, filter: Request<v1::Filter>) -> Answer<v1::Status> {
@@ -127,30 +136,34 @@ impl Memtrace for Service {
     }
 
     async fn get_profile(&self, query: Request<v1::Query>) -> Answer<Self::GetProfileStream> {
-        self.ask(|store| {
-            Ok(messages(profile_chunks(store.profile(&query.into_inner().try_into()?)?)))
-        })
-        .await
+        self.stream(query, |store, query| Ok(chunks(View::new(store)?.packed_profile(query)?)))
+            .await
     }
 
     async fn get_heap_profiles(
         &self,
         query: Request<v1::Query>,
     ) -> Answer<Self::GetHeapProfilesStream> {
-        self.ask(|store| {
-            let profiles = store.heap_profiles(&query.into_inner().try_into()?)?;
-            Ok(messages(profiles.into_iter().flat_map(profile_chunks)))
+        self.stream(query, |store, query| {
+            Ok(View::new(store)?.packed_heap_profiles(query)?.into_iter().flat_map(chunks))
         })
         .await
     }
 
     async fn get_timeline(&self, query: Request<v1::Query>) -> Answer<Self::GetTimelineStream> {
-        self.ask(|store| Ok(messages(store.timelines(&query.into_inner().try_into()?)?))).await
+        self.stream(query, |store, query| {
+            Ok(store.timelines(query)?.into_iter().map(|timeline| Ok(timeline.into())))
+        })
+        .await
     }
 
     async fn get_recording(&self, query: Request<v1::Query>) -> Answer<Self::GetRecordingStream> {
-        let file = self.ask(|store| store.recording(&query.into_inner().try_into()?)).await?;
-        Ok(file.map(|file| tokio_stream::iter(pieces(file))))
+        self.stream(query, |store, query| {
+            let file = store.recording(query)?;
+            store.charge(memory_of(&file))?.keep();
+            Ok(pieces(file))
+        })
+        .await
     }
 
     async fn watch(&self, filter: Request<v1::Filter>) -> Answer<Self::WatchStream> {

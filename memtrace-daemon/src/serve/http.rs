@@ -4,22 +4,26 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use axum::Router;
+use axum::body::Body;
 use axum::extract::{Query, State};
 use axum::http::{StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use axum::routing::get;
 use memtrace_profile::Error;
 use memtrace_profile::profile::Metric;
-use memtrace_profile::query::Selection;
+use memtrace_profile::query::{Selection, View};
 use memtrace_profile::render::pprof::Pprof;
 use memtrace_profile::time::{self, Time, start_of, tick_of};
 
 use super::backend::Backend;
+use super::delivery::Delivery;
 use super::exposition::CONTENT_TYPE;
+use super::room::Share;
 
 /// How long a CPU profile takes if the client does not say. Go's servers use the same default.
 const DEFAULT_CPU_SECONDS: u32 = 30;
 const MAX_SECONDS: u32 = 600;
+const PIECE_BYTES: usize = 256 << 10;
 
 pub(super) fn routes(backend: Arc<Backend>) -> Router {
     let profile =
@@ -50,9 +54,7 @@ async fn profile(
     parameters: Vec<(String, String)>,
 ) -> Response {
     let (status, problem) = match answer(&backend, metric, parameters).await {
-        Ok(bytes) => {
-            return ([(header::CONTENT_TYPE, "application/octet-stream")], bytes).into_response();
-        }
+        Ok((bytes, share)) => return download(bytes, share),
         Err(Error::Invalid(problem)) => (StatusCode::BAD_REQUEST, problem),
         Err(Error::NotCovered(problem)) => (StatusCode::NOT_FOUND, problem),
         Err(error) => (StatusCode::SERVICE_UNAVAILABLE, error.to_string()),
@@ -61,11 +63,23 @@ async fn profile(
     (status, [("X-Go-Pprof", "1")], problem + "\n").into_response()
 }
 
+fn download(bytes: Vec<u8>, share: Arc<Share>) -> Response {
+    let headers = [
+        (header::CONTENT_TYPE, "application/octet-stream".to_owned()),
+        (header::CONTENT_LENGTH, bytes.len().to_string()),
+    ];
+    // The pieces are copies, so that one that waits in a connection does not keep the whole alive.
+    let starts = (0..bytes.len()).step_by(PIECE_BYTES);
+    let pieces =
+        starts.map(move |start| Ok(bytes[start..bytes.len().min(start + PIECE_BYTES)].to_vec()));
+    (headers, Body::from_stream(Delivery::new(pieces, share))).into_response()
+}
+
 async fn answer(
     backend: &Arc<Backend>,
     metric: Metric,
     mut parameters: Vec<(String, String)>,
-) -> Result<Vec<u8>, Error> {
+) -> Result<(Vec<u8>, Arc<Share>), Error> {
     let of_go: Vec<_> = parameters
         .extract_if(.., |(name, _)| ["seconds", "gc", "debug"].contains(&&**name))
         .collect();
@@ -90,18 +104,19 @@ async fn answer(
     }
     backend
         .ask(move |store| {
-            let pprof = match Pprof::of(&selection, store) {
-                // A scraper must not be given the dead again and again, nor an error for a quiet host.
-                Ok(pprof)
-                    if parameters.is_empty()
-                        && !pprof.main().traces.iter().any(|trace| trace.is_live()) =>
-                {
-                    Pprof::empty(metric)
-                }
-                Err(Error::NotCovered(_)) if parameters.is_empty() => Pprof::empty(metric),
-                pprof => pprof?,
+            let columns = selection.packed_profiles(&View::new(store)?);
+            // A scraper must not be given the dead again and again, nor an error for a quiet host.
+            let is_quiet = match &columns {
+                Ok(columns) => !columns[0].header().traces.iter().any(|trace| trace.is_live()),
+                Err(error) => matches!(error, Error::NotCovered(_)),
             };
-            Ok(pprof.compressed())
+            if is_quiet && parameters.is_empty() {
+                return Ok(Pprof::empty(metric).compressed());
+            }
+            let bytes =
+                Pprof::compress_packed(columns?, selection.query.metric, &mut store.charge(0)?)?;
+            store.charge(bytes.len())?.keep();
+            Ok(bytes)
         })
         .await
 }

@@ -2,12 +2,15 @@
 
 mod auth;
 mod backend;
+mod ceiling;
 mod connections;
+mod delivery;
 mod exposition;
 mod grpc;
 mod http;
 mod metrics;
 mod options;
+mod room;
 mod signals;
 mod socket;
 mod watch;
@@ -26,6 +29,7 @@ pub(crate) use self::backend::Backend;
 use self::connections::{Listener, Shutdown};
 pub(crate) use self::metrics::{Failure, Metrics};
 pub(crate) use self::options::Options;
+pub(crate) use self::room::ROOM;
 use self::socket::Socket;
 pub(crate) use self::watch::Publisher;
 

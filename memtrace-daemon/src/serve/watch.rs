@@ -8,7 +8,7 @@ use std::sync::Arc;
 use memtrace_api::{status_of, tick_chunks, v1};
 use memtrace_profile::Result;
 use memtrace_profile::query::{Filter, Names};
-use memtrace_profile::record::{StackId, Update};
+use memtrace_profile::record::{Account, Change, StackId, Update};
 use memtrace_profile::store::Reader;
 use memtrace_profile::time::Tick;
 use memtrace_profile::trace::{Trace, TraceId};
@@ -22,6 +22,10 @@ const BUFFERED_TICKS: usize = 8;
 const MAX_SILENT_SECONDS: u32 = 60;
 /// Watchers are limited because each takes a thread.
 const MAX_WATCHERS: usize = 64;
+/// A tick is described and sent in parts of at most this many new stacks and changes, so that what a
+/// watcher holds does not grow with the tick.
+const STACKS_PER_PART: usize = 512;
+const CHANGES_PER_PART: usize = 8192;
 
 type Ticks = Arc<Vec<Update>>;
 type Client = mpsc::Sender<Result<v1::Tick, Status>>;
@@ -41,7 +45,11 @@ impl Publisher {
         Feed(self.0.downgrade())
     }
 
-    pub(crate) fn publish(&self, updates: Vec<Update>) {
+    pub(crate) fn publish(&self, mut updates: Vec<Update>) {
+        // Watchers read names from the store, and a stalled one would only keep these alive.
+        for update in &mut updates {
+            (update.stacks, update.locations) = (Vec::new(), Vec::new());
+        }
         // It fails only when nobody is watching.
         let _ = self.0.send(Arc::new(updates));
     }
@@ -61,7 +69,7 @@ impl Feed {
                 "{MAX_WATCHERS} clients are watching already"
             )));
         }
-        let (ticks, (client, stream)) = (sender.subscribe(), mpsc::channel(2));
+        let (ticks, (client, stream)) = (sender.subscribe(), mpsc::channel(1));
         tokio::task::spawn_blocking(move || {
             let watcher = Watcher::new(store);
             if let Err(error) = watcher.run(ticks, matches, &client) {
@@ -105,10 +113,7 @@ impl Watcher {
                         .iter()
                         .filter(|update| update.point.is_some() && matches(&update.trace))
                     {
-                        // A client that has gone is noticed above.
-                        tick_chunks(self.describe(update)?)
-                            .into_iter()
-                            .for_each(|chunk| _ = client.blocking_send(Ok(chunk)));
+                        self.describe(update, |chunk| client.blocking_send(Ok(chunk)).is_ok())?;
                     }
                     self.forget_silent_traces(&updates);
                 }
@@ -131,42 +136,63 @@ impl Watcher {
         }
     }
 
-    fn describe(&mut self, update: &Update) -> Result<v1::Tick> {
+    /// Passes the messages of an update to `send`, which tells whether the client is still there.
+    fn describe(&mut self, update: &Update, mut send: impl FnMut(v1::Tick) -> bool) -> Result<()> {
         let trace = update.trace.id;
         let sent = self.sent.entry(trace).or_default();
         sent.last_tick = update.point.as_ref().map_or(sent.last_tick, |point| point.start);
-        let new: Vec<StackId> = update
-            .changes
-            .iter()
-            .map(|(_, change)| change.stack)
-            .filter(|&id| sent.stacks.insert(id))
-            .collect();
-        let stacks = match new.is_empty() {
-            true => Vec::new(),
-            false => self.names.stacks(&Reader::beside_writer(&self.store)?, trace, &new)?,
-        };
+        let (mut point, mut rest) = (update.point.clone(), &update.changes[..]);
+        while point.is_some() || !rest.is_empty() {
+            let (changes, new) = sent.next_part(&mut rest);
+            let stacks = match new.is_empty() {
+                true => Vec::new(),
+                false => self.names.stacks(&Reader::beside_writer(&self.store)?, trace, &new)?,
+            };
+            let part = v1::Tick {
+                trace: Some(update.trace.clone().into()),
+                point: point.take().map(Into::into),
+                frames: self.names.take_new_frames().into_iter().map(Into::into).collect(),
+                stacks: new
+                    .iter()
+                    .zip(stacks)
+                    .map(|(id, (frames, cut))| v1::Stack::new(id.0, frames, cut))
+                    .collect(),
+                changes: changes.iter().copied().map(Into::into).collect(),
+                missed: std::mem::take(&mut self.missed),
+            };
+            if !tick_chunks(part).all(&mut send) {
+                break;
+            }
+        }
         if !update.trace.is_live() {
             self.sent.remove(&trace);
             self.names.forget(trace);
         }
-        Ok(v1::Tick {
-            trace: Some(update.trace.clone().into()),
-            point: update.point.clone().map(Into::into),
-            frames: self.names.take_new_frames().into_iter().map(Into::into).collect(),
-            stacks: new
-                .iter()
-                .zip(stacks)
-                .map(|(id, (frames, cut))| v1::Stack::new(id.0, frames, cut))
-                .collect(),
-            changes: update.changes.iter().copied().map(Into::into).collect(),
-            missed: std::mem::take(&mut self.missed),
-        })
+        Ok(())
+    }
+}
+
+impl Sent {
+    /// Takes the changes of one part off the front of `rest`. Returns them, and those of their
+    /// stacks that the client lacks, which count as sent from now on.
+    fn next_part<'a>(
+        &mut self,
+        rest: &mut &'a [(Account, Change)],
+    ) -> (&'a [(Account, Change)], Vec<StackId>) {
+        let (mut count, mut new) = (0, Vec::new());
+        while count < rest.len().min(CHANGES_PER_PART) && new.len() < STACKS_PER_PART {
+            new.extend(Some(rest[count].1.stack).filter(|&id| self.stacks.insert(id)));
+            count += 1;
+        }
+        let changes;
+        (changes, *rest) = rest.split_at(count);
+        (changes, new)
     }
 }
 
 #[cfg(test)]
 mod tests {
-    use memtrace_profile::record::{Account, Change, Location, LocationId, Stack, Weight};
+    use memtrace_profile::record::{Location, LocationId, Stack, Weight};
     use memtrace_profile::store::{Purpose, Writer};
     use memtrace_profile::trace::{End, EndReason, Point};
     use tempfile::NamedTempFile;
@@ -193,6 +219,16 @@ mod tests {
             }
         }
 
+        fn messages(&mut self, update: &Update) -> Vec<v1::Tick> {
+            let mut messages = Vec::new();
+            let send = |message| {
+                messages.push(message);
+                true
+            };
+            self.watcher.describe(update, send).unwrap();
+            messages
+        }
+
         /// Sends a second in which a trace allocates from a new stack, whose frames are at `offsets`.
         /// Checks that the client reads the stack rightly.
         fn send(&mut self, trace: u32, second: u32, offsets: std::ops::Range<u32>, ends: bool) {
@@ -208,7 +244,7 @@ mod tests {
                 changes: vec![(Account::Heap, Change::allocated(stack, tick, Weight::exact(8, 1)))],
             }];
             self.writer.append(&updates).unwrap();
-            let message = self.watcher.describe(&updates[0]).unwrap();
+            let message = self.messages(&updates[0]).remove(0);
             self.watcher.forget_silent_traces(&updates);
             self.frames.extend(message.frames);
             let read =
@@ -229,6 +265,29 @@ mod tests {
         assert_eq!(stream.frames.len(), 40_010);
         stream.send(99, 40, 1000..2000, true);
         assert_eq!(stream.frames.len(), 41_010);
+    }
+
+    #[test]
+    fn a_large_tick_comes_in_parts_with_each_stack_once_and_before_its_changes() {
+        let (mut stream, tick) = (Stream::new(), Tick(1_800_000_000));
+        let ids = || (0..2000).map(StackId);
+        let change = |id| (Account::Heap, Change::allocated(id, tick, Weight::exact(8, 1)));
+        let updates = [Update {
+            point: Some(Point { start: tick, end: tick + 1, ..Point::default() }),
+            stacks: ids().map(|id| (id, Stack { locations: Vec::new(), cut: None })).collect(),
+            changes: ids().cycle().take(20_000).map(change).collect(),
+            ..Update::default()
+        }];
+        stream.writer.append(&updates).unwrap();
+        let (mut known, mut changes) = (HashSet::new(), 0);
+        for (index, part) in stream.messages(&updates[0]).into_iter().enumerate() {
+            assert_eq!(part.point.is_some(), index == 0);
+            assert!(part.stacks.len() <= STACKS_PER_PART && part.changes.len() <= CHANGES_PER_PART);
+            assert!(part.stacks.iter().all(|stack| known.insert(stack.id)));
+            assert!(part.changes.iter().all(|change| known.contains(&change.stack)));
+            changes += part.changes.len();
+        }
+        assert_eq!(changes, 20_000);
     }
 
     #[test]

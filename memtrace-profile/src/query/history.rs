@@ -1,6 +1,6 @@
 //! Sums the ledger in slices of time: how each stack grew, and how old its blocks got.
 
-use std::ops::Range;
+use std::ops::{Range, RangeInclusive};
 
 use super::rows::Rows;
 use crate::profile::{Metric, Sample, Slice, Unit, Window};
@@ -12,6 +12,9 @@ use crate::{Error, Result};
 const EVEN_SLICES: u32 = 24;
 /// The last of those is divided further, down to this, so that a new leak shows in a long history.
 const MIN_SECONDS: u32 = 20;
+/// A stack's sums take about 1 KiB. Where memory is metered, the ledger is read once for each range
+/// of this many stack IDs, so that only their sums are held at a time.
+const STACKS_PER_PASS: u32 = 1 << 16;
 
 /// Wrapping sums, since a free may be met before its allocation.
 #[derive(Clone, Copy, Default)]
@@ -37,17 +40,36 @@ fn ends(stored: &StoredTrace, ticks: &Range<Tick>) -> Vec<Tick> {
     ends
 }
 
-/// For the stacks that hold anything at the window's end.
-pub(super) fn of_each_stack(
+/// Visits the stacks that hold anything at the window's end, in the order of their IDs.
+pub(super) fn each_stack(
     store: &Snapshot<'_>,
     stored: &StoredTrace,
     window: Window,
     metric: Metric,
-) -> Result<Vec<(StackId, Sample)>> {
+    mut visit: impl FnMut(StackId, Sample) -> Result<()>,
+) -> Result<()> {
     if !metric.is_outstanding() || metric.unit() != Unit::Bytes {
         let problem = format!("{} has no history of what is held", metric.name());
         return Err(Error::Invalid(format!("{problem}. Use --metric inuse_space or mapped_space")));
     }
+    let width = if store.is_metered() { STACKS_PER_PASS - 1 } else { u32::MAX };
+    let mut next = Some(StackId(0));
+    while let Some(first) = next {
+        let stacks = first..=StackId(first.0.saturating_add(width));
+        next = pass(store, stored, window, metric, stacks, &mut visit)?;
+    }
+    Ok(())
+}
+
+/// Visits those of them that are among `stacks`. Returns the first stack after these that has changes.
+fn pass(
+    store: &Snapshot<'_>,
+    stored: &StoredTrace,
+    window: Window,
+    metric: Metric,
+    stacks: RangeInclusive<StackId>,
+    visit: &mut impl FnMut(StackId, Sample) -> Result<()>,
+) -> Result<Option<StackId>> {
     // The baseline has no ages, and counts as part of the first slice.
     let start = window.since.max(stored.totals.start).max(stored.horizon);
     let ticks = start..window.at.min(stored.totals.end);
@@ -56,9 +78,13 @@ pub(super) fn of_each_stack(
 
     // Changes come in the order of their stacks, so a column for each slice is walked straight through.
     let (mut rows, mut columns) = (Rows::default(), vec![Vec::<Sums>::new(); ends.len()]);
-    let mut last = None;
+    let (mut charge, mut charged) = (store.charge(0)?, Ok(()));
+    let (mut last, mut next) = (None, None::<StackId>);
     store.each_bucket(stored, metric.account(), window.since..ticks.end, |tick, change| {
-        if change.born >= window.until {
+        if change.stack > *stacks.end() {
+            next = Some(next.map_or(change.stack, |next| next.min(change.stack)));
+        }
+        if change.born >= window.until || !stacks.contains(&change.stack) || charged.is_err() {
             return;
         }
         // Changes come grouped by both times.
@@ -70,7 +96,8 @@ pub(super) fn of_each_stack(
         }
         let [now, born, as_old] = last.map_or([0; 3], |(_, slices)| slices);
         let row = rows.of(change.stack, || {
-            columns.iter_mut().for_each(|column| column.push(Sums::default()))
+            charged = charge.add(Rows::BYTES_EACH + ends.len() * size_of::<Sums>());
+            columns.iter_mut().for_each(|column| column.push(Sums::default()));
         });
         let (allocated, freed) = (change.allocated, change.freed);
         let add =
@@ -80,14 +107,19 @@ pub(super) fn of_each_stack(
         add(&mut columns[born][row].kept_variance, allocated.variance, freed.variance);
         add(&mut columns[as_old][row].freed_at_this_age, freed.bytes, 0);
     })?;
+    charged?;
 
     let starts = std::iter::once(start).chain(ends.iter().copied());
     let seconds: Vec<u32> = starts.zip(&ends).map(|(start, end)| end.since(start)).collect();
-    let samples = (rows.stacks.into_iter().enumerate())
-        .map(|(row, stack)| (stack, sample(columns.iter().map(|column| column[row]), &seconds)));
-    let mut samples: Vec<_> = samples.filter(|(_, sample)| sample.value != 0).collect();
-    samples.sort_unstable_by_key(|&(stack, _)| stack);
-    Ok(samples)
+    let mut in_order: Vec<(StackId, usize)> = rows.stacks.into_iter().zip(0..).collect();
+    in_order.sort_unstable();
+    for (stack, row) in in_order {
+        let sample = sample(columns.iter().map(|column| column[row]), &seconds);
+        if sample.value != 0 {
+            visit(stack, sample)?;
+        }
+    }
+    Ok(next)
 }
 
 fn sample(row: impl Iterator<Item = Sums>, seconds: &[u32]) -> Sample {

@@ -2,7 +2,9 @@
 
 use std::fs::File;
 
+use super::estimate;
 use super::filter::Filter;
+use super::packed::PackedProfile;
 use super::plan::Plan;
 use super::question::Query;
 use super::source::Source;
@@ -31,6 +33,19 @@ impl<'a> View<'a> {
     fn plan(&self, query: &Query) -> Result<Plan> {
         Plan::new(&self.store, query, self.now)
     }
+
+    /// What [`Source::profile`] gives, in less memory.
+    pub fn packed_profile(&self, query: &Query) -> Result<PackedProfile> {
+        sum::profile(&self.store, self.plan(query)?, query)
+    }
+
+    /// What [`Source::heap_profiles`] gives, in less memory.
+    pub fn packed_heap_profiles(&self, query: &Query) -> Result<Vec<PackedProfile>> {
+        let plan = self.plan(query)?;
+        let profile =
+            |metric| sum::profile(&self.store, plan.clone(), &Query { metric, ..query.clone() });
+        Metric::HEAP.into_iter().map(profile).collect()
+    }
 }
 
 impl Source for View<'_> {
@@ -42,21 +57,20 @@ impl Source for View<'_> {
     }
 
     fn profile(&self, query: &Query) -> Result<Profile> {
-        sum::profile(&self.store, self.plan(query)?, query)
+        Ok(self.packed_profile(query)?.unpack())
     }
 
     fn heap_profiles(&self, query: &Query) -> Result<Vec<Profile>> {
-        let plan = self.plan(query)?;
-        let profile =
-            |metric| sum::profile(&self.store, plan.clone(), &Query { metric, ..query.clone() });
-        Metric::HEAP.into_iter().map(profile).collect()
+        Ok(self.packed_heap_profiles(query)?.into_iter().map(PackedProfile::unpack).collect())
     }
 
     fn timelines(&self, query: &Query) -> Result<Vec<Timeline>> {
         let parts = self.plan(query)?.parts.into_iter();
         parts
             .map(|(stored, window)| {
-                let points = self.store.points(&stored, window.since..window.until)?;
+                let mut points = self.store.points(&stored, window.since..window.until)?;
+                points.shrink_to_fit();
+                self.store.charge(size_of_val(&points[..]))?.keep();
                 Ok(Timeline { trace: stored.trace, points })
             })
             .collect()
@@ -66,6 +80,8 @@ impl Source for View<'_> {
         let plan = self.plan(query)?;
         let excerpt = Excerpt::new()?;
         for (stored, window) in &plan.parts {
+            let bytes = estimate::recording_bytes(&self.store, stored, *window)?;
+            let _charge = self.store.charge(bytes)?;
             excerpt.add(&self.store, stored, window.since..window.until, window.at)?;
         }
         excerpt.finish()

@@ -1,10 +1,13 @@
 //! Questions about history, and how a store answers them.
 
 mod choose;
+mod estimate;
 mod filter;
 mod frames;
 mod history;
 mod local;
+mod meter;
+pub(crate) mod packed;
 mod plan;
 mod question;
 mod rows;
@@ -15,6 +18,11 @@ mod sum;
 pub use filter::{Filter, globs};
 pub use frames::{NamedStack, Names};
 pub use local::View;
+pub use meter::{Charge, Meter};
+pub use packed::PackedProfile;
 pub use question::{At, Query};
 pub use selection::Selection;
 pub use source::Source;
+
+#[cfg(test)]
+mod tests;

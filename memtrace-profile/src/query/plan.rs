@@ -7,6 +7,7 @@ use super::question::{At, Query};
 use crate::profile::{Metric, Window};
 use crate::store::{Snapshot, StoredTrace};
 use crate::time::{self, Tick, UnixMs, start_of, tick_of};
+use crate::trace::TraceId;
 use crate::{Error, Result};
 
 #[derive(Clone)]
@@ -154,9 +155,10 @@ fn precedes(earlier: &StoredTrace, covered: &[&StoredTrace]) -> bool {
 
 /// The end of the period in which the traces then alive held the most; the latest, on a tie.
 fn peak(store: &Snapshot<'_>, traces: &[&StoredTrace], metric: Metric) -> Result<Tick> {
-    let mut steps = Vec::new();
+    let (mut steps, mut charge) = (Vec::new(), store.charge(0)?);
     for stored in traces {
         for point in store.points(stored, Tick::MIN..Tick::MAX)? {
+            charge.add(size_of::<(Tick, TraceId, Option<u64>)>())?;
             let level = match metric {
                 Metric::InuseObjects | Metric::AllocObjects => point.levels.heap_objects,
                 Metric::MappedSpace => point.levels.mapped_bytes,

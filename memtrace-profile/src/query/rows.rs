@@ -15,6 +15,9 @@ pub(super) struct Rows {
 }
 
 impl Rows {
+    /// About how much memory a row takes here.
+    pub(super) const BYTES_EACH: usize = 24;
+
     /// A stack that has no row gets the next, after a call of `grow`.
     pub(super) fn of(&mut self, stack: StackId, grow: impl FnOnce()) -> usize {
         let page = self.pages.entry(stack.0 / IDS_PER_PAGE).or_default();

@@ -2,9 +2,12 @@
 
 use regex::Regex;
 
+use super::local::View;
+use super::packed::PackedProfile;
 use super::question::Query;
 use super::source::Source;
 use crate::profile::{Metric, Profile};
+use crate::record::Account;
 use crate::{Error, Result};
 
 #[derive(Clone, Debug, Default)]
@@ -62,9 +65,29 @@ impl Selection {
         Ok(profiles.into_iter().map(|profile| self.narrow(profile)).collect())
     }
 
+    /// The selected stacks of the query's profile. Any metric of the heap brings all four profiles.
+    pub fn packed_profiles(&self, view: &View<'_>) -> Result<Vec<PackedProfile>> {
+        let mut profiles = match self.query.metric.account() {
+            Account::Heap => view.packed_heap_profiles(&self.query)?,
+            Account::Mapped | Account::Cpu => vec![view.packed_profile(&self.query)?],
+        };
+        for profile in &mut profiles {
+            for (pattern, is_wanted) in self.patterns() {
+                profile.retain_matching(pattern, is_wanted);
+            }
+        }
+        Ok(profiles)
+    }
+
+    /// Each pattern, and whether the stacks that match it are the ones to keep.
+    fn patterns(&self) -> impl Iterator<Item = (&Regex, bool)> {
+        let both = [(&self.focus, true), (&self.ignore, false)].into_iter();
+        both.filter_map(|(pattern, is_wanted)| Some((pattern.as_ref()?, is_wanted)))
+    }
+
     fn narrow(&self, mut profile: Profile) -> Profile {
-        for (pattern, is_wanted) in [(&self.focus, true), (&self.ignore, false)] {
-            pattern.iter().for_each(|pattern| profile.retain_matching(pattern, is_wanted));
+        for (pattern, is_wanted) in self.patterns() {
+            profile.retain_matching(pattern, is_wanted);
         }
         profile
     }

@@ -1,9 +1,9 @@
 //! Sums the ledger into a profile.
 
-use std::cmp::Reverse;
-
+use super::estimate;
 use super::frames::Names;
 use super::history;
+use super::packed::{PackedProfile, PackedSamples};
 use super::plan::Plan;
 use super::question::Query;
 use super::rows::Rows;
@@ -14,7 +14,7 @@ use crate::text::printable;
 use crate::trace::Flows;
 use crate::{Error, Result};
 
-pub(super) fn profile(store: &Snapshot<'_>, plan: Plan, query: &Query) -> Result<Profile> {
+pub(super) fn profile(store: &Snapshot<'_>, plan: Plan, query: &Query) -> Result<PackedProfile> {
     let metric = query.metric;
     let Plan { parts, window, notices } = plan;
     if metric.account() == Account::Heap
@@ -28,14 +28,19 @@ pub(super) fn profile(store: &Snapshot<'_>, plan: Plan, query: &Query) -> Result
     }
     let mut profile = Profile { metric, window, notices, ..Profile::default() };
     let (mut names, mut until_at) = (Names::default(), Flows::default());
+    let mut samples = PackedSamples::new(store.charge(0)?);
     for (stored, window) in parts {
-        let values = match query.with_history {
-            true => history::of_each_stack(store, &stored, window, metric)?,
-            false => values(store, &stored, window, metric)?,
+        let trace = stored.trace.id;
+        let mut add = |stack, sample| {
+            let (frames, cut) = names.stack(store, trace, stack)?;
+            let new_frames = names.take_new_frames();
+            samples.charge_for(&new_frames)?;
+            profile.frames.extend(new_frames);
+            samples.push(&Sample { trace, frames, cut, ..sample })
         };
-        for (stack, sample) in values {
-            let (frames, cut) = names.stack(store, stored.trace.id, stack)?;
-            profile.samples.push(Sample { trace: stored.trace.id, frames, cut, ..sample });
+        match query.with_history {
+            true => history::each_stack(store, &stored, window, metric, &mut add)?,
+            false => each_value(store, &stored, window, metric, &mut add)?,
         }
         let mut in_window = Flows::default();
         for point in store.points(&stored, window.since..window.at)? {
@@ -54,23 +59,26 @@ pub(super) fn profile(store: &Snapshot<'_>, plan: Plan, query: &Query) -> Result
         profile.traces.push(stored.trace);
     }
     profile.losses = until_at.losses;
-    profile.frames = names.take_new_frames();
-    profile.samples.sort_by_key(|sample| Reverse(sample.value));
-    Ok(profile)
+    Ok(samples.finish(profile))
 }
 
-/// Each stack's value, where it is not zero, with its variance.
-fn values(
+/// Visits each stack whose value is not zero, in the order of their IDs, with that value and its variance.
+fn each_value(
     store: &Snapshot<'_>,
     stored: &StoredTrace,
     window: Window,
     metric: Metric,
-) -> Result<Vec<(StackId, Sample)>> {
+    mut visit: impl FnMut(StackId, Sample) -> Result<()>,
+) -> Result<()> {
+    let (mut charge, mut charged) = (store.charge(0)?, Ok(()));
     let (mut rows, mut sums) = (Rows::default(), Vec::<[Weight; 2]>::new());
     let end = if metric.is_outstanding() { window.at } else { window.until };
     store.replay(stored, metric.account(), window.since..end, |change| {
-        if change.born < window.until {
-            let row = rows.of(change.stack, || sums.push(Default::default()));
+        if change.born < window.until && charged.is_ok() {
+            let row = rows.of(change.stack, || {
+                charged = charge.add(Rows::BYTES_EACH + size_of::<[Weight; 2]>());
+                sums.push(Default::default());
+            });
             let [allocated, freed] = &mut sums[row];
             *allocated += change.allocated;
             if metric.is_outstanding() {
@@ -78,15 +86,21 @@ fn values(
             }
         }
     })?;
+    charged?;
     let mut values: Vec<_> = (rows.stacks.into_iter().zip(sums))
         .map(|(stack, [allocated, freed])| {
             let value = metric.unit().of(allocated).saturating_sub(metric.unit().of(freed));
             let variance =
                 allocated.variance.wrapping_sub(freed.variance) as f64 * VARIANCE_UNIT as f64;
-            (stack, Sample { value, variance, ..Sample::default() })
+            (stack, value, variance)
         })
-        .filter(|(_, sample)| sample.value != 0)
+        .filter(|&(_, value, _)| value != 0)
         .collect();
+    drop(charge);
+    let _charge = store.charge(size_of_val(&values[..]))?;
     values.sort_unstable_by_key(|&(stack, ..)| stack);
-    Ok(values)
+    estimate::check_samples(store, stored.trace.id, values.iter().map(|&(stack, ..)| stack))?;
+    values.into_iter().try_for_each(|(stack, value, variance)| {
+        visit(stack, Sample { value, variance, ..Sample::default() })
+    })
 }

@@ -4,21 +4,27 @@ use std::fs::File;
 use std::io::ErrorKind;
 use std::ops::Range;
 use std::path::Path;
+use std::sync::Arc;
 
 use rusqlite::{Connection, OpenFlags, Transaction};
 
 use super::names;
 use super::schema::{self, FILE_NAME};
 use super::traces::StoredTrace;
+use crate::query::{Charge, Meter};
 use crate::record::{Account, Change, Location, LocationId, Stack, StackId};
 use crate::time::Tick;
 use crate::trace::{Point, TraceId};
 use crate::{Error, Result};
 
+/// A row of JSON takes about this many times its length once it has been parsed and copied.
+const MEMORY_PER_JSON_BYTE: usize = 3;
+
 pub struct Reader {
     db: Connection,
     has_writer: bool,
     notice: Option<&'static str>,
+    meter: Option<Arc<dyn Meter>>,
 }
 
 impl Reader {
@@ -49,7 +55,7 @@ impl Reader {
     fn connect(path: &Path, has_writer: bool) -> Result<Self> {
         let db = Connection::open_with_flags(path, OpenFlags::SQLITE_OPEN_READ_ONLY)?;
         schema::check(&db, path)?;
-        Ok(Self { db, has_writer, notice: None })
+        Ok(Self { db, has_writer, notice: None, meter: None })
     }
 
     /// Has every answer give this as the first notice of each live trace.
@@ -58,36 +64,66 @@ impl Reader {
         Self { notice: Some(notice), ..self }
     }
 
+    /// Has every answer ask `meter` for the memory that it takes.
+    #[must_use]
+    pub fn with_meter(self, meter: Arc<dyn Meter>) -> Self {
+        Self { meter: Some(meter), ..self }
+    }
+
+    /// Asks the meter, if there is one, for memory that the caller adds to an answer.
+    pub fn charge(&self, bytes: usize) -> Result<Charge> {
+        let mut charge = Charge::new(self.meter.clone());
+        charge.add(bytes)?;
+        Ok(charge)
+    }
+
     pub(crate) fn snapshot(&self) -> Result<Snapshot<'_>> {
-        Ok(Snapshot {
-            db: self.db.unchecked_transaction()?,
-            has_writer: self.has_writer,
-            notice: self.notice,
-        })
+        Ok(Snapshot { db: self.db.unchecked_transaction()?, reader: self })
     }
 }
 
 /// The store as it stood at one moment.
 pub(crate) struct Snapshot<'a> {
     db: Transaction<'a>,
-    has_writer: bool,
-    notice: Option<&'static str>,
+    reader: &'a Reader,
 }
 
 impl Snapshot<'_> {
+    pub(crate) fn is_metered(&self) -> bool {
+        self.reader.meter.is_some()
+    }
+
+    pub(crate) fn charge(&self, bytes: usize) -> Result<Charge> {
+        self.reader.charge(bytes)
+    }
+
+    /// About how much memory all of a trace's locations take.
+    pub(crate) fn location_bytes(&self, trace: TraceId) -> Result<usize> {
+        self.json_bytes("octet_length(location)", &format!("locations WHERE trace = {trace}"))
+    }
+
+    fn json_bytes(&self, length: &str, rows: &str) -> Result<usize> {
+        let sql = format!("SELECT coalesce(sum({length}), 0) FROM {rows}");
+        Ok(MEMORY_PER_JSON_BYTE * self.db.query_row(&sql, [], |row| row.get::<_, usize>(0))?)
+    }
+
     pub(crate) fn is_recording(&self) -> Result<bool> {
         Ok(self.db.query_row("SELECT is_recording FROM store", [], |row| row.get(0))?)
     }
 
     /// Loads all traces, or only the one with this ID.
     pub(crate) fn traces(&self, id: Option<TraceId>) -> Result<Vec<StoredTrace>> {
-        let mut traces =
-            StoredTrace::load(&self.db, &id.map_or("true".to_owned(), |id| format!("id = {id}")))?;
-        if !self.has_writer {
+        let condition = id.map_or("true".to_owned(), |id| format!("id = {id}"));
+        if self.is_metered() {
+            let length = "octet_length(description) + octet_length(totals)";
+            self.charge(self.json_bytes(length, &format!("traces WHERE {condition}"))?)?.keep();
+        }
+        let mut traces = StoredTrace::load(&self.db, &condition)?;
+        if !self.reader.has_writer {
             traces.iter_mut().for_each(StoredTrace::abandon);
         }
         for stored in traces.iter_mut().filter(|stored| stored.trace.is_live()) {
-            stored.trace.notices.splice(..0, self.notice.map(str::to_owned));
+            stored.trace.notices.splice(..0, self.reader.notice.map(str::to_owned));
         }
         Ok(traces)
     }
