@@ -10,8 +10,8 @@ use memtrace_common::arch::USER_ADDRESS_BITS;
 use memtrace_profile::units;
 use object::read::elf::{ElfFile64, ProgramHeader};
 use object::{
-    Architecture, LittleEndian, Object, ObjectSection, ObjectSymbol, ObjectSymbolTable,
-    RelocationTarget, SectionKind, SymbolKind, elf,
+    Architecture, CompressionFormat, LittleEndian, Object, ObjectSection, ObjectSymbol,
+    ObjectSymbolTable, RelocationTarget, SectionKind, SymbolKind, elf,
 };
 
 /// No address in a real file comes near this, and sums of those below it cannot overflow.
@@ -94,6 +94,31 @@ impl<'a> Elf<'a> {
     pub(crate) fn section_with_address(&self, name: &str) -> Option<(u64, &'a [u8])> {
         let section = self.0.section_by_name(name)?;
         Some((section.address(), section.data().ok().filter(|bytes| !bytes.is_empty())?))
+    }
+
+    /// The size that the compressed sections will have once they are inflated, by their headers.
+    pub(crate) fn inflated_bytes(&self) -> u64 {
+        let ranges = self.0.sections().filter_map(|section| section.compressed_file_range().ok());
+        let compressed = ranges.filter(|range| range.format != CompressionFormat::None);
+        compressed.fold(0, |sum, range| sum.saturating_add(range.uncompressed_size))
+    }
+
+    /// The size of the largest unit in a DWARF section, or `None` if that is missing or compressed.
+    pub(crate) fn largest_unit(&self, name: &str) -> Option<u64> {
+        let data = self.0.section_by_name(name)?.compressed_data().ok()?;
+        let mut rest = (data.format == CompressionFormat::None).then_some(data.data)?;
+        let units = std::iter::from_fn(|| {
+            // A unit begins with its length. In 64-bit DWARF, a mark of four bytes comes before that.
+            let (length, unit) = match rest.split_first_chunk()? {
+                ([0xff, 0xff, 0xff, 0xff], after) => after
+                    .split_first_chunk()
+                    .map(|(long, unit)| (u64::from_le_bytes(*long), unit))?,
+                (short, unit) => (u32::from_le_bytes(*short).into(), unit),
+            };
+            rest = unit.get(length as usize..).filter(|_| length > 0)?;
+            Some(length)
+        });
+        units.max()
     }
 
     pub(crate) fn segments(&self, kind: u32, flags: u32) -> impl Iterator<Item = Segment> {

@@ -57,6 +57,12 @@ pub(crate) enum Notice {
     },
     /// This many notices were past the limit of their kind.
     MoreInLog(usize),
+    /// A file's DWARF takes more bytes than all symbol files together may.
+    DwarfTooLarge {
+        file: String,
+        needed: u64,
+        allowance: u64,
+    },
 }
 
 /// What tracing cost at the moment that it went over its budget.
@@ -149,6 +155,14 @@ impl fmt::Display for Notice {
                 duration(milliseconds.unsigned_abs())
             ),
             Self::MoreInLog(count) => write!(f, "the log has {count} more notices like these"),
+            Self::DwarfTooLarge { file, needed, allowance } => write!(
+                f,
+                "frames in {file} lack source lines and inlined functions: its DWARF takes {} of \
+                 memory, and may have {}, a quarter of memtrace's own limit. Raise that limit, or \
+                 decompress the debug file with `objcopy --decompress-debug-sections`",
+                bytes(*needed),
+                bytes(*allowance)
+            ),
         }
     }
 }

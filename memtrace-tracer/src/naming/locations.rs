@@ -1,6 +1,6 @@
 //! Numbers and names the places in the code that one trace's stacks pass through.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use memtrace_binary::Binary;
@@ -8,7 +8,9 @@ use memtrace_common::address::ElfAddress;
 use memtrace_common::frame::{Frame, ModuleId};
 use memtrace_profile::record::{CodeKind, Function, Location, LocationId};
 
+use super::readers::{Eviction, Lines};
 use super::symbols::{Download, Symbols};
+use crate::model::Notice;
 
 /// These functions only pass a request on to `malloc`.
 const SHIMS: [&str; 5] = ["operator new", "__rust_", "__rustc::__r", "__rdl_", "__rg_"];
@@ -40,6 +42,15 @@ pub(super) struct Locations {
     new: Vec<(LocationId, Location)>,
     /// The binaries whose debug files are on their way, by fingerprint.
     awaited: HashMap<u64, Arc<Binary>>,
+    /// The locations whose DWARF did not fit beside that of other files. A stack may pass through
+    /// those files by turns, so these wait until they can be looked up file by file.
+    postponed: Vec<(LocationId, Arc<Binary>, ElfAddress)>,
+    /// The fingerprints of the binaries in which there are locations.
+    binaries: HashSet<u64>,
+    /// The fingerprints of those whose DWARF has been given up.
+    without_lines: HashSet<u64>,
+    /// The notices that have not been passed on yet.
+    notices: Vec<Notice>,
 }
 
 impl Locations {
@@ -63,8 +74,9 @@ impl Locations {
         if let Some(&known) = self.known.get(&place) {
             return known;
         }
+        let id = LocationId(self.known.len() as u32);
         let location = match binary {
-            Some(binary) => in_binary(binary, address, symbols),
+            Some(binary) => self.look_up(id, binary, address, symbols, Eviction::Forbidden),
             None => in_no_file(frame, symbols),
         };
         if let Some(binary) = binary
@@ -80,7 +92,6 @@ impl Locations {
             _ if name.is_some_and(is_shim) => Part::Shim,
             _ => Part::Program,
         };
-        let id = LocationId(self.known.len() as u32);
         self.known.insert(place, (id, part));
         self.new.push((id, location));
         (id, part)
@@ -90,7 +101,7 @@ impl Locations {
         !self.awaited.is_empty()
     }
 
-    /// Names anew the locations in the binaries whose debug files have arrived.
+    /// Has [`Self::take_new`] name anew the locations in the binaries whose debug files have arrived.
     pub(super) fn rename(&mut self, symbols: &mut Symbols) {
         let is_pending =
             |binary: &Binary| matches!(symbols.download(binary), Some(Download::Pending));
@@ -104,23 +115,59 @@ impl Locations {
             if let Place::InFile { fingerprint, address } = place
                 && let Some(binary) = arrived.get(fingerprint)
             {
-                self.new.push((id, in_binary(binary, *address, symbols)));
+                self.postponed.push((id, Arc::clone(binary), *address));
             }
         }
     }
 
-    pub(super) fn take_new(&mut self) -> Vec<(LocationId, Location)> {
+    pub(super) fn has_any_in(&self, fingerprint: u64) -> bool {
+        self.binaries.contains(&fingerprint)
+    }
+
+    /// Hands over the locations that are new or have a better name. One that is listed twice has
+    /// its better name last.
+    pub(super) fn take_new(&mut self, symbols: &mut Symbols) -> Vec<(LocationId, Location)> {
+        let mut postponed = std::mem::take(&mut self.postponed);
+        postponed
+            .sort_by_key(|(_, binary, _)| (!symbols.has_dwarf_of(binary), binary.fingerprint()));
+        for (id, binary, address) in postponed {
+            let location = self.look_up(id, &binary, address, symbols, Eviction::Allowed);
+            self.new.push((id, location));
+        }
         std::mem::take(&mut self.new)
     }
-}
 
-fn in_binary(binary: &Arc<Binary>, address: ElfAddress, symbols: &mut Symbols) -> Location {
-    Location {
-        kind: CodeKind::Native,
-        library: binary.name().to_owned(),
-        build_id: binary.build_id().map(str::to_owned),
-        offset: address.0,
-        functions: symbols.functions(binary, address),
+    pub(super) fn take_notices(&mut self) -> Vec<Notice> {
+        std::mem::take(&mut self.notices)
+    }
+
+    fn look_up(
+        &mut self,
+        id: LocationId,
+        binary: &Arc<Binary>,
+        address: ElfAddress,
+        symbols: &mut Symbols,
+        eviction: Eviction,
+    ) -> Location {
+        let (functions, lines) = symbols.functions(binary, address, eviction);
+        self.binaries.insert(binary.fingerprint());
+        match lines {
+            Lines::Read => {}
+            Lines::Postponed => self.postponed.push((id, Arc::clone(binary), address)),
+            Lines::GivenUp { needed, allowance } => {
+                if self.without_lines.insert(binary.fingerprint()) {
+                    let file = binary.name().to_owned();
+                    self.notices.push(Notice::DwarfTooLarge { file, needed, allowance });
+                }
+            }
+        }
+        Location {
+            kind: CodeKind::Native,
+            library: binary.name().to_owned(),
+            build_id: binary.build_id().map(str::to_owned),
+            offset: address.0,
+            functions,
+        }
     }
 }
 

@@ -3,6 +3,8 @@
 
 mod debuginfod;
 mod locations;
+mod memory;
+mod readers;
 mod stacks;
 mod symbols;
 mod totals;
@@ -17,9 +19,9 @@ use memtrace_profile::record::Update;
 use memtrace_profile::time::Tick;
 use memtrace_profile::trace::{EndReason, TraceId};
 
+pub(crate) use self::memory::return_free_memory;
 use self::stacks::TraceNames;
 use self::symbols::Symbols;
-pub(crate) use self::symbols::return_free_memory;
 use crate::kernel::KernelNames;
 use crate::model::{NamedTick, RawTick};
 
@@ -57,7 +59,7 @@ pub(crate) fn run(
         drop(queries);
         last_complete = complete_before;
         traces.retain(|_, names| names.is_live() || names.awaits_debug_files());
-        symbols.evict_idle();
+        symbols.evict_idle(|binary| traces.values().any(|names| names.has_frames_in(binary)));
     }
     let deadline = Instant::now() + PATIENCE;
     while let Some(patience) = deadline.checked_duration_since(Instant::now())

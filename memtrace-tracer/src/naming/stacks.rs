@@ -5,6 +5,7 @@ use std::hash::BuildHasher;
 
 use memtrace_common::ledger::StackHash;
 use memtrace_profile::record::{Account, Change, Cut, Stack, StackId, Update};
+use memtrace_profile::text::printable;
 use memtrace_profile::trace::{Loss, Trace};
 
 use super::locations::{Locations, Part};
@@ -19,6 +20,8 @@ const MAX_WHOLE_STACKS: usize = 500_000;
 const INNERMOST_FRAMES: usize = 6;
 /// Past this many hashes, a new stack counts as lost.
 const MAX_HASHES: usize = 3_000_000;
+/// Past this many notices about names, a new one is only logged.
+const MAX_NOTICES: usize = 16;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Known {
@@ -29,7 +32,9 @@ enum Known {
 
 #[derive(Default)]
 pub(super) struct TraceNames {
+    /// The trace as the tracer last described it, which is without `notices`.
     trace: Trace,
+    notices: Vec<String>,
     locations: Locations,
     by_hash: HashMap<StackHash, Known>,
     /// The key is a hash of the locations, since the kernel may report one stack under many hashes.
@@ -47,6 +52,11 @@ impl TraceNames {
         self.locations.awaits_debug_files()
     }
 
+    /// Whether any of its stacks passes through the binary with this fingerprint.
+    pub(super) fn has_frames_in(&self, fingerprint: u64) -> bool {
+        self.locations.has_any_in(fingerprint)
+    }
+
     /// Returns the update with names, and the stacks that have turned out to be the allocator's.
     pub(super) fn name(
         &mut self,
@@ -54,10 +64,10 @@ impl TraceNames {
         symbols: &mut Symbols,
     ) -> (Update, Vec<StackHash>) {
         let RawUpdate { trace, mut point, names, mut stacks, changes } = raw;
-        self.trace.clone_from(&trace);
+        self.trace = trace;
         names.into_iter().for_each(|(frame, location)| self.locations.set_name(frame, location));
         stacks.retain(|hash, _| !self.by_hash.contains_key(hash));
-        let (mut update, mut allocators) = (Update { trace, ..Update::default() }, Vec::new());
+        let (mut update, mut allocators) = (Update::default(), Vec::new());
         for RawChange { account, stack, origin, born, allocated, freed } in changes {
             // A stack is named when a change first needs it, which also tells what it is a stack of.
             let [origin, stack] = [origin, stack].map(|hash| {
@@ -78,14 +88,28 @@ impl TraceNames {
             }
         }
         self.totals.add(&update.changes, &mut point);
-        (Update { point: Some(point), locations: self.locations.take_new(), ..update }, allocators)
+        let locations = self.locations.take_new(symbols);
+        (Update { trace: self.describe(), point: Some(point), locations, ..update }, allocators)
     }
 
     /// Returns an update with the better names from the debug files that have arrived, if there are any.
     pub(super) fn rename(&mut self, symbols: &mut Symbols) -> Option<Update> {
         self.locations.rename(symbols);
-        let locations = Some(self.locations.take_new()).filter(|renamed| !renamed.is_empty())?;
-        Some(Update { trace: self.trace.clone(), locations, ..Update::default() })
+        let locations =
+            Some(self.locations.take_new(symbols)).filter(|renamed| !renamed.is_empty())?;
+        Some(Update { trace: self.describe(), locations, ..Update::default() })
+    }
+
+    /// The trace with the notices about its names. Those that are new are logged.
+    fn describe(&mut self) -> Trace {
+        for notice in self.locations.take_notices() {
+            tracing::warn!("{}: {}", self.trace, printable(&notice.to_string()));
+            self.notices.push(notice.to_string());
+        }
+        self.notices.truncate(MAX_NOTICES);
+        let mut trace = self.trace.clone();
+        trace.notices.extend_from_slice(&self.notices);
+        trace
     }
 
     /// Counts a new stack against the limit of its account, and returns whether it is within that.

@@ -1,25 +1,19 @@
 //! The sources of names that all traces share: parsed symbol files, downloads, and the kernel.
 
 use std::collections::HashMap;
-use std::sync::{Arc, Weak};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use memtrace_binary::{Binary, SymbolFile, SymbolReader, plain_name};
+use memtrace_binary::{Binary, SymbolFile, plain_name};
 use memtrace_common::address::ElfAddress;
 use memtrace_profile::record::Function;
 
 use super::debuginfod::Debuginfod;
+use super::memory::return_free_memory;
+use super::readers::{Eviction, Lines, Readers};
 use crate::kernel::KernelNames;
 
-/// Parsed DWARF is large, and a service soon stops showing new stacks.
-const KEEP_IDLE: Duration = Duration::from_secs(30);
-
-struct Parsed {
-    /// A file that is inspected again has the same fingerprint, but other descriptors.
-    binary: Weak<Binary>,
-    reader: SymbolReader,
-    last_used: Instant,
-}
+const TRIM_INTERVAL: Duration = Duration::from_secs(15);
 
 pub(super) enum Download {
     Pending,
@@ -29,8 +23,7 @@ pub(super) enum Download {
 
 pub(super) struct Symbols {
     kernel: KernelNames,
-    /// The key is the binary's fingerprint.
-    parsed: HashMap<u64, Parsed>,
+    readers: Readers,
     debuginfod: Option<Debuginfod>,
     /// The key is a build ID.
     downloads: HashMap<String, Download>,
@@ -41,7 +34,7 @@ impl Symbols {
     pub(super) fn new(kernel: KernelNames) -> Self {
         Self {
             kernel,
-            parsed: HashMap::new(),
+            readers: Readers::new(),
             debuginfod: Debuginfod::from_environment(),
             downloads: HashMap::new(),
             last_trim: Instant::now(),
@@ -49,20 +42,23 @@ impl Symbols {
     }
 
     /// The function at `address`, then each one inlined there.
-    pub(super) fn functions(&mut self, binary: &Arc<Binary>, address: ElfAddress) -> Vec<Function> {
+    pub(super) fn functions(
+        &mut self,
+        binary: &Arc<Binary>,
+        address: ElfAddress,
+        eviction: Eviction,
+    ) -> (Vec<Function>, Lines) {
         self.request_debug_file(binary);
-        let weak = Arc::downgrade(binary);
-        let known =
-            self.parsed.remove(&binary.fingerprint()).filter(|old| old.binary.ptr_eq(&weak));
-        let reader = known.map(|known| known.reader).unwrap_or_default();
-        let downloaded = match self.download(binary) {
+        let downloaded = match binary.build_id().and_then(|id| self.downloads.get(id)) {
             Some(Download::Done(file)) => Some(file),
             Some(Download::Pending | Download::Failed) | None => None,
         };
-        let functions = reader.functions(binary, downloaded, address);
-        let parsed = Parsed { binary: weak, reader, last_used: Instant::now() };
-        self.parsed.insert(binary.fingerprint(), parsed);
-        functions
+        self.readers.functions(binary, downloaded, address, eviction)
+    }
+
+    /// Whether the binary's DWARF is in memory now.
+    pub(super) fn has_dwarf_of(&self, binary: &Binary) -> bool {
+        self.readers.has_dwarf_of(binary)
     }
 
     /// The kernel function at `address`, and the offset into it.
@@ -94,23 +90,13 @@ impl Symbols {
         }
     }
 
-    pub(super) fn evict_idle(&mut self) {
-        self.parsed.retain(|_, parsed| {
-            parsed.binary.strong_count() > 0 && parsed.last_used.elapsed() < KEEP_IDLE
-        });
-        if self.last_trim.elapsed() > KEEP_IDLE / 2 {
+    /// `is_needed` tells whether a live trace has frames in the binary with a given fingerprint.
+    pub(super) fn evict_idle(&mut self, is_needed: impl Fn(u64) -> bool) {
+        self.readers.close_idle(is_needed);
+        if self.last_trim.elapsed() > TRIM_INTERVAL {
             self.last_trim = Instant::now();
             // This also returns what queries and ended traces have freed meanwhile.
             return_free_memory();
         }
     }
-}
-
-/// Gives back to the system what the allocator would otherwise keep after a passing need.
-pub(crate) fn return_free_memory() {
-    // SAFETY: the call has no preconditions.
-    #[cfg(target_env = "gnu")]
-    unsafe {
-        libc::malloc_trim(0)
-    };
 }
