@@ -81,12 +81,15 @@ impl<T> Progress<T> {
 }
 
 impl<T: Message> Progress<T> {
-    fn next(&mut self, now: Instant) -> Option<Result<T, Status>> {
+    /// The next message, and its length.
+    fn next(&mut self, now: Instant) -> Option<Result<(T, usize), Status>> {
         let next = match self {
-            Self::Sending { messages, due, .. } => messages.next().inspect(|message| {
-                let bytes = message.as_ref().map_or(0, Message::encoded_len);
+            Self::Sending { messages, due, .. } => messages.next().map(|message| {
+                let message = message?;
+                let bytes = message.encoded_len();
                 let earned = Duration::from_secs_f64(bytes as f64 / SLOWEST_BYTES_PER_SECOND);
                 *due = (now.max(*due) + earned).min(now + LONGEST_PAUSE);
+                Ok((message, bytes))
             }),
             Self::TakenAway => Some(Err(Status::failed_precondition(
                 "the answer was read too slowly, and memtraced has dropped it to free its memory. \
@@ -105,9 +108,11 @@ impl<T: Message> Stream for Delivery<T> {
     type Item = Result<T, Status>;
 
     fn poll_next(mut self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<Option<Self::Item>> {
-        let next = lock(&self.progress).next(Instant::now());
-        self.sent_bytes += next.iter().flatten().map(Message::encoded_len).sum::<usize>();
-        if self.sent_bytes > SHORT_BYTES && self.long_answer.is_none() && next.is_some() {
+        let Some((message, bytes)) = lock(&self.progress).next(Instant::now()).transpose()? else {
+            return Poll::Ready(None);
+        };
+        self.sent_bytes += bytes;
+        if self.sent_bytes > SHORT_BYTES && self.long_answer.is_none() {
             self.long_answer = LONG_ANSWERS.try_acquire().ok();
             if self.long_answer.is_none() {
                 *lock(&self.progress) = Progress::Over;
@@ -116,7 +121,7 @@ impl<T: Message> Stream for Delivery<T> {
                 )))));
             }
         }
-        Poll::Ready(next)
+        Poll::Ready(Some(Ok(message)))
     }
 }
 
