@@ -1,5 +1,6 @@
 //! Tests that need other programs installed, or that no kernel could change.
 
+mod bounded;
 mod compatibility;
 mod config;
 mod containers;
