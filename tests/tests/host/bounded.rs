@@ -44,11 +44,12 @@ fn total(folded: &str) -> u64 {
 #[test]
 fn large_queries_at_once_are_all_answered_and_one_past_the_limit_is_refused() {
     let Crowded { daemon, bytes, pprof_url, .. } = &Crowded::with_limit("queries", 64 << 20);
-    let start = |mut query: Command| query.stdout(Stdio::piped()).spawn().unwrap();
+    let start =
+        |mut query: Command| query.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
     let queries = [(); 4].map(|()| start(daemon.ask(&["top", "--format", "json"])));
     for query in queries {
         let output = query.wait_with_output().unwrap();
-        assert!(output.status.success());
+        assert!(output.status.success(), "{}", text(&output.stderr));
         let top: serde_json::Value = serde_json::from_str(&text(&output.stdout)).unwrap();
         assert_eq!(top["total"], *bytes);
     }
