@@ -1,6 +1,7 @@
 //! Tests that need other programs installed, or that no kernel could change.
 
 mod busy;
+mod bounded;
 mod compatibility;
 mod config;
 mod containers;
