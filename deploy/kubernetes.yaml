@@ -115,8 +115,11 @@ spec:
             - {name: config, mountPath: /etc/memtrace, readOnly: true}
             - {name: run, mountPath: /run/memtrace}
             - {name: tmp, mountPath: /tmp}
+            # The budget and the gate go by the limits of each pod's cgroup, and of those above it.
+            - {name: cgroups, mountPath: /host/sys/fs/cgroup, readOnly: true}
       volumes:
         - {name: history, hostPath: {path: /var/lib/memtrace, type: DirectoryOrCreate}}
         - {name: config, configMap: {name: memtrace}}
         - {name: run, emptyDir: {}}
         - {name: tmp, emptyDir: {}}
+        - {name: cgroups, hostPath: {path: /sys/fs/cgroup, type: Directory}}

@@ -81,7 +81,8 @@ pub struct Probe {
     pub size: Argument,
     /// What `size` is multiplied by.
     pub count: Argument,
-    _padding: u8,
+    /// How many bytes the function has pushed on top of its return address when the probe fires.
+    pub pushed: u8,
 }
 
 impl Probe {
@@ -94,7 +95,7 @@ impl Probe {
             pointer: Argument::ABSENT,
             size: Argument::ABSENT,
             count: Argument::ABSENT,
-            _padding: 0,
+            pushed: 0,
         }
     }
 

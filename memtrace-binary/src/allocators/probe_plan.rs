@@ -25,6 +25,9 @@ pub struct ProbePlan {
 struct EntryPoint {
     signature: Signature,
     site: Site,
+    /// The kernel's `handler_chain` gives a call a return probe if any link on the instruction has one,
+    /// even a link to another process. So a process that must have none is probed here instead.
+    site_apart: Site,
     /// Where its result can be seen; `None` if it can also return from somewhere else.
     rets: Option<Vec<Site>>,
     code: Vec<Range<u64>>,
@@ -64,7 +67,7 @@ impl ProbePlan {
         let entry_points =
             bodies.iter().filter_map(|&(entry, &AllocatorFunction { signature, .. }, ref body)| {
                 let Signature { role, pointer, size, count, .. } = signature;
-                let choice = site::choose(
+                let choices = site::choose(
                     elf.bytes_from(entry),
                     entry,
                     [pointer, size, count],
@@ -72,11 +75,14 @@ impl ProbePlan {
                 )?;
                 let nests = body.jump_targets.union(&body.call_targets).any(allocates);
                 let is_leaf = is_known && signature.is_plain() && !nests && !body.escapes;
-                let mut flags = Flags::empty();
-                flags.set(Flags::STEPPED, choice.is_stepped);
-                flags.set(Flags::LEAF, is_leaf);
-                let mut probe = Probe::new(role, flags);
-                [probe.pointer, probe.size, probe.count] = choice.arguments;
+                let [site, site_apart] = choices.map(|choice| {
+                    let mut probe = Probe::new(role, Flags::empty());
+                    probe.flags.set(Flags::STEPPED, choice.is_stepped);
+                    probe.flags.set(Flags::LEAF, is_leaf);
+                    [probe.pointer, probe.size, probe.count] = choice.arguments;
+                    probe.pushed = choice.pushed;
+                    Some(Site { offset: elf.file_offset(choice.address)?, probe })
+                });
                 let ret = |&address: &u64, flags, result| {
                     let mut probe = Probe::new(Role::RET, flags);
                     probe.pointer = result;
@@ -91,7 +97,8 @@ impl ProbePlan {
                 let rets = rets.chain(tail_calls).collect::<Option<_>>();
                 Some(EntryPoint {
                     signature,
-                    site: Site { offset: elf.file_offset(choice.address)?, probe },
+                    site: site?,
+                    site_apart: site_apart?,
                     rets: rets.filter(|_| !body.escapes),
                     code: body.parts.clone(),
                 })
@@ -127,6 +134,9 @@ impl ProbePlan {
                 // A function that escapes has handed the work to another file, whose probes will see it.
                 let Some(own_rets) = &entry_point.rets else { continue };
                 rets.extend(own_rets.iter().map(|&ret| (ret.offset, ret)));
+                if !entry_point.signature.may_throw {
+                    site = entry_point.site_apart;
+                }
                 // Every such call must be noted, or its `ret` would end one that had thrown.
                 site.probe.flags = (site.probe.flags - Flags::LEAF) | Flags::ENDS_AT_RET;
             }

@@ -141,7 +141,7 @@ impl Report {
             outcome.hits_per_second()
         );
         let (verdict, advice) = match refusal {
-            _ if outcome.overhead() <= budget.0 => (Good, ""),
+            _ if !outcome.is_too_busy(budget) => (Good, ""),
             None if may_patch => {
                 (Good, ". It is too busy for direct probes, so --pid moves it to the gate")
             }

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 use memtrace_profile::record::Account;
 use memtrace_profile::trace::{Flows, Trace};
-use memtrace_tracer::{Pid, Process, Tracer, descendants};
+use memtrace_tracer::{Budget, Pid, Process, Tracer, descendants};
 
 /// The processes are watched untraced for this long, and a busy one is traced for no longer.
 const SHORT: Duration = Duration::from_millis(300);
@@ -16,7 +16,7 @@ const LONG: Duration = Duration::from_secs(1);
 const QUIET: f64 = 0.05;
 /// The probes' cost is known only to about this share of a process's time. So where its own work takes
 /// less than that, the trial cannot tell how much less.
-const RESOLUTION: f64 = 0.15;
+const RESOLUTION: f64 = 0.25;
 
 pub(super) struct Trial {
     /// The process that the user named comes first.
@@ -118,17 +118,18 @@ impl Outcome {
         self.per_second(self.flows.overhead_ns) / 1e9
     }
 
-    /// The overhead as the budget counts it. The tracer's own figure is low after so short a time.
-    pub(super) fn overhead(&self) -> f64 {
-        let own = self.traced - self.cost();
-        self.overhead.max(self.cost() / own.max(1.0 - self.cost()).max(f64::EPSILON))
+    /// Whether direct probes slow the process's own work by more than the budget, and take so much of
+    /// what the process can get that this matters.
+    pub(super) fn is_too_busy(&self, Budget(budget): Budget) -> bool {
+        self.cost() > (self.traced - self.cost()) * budget
+            && self.overhead.max(self.cost()) > budget * Budget::STRAIN_SHARE
     }
 
     /// The allocations that the process makes in a second when nothing slows it, and whether that figure
     /// is only the least that it can be.
     pub(super) fn untraced_rate(&self) -> (f64, bool) {
         let (rate, own) = (self.per_second(self.allocations), self.traced - self.cost());
-        if self.overhead() < QUIET {
+        if self.overhead.max(self.cost()) < QUIET {
             return (rate, false);
         }
         let least = self.traced * RESOLUTION;

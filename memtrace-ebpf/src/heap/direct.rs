@@ -60,12 +60,12 @@ pub(super) fn enter(
         trace.state.losses.allocations.add(1);
         return None;
     };
-    let slot = arch::return_slot(registers);
+    let slot = arch::return_slot(registers).wrapping_add(probe.pushed.into());
     if calls.encloses(trace, probe, slot, size, walker.stack()) {
         return None;
     }
     if calls.is_under_way_beside(slot) && signal_stack::holds(slot) {
-        // A signal handler has interrupted a call, whose return probe one more could do away with.
+        // A signal handler has interrupted a call, and a thread has room for the state of only one.
         if probe.role != Role::ALLOCATE_INTO {
             account::free(trace, argument(registers, probe.pointer));
         }

@@ -17,7 +17,6 @@ const SAMPLING_SHARE: f64 = 0.01;
 /// moves to the gate if they slow its work by more than the budget for this long, and take a good part
 /// of the budget too.
 const STRAIN: Duration = Duration::from_secs(3);
-const STRAIN_SHARE: f64 = 0.2;
 /// After a gate has been refused, the next attempt waits this long, and each later one twice as long.
 const FIRST_PAUSE: Duration = Duration::from_secs(1);
 const MAX_PAUSE: Duration = Duration::from_secs(300);
@@ -156,7 +155,7 @@ impl Governor {
 
     fn should_move(&mut self, wish: GateWish, second: &Stretch) -> bool {
         let (Budget(budget), heap, now) = (self.budget, second.costs.heap, self.last.at);
-        let is_strained = second.share(heap) > budget * STRAIN_SHARE
+        let is_strained = second.share(heap) > budget * Budget::STRAIN_SHARE
             && heap.div_duration_f64(second.own) > budget;
         if !is_strained {
             self.at_ease = now;

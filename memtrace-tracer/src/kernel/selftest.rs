@@ -17,6 +17,9 @@ use super::uprobes::{LinkKind, Uprobes};
 use crate::model::{DebugSwitches, Pid};
 use crate::target::{Process, arch};
 
+/// A trap also slows the code that runs after it, which a loop of nothing but traps does not show.
+const AFTERMATH: f64 = 1.2;
+
 /// The CPU time of one hit of each kind, with the short path of our program.
 #[derive(Clone, Copy, Debug, Default)]
 pub(super) struct Costs {
@@ -92,7 +95,10 @@ fn measure(uprobes: &Uprobes, slots: &Arc<Slots>, kind: LinkKind) -> Result<Cost
         timing.join().ok().context("the timing thread failed")?;
     let hits = slot.totals().hits;
     ensure!(hits.emulated > 0 && hits.stepped > 0 && hits.returns > 0, "probes missed a thread");
-    Ok(Costs { emulated_ns, stepped_ns, return_ns: both_ns.saturating_sub(emulated_ns) })
+    let [emulated_ns, stepped_ns, return_ns] =
+        [emulated_ns, stepped_ns, both_ns.saturating_sub(emulated_ns)]
+            .map(|ns| (ns as f64 * AFTERMATH) as u64);
+    Ok(Costs { emulated_ns, stepped_ns, return_ns })
 }
 
 /// The median of several short runs, in CPU time.

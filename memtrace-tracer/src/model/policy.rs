@@ -50,6 +50,8 @@ impl Budget {
     /// The budget of a process that a user has named.
     pub const FOR_PID: Self = Self(0.25);
     pub const FOR_SELECTORS: Self = Self(0.05);
+    /// Direct probes that take less than this share of the budget are never a reason to patch a process.
+    pub const STRAIN_SHARE: f64 = 0.2;
 }
 
 impl FromStr for Budget {

@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 
 use super::cgroup_mounts::{self, MOUNTS};
 use super::process::Process;
+use crate::model::Pid;
 
 /// Version 1 writes "no limit" as a number just under 2^63.
 const NO_LIMIT: u64 = 1 << 62;
@@ -45,6 +46,12 @@ impl Cgroup {
     /// controllers.
     pub fn paths(&self) -> impl Iterator<Item = (&str, &str)> {
         hierarchies(&self.membership)
+    }
+
+    /// The tightest memory limit of memtrace's own cgroup and of those above it, if any is set.
+    pub fn own_memory_limit() -> Option<u64> {
+        let own = Process::open(Pid::own()).ok()?;
+        Self::of(&own).limit(&own).bytes()
     }
 
     pub(crate) fn limit(&self, process: &Process) -> MemoryLimit {

@@ -44,12 +44,11 @@ impl<'a> Linker<'a> {
     }
 
     /// Older kernels fail to change the second copy of a return address that a shadow stack holds. And a
-    /// return probe in a handler on a high signal stack is fatal, which only a session link can leave out.
+    /// return probe in a signal handler is fatal if the handler's stack lies above the thread's own.
     fn may_probe_returns(self) -> Result<bool> {
         Ok(self.kernel.has_safe_return_probes()
             && !has_shadow_stack(&self.process.status()?)
-            && (self.kind() == LinkKind::Session
-                || !self.kernel.has_high_signal_stack(self.process.pid())?))
+            && !self.kernel.has_high_signal_stack(self.process.pid())?)
     }
 }
 

@@ -9,6 +9,8 @@ use memtrace_tests::{
 
 use crate::daemon::leaking;
 
+const ALLOCATED: [&str; 2] = ["--metric", "alloc_space"];
+
 fn busy() -> Running {
     let mut target = Running::target(&[&program("volume-glibc"), "busy", "1"]);
     target.resume();
@@ -46,16 +48,16 @@ fn a_second_memtrace_shares_the_gate_and_the_last_one_takes_it_out() {
     let (before, mut first) = (target.code(), moved(&target));
     let file = scratch.path("second");
     stdout_of(&mut memtrace(&["record", "--pid", &target.pid(), "--duration", "3s", "-o", &file]));
-    let report = file.report(&[]);
+    let report = file.report(&ALLOCATED);
     assert!(
-        report.under("leaked") > 0
+        report.under("short_lived") > 0
             && report.notices.iter().any(|it| it.contains("another memtrace"))
     );
 
     let mut last = Daemon::start(&target.pid(), &["--no-gate"]);
     assert!(!first.stop().contains("keeps its gate") && before.has_new_jump(&target.code()));
-    let leaked = last.report(&[]).under("leaked");
-    wait_until("the last one sees more", || last.report(&[]).under("leaked") > leaked);
+    let so_far = last.report(&ALLOCATED).total;
+    wait_until("the last one sees more", || last.report(&ALLOCATED).total > so_far);
     last.stop();
     assert!(before.live_changes(&target.code()).is_empty());
 }
@@ -67,7 +69,7 @@ fn a_gate_that_was_left_behind_is_reported_and_taken_over() {
     drop(moved(&target));
     let mut second = Daemon::start(&target.pid(), &[]);
     assert!(second.status().contains("through the gate"));
-    wait_until("the leak is seen", || second.report(&[]).under("leaked") > 0);
+    wait_until("allocations are seen", || second.report(&ALLOCATED).under("short_lived") > 0);
     assert!(!doctor(&target.pid()).contains("left behind"));
     second.stop();
     assert!(before.live_changes(&target.code()).is_empty());

@@ -1,7 +1,7 @@
 //! Tests that need other programs installed, or that no kernel could change.
 
-mod busy;
 mod bounded;
+mod busy;
 mod compatibility;
 mod config;
 mod containers;

@@ -39,8 +39,8 @@ pub(super) fn run(lab: &Lab) -> Result<()> {
     println!("| Attaching | |\n|---|---|");
     println!("| to python3, from the daemon's start, s | {seconds} |");
     println!("| the daemon's memory then, BPF maps included, MB | {megabytes} |");
-    println!("| the gate's pause of 32 idle threads, ms | {idle_pause} |");
-    println!("| and of 32 that all want a CPU, ms | {busy_pause} |\n");
+    println!("| the gate's pause of one thread among 32 that are idle, ms | {idle_pause} |");
+    println!("| and among 32 that all want a CPU, ms | {busy_pause} |\n");
     Ok(())
 }
 
@@ -61,13 +61,16 @@ pub(super) fn memory(pid: u32) -> Result<u64> {
     Ok(resident * 1024 + maps.values().sum::<u64>())
 }
 
-/// From the first thread's being seized until the last is let go, as the daemon logs it.
+/// The time for which a thread is borrowed, to map the gate and then to patch it in, as the daemon logs it.
 fn pause(lab: &Lab, arguments: &[&str]) -> Result<f64> {
     let mut target = micro::start(lab, Tool::Untraced, arguments)?;
     target.send("")?;
     let mut command = lab.memtraced(target.pid(), "--gate");
     command.env("MEMTRACE_LOG", "debug");
     let mut daemon = Session::start(command)?;
-    let line = daemon.read_until("paused 3")?;
-    Ok(line.rsplit(' ').nth(1).context("no figure")?.parse()?)
+    let mut next = || -> Result<f64> {
+        let line = daemon.read_until("borrowed a thread")?;
+        Ok(line.rsplit(' ').nth(1).context("no figure")?.parse()?)
+    };
+    Ok(next()? + next()?)
 }

@@ -20,41 +20,57 @@ const SAVED_REGISTERS: [Register; 15] = {
 };
 const MAX_INSTRUCTIONS: usize = 32;
 
-#[derive(Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Choice<const N: usize> {
     pub(crate) address: u64,
     pub(crate) is_stepped: bool,
+    /// The bytes that the function has pushed by then. A return probe needs that to be 0.
+    pub(crate) pushed: u8,
     pub(crate) arguments: [Argument; N],
 }
 
-/// `wanted` gives the position of each argument that the probe reads. `None` if there is no code.
+/// Returns the best instruction for a probe that comes with a return probe, and the best other one. The
+/// two are the same only if there is no other. `None` if there is no code.
+///
+/// `wanted` gives the position of each argument that the probe reads.
 pub(crate) fn choose<const N: usize>(
     code: &[u8],
     entry: u64,
     wanted: [Option<usize>; N],
     jump_targets: &BTreeSet<u64>,
-) -> Option<Choice<N>> {
+) -> Option<[Choice<N>; 2]> {
+    let mut choices = candidates(code, entry, wanted, jump_targets);
+    choices.sort_by_key(|choice| choice.is_stepped);
+    let best = *choices.iter().find(|choice| choice.pushed == 0)?;
+    Some([best, choices.into_iter().find(|&other| other != best).unwrap_or(best)])
+}
+
+fn candidates<const N: usize>(
+    code: &[u8],
+    entry: u64,
+    wanted: [Option<usize>; N],
+    jump_targets: &BTreeSet<u64>,
+) -> Vec<Choice<N>> {
     // The registers that hold each argument.
     let mut holders =
         wanted.map(|position| position.map(|position| vec![ARGUMENT_REGISTERS[position]]));
-    let mut factory = InstructionInfoFactory::new();
-    let mut fallback = None;
+    let (mut factory, mut found, mut pushed) = (InstructionInfoFactory::new(), Vec::new(), 0);
     for instruction in decode(code, entry).take(MAX_INSTRUCTIONS) {
         let address = instruction.ip();
-        if instruction.is_invalid() || fallback.is_some() && jump_targets.contains(&address) {
+        if instruction.is_invalid() || !found.is_empty() && jump_targets.contains(&address) {
             break;
         }
         if instruction.mnemonic() == Mnemonic::Endbr64 {
             continue;
         }
         let Some(arguments) = locate(&holders) else { break };
-        let choice = Choice { address, is_stepped: !is_emulated(&instruction), arguments };
-        if !choice.is_stepped {
-            return Some(choice);
-        }
-        fallback.get_or_insert(choice);
+        found.push(Choice { address, is_stepped: !is_emulated(&instruction), pushed, arguments });
         let written = written(&mut factory, &instruction);
-        if instruction.flow_control() != FlowControl::Next || written.contains(&Register::RSP) {
+        if instruction.code() == Code::Push_r64 {
+            pushed = pushed.wrapping_add(8);
+        } else if instruction.flow_control() != FlowControl::Next
+            || written.contains(&Register::RSP)
+        {
             break;
         }
         for registers in holders.iter_mut().flatten() {
@@ -63,7 +79,7 @@ pub(crate) fn choose<const N: usize>(
             registers.extend(copied_to.map(|(to, _)| to));
         }
     }
-    fallback
+    found
 }
 
 fn locate<const N: usize>(holders: &[Option<Vec<Register>>; N]) -> Option<[Argument; N]> {
@@ -97,7 +113,7 @@ mod tests {
 
     /// The offset chosen, whether it is stepped, and where the first argument is.
     fn chosen(code: &str, jump_targets: &[u64]) -> (u64, bool, u8) {
-        let choice =
+        let [choice, _] =
             choose(&hex(code), 0, [Some(0)], &jump_targets.iter().copied().collect()).unwrap();
         (choice.address, choice.is_stepped, choice.arguments[0].0)
     }
@@ -107,6 +123,16 @@ mod tests {
         assert_eq!(chosen("4154 55", &[]), (0, false, RDI), "push r12");
         assert_eq!(chosen("4885ff 7410", &[]), (3, false, RDI), "test rdi, rdi; je");
         assert_eq!(chosen("f30f1efa 53", &[]), (4, false, RDI), "endbr64; push rbx");
+    }
+
+    #[test]
+    fn a_probe_that_must_have_no_return_probe_goes_on_another_instruction() {
+        let other = |code| {
+            let [_, other] = choose(&hex(code), 0, [Some(0)], &BTreeSet::new()).unwrap();
+            (other.address, other.is_stepped, other.pushed)
+        };
+        assert_eq!(other("4154 55"), (2, false, 8), "push r12; push rbp");
+        assert_eq!(other("4885ff 7410"), (0, true, 0), "test rdi, rdi; je");
     }
 
     #[test]
