@@ -142,9 +142,10 @@ impl Report {
         );
         let (verdict, advice) = match refusal {
             _ if !outcome.is_too_busy(budget) => (Good, ""),
-            None if may_patch => {
-                (Good, ". It is too busy for direct probes, so --pid moves it to the gate")
-            }
+            None if may_patch => (
+                Warning,
+                ". That is too busy for direct probes, so --pid moves it to the gate. Use --gate with any other selector",
+            ),
             None => (Warning, ", so it would be watched in bursts. Use --gate"),
             Some(_) => {
                 (Warning, ", and it can have no gate. Accept bursts, or raise --max-overhead")

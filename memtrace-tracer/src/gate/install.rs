@@ -9,6 +9,7 @@ use memtrace_binary::path_of;
 use memtrace_common::address::{Address, Bias};
 use memtrace_gate::GateImage;
 use memtrace_gate::layout::{FILE_BYTES, NAME, TOTAL_BYTES};
+use nix::errno::Errno;
 
 use super::arch::{Detour, GatePlan};
 use super::installed::{Gate, is_memory_file, open_memory, read};
@@ -48,11 +49,10 @@ impl Placement<'_> {
     pub(crate) fn check(&self, lender: Lender<'_>) -> Result<()> {
         let (address, image) = match self.mapped()? {
             Some((gate, image)) => (gate.range().start, image),
-            None => self.place()?,
+            None => self.place(false)?,
         };
-        let mut calls = self.check_process(&image, lender)?;
+        let calls = [mapping_calls(address), self.check_process(&image, lender)?].concat();
         Detour::check_room(&open_memory(self.process)?, &self.unused_text()?)?;
-        calls.extend(mapping_calls(address));
         lender.lend(self.process, move |thread| {
             let filters = Filters::of(thread)?;
             calls.iter().try_for_each(|call| filters.check(call))
@@ -90,8 +90,8 @@ impl Placement<'_> {
         }))
     }
 
-    fn place(&self) -> Result<(Address, GateImage)> {
-        let address = room::vacancy(self.process, &self.code)?;
+    fn place(&self, is_contested: bool) -> Result<(Address, GateImage)> {
+        let address = room::vacancy(self.process, &self.code, is_contested)?;
         let image = GateImage::build(self.plan, self.bias, address);
         Ok((address, image.context("the nearest free address is too far from its allocator")?))
     }
@@ -139,9 +139,8 @@ impl Placement<'_> {
     fn map(&self, lender: Lender<'_>) -> Result<(Gate, GateImage)> {
         let mut attempt = 1;
         loop {
-            let (address, image) = self.place()?;
-            let mut calls = self.check_process(&image, lender)?;
-            calls.extend(mapping_calls(address));
+            let (address, image) = self.place(attempt > 1)?;
+            let calls = [mapping_calls(address), self.check_process(&image, lender)?].concat();
             let (memory, unused) = (open_memory(self.process)?, self.unused_text()?);
             let contents = image.file.clone();
             let outcome = lender.lend(self.process, move |thread| {
@@ -153,20 +152,25 @@ impl Placement<'_> {
             });
             match outcome {
                 Ok(()) => return self.mapped()?.context("it has unmapped its gate"),
-                Err(_) if attempt < MAPPING_ATTEMPTS && self.place()?.0 != address => attempt += 1,
+                Err(error)
+                    if attempt < MAPPING_ATTEMPTS
+                        && error.downcast_ref() == Some(&Errno::EEXIST) =>
+                {
+                    attempt += 1
+                }
                 Err(error) => return Err(error),
             }
         }
     }
 }
 
-fn mapping_calls(gate: Address) -> impl Iterator<Item = SystemCall> {
+fn mapping_calls(gate: Address) -> Vec<SystemCall> {
     let own = [
-        calls::map_data(gate, TOTAL_BYTES),
         calls::create_file(gate),
+        calls::map_data(gate, TOTAL_BYTES),
         calls::map_code(gate, FILE_BYTES, 3),
     ];
-    own.into_iter().chain(Detour::calls_on_the_way_home())
+    own.into_iter().chain(Detour::calls_on_the_way_home()).collect()
 }
 
 /// The file comes last and is mapped full, so that whatever has the gate's name is a whole gate.

@@ -55,19 +55,30 @@ fn soft(limit: Limit) -> Option<u64> {
     }
 }
 
-/// A free address from which a gate and all of `code` can reach each other.
-pub(super) fn vacancy(process: &Process, code: &Range<Address>) -> Result<Address> {
+/// A free address from which a gate and all of `code` can reach each other. Once the process has been
+/// seen to take such an address first, it `is_contested`.
+pub(super) fn vacancy(
+    process: &Process,
+    code: &Range<Address>,
+    is_contested: bool,
+) -> Result<Address> {
     let stack = soft(Limits::from_file(process.path("limits"))?.max_stack_size);
-    choose(&process.mappings()?, code, stack.unwrap_or(UNLIMITED_STACK))
+    choose(&process.mappings()?, code, stack.unwrap_or(UNLIMITED_STACK), is_contested)
         .context("there is no free address within 2 GiB of its allocator")
 }
 
-/// Chooses the nearest gap, and one below the code before any above it.
+/// Chooses the nearest gap, and one below the code before any above it; or if addresses are contested, the
+/// highest gap.
 ///
 /// The gate goes at the top of a gap, since a `brk` heap grows at the bottom. But under the stack it
 /// goes at the bottom. That place is near the libraries that a process starts with, and stays free
 /// however much the process maps, since the kernel hands out addresses from there downward.
-fn choose(mappings: &[Mapping], code: &Range<Address>, stack_limit: u64) -> Option<Address> {
+fn choose(
+    mappings: &[Mapping],
+    code: &Range<Address>,
+    stack_limit: u64,
+    is_contested: bool,
+) -> Option<Address> {
     let floors =
         std::iter::once(LOWEST_ADDRESS).chain(mappings.iter().map(|mapping| mapping.range.end));
     let places = floors.zip(mappings).filter_map(|(floor, above)| {
@@ -80,7 +91,11 @@ fn choose(mappings: &[Mapping], code: &Range<Address>, stack_limit: u64) -> Opti
     });
     let is_near =
         |place: &Address| (*place + TOTAL_BYTES).max(code.end) - code.start.min(*place) < REACH;
-    places.filter(is_near).min_by_key(|&place| (place > code.start, place.0.abs_diff(code.start.0)))
+    let near = places.filter(is_near);
+    match is_contested {
+        true => near.max(),
+        false => near.min_by_key(|&place| (place > code.start, place.0.abs_diff(code.start.0))),
+    }
 }
 
 #[cfg(test)]
@@ -107,7 +122,7 @@ mod tests {
             mapping(LIBC, LIBC + 2 * MIB, "libc.so.6"),
             mapping(LIBC + 129 * MIB, LIBC + 130 * MIB, "[stack]"),
         ];
-        choose(&mappings, &mappings[1].range, stack_limit).map(|place| place.0)
+        choose(&mappings, &mappings[1].range, stack_limit, false).map(|place| place.0)
     }
 
     #[test]

@@ -167,8 +167,9 @@ impl fmt::Display for Notice {
             }
             Self::MovedToGate(overrun) => write!(
                 f,
-                "it is too busy for direct probes: {overrun}. So memtrace has patched a sampling gate \
-                 into its allocator, until tracing ends. To forbid that, use --no-gate"
+                "it is too busy for direct probes: {overrun}. The trace goes on through the gate, a \
+                 sampler that memtrace has patched into its allocator until tracing ends. To forbid \
+                 that, use --no-gate"
             ),
             Self::Resampled { blocks, kept } => write!(
                 f,

@@ -38,9 +38,7 @@ impl OwnMemory {
 }
 
 fn read_allowance() -> u64 {
-    let own = Process::open(Pid::own()).ok();
-    let limit = own.and_then(|own| Cgroup::of(&own).limit(&own).bytes());
-    limit.map_or(u64::MAX, |limit| limit / PARTS)
+    Cgroup::own_memory_limit().map_or(u64::MAX, |limit| limit / PARTS)
 }
 
 /// Gives back to the system what the allocator would otherwise keep after a passing need.

@@ -55,7 +55,7 @@ fn only_what_grows_is_traced_and_only_until_it_settles() {
     let (_quiet, _busy) = (grow("quiet", &["1000", "20"]), grow("busy", &["1000", "25", "busy"]));
     daemon.process.read_until("goes on through the gate");
     wait_until("both have settled", || {
-        daemon.traces().iter().filter(|trace| trace["end"]["reason"] == "detached").count() == 3
+        daemon.traces().iter().filter(|trace| trace["end"]["reason"] == "detached").count() == 2
     });
 
     let traces = daemon.traces();

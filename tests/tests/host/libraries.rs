@@ -92,7 +92,7 @@ fn many_unreadable_libraries_are_all_logged_and_hide_no_other_warning() {
     let libraries = program("libraries-glibc");
     let words = [&*libraries, "map"].into_iter().chain(files.iter().map(String::as_str));
     let mut target = Running::target(&words.collect::<Vec<_>>());
-    let mut daemon = Daemon::start(&target.pid(), &["--max-overhead", "5"]);
+    let mut daemon = Daemon::start(&target.pid(), &["--max-overhead", "5", "--no-gate"]);
     wait_until("the files have been tried", || daemon.status().contains("cannot read"));
 
     target.resume();

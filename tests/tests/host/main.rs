@@ -25,6 +25,7 @@ mod push;
 mod real_programs;
 mod record;
 mod reports;
+mod services;
 mod shutdown;
 mod soak;
 mod tcp;

@@ -138,9 +138,8 @@ impl Detour {
             signal = Wait::Stopped(code).signal();
         }
         match ptrace::getregs(self.thread.for_nix())?.rax as i64 {
-            error @ -4095..0 => {
-                bail!("its {} failed: {}", call.name, Errno::from_raw(-error as i32).desc())
-            }
+            error @ -4095..0 => Err(Errno::from_raw(-error as i32))
+                .with_context(|| format!("its {} failed", call.name)),
             result => Ok(result as u64),
         }
     }
