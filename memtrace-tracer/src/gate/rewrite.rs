@@ -14,7 +14,7 @@ use memtrace_common::address::Address;
 use procfs_core::FromRead;
 use procfs_core::process::{MemoryMaps, MemoryPageFlags, PageInfo, VmFlags};
 
-use super::arch::Detour;
+use super::arch::{Detour, Stalled};
 use super::calls;
 use crate::model::{Mapping, Pid};
 use crate::target::seccomp::SystemCall;
@@ -143,12 +143,14 @@ impl Rewrite {
             return self.write_in_place(memory);
         }
         Detour::take(thread, memory, unused, b"", |detour| {
+            detour.check(&self.calls())?;
             let (copy, lead) = self.map_again(detour)?;
             let swapped = self.swap(detour, memory, copy + lead);
             // Another thread may already have mapped something where the swapped pages were.
             let left = if swapped.is_ok() { lead } else { lead + self.bytes() };
             if left > 0 {
-                detour.call(calls::unmap(copy, left))?;
+                // What cannot be unmapped is a few pages that never run.
+                let _ = detour.call(calls::unmap(copy, left));
             }
             swapped
         })
@@ -209,7 +211,11 @@ impl Rewrite {
         if self.is_locked {
             detour.call(calls::lock(copy, self.bytes()))?;
         }
-        detour.call(calls::replace(copy, self.bytes(), self.span.start)).map(drop)
+        match detour.call(calls::replace(copy, self.bytes(), self.span.start)) {
+            Err(error) if !error.is::<Stalled>() => Err(error),
+            // A thread that has stalled makes the call as soon as it runs again.
+            Ok(_) | Err(_) => Ok(()),
+        }
     }
 
     /// Whether the process has its own copy of a page, which may differ from the file.

@@ -24,8 +24,10 @@ const MAX_PAUSE: Duration = Duration::from_secs(300);
 /// How a trace's allocators are watched at the moment.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Watching {
-    /// At least one allocator has direct probes, or there is none at all.
+    /// No allocator has a gate, and there may be none at all.
     Directly(GateWish),
+    /// Some allocators have a gate, and some have direct probes.
+    BothWays(GateWish),
     ThroughGates,
 }
 
@@ -116,14 +118,20 @@ impl Governor {
         let overrun = Overrun { overhead, hits_per_second: second.hits_per_second, budget };
         let mut decisions = self.throttle(&second, watching, overrun);
         decisions.extend(match watching {
-            Watching::Directly(wish) if self.should_move(wish, &second) => {
-                Some(Decision::MoveToGate(overrun))
+            Watching::Directly(wish) | Watching::BothWays(wish) => {
+                if self.should_move(wish, &second) {
+                    Some(Decision::MoveToGate(overrun))
+                } else if self.bursts.is_none() && self.is_heap_over(&second) {
+                    self.bursts = Some(Bursts::new(earlier, now, overhead));
+                    Some(Decision::Enter(
+                        Phase::Tail,
+                        first_time(&mut self.has_used_bursts, overrun),
+                    ))
+                } else {
+                    self.step_bursts()
+                }
             }
-            Watching::Directly(_) if self.bursts.is_none() && self.is_heap_over(&second) => {
-                self.bursts = Some(Bursts::new(earlier, now, overhead));
-                Some(Decision::Enter(Phase::Tail, first_time(&mut self.has_used_bursts, overrun)))
-            }
-            Watching::Directly(_) | Watching::ThroughGates => self.step_bursts(),
+            Watching::ThroughGates => self.step_bursts(),
         });
         decisions
     }
@@ -137,7 +145,7 @@ impl Governor {
         let gate_interval = self.orders(self.last.blocks).heap.gate.interval;
         let adjust = |(throttle, was_told): &mut (Throttle, bool)| {
             let in_force = match throttle.source() {
-                Source::Gate if watching != Watching::ThroughGates => return None,
+                Source::Gate if matches!(watching, Watching::Directly(_)) => return None,
                 Source::Gate => gate_interval,
                 Source::Mappings => second.mean_mapping,
                 Source::CpuSamples => 1,

@@ -1,7 +1,7 @@
 //! Thins the blocks that direct probes have recorded to as many as a gate can take over.
 //!
-//! The history stays as it is. What changes is how the frees are counted: a few blocks of each stack
-//! and period are drawn by their size, and share the weight of all of them. So the estimate of what
+//! The history stays as it is. What changes is how the frees are counted: a few blocks of each stack,
+//! class of size and period are drawn by their size, and share the weight of all of them. So the estimate of what
 //! has been freed has no bias, and is exact both if none of those blocks is freed and if all are.
 
 use memtrace_common::address::Address;
@@ -40,12 +40,14 @@ pub(crate) fn resample(blocks: Vec<Live>, now: u32, mut random: impl FnMut() -> 
     let interval = blocks.iter().map(size).fold(0, u64::saturating_add).div_ceil(DRAWS as u64);
     let (whole, mut small): (Vec<_>, Vec<_>) =
         blocks.into_iter().partition(|it| size(it) >= interval);
-    small.sort_unstable_by_key(|(_, block)| (block.stack, block.born));
+    // A group shares its objects as it does its bytes, so its objects must be about equally large.
+    let class = |block: &Block| (block.weight.bytes / block.weight.objects.max(1)).checked_ilog2();
+    small.sort_unstable_by_key(|(_, block)| (class(block), block.stack, block.born));
     // Groups span several periods, or even several stacks, only if there would be too many otherwise.
     let key = |(_, block): &Live, coarseness: u8| match coarseness {
-        0 => (block.stack, round_birth(block.born as u32, now)),
-        1 => (block.stack, 0),
-        _ => (StackHash::LOST, 0),
+        0 => (class(block), block.stack, round_birth(block.born as u32, now)),
+        1 => (class(block), block.stack, 0),
+        _ => (class(block), StackHash::LOST, 0),
     };
     let split = |coarseness| small.chunk_by(move |a, b| key(a, coarseness) == key(b, coarseness));
     let coarseness = (0..2).find(|&coarseness| split(coarseness).count() <= DRAWS).unwrap_or(2);

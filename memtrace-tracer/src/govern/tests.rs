@@ -60,7 +60,9 @@ impl Model {
     fn step(&mut self, load: Load) -> f64 {
         let (orders, now) = (self.governor.orders(0), &mut self.now);
         let heap = match (self.watching, self.phase) {
-            (Watching::ThroughGates, _) => load.gate * 4096.0 / orders.heap.gate.interval as f64,
+            (Watching::ThroughGates | Watching::BothWays(_), _) => {
+                load.gate * 4096.0 / orders.heap.gate.interval as f64
+            }
             (Watching::Directly(_), Phase::Record) => load.probes * 2.0,
             (Watching::Directly(_), Phase::Tail) => load.probes,
             (Watching::Directly(_), Phase::Rest) => 0.0,
@@ -182,6 +184,15 @@ fn a_storm_of_mappings_does_not_thin_the_heaps_samples() {
         let is_of_mappings = |it: &Decision| matches!(it, Decision::Throttle(Source::Mappings, _));
         assert!(model.decisions.iter().all(is_of_mappings) && !model.is_unthrottled());
     }
+}
+
+#[test]
+fn a_gate_beside_quiet_direct_probes_is_throttled_and_recovers() {
+    let mut model = Model::new(0.05, 1.0, Watching::BothWays(GateWish::Never));
+    model.run(40, Load { gate: 1.0, ..FLAT_OUT });
+    assert!(model.run(40, Load { gate: 1.0, ..FLAT_OUT }) < 0.05);
+    model.run(400, FLAT_OUT);
+    assert!(model.is_unthrottled());
 }
 
 proptest! {

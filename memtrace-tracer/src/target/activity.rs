@@ -39,17 +39,19 @@ impl Activity {
     pub(super) fn of(thread: Pid) -> Option<Self> {
         let status = Status::of(thread).ok().filter(Status::has_memory)?;
         let mask = |field| u64::from_str_radix(status.text(field)?, 16).ok();
-        let taken = mask("SigBlk")? | mask("SigCgt")?;
+        let call = call_of(thread)?;
+        let taken = if hides_mask(&call) { u64::MAX } else { mask("SigBlk")? | mask("SigCgt")? };
         Some(Self {
             sleeps: status.number("voluntary_ctxt_switches")?,
             is_stopped: status.text("State")?.starts_with('T'),
             harmless_signal: HARMLESS_SIGNALS.into_iter().find(|n| taken >> (n - 1) & 1 == 0),
-            call: call_of(thread)?,
+            call,
         })
     }
 
-    pub(super) fn harmless_signal(&self) -> Option<i32> {
-        self.harmless_signal
+    /// Both looks must agree, since a thread that seems to run may be just inside a call that hides its mask.
+    pub(super) fn harmless_signal(&self, earlier: &Self) -> Option<i32> {
+        self.harmless_signal.filter(|_| self.harmless_signal == earlier.harmless_signal)
     }
 
     /// Whether the thread is in the same call at this very moment.
@@ -69,13 +71,31 @@ fn call_of(thread: Pid) -> Option<String> {
     fs::read_to_string(format!("/proc/{thread}/syscall")).ok()
 }
 
+/// The number and the arguments of the call. `None` for a thread that is running.
+fn parse(call: &str) -> Option<(libc::c_long, [u64; 6])> {
+    let mut words = call.split_whitespace();
+    let number = words.next()?.parse().ok()?;
+    let mut argument = || u64::from_str_radix(words.next()?.get(2..)?, 16).ok();
+    Some((number, [(); 6].map(|()| argument().unwrap_or(0))))
+}
+
+/// Whether the thread blocks other signals during the call than it does outside it.
+#[expect(non_upper_case_globals, reason = "libc names the system calls so")]
+fn hides_mask(call: &str) -> bool {
+    use libc::*;
+    parse(call).is_some_and(|(number, [_, _, _, fourth, fifth, sixth])| match number {
+        SYS_rt_sigtimedwait | SYS_rt_sigsuspend => true,
+        SYS_ppoll => fourth != 0,
+        SYS_epoll_pwait | SYS_epoll_pwait2 | SYS_io_uring_enter => fifth != 0,
+        SYS_pselect6 => sixth != 0,
+        _ => false,
+    })
+}
+
 fn state_in(call: &str, reads_all_or_nothing: impl Fn(u64) -> bool) -> State {
     use libc::*;
-    let mut words = call.split_whitespace();
-    let Some(Ok(number)) = words.next().map(str::parse::<c_long>) else { return State::Running };
-    let arguments = words.filter_map(|word| u64::from_str_radix(word.get(2..)?, 16).ok());
-    let [first, second, _, fourth, fifth, ..] = arguments.collect::<Vec<_>>()[..] else {
-        return State::Blocked;
+    let Some((number, [first, second, _, fourth, fifth, _])) = parse(call) else {
+        return State::Running;
     };
     let is_plain_wait = matches!(second as c_int & FUTEX_CMD_MASK, FUTEX_WAIT | FUTEX_WAIT_BITSET);
     let is_untimed = (fourth as c_int) < 0;

@@ -128,7 +128,7 @@ fn choose(
             }
             State::Repeatable | State::Blocked if activity == earlier => {}
             State::Running | State::Resumable | State::Repeatable | State::Blocked => {
-                runners.extend(activity.harmless_signal().map(|signal| (thread, signal)))
+                runners.extend(activity.harmless_signal(earlier).map(|signal| (thread, signal)))
             }
         }
     }

@@ -197,6 +197,23 @@ impl CodeMap {
         })
     }
 
+    /// The libraries that hold an allocator. A piece of one that lies apart from the whole is left out,
+    /// since it is a copy from a change of code that was cut short, and never runs.
+    pub(super) fn allocators(&self) -> impl Iterator<Item = &Arc<Library>> {
+        let is_whole = |library: &Library| {
+            let ends = [library.code().start, Address(library.code().end.0.saturating_sub(1))];
+            ends.into_iter().all(|end| {
+                matches!(self.ranges.get(end), Some((_, Code::Library(it)))
+                    if (it.stamp(), it.bias()) == (library.stamp(), library.bias()))
+            })
+        };
+        self.libraries().filter(move |library| {
+            let mut copies = self.libraries().filter(|other| other.stamp() == library.stamp());
+            library.allocator_file().is_some()
+                && (is_whole(library) || !copies.any(|it| is_whole(it)))
+        })
+    }
+
     pub(super) fn covers(&self, address: Address) -> bool {
         self.ranges.get(address).is_some()
     }

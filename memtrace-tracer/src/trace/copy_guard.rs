@@ -44,6 +44,11 @@ impl CopyGuard {
         }));
     }
 
+    /// Guards nothing until the next call of [`Self::guard`].
+    pub(super) fn suspend(&self) {
+        self.slot.guard_code(std::iter::empty());
+    }
+
     /// If the process has been stopped for a copy, repairs that and lets it go on. Returns the files whose
     /// code has moved.
     pub(super) fn repair(&self, process: &Process) -> Result<Vec<String>> {

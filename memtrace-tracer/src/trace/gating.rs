@@ -1,6 +1,7 @@
 //! Gets one trace its gates: new ones, or those that the process has already.
 
 use std::ops::Range;
+use std::sync::Arc;
 use std::time::Instant;
 
 use anyhow::{Result, ensure};
@@ -47,6 +48,23 @@ impl<'a> Allocator<'a> {
             unused_text,
             breakpoints,
         })
+    }
+
+    /// The other mappings of the same file.
+    fn twins(self) -> impl Iterator<Item = &'a Arc<Library>> {
+        let (stamp, bias) = (self.library.stamp(), self.library.bias());
+        self.code.allocators().filter(move |other| other.stamp() == stamp && other.bias() != bias)
+    }
+
+    pub(super) fn has_patched_twin(self) -> Result<bool> {
+        self.twins()
+            .try_fold(false, |any, twin| Ok(any || gate::is_patched(self.process, &twin.code())?))
+    }
+
+    /// Direct probes serve every mapping of a file, and a gate only its own.
+    fn ensure_single(self) -> Result<()> {
+        ensure!(self.twins().next().is_none(), "it has loaded that file twice");
+        Ok(())
     }
 
     fn link(self, gate: &Gate) -> Result<Links> {
@@ -175,13 +193,13 @@ impl Gating {
         breakpoints: Vec<Edit>,
         steer: impl FnOnce(&Gate) -> std::io::Result<()>,
     ) -> Result<Gated> {
-        ensure_single(allocator)?;
+        allocator.ensure_single()?;
         self.install(allocator, breakpoints, seize(), |gate| steer(gate).and(gate.begin_adoption()))
     }
 
     /// Fails as [`Self::replace`] would, and changes nothing.
     pub(super) fn check(&mut self, allocator: Allocator<'_>, breakpoints: Vec<Edit>) -> Result<()> {
-        ensure_single(allocator)?;
+        allocator.ensure_single()?;
         self.claim.alone(false, || allocator.placement(breakpoints)?.check(seize()))
     }
 
@@ -204,13 +222,6 @@ impl Gating {
         self.awaits_thread = installed.as_ref().is_err_and(|error| error.is::<NoThread>());
         installed.map(|(gate, links)| Gated { gate, links })
     }
-}
-
-/// Direct probes serve every mapping of a file, and a gate only its own.
-fn ensure_single(Allocator { library, code, .. }: Allocator<'_>) -> Result<()> {
-    let mut copies = code.libraries().filter(|other| other.stamp() == library.stamp());
-    ensure!(copies.all(|other| other.bias() == library.bias()), "it has loaded that file twice");
-    Ok(())
 }
 
 pub(super) fn refusal(library: &Library, error: &anyhow::Error) -> Notice {

@@ -174,7 +174,7 @@ impl CostMeter {
         let traps =
             Hits { emulated: hits.emulated.min(samples * TRAPS_PER_SAMPLE), ..Hits::default() };
         let (interval, spent_ns) = match watching {
-            Watching::Directly(_) => (self.interval, busy_ns),
+            Watching::Directly(_) | Watching::BothWays(_) => (self.interval, busy_ns),
             // Behind a gate only samples are trapped, so the traps are part of what a sample costs.
             Watching::ThroughGates => (gate_interval, busy_ns + self.kernel.cost_of(traps)),
         };

@@ -104,9 +104,8 @@ impl Probes {
         process: &Process,
         hold: Option<&Hold>,
     ) -> Result<bool> {
-        let allocators = code.libraries().filter(|library| library.allocator_file().is_some());
         let wanted: HashMap<_, _> =
-            allocators.map(|library| ((library.stamp(), library.bias()), library)).collect();
+            code.allocators().map(|library| ((library.stamp(), library.bias()), library)).collect();
         let before = self.attached.len();
         // A file that is no longer mapped may be overwritten and mapped again, and probes left on it
         // would land in the wrong code. A file that has been mapped again has lost its patches.
@@ -146,16 +145,16 @@ impl Probes {
         hold: Option<&Hold>,
     ) -> Result<Option<Attachment>> {
         let twin = self.attached.iter().find(|((stamp, _), _)| *stamp == library.stamp());
-        let has_gated_twin = match twin {
-            Some((_, (_, Attachment::Direct(_)))) => return Ok(None),
-            twin => twin.is_some(),
-        };
+        if matches!(twin, Some((_, (_, Attachment::Direct(_))))) {
+            return Ok(None);
+        }
         let linker = Linker::new(&self.kernel, &self.slot, process);
         let allocator = Allocator { library, code, process, linker };
         if let Some(gated) = self.gating.first_gate(allocator, hold, &mut self.notices)? {
             return Ok(Some(Attachment::Gated(gated)));
         }
-        if has_gated_twin {
+        // Direct probes would land in every mapping of the file, also in one that has a gate.
+        if allocator.has_patched_twin()? {
             let file = library.binary().name().to_owned();
             self.notices.push(Notice::SecondCopyUnwatched { file });
             return Ok(None);
@@ -172,7 +171,7 @@ impl Probes {
         overrun: Overrun,
     ) -> Result<Carried> {
         // The borrowed thread maps a copy over probed code too, but one that has no breakpoints.
-        self.guard.guard(Vec::new());
+        self.guard.suspend();
         let linker = Linker::new(&self.kernel, &self.slot, process);
         let (mut replaced, mut gates) = (Vec::new(), Vec::new());
         for (library, attachment) in self.attached.values_mut() {
@@ -358,18 +357,19 @@ impl Probes {
     }
 
     pub(super) fn watching(&self) -> Watching {
-        match !self.attached.is_empty() && self.gates().count() == self.attached.len() {
-            true => Watching::ThroughGates,
-            false => Watching::Directly(self.gating.wish()),
+        match (self.has_gate(), direct(&self.attached).next()) {
+            (true, None) => Watching::ThroughGates,
+            (true, Some(_)) => Watching::BothWays(self.gating.wish()),
+            (false, _) => Watching::Directly(self.gating.wish()),
         }
     }
 
     pub(super) fn describe(&self, process: &Process) -> String {
         let links = Linker::new(&self.kernel, &self.slot, process).kind();
-        match (self.watching(), self.gates().next()) {
-            (Watching::ThroughGates, _) => "the gate".to_owned(),
-            (Watching::Directly(_), Some(_)) => format!("the gate and {links}"),
-            (Watching::Directly(_), None) => links.to_string(),
+        match self.watching() {
+            Watching::ThroughGates => "the gate".to_owned(),
+            Watching::BothWays(_) => format!("the gate and {links}"),
+            Watching::Directly(_) => links.to_string(),
         }
     }
 

@@ -1,5 +1,6 @@
 //! Has a borrowed thread make system calls, and puts it back as it was.
 
+use std::cell::Cell;
 use std::fs::File;
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
@@ -36,7 +37,14 @@ pub(crate) struct Detour {
     code: u64,
     /// The address of a string in the target, for a call that needs one.
     name: u64,
+    /// Whether the thread has been left to finish its call, and to go home, by itself.
+    is_stalled: Cell<bool>,
 }
+
+/// The thread has been sent to make a call, and will make it once it runs.
+#[derive(Debug, thiserror::Error)]
+#[error("its thread did not run within {LONG_WAIT:?}: is it frozen?")]
+pub(crate) struct Stalled;
 
 impl Detour {
     /// Has `work` make calls with a stopped thread. `unused` is executable memory that nothing uses,
@@ -63,20 +71,25 @@ impl Detour {
         memory.write_all_at(&bytes, code).context("its code cannot be written to")?;
 
         let name = code + (bytes.len() - NAME_BYTES) as u64;
-        let detour = Self { thread, original, filters, code, name };
+        let detour = Self { thread, original, filters, code, name, is_stalled: Cell::new(false) };
         // From here the thread finds its own way back. So the registers go before the mask.
         detour.aim(detour_code().plain, &Self::calls_on_the_way_home()[0])?;
         transfer(libc::PTRACE_SETSIGMASK, thread, &mut { u64::MAX })?;
         let outcome = work(&detour);
-        // Put back in the kind of stop that it came from, the thread restarts an interrupted call.
-        if next_stop(thread, Duration::ZERO) == Wait::Stopped(SYSCALL_STOP) {
-            stop_again(thread, 0).ok().context("it was stopped or has exited meanwhile")?;
-        }
-        if transfer(libc::PTRACE_SETSIGMASK, thread, &mut mask).is_ok() {
-            ptrace::setregs(thread.for_nix(), original)?;
-            memory.write_all_at(&covered, code)?;
+        // A thread that cannot be put back goes home by itself, and still needs the detour for that.
+        if !detour.is_stalled.get() && detour.put_back(mask).is_ok() {
+            let _ = memory.write_all_at(&covered, code);
         }
         outcome
+    }
+
+    fn put_back(&self, mut mask: u64) -> Result<()> {
+        // Only in the kind of stop that it came from does the thread restart an interrupted call.
+        if next_stop(self.thread, Duration::ZERO) == Wait::Stopped(SYSCALL_STOP) {
+            stop_again(self.thread, 0)?;
+        }
+        transfer(libc::PTRACE_SETSIGMASK, self.thread, &mut mask)?;
+        Ok(ptrace::setregs(self.thread.for_nix(), self.original)?)
     }
 
     /// The calls that the thread makes by itself if memtrace dies.
@@ -95,6 +108,11 @@ impl Detour {
     /// Fails unless there is room for a detour.
     pub(crate) fn check_room(memory: &File, unused: &[Range<Address>]) -> Result<()> {
         find_room(memory, unused).map(drop)
+    }
+
+    /// Fails unless the thread's seccomp filters allow all of these calls.
+    pub(crate) fn check(&self, calls: &[SystemCall]) -> Result<()> {
+        calls.iter().try_for_each(|call| self.filters.check(call))
     }
 
     pub(crate) fn name(&self) -> Address {
@@ -127,13 +145,14 @@ impl Detour {
     }
 
     fn enter(&self, entry: u64, call: &SystemCall) -> Result<u64> {
+        ensure!(!self.is_stalled.get(), "its thread has stalled");
         self.filters.check(call)?;
         self.aim(entry, call)?;
         // The thread stops as the call begins and as it ends. Only SIGSTOP can come between.
         let (mut stops, mut signal) = (0, 0);
         while stops < 2 {
             resume(libc::PTRACE_SYSCALL, self.thread, signal);
-            let code = wait(self.thread)?;
+            let code = wait(self.thread).inspect_err(|_| self.is_stalled.set(true))?;
             stops += u32::from(code == SYSCALL_STOP);
             signal = Wait::Stopped(code).signal();
         }
@@ -164,7 +183,7 @@ fn wait(thread: Pid) -> Result<i32> {
     match next_stop(thread, LONG_WAIT) {
         Wait::Stopped(code) if code >> 8 != libc::PTRACE_EVENT_EXIT => Ok(code),
         Wait::Stopped(_) | Wait::Exited => bail!("it has exited"),
-        Wait::TimedOut => bail!("thread {thread} did not run within {LONG_WAIT:?}: is it frozen?"),
+        Wait::TimedOut => bail!(Stalled),
     }
 }
 
