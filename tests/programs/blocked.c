@@ -53,16 +53,17 @@ static int with_timeout(int socket) {
     return socket;
 }
 
-static int socket_holding(size_t bytes) {
+static int socket_holding(int type, size_t bytes) {
     int ends[2];
-    CHECK(socketpair(AF_UNIX, SOCK_STREAM, 0, ends) == 0 && write(ends[1], buffer, bytes) >= 0);
+    CHECK(socketpair(AF_UNIX, type, 0, ends) == 0 && write(ends[1], buffer, bytes) >= 0);
     return ends[0];
 }
 
-static int silent_socket(void) { return with_timeout(socket_holding(0)); }
+static int silent_socket(void) { return with_timeout(socket_holding(SOCK_STREAM, 0)); }
 
+/* Older kernels can splice a page into a stream socket that is full. */
 static int full_socket(void) {
-    int socket = silent_socket();
+    int socket = with_timeout(socket_holding(SOCK_SEQPACKET, 1));
     while (send(socket, buffer, PAGE, MSG_DONTWAIT) > 0) {}
     return socket;
 }
@@ -154,14 +155,14 @@ static long empty_semaphore(void) {
     CALL(readv, readv(silent_socket(), &vector, 1))                                                \
     CALL(preadv2, preadv2(silent_socket(), &vector, 1, -1, 0))                                     \
     CALL(recv, recv(silent_socket(), buffer, 1, 0))                                                \
-    CALL(recv_all, recv(socket_holding(10), buffer, 100, MSG_WAITALL))                             \
+    CALL(recv_all, recv(socket_holding(SOCK_STREAM, 10), buffer, 100, MSG_WAITALL))                \
     CALL(recvmsg, recvmsg(silent_socket(), &message.msg_hdr, 0))                                   \
     CALL(recvmmsg, recvmmsg(silent_socket(), &message, 1, 0, NULL))                                \
     CALL(write_socket, write(full_socket(), buffer, PAGE))                                         \
     CALL(writev, writev(full_socket(), &vector, 1))                                                \
     CALL(pwritev2, pwritev2(full_socket(), &vector, 1, -1, 0))                                     \
     CALL(send, send(full_socket(), buffer, PAGE, 0))                                               \
-    CALL(send_much, send(socket_holding(0), buffer, sizeof buffer, 0))                             \
+    CALL(send_much, send(socket_holding(SOCK_STREAM, 0), buffer, sizeof buffer, 0))                \
     CALL(sendmsg, sendmsg(full_socket(), &message.msg_hdr, 0))                                     \
     CALL(sendmmsg, sendmmsg(full_socket(), &message, 1, 0))                                        \
     CALL(sendfile, sendfile(full_socket(), open("/proc/self/exe", O_RDONLY), NULL, PAGE))          \

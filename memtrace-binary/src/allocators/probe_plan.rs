@@ -67,6 +67,14 @@ impl ProbePlan {
         let entry_points =
             bodies.iter().filter_map(|&(entry, &AllocatorFunction { signature, .. }, ref body)| {
                 let Signature { role, pointer, size, count, .. } = signature;
+                // This one only hands the call to `realloc`, and is counted there. Each probe less
+                // shortens a detach, whose time in the kernel grows with the number of traced processes.
+                if signature.is_reallocarray()
+                    && (body.jump_targets.iter().any(|to| *to != entry && allocates(to))
+                        || body.escapes)
+                {
+                    return None;
+                }
                 let choices = site::choose(
                     elf.bytes_from(entry),
                     entry,
