@@ -66,6 +66,7 @@ const VARIANTS: &[&str] = &[
     "no_thread_is_borrowed",
     "no_room_for_a_gate",
     "can_adopt",
+    "moves_its_code",
     "sampling::an_estimate",
     "sampling::auto_",
     "sampling::exact_",

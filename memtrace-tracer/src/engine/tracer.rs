@@ -131,7 +131,7 @@ impl Tracer {
         Ok(Examination {
             links: self.kernel.link_kind().to_string(),
             has_only_classic_links: self.kernel.link_kind() == LinkKind::Classic,
-            trap_ns: self.kernel.cost_of(Hits { emulated: 1, ..Hits::default() }),
+            trap_ns: self.kernel.cost_of(Hits { emulated: 1, ..Hits::default() }, 0),
             stripped: stripped.map(|binary| binary.name().to_owned()).collect(),
             gate_refusals,
         })

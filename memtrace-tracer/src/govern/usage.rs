@@ -1,6 +1,7 @@
 //! What tracing has cost a process, as running totals and over a stretch of time.
 
 use std::collections::VecDeque;
+use std::ops::Add;
 use std::time::{Duration, Instant};
 
 /// The cost of continuous tracing is judged over this long.
@@ -28,6 +29,19 @@ impl Costs {
             gate_calls: self.gate_calls.saturating_sub(earlier.gate_calls),
             mappings: self.mappings.saturating_sub(earlier.mappings),
             cpu_samples: self.cpu_samples.saturating_sub(earlier.cpu_samples),
+        }
+    }
+}
+
+impl Add for Costs {
+    type Output = Self;
+
+    fn add(self, more: Self) -> Self {
+        Self {
+            heap: self.heap + more.heap,
+            gate_calls: self.gate_calls + more.gate_calls,
+            mappings: self.mappings + more.mappings,
+            cpu_samples: self.cpu_samples + more.cpu_samples,
         }
     }
 }

@@ -1,5 +1,6 @@
 //! The loaded programs and their maps, as every trace shares them. Any thread may use these.
 
+use std::collections::HashMap;
 use std::fs::File;
 use std::io::{self, Read};
 use std::os::fd::{AsFd, OwnedFd};
@@ -7,6 +8,7 @@ use std::sync::{Arc, Mutex, PoisonError, Weak};
 
 use anyhow::{Context, Result, bail};
 use aya_obj::generated::bpf_prog_type::BPF_PROG_TYPE_TRACING;
+use memtrace_binary::Stamp;
 use memtrace_common::ledger::{StackHash, StackKey};
 use memtrace_common::probe::Site;
 use memtrace_common::sampling::RawWeight;
@@ -42,6 +44,7 @@ pub(crate) struct Kernel {
     syscall_program: OwnedFd,
     syscall_hook: Mutex<Weak<SyscallHook>>,
     signal_stacks_program: OwnedFd,
+    crowds: Mutex<HashMap<Stamp, Weak<()>>>,
     _life_links: Vec<OwnedFd>,
     slots: Arc<Slots>,
     pages: Arc<Pages>,
@@ -55,6 +58,15 @@ pub(crate) struct Kernel {
 /// Every system call on the machine pays for this link, so it lasts only while a trace holds it.
 pub(crate) struct SyscallHook {
     _link: OwnedFd,
+}
+
+/// The traces that have direct probes on one file.
+pub(crate) struct Crowd(Arc<()>);
+
+impl Crowd {
+    pub(crate) fn others(&self) -> u64 {
+        Arc::strong_count(&self.0) as u64 - 1
+    }
 }
 
 impl Kernel {
@@ -93,6 +105,7 @@ impl Kernel {
                 AttachType::Iterator,
                 layout.task_iterator_type,
             )?,
+            crowds: Mutex::default(),
             _life_links: life_links,
             slots,
             pages: Pages::new(programs.map("PAGES")?),
@@ -114,9 +127,18 @@ impl Kernel {
         self.link_kind
     }
 
-    /// The CPU time that these hits took, in nanoseconds.
-    pub(crate) fn cost_of(&self, hits: Hits) -> u64 {
-        self.costs.of(hits)
+    /// The nanoseconds that these hits took, on a file where `others` other traces have links too.
+    pub(crate) fn cost_of(&self, hits: Hits, others: u64) -> u64 {
+        self.costs.of(hits, others)
+    }
+
+    /// Counts the caller among the traces that probe a file, for as long as the result is held.
+    pub(crate) fn join_crowd(&self, file: Stamp) -> Crowd {
+        let mut crowds = self.crowds.lock().unwrap_or_else(PoisonError::into_inner);
+        crowds.retain(|_, crowd| crowd.strong_count() > 0);
+        let crowd = crowds.get(&file).and_then(Weak::upgrade).unwrap_or_default();
+        crowds.insert(file, Arc::downgrade(&crowd));
+        Crowd(crowd)
     }
 
     pub(crate) fn has_safe_return_probes(&self) -> bool {

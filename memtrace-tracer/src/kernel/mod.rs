@@ -22,7 +22,7 @@ mod uprobes;
 pub(crate) use self::closer::Links;
 pub(crate) use self::collector::{Collector, Gathered};
 pub(crate) use self::events::{Event, LifeEvent, TraceEvent};
-pub(crate) use self::loaded::{Kernel, SyscallHook};
+pub(crate) use self::loaded::{Crowd, Kernel, SyscallHook};
 pub(crate) use self::names::KernelNames;
 pub use self::process_events::ProcessEvents;
 pub(crate) use self::slots::{Counters, Totals, TraceSlot};

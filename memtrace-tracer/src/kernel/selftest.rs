@@ -19,6 +19,8 @@ use crate::target::{Process, arch};
 
 /// A trap also slows the code that runs after it, which a loop of nothing but traps does not show.
 const AFTERMATH: f64 = 1.2;
+/// At each hit, the kernel's `handler_chain` asks every link on the instruction whether the process is its.
+const OTHER_LINK_NS: u64 = 20;
 
 /// The CPU time of one hit of each kind, with the short path of our program.
 #[derive(Clone, Copy, Debug, Default)]
@@ -29,10 +31,15 @@ pub(super) struct Costs {
 }
 
 impl Costs {
-    pub(super) fn of(self, hits: Hits) -> u64 {
+    /// The time that these hits took, on a file where `others` other traces have links too.
+    pub(super) fn of(self, hits: Hits, others: u64) -> u64 {
+        // A session link to another process asks for a return probe on every allocation, and the
+        // kernel does not report those returns to the link that declined them.
+        let returns = if others > 0 { hits.returns.max(hits.emulated / 2) } else { hits.returns };
         hits.emulated * self.emulated_ns
             + hits.stepped * self.stepped_ns
-            + hits.returns * self.return_ns
+            + returns * self.return_ns
+            + (hits.emulated + hits.stepped + returns) * others * OTHER_LINK_NS
     }
 }
 

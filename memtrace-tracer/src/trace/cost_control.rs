@@ -40,7 +40,7 @@ impl CostControl {
         process: &Process,
     ) -> Self {
         let mut meter = CostMeter::new(Arc::clone(&kernel), Arc::clone(&slot), process);
-        let first = meter.usage(process);
+        let first = meter.usage(process, 0);
         Self {
             governor: Governor::new(budget, settings.sampling, settings.max_blocks.into(), first),
             meter,
@@ -96,14 +96,16 @@ impl CostControl {
         code: &CodeMap,
         process: &Process,
     ) -> Result<bool> {
-        let mut decisions = self.governor.on_usage(self.meter.usage(process), probes.watching());
+        let mut decisions =
+            self.governor.on_usage(self.meter.usage(process, probes.others()), probes.watching());
         let (has_acted, mut outcome) = (!decisions.is_empty(), Ok(()));
         while let Some(decision) = decisions.pop() {
             let done = match decision {
                 Decision::MoveToGate(overrun) => {
                     let carried = probes.move_to_gates(code, process, self.orders().heap, overrun);
                     decisions.extend(
-                        self.governor.on_move(self.meter.usage(process), probes.watching()),
+                        self.governor
+                            .on_move(self.meter.usage(process, probes.others()), probes.watching()),
                     );
                     carried.map(|mut carried| {
                         self.notices.extend(carried.notice.take());

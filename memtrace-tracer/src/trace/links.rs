@@ -11,7 +11,7 @@ use memtrace_common::probe::{Argument, Role, Site};
 use super::library::Library;
 use crate::gate::Edit;
 use crate::govern::Phase;
-use crate::kernel::{Kernel, LinkKind, Links, TraceSlot};
+use crate::kernel::{Crowd, Kernel, LinkKind, Links, TraceSlot};
 use crate::target::Process;
 use crate::target::arch::has_shadow_stack;
 
@@ -53,7 +53,6 @@ impl<'a> Linker<'a> {
 }
 
 /// The probes on one allocator's own code. The first field is the first to come off.
-#[derive(Default)]
 pub(super) struct DirectProbes {
     /// These see blocks begin.
     starts: Option<Links>,
@@ -63,11 +62,18 @@ pub(super) struct DirectProbes {
     /// only to the links that were on when the call began.
     earlier_returns: VecDeque<[Option<Links>; 2]>,
     has_return_probes: bool,
+    crowd: Crowd,
 }
 
 impl DirectProbes {
     pub(super) fn new(library: &Library, phase: Phase, linker: Linker<'_>) -> Result<Self> {
-        let mut probes = Self { has_return_probes: linker.may_probe_returns()?, ..Self::default() };
+        let mut probes = Self {
+            starts: None,
+            ends: None,
+            earlier_returns: VecDeque::new(),
+            has_return_probes: linker.may_probe_returns()?,
+            crowd: linker.kernel.join_crowd(library.stamp()),
+        };
         probes.enter(library, phase, linker).map(|()| probes)
     }
 
@@ -88,6 +94,11 @@ impl DirectProbes {
         self.earlier_returns.push_front(old.map(|links| links.map(Links::into_returns)));
         self.earlier_returns.truncate(MAX_MOVES_IN_A_CALL);
         Ok(())
+    }
+
+    /// The number of other traces that probe the same file, each of which makes every hit dearer.
+    pub(super) fn others(&self) -> u64 {
+        self.crowd.others()
     }
 
     /// Links anew if return probes have become unsafe, and returns only once those are off.

@@ -54,6 +54,9 @@ pub(super) struct CostMeter {
     supply: CpuSupply,
     /// The last reading for the governor.
     usage: Usage,
+    at_last_usage: Reading,
+    /// The number of other traces whose links make this one's hits dearer.
+    others: u64,
     /// The share of the time that the gates' own instructions have taken lately.
     gate_share: f64,
     at_last_turn: Reading,
@@ -76,6 +79,8 @@ impl CostMeter {
             kernel,
             slot,
             usage: Usage::at_start(now, process.cpu_time().unwrap_or_default(), supply.cores()),
+            at_last_usage: start,
+            others: 0,
             supply,
             gate_share: 0.0,
             at_last_turn: start,
@@ -90,19 +95,24 @@ impl CostMeter {
     fn costs(&self, totals: Totals, gate_calls: Duration) -> Costs {
         let work = |(count, ns), each| Duration::from_nanos(count * each + ns);
         Costs {
-            heap: Duration::from_nanos(self.kernel.cost_of(totals.hits) + totals.busy_ns),
+            heap: Duration::from_nanos(
+                self.kernel.cost_of(totals.hits, self.others) + totals.busy_ns,
+            ),
             gate_calls,
             mappings: work(totals.mappings, MAPPING_CALL_NS),
             cpu_samples: work(totals.cpu_samples, CPU_SAMPLE_NS),
         }
     }
 
-    /// The running totals for the governor. A process that has gone counts as having used no time.
-    pub(super) fn usage(&mut self, process: &Process) -> Usage {
+    /// The running totals for the governor. `others` other traces have been probing the same file. A
+    /// process that has gone counts as having used no time.
+    pub(super) fn usage(&mut self, process: &Process, others: u64) -> Usage {
         let (totals, at, before) = (self.slot.totals(), Instant::now(), self.usage);
-        let (elapsed, cpu) = (at - before.at, process.cpu_time().unwrap_or_default());
-        let costs = self.costs(totals, before.costs.gate_calls + elapsed.mul_f64(self.gate_share));
-        if costs.total().saturating_sub(before.costs.total()) > elapsed.mul_f64(NEGLIGIBLE) {
+        let (elapsed, new) = self.at_last_usage.advance(Reading { at, totals });
+        self.others = others;
+        let added = self.costs(new, elapsed.mul_f64(self.gate_share));
+        let cpu = process.cpu_time().unwrap_or_default();
+        if added.total() > elapsed.mul_f64(NEGLIGIBLE) {
             self.supply.refresh(process, cpu);
         }
         let cores = self.supply.cores();
@@ -111,7 +121,7 @@ impl CostMeter {
             cpu,
             cores,
             available: before.available + elapsed.mul_f64(cores),
-            costs,
+            costs: before.costs + added,
             hits: count(totals.hits),
             blocks: self.slot.blocks(),
             mapping_calls: totals.mappings.0,
@@ -176,7 +186,7 @@ impl CostMeter {
         let (interval, spent_ns) = match watching {
             Watching::Directly(_) | Watching::BothWays(_) => (self.interval, busy_ns),
             // Behind a gate only samples are trapped, so the traps are part of what a sample costs.
-            Watching::ThroughGates => (gate_interval, busy_ns + self.kernel.cost_of(traps)),
+            Watching::ThroughGates => (gate_interval, busy_ns + self.kernel.cost_of(traps, 0)),
         };
         SampleCount { interval, samples, spent_ns, elapsed }
     }

@@ -339,6 +339,11 @@ impl Probes {
         direct(&self.attached).map(|(library, _)| Arc::clone(library)).collect()
     }
 
+    /// The most other traces that probe any one of the files that have direct probes.
+    pub(super) fn others(&self) -> u64 {
+        direct(&self.attached).map(|(_, probes)| probes.others()).max().unwrap_or(0)
+    }
+
     pub(super) fn has_gate(&self) -> bool {
         self.gates().next().is_some()
     }
