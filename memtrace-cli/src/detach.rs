@@ -26,7 +26,7 @@ impl Detach {
         }
         ensure!(
             outcomes.iter().all(|(_, outcome)| outcome.is_ok()),
-            "not all could be removed. That takes root, with sudo"
+            "not all could be removed. Run this as root, when the process is at work and no memtrace traces it"
         );
         Ok(())
     }

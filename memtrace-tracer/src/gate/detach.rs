@@ -15,8 +15,10 @@ use crate::target::{Claim, Process, children_by_parent};
 
 /// A process whose threads all wait in the wrong calls is given this long to run one of them.
 pub(crate) const PATIENCE: Duration = Duration::from_millis(500);
+/// However many processes keep it waiting, `detach` waits for none after this long.
+const PATIENCE_IN_ALL: Duration = Duration::from_secs(3);
 /// Borrowing a thread is mostly waiting, so this many processes are cleaned at once.
-const THREADS: usize = 8;
+const THREADS: usize = 32;
 
 /// A gate whose patches are in place, though no memtrace is there to take them out. For as long as
 /// this is held, tracing the process leaves the gate in.
@@ -68,10 +70,11 @@ pub(crate) fn remove_all(process: &Process, until: Instant) -> Result<bool> {
 /// in each one where there was anything.
 pub fn detach(mut pending: Vec<Process>) -> Vec<(Pid, Result<()>)> {
     let (mut outcomes, mut seen) = (Vec::new(), HashSet::from([Pid::own()]));
+    let deadline = Instant::now() + PATIENCE_IN_ALL;
+    let until = || deadline.min(Instant::now() + PATIENCE);
     while !pending.is_empty() {
         seen.extend(pending.iter().map(Process::pid));
-        let until = Instant::now() + PATIENCE;
-        let clean = |process: &Process| match remove_all(process, until) {
+        let clean = |process: &Process| match remove_all(process, until()) {
             Ok(false) => None,
             Err(_) if process.is_gone() => None,
             outcome => Some((process.pid(), outcome.map(drop))),
