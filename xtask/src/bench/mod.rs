@@ -102,12 +102,10 @@ impl Spread {
 impl fmt::Display for Spread {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let digits = [100.0, 10.0].into_iter().filter(|&limit| self.median().abs() < limit).count();
-        write!(
-            f,
-            "{:.digits$} ({:.digits$}–{:.digits$})",
-            self.median(),
-            self.0[0],
-            self.0[self.0.len() - 1]
-        )
+        write!(f, "{:.digits$}", self.median())?;
+        match self.0.as_slice() {
+            [least, .., greatest] => write!(f, " ({least:.digits$}–{greatest:.digits$})"),
+            _ => Ok(()),
+        }
     }
 }

@@ -3,8 +3,11 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::time::Duration;
 
 use anyhow::{Context, Result};
+use nix::time::ClockId;
+use nix::unistd::Pid;
 
 /// The period over which the kernel enforces a quota. Docker and Kubernetes use the same one.
 const PERIOD_MICROSECONDS: f64 = 100_000.0;
@@ -53,6 +56,15 @@ impl CpuCgroup {
         command.args(["-c", r#"echo $$ > "$0" && exec "$@""#]);
         command.arg(self.directory.join("cgroup.procs")).arg(program.as_ref());
         command
+    }
+
+    /// The CPU time of the processes that are in it now.
+    pub(super) fn cpu_time(&self) -> Result<Duration> {
+        let members = fs::read_to_string(self.directory.join("cgroup.procs"))?;
+        let time_of = |pid: &str| {
+            Ok(Duration::from(ClockId::pid_cpu_clock_id(Pid::from_raw(pid.parse()?))?.now()?))
+        };
+        members.lines().map(time_of).sum()
     }
 
     pub(super) fn limit(&self, cores: f64) -> Result<()> {

@@ -1,44 +1,45 @@
 //! The p99 latency of a traced service and of its untraced twin, measured so that both meet the same drift.
 
-use std::thread::{available_parallelism, scope};
+use std::thread::scope;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
 
+use super::pair::{Pair, Schedule};
 use super::service::Instance;
 use super::tracer::Tracer;
 use crate::bench::tools::Lab;
 
-/// How long the tracer has to adapt to the load before latencies count.
-const SETTLING: Duration = Duration::from_secs(3);
+/// How long the tracer has to adapt to the load before latencies count. It watches a process with time
+/// to spare for three seconds before it moves that to the gate.
+const SETTLING: Duration = Duration::from_secs(6);
 /// How long latencies are then collected.
 const MEASURED: Duration = Duration::from_secs(13);
 
-/// When the instances take turns, these are their lengths. The twin's are short, because the tracer
-/// would take a longer pause in the load for a process that has gone quiet.
+/// When the instances take turns, these are their lengths.
 const TRACED_SLICE: Duration = Duration::from_millis(600);
 const TWIN_SLICE: Duration = Duration::from_millis(200);
 /// An instance has cold caches when its turn begins, so this much load before each slice is not counted.
 const LEAD_IN: Duration = Duration::from_millis(10);
 
-/// Traces `subject`, and returns its p99 and that of `twin`, each at `rate` requests per second.
-/// Both are limited to `cores`.
-pub(super) fn p99s(
-    lab: &Lab,
-    subject: &mut Instance,
-    twin: &mut Instance,
-    cores: Option<f64>,
-    rate: f64,
-) -> Result<(Duration, Duration)> {
+/// The rate of requests that is half load for a service with this throughput and this limit. A request
+/// costs more when it comes alone, so half of the throughput can take the whole quota. The rate is then
+/// lowered until it takes about half.
+pub(super) fn half_load(twin: &mut Instance, throughput: f64, cores: Option<f64>) -> Result<f64> {
+    let Some(cores) = cores else { return Ok(throughput / 2.0) };
+    (0..3).try_fold(throughput / 2.0, |rate, _| {
+        Ok(rate * (cores / 2.0 / twin.cores_at(rate)?).min(1.0))
+    })
+}
+
+/// Traces the subject, and returns its p99 and that of the twin, each at `rate` requests per second.
+pub(super) fn p99s(lab: &Lab, pair: &mut Pair, rate: f64) -> Result<(Duration, Duration)> {
+    let Pair { subject, twin, schedule } = pair;
     let mut tracer = Tracer::start(lab, subject.pid())?;
     tracer.wait_until_attached()?;
-    // Each turn begins with a fresh quota, which hides the throttling that a tight limit causes.
-    // So the instances run at once if together they can take no more than half of the machine.
-    let half_machine = available_parallelism()?.get() as f64 / 2.0;
-    let [traced, untraced] = if cores.is_some_and(|cores| 2.0 * cores <= half_machine) {
-        side_by_side(subject, twin, rate)?
-    } else {
-        in_turns(subject, twin, rate)?
+    let [traced, untraced] = match schedule {
+        Schedule::SideBySide => side_by_side(subject, twin, rate)?,
+        Schedule::InTurns => in_turns(subject, twin, rate)?,
     };
     tracer.overhead().context("the trace did not last while latency was measured")?;
     Ok((p99(traced), p99(untraced)))

@@ -11,9 +11,6 @@ use nix::errno::Errno;
 use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags};
 use nix::sys::timerfd::{ClockId, Expiration, TimerFd, TimerFlags, TimerSetTimeFlags};
 
-/// Throughput is counted in buckets of this length.
-pub(super) const BUCKET: Duration = Duration::from_millis(100);
-
 /// A service that answers nothing for this long has hung.
 const PATIENCE_MILLISECONDS: u16 = 30_000;
 
@@ -72,25 +69,18 @@ impl Generator {
         Ok(Self { batch, connections, idle, epoll, timer, buffer })
     }
 
-    /// Keeps every connection busy while `goes_on` says so, given the time that has passed.
-    /// Returns the requests per second in each whole bucket.
-    pub(super) fn closed_loop(&mut self, goes_on: impl Fn(Duration) -> bool) -> Result<Vec<f64>> {
+    /// Keeps every connection busy for this long, and returns the requests per second.
+    pub(super) fn closed_loop(&mut self, length: Duration) -> Result<f64> {
         let begun = Instant::now();
-        let bucket = |time: Instant| (time - begun).div_duration_f64(BUCKET) as usize;
-        let batch_rate = f64::from(self.batch.requests) / BUCKET.as_secs_f64();
-        let mut rates = Vec::new();
-        while goes_on(begun.elapsed()) {
+        let mut batches = 0;
+        while begun.elapsed() < length {
             while self.send(begun)? {}
-            self.receive(|_, answered| {
-                rates.resize(bucket(answered) + 1, 0.0);
-                rates[bucket(answered)] += batch_rate;
-            })?;
+            self.receive(|_, _| batches += 1)?;
         }
-        rates.resize(bucket(Instant::now()), 0.0);
         while self.is_waiting() {
-            self.receive(|_, _| ())?;
+            self.receive(|_, _| batches += 1)?;
         }
-        Ok(rates)
+        Ok(f64::from(batches) * f64::from(self.batch.requests) / begun.elapsed().as_secs_f64())
     }
 
     /// Sends `rate` requests per second at even intervals, and returns the latency of each batch.

@@ -3,10 +3,10 @@
 mod cgroup;
 mod latency;
 mod load;
-mod loss;
+mod pair;
 mod service;
+mod throughput;
 mod tracer;
-mod trial;
 
 use anyhow::{Context, Result};
 
@@ -55,11 +55,27 @@ pub(super) fn run(lab: &Lab, only: &str) -> Result<()> {
     for (name, service, cores) in rows {
         let mut columns = [(); 6].map(|()| Spread::default());
         for _ in 0..lab.runs {
-            let figures = trial::run(lab, service, cores).context(name.clone())?;
+            let figures = trial(lab, service, cores).context(name.clone())?;
             columns.iter_mut().zip(figures).for_each(|(column, figure)| column.add(figure));
         }
         println!("| {name} | {} |", columns.map(|column| column.to_string()).join(" | "));
     }
     println!();
     Ok(())
+}
+
+/// Returns the figures of a row, in the order and the units of the table's columns.
+fn trial(lab: &Lab, service: Service, cores: Option<f64>) -> Result<[f64; 6]> {
+    let mut pair = pair::start(lab, service, cores)?;
+    let throughput = throughput::measure(lab, &mut pair)?;
+    let rate = latency::half_load(&mut pair.twin, throughput.untraced, cores)?;
+    let (traced_p99, twin_p99) = latency::p99s(lab, &mut pair, rate)?;
+    Ok([
+        throughput.untraced,
+        100.0 * throughput.worst_loss,
+        100.0 * throughput.settled_loss,
+        100.0 * throughput.reported_overhead,
+        1e6 * twin_p99.as_secs_f64(),
+        traced_p99.div_duration_f64(twin_p99),
+    ])
 }

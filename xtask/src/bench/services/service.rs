@@ -3,7 +3,7 @@
 use std::fs;
 use std::net::{Ipv4Addr, TcpListener};
 use std::process::Command;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use tempfile::TempDir;
@@ -43,7 +43,7 @@ impl Instance {
         let (process, port) = service.start(lab, &cgroup, &directory)?;
         let generator = Generator::connect(port, service.connections(), service.batch())?;
         let mut instance = Self { generator, process, cgroup, _directory: directory };
-        instance.generator.closed_loop(|time| time < service.warm_up())?;
+        instance.generator.closed_loop(service.warm_up())?;
         if let Some(cores) = cores {
             instance.cgroup.limit(cores)?;
         }
@@ -52,6 +52,13 @@ impl Instance {
 
     pub(super) fn pid(&self) -> u32 {
         self.process.pid()
+    }
+
+    /// How many cores it takes to answer `rate` requests per second.
+    pub(super) fn cores_at(&mut self, rate: f64) -> Result<f64> {
+        let (begun, before) = (Instant::now(), self.cgroup.cpu_time()?);
+        self.generator.open_loop(rate, Duration::from_secs(1))?;
+        Ok((self.cgroup.cpu_time()? - before).div_duration_f64(begun.elapsed()))
     }
 
     pub(super) fn load(&mut self) -> &mut Generator {
