@@ -1,4 +1,5 @@
-/* Spends a known CPU time in each function, and reports it in nanoseconds. */
+/* Spends a known CPU time in each function, and reports it in nanoseconds: `spin [restless] SECONDS`.
+ * A restless one gives up its CPU thousands of times a second until then. */
 #include <fcntl.h>
 #include <time.h>
 
@@ -34,13 +35,23 @@ static void *wait_then_spin(void *unused) {
     return on_old_thread(unused);
 }
 
+static volatile int is_restless;
+
+static void *nap(void *unused) {
+    while (is_restless) usleep(1);
+    return unused;
+}
+
 int main(int count, char **arguments) {
-    pthread_t old;
+    pthread_t old, napping;
     seconds = atof(arguments[count - 1]);
     zeros = open("/dev/zero", O_RDONLY);
     pthread_barrier_init(&start, NULL, 2);
     pthread_create(&old, NULL, wait_then_spin, NULL);
+    is_restless = !strcmp(arguments[1], "restless");
+    if (is_restless) pthread_create(&napping, NULL, nap, NULL);
     ready();
+    is_restless = 0;
     pthread_barrier_wait(&start);
     pthread_join(old, NULL);
     on_threads(1, on_new_thread), in_kernel(NULL);

@@ -56,7 +56,8 @@ pub(crate) enum Decision {
 pub(crate) struct Orders {
     pub(crate) heap: SamplingOrders,
     pub(crate) mapping_interval: u64,
-    pub(crate) cpu_stride: u64,
+    /// There is none while CPU time is not to be sampled.
+    pub(crate) cpu_stride: Option<u64>,
 }
 
 pub(crate) struct Governor {
@@ -66,7 +67,7 @@ pub(crate) struct Governor {
     bursts: Option<Bursts>,
     sampling: SamplingControl,
     /// Each throttle comes with whether the user has been told of it.
-    throttles: [(Throttle, bool); 3],
+    throttles: [(Throttle, bool); 4],
     has_used_bursts: bool,
     /// The overhead over the last second, or over the last burst with its rest.
     overhead: f64,
@@ -79,7 +80,7 @@ pub(crate) struct Governor {
 
 impl Governor {
     pub(crate) fn new(budget: Budget, sampling: Sampling, max_blocks: u64, first: Usage) -> Self {
-        let sources = [Source::Gate, Source::Mappings, Source::CpuSamples];
+        let sources = [Source::Gate, Source::Mappings, Source::CpuSamples, Source::CpuTimers];
         Self {
             budget,
             window: Window::new(first),
@@ -146,9 +147,13 @@ impl Governor {
         let adjust = |(throttle, was_told): &mut (Throttle, bool)| {
             let in_force = match throttle.source() {
                 Source::Gate if matches!(watching, Watching::Directly(_)) => return None,
-                Source::Gate => gate_interval,
+                // An interval saves nothing until it is wider than the blocks.
+                Source::Gate => gate_interval.max(self.last.mean_block),
                 Source::Mappings => second.mean_mapping,
-                Source::CpuSamples => 1,
+                Source::CpuTimers if throttle.level() == 0 && second.costs.cpu_timers.is_zero() => {
+                    return None;
+                }
+                Source::CpuSamples | Source::CpuTimers => 1,
             };
             (throttle.adjust(self.last, second, in_force, self.budget))
                 .then(|| Decision::Throttle(throttle.source(), first_time(was_told, overrun)))
@@ -214,11 +219,12 @@ impl Governor {
 
     /// The orders for a trace that holds this many blocks.
     pub(crate) fn orders(&self, blocks: u64) -> Orders {
-        let [gate, mapping_interval, cpu] = self.throttles.each_ref().map(|(it, _)| it.level());
+        let [gate, mapping_interval, cpu, timers] =
+            self.throttles.each_ref().map(|(it, _)| it.level());
         Orders {
             heap: self.sampling.orders(blocks, gate),
             mapping_interval,
-            cpu_stride: cpu.max(1),
+            cpu_stride: (timers == 0).then_some(cpu.max(1)),
         }
     }
 }

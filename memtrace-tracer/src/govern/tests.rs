@@ -16,12 +16,22 @@ struct Load {
     /// Each of the two kinds of direct probe costs this much.
     probes: f64,
     gate: f64,
+    /// The size of each block that it allocates.
+    block: u64,
     mappings: f64,
     cpu_samples: f64,
+    cpu_timers: f64,
 }
 
-const FLAT_OUT: Load =
-    Load { demand: 1.0, probes: 0.0, gate: 0.0, mappings: 0.0, cpu_samples: 0.0 };
+const FLAT_OUT: Load = Load {
+    demand: 1.0,
+    probes: 0.0,
+    gate: 0.0,
+    block: 64,
+    mappings: 0.0,
+    cpu_samples: 0.0,
+    cpu_timers: 0.0,
+};
 const MAPPING_BYTES: u64 = 40 << 20;
 
 struct Model {
@@ -61,7 +71,8 @@ impl Model {
         let (orders, now) = (self.governor.orders(0), &mut self.now);
         let heap = match (self.watching, self.phase) {
             (Watching::ThroughGates | Watching::BothWays(_), _) => {
-                load.gate * 4096.0 / orders.heap.gate.interval as f64
+                load.gate * load.block.max(4096) as f64
+                    / orders.heap.gate.interval.max(load.block) as f64
             }
             (Watching::Directly(_), Phase::Record) => load.probes * 2.0,
             (Watching::Directly(_), Phase::Tail) => load.probes,
@@ -69,14 +80,18 @@ impl Model {
         };
         let each = orders.mapping_interval.max(MAPPING_BYTES);
         let mappings = load.mappings * MAPPING_BYTES as f64 / each as f64;
-        let samples = load.cpu_samples / orders.cpu_stride as f64;
-        let factor = 1.0 + heap + mappings + samples;
+        let (samples, timers) = (orders.cpu_stride)
+            .map_or((0.0, 0.0), |stride| (load.cpu_samples / stride as f64, load.cpu_timers));
+        let factor = 1.0 + heap + mappings + samples + timers;
         let work = load.demand.min(now.cores / factor);
         (now.at, now.cpu) = (now.at + STEP, now.cpu + STEP.mul_f64(work * factor));
         now.available += STEP.mul_f64(now.cores);
         now.costs.heap += STEP.mul_f64(work * heap);
         now.costs.mappings += STEP.mul_f64(work * mappings);
         now.costs.cpu_samples += STEP.mul_f64(work * samples);
+        now.costs.cpu_timers += STEP.mul_f64(work * timers);
+        now.switching += STEP.mul_f64(work * load.cpu_timers);
+        now.mean_block = load.block;
         now.hits += u64::from(heap > 0.0);
         (now.mapping_calls, now.mapping_bytes) = (now.mapping_calls + 1, now.mapping_bytes + each);
         if self.governor.wants_reading(now.at) {
@@ -110,7 +125,7 @@ impl Model {
     fn is_unthrottled(&self) -> bool {
         let Orders { heap, mapping_interval, cpu_stride } = self.governor.orders(0);
         (heap.gate.interval, mapping_interval, cpu_stride, self.phase)
-            == (4096, 0, 1, Phase::Record)
+            == (4096, 0, Some(1), Phase::Record)
     }
 }
 
@@ -195,20 +210,30 @@ fn a_gate_beside_quiet_direct_probes_is_throttled_and_recovers() {
     assert!(model.is_unthrottled());
 }
 
+#[test]
+fn a_gate_that_samples_every_large_block_is_thinned_in_one_step() {
+    let mut model = Model::new(0.25, 0.2, Watching::ThroughGates);
+    let load = Load { gate: 0.4, block: 1 << 20, ..FLAT_OUT };
+    while model.decisions.is_empty() {
+        model.step(load);
+    }
+    assert!(model.run(1, load) < 0.25 / 2.0);
+}
+
 proptest! {
     #[test]
     fn every_source_is_held_to_the_budget_within_three_seconds_and_recovers(
         (budget, cores) in (0.02..0.5, 0.05..1.0),
-        loads in prop::collection::vec((0.0..5.0, 0.0..5.0, 0.0..0.5), 1..6),
+        loads in prop::collection::vec((0.0..5.0, 0.0..5.0, 0.0..0.5, 0.0..0.5), 1..6),
     ) {
         let mut model = Model::new(budget, cores, Watching::ThroughGates);
-        for (gate, mappings, cpu_samples) in loads {
-            let load = Load { gate, mappings, cpu_samples, ..FLAT_OUT };
+        for (gate, mappings, cpu_samples, cpu_timers) in loads {
+            let load = Load { gate, mappings, cpu_samples, cpu_timers, ..FLAT_OUT };
             model.run(12, load);
             let slowdown = model.run(40, load);
             prop_assert!(slowdown <= budget, "{slowdown}");
         }
-        prop_assert!(model.count(|it| matches!(it, Decision::Throttle(_, Some(_)))) <= 3);
+        prop_assert!(model.count(|it| matches!(it, Decision::Throttle(_, Some(_)))) <= 4);
         model.run(40, FLAT_OUT);
         prop_assert!(model.is_unthrottled());
     }

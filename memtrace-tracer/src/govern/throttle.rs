@@ -9,7 +9,7 @@ use crate::model::Budget;
 const MARGIN: f64 = 0.8;
 /// A source that takes less than this share of the budget is not to blame.
 const BLAME: f64 = 0.25;
-/// A throttled source is held near this share of the budget, so that all three together fit.
+/// A throttled source is held near this share of the budget, so that all four together fit.
 const AIM: f64 = 0.2;
 /// The level changes by at most this factor at once.
 const MAX_FACTOR: f64 = 64.0;
@@ -23,6 +23,8 @@ pub(crate) enum Source {
     Mappings,
     /// The level is how many of the usual samples each one stands for.
     CpuSamples,
+    /// The level is 1 while the timers of CPU samples are off. A longer period would save them nothing.
+    CpuTimers,
 }
 
 impl Source {
@@ -31,6 +33,7 @@ impl Source {
             Self::Gate => stretch.costs.heap,
             Self::Mappings => stretch.costs.mappings,
             Self::CpuSamples => stretch.costs.cpu_samples,
+            Self::CpuTimers => stretch.switching,
         }
     }
 
@@ -40,6 +43,7 @@ impl Source {
             Self::Gate => (1 << 10, memtrace_common::sampling::MAX_INTERVAL),
             Self::Mappings => (8 << 10, 1 << 44),
             Self::CpuSamples => (2, 10_000),
+            Self::CpuTimers => (1, 1),
         }
     }
 }

@@ -16,11 +16,13 @@ pub(crate) struct Costs {
     pub(crate) gate_calls: Duration,
     pub(crate) mappings: Duration,
     pub(crate) cpu_samples: Duration,
+    /// Starting and stopping the timers of CPU samples, each time that a thread gets a CPU.
+    pub(crate) cpu_timers: Duration,
 }
 
 impl Costs {
     pub(crate) fn total(&self) -> Duration {
-        self.heap + self.gate_calls + self.mappings + self.cpu_samples
+        self.heap + self.gate_calls + self.mappings + self.cpu_samples + self.cpu_timers
     }
 
     fn since(&self, earlier: &Self) -> Self {
@@ -29,6 +31,7 @@ impl Costs {
             gate_calls: self.gate_calls.saturating_sub(earlier.gate_calls),
             mappings: self.mappings.saturating_sub(earlier.mappings),
             cpu_samples: self.cpu_samples.saturating_sub(earlier.cpu_samples),
+            cpu_timers: self.cpu_timers.saturating_sub(earlier.cpu_timers),
         }
     }
 }
@@ -42,6 +45,7 @@ impl Add for Costs {
             gate_calls: self.gate_calls + more.gate_calls,
             mappings: self.mappings + more.mappings,
             cpu_samples: self.cpu_samples + more.cpu_samples,
+            cpu_timers: self.cpu_timers + more.cpu_timers,
         }
     }
 }
@@ -57,9 +61,13 @@ pub(crate) struct Usage {
     /// The time on one core that the process could have had.
     pub(crate) available: Duration,
     pub(crate) costs: Costs,
+    /// What the timers of CPU samples would have cost, had they never been off.
+    pub(crate) switching: Duration,
     pub(crate) hits: u64,
     /// The number of recorded blocks that are live.
     pub(crate) blocks: u64,
+    /// The mean size of the blocks that were allocated lately.
+    pub(crate) mean_block: u64,
     /// The number of mapping calls that were reported, and the bytes that they stand for.
     pub(crate) mapping_calls: u64,
     pub(crate) mapping_bytes: u64,
@@ -75,8 +83,10 @@ impl Usage {
             cores,
             available,
             costs,
+            switching: Duration::ZERO,
             hits: 0,
             blocks: 0,
+            mean_block: 0,
             mapping_calls: 0,
             mapping_bytes: 0,
         }
@@ -92,6 +102,7 @@ impl Usage {
         let calls = self.mapping_calls.saturating_sub(earlier.mapping_calls);
         Stretch {
             costs,
+            switching: self.switching.saturating_sub(earlier.switching),
             own,
             base: own.max(available.saturating_sub(costs.total())).max(Duration::from_nanos(1)),
             hits_per_second: self.hits.saturating_sub(earlier.hits) as f64
@@ -104,6 +115,7 @@ impl Usage {
 /// The difference between two readings.
 pub(super) struct Stretch {
     pub(super) costs: Costs,
+    pub(super) switching: Duration,
     /// The CPU time of the process's own work.
     pub(super) own: Duration,
     /// What the costs are measured against: the process's own CPU time, or if that is less, all that

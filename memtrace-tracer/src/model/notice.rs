@@ -70,6 +70,7 @@ pub(crate) enum Notice {
     SampledLess(Overrun),
     MappingsSampled(Overrun),
     FewerCpuSamples(Overrun),
+    CpuSamplesPaused(Overrun),
     WatchedInBursts(Overrun),
     ClockStepped {
         milliseconds: i64,
@@ -189,6 +190,11 @@ impl fmt::Display for Notice {
                 f,
                 "{overrun}. It gets fewer CPU samples while they cost so much, and each counts for \
                  more. {RAISE_BUDGET}"
+            ),
+            Self::CpuSamplesPaused(overrun) => write!(
+                f,
+                "{overrun}. Its CPU time is not sampled while it switches between threads this often, \
+                 so `cpu` shows too little. {RAISE_BUDGET}"
             ),
             Self::WatchedInBursts(overrun) => write!(
                 f,

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use anyhow::Result;
-use memtrace_profile::record::Account;
+use memtrace_profile::record::{Account, Weight};
 use memtrace_profile::trace::Flows;
 
 use super::carry::Carried;
@@ -77,16 +77,18 @@ impl CostControl {
     /// the period of those that threads have inherited cannot be changed.
     pub(super) fn sample_cpu(&mut self, process: &Process) {
         self.stop_sampling_cpu();
-        let stride = self.orders().cpu_stride;
+        let Some(stride) = self.orders().cpu_stride else { return };
         self.slot.set_cpu_stride(stride);
         match self.kernel.sample_cpu(process, stride) {
             Ok(links) => self.cpu_links = links,
             Err(error) => self.notices.push(Notice::NoCpuSamples { cause: format!("{error:#}") }),
         }
+        self.meter.set_cpu_timers(!self.cpu_links.is_empty());
     }
 
     pub(super) fn stop_sampling_cpu(&mut self) {
         self.cpu_links.clear();
+        self.meter.set_cpu_timers(false);
     }
 
     /// Takes a reading, and acts on it. Returns whether there was anything to do.
@@ -149,6 +151,10 @@ impl CostControl {
                 self.sample_cpu(process);
                 Notice::FewerCpuSamples
             }
+            Source::CpuTimers => {
+                self.sample_cpu(process);
+                Notice::CpuSamplesPaused
+            }
         };
         self.notices.extend(overrun.map(notice));
     }
@@ -162,10 +168,13 @@ impl CostControl {
         [began, until]: [Instant; 2],
         probes: &Probes,
     ) -> Flows {
-        let gated =
-            changes.iter().filter(|change| change.account == Account::Heap && probes.has_gate());
-        let blocks = gated.map(|change| change.allocated.objects).fold(0, u64::saturating_add);
-        let mut flows = self.meter.take_flows(counters, until, probes.gate_interval(), blocks);
+        let mut allocated = Weight::default();
+        for change in changes.iter().filter(|change| change.account == Account::Heap) {
+            allocated += change.allocated;
+        }
+        self.meter.on_allocated(allocated);
+        let gated = if probes.has_gate() { allocated.objects } else { 0 };
+        let mut flows = self.meter.take_flows(counters, until, probes.gate_interval(), gated);
         flows.mapping_interval = self.mapping_interval.0;
         if self.mapping_interval.1 < began {
             self.mapping_interval.0 = self.orders().mapping_interval;

@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use memtrace_common::trace::Hits;
+use memtrace_profile::record::Weight;
 use memtrace_profile::trace::Flows;
 
 use crate::govern::{Costs, SampleCount, Usage, Watching};
@@ -17,6 +18,8 @@ use crate::target::{CpuSupply, Process};
 const MAPPING_CALL_NS: u64 = 1000;
 /// A CPU sample takes a timer's interrupt.
 const CPU_SAMPLE_NS: u64 = 4000;
+/// That timer is started and stopped each time that its thread gets a CPU.
+const CPU_TIMER_NS: u64 = 1500;
 /// A gate adds a few instructions to an allocation, and a few to its free.
 const GATED_BLOCK_NS: u64 = 4;
 /// Behind a gate, a sample takes this many traps at most: one for each end of its block's life, and
@@ -24,6 +27,8 @@ const GATED_BLOCK_NS: u64 = 4;
 const TRAPS_PER_SAMPLE: u64 = 4;
 /// While tracing takes less than this share of the time, it does not matter what the process can get.
 const NEGLIGIBLE: f64 = 0.0005;
+/// A process that uses less than this share of what it can get switches too rarely to matter.
+const IDLE: f64 = 0.01;
 
 /// The kernel's totals at one instant.
 #[derive(Clone, Copy)]
@@ -59,6 +64,11 @@ pub(super) struct CostMeter {
     others: u64,
     /// The share of the time that the gates' own instructions have taken lately.
     gate_share: f64,
+    /// The mean size of the blocks of the last turn that had any.
+    mean_block: u64,
+    has_cpu_timers: bool,
+    /// What those timers have cost since the last turn.
+    cpu_timers: Duration,
     at_last_turn: Reading,
     at_last_second: Reading,
     /// The number of blocks recorded between those two readings.
@@ -83,6 +93,9 @@ impl CostMeter {
             others: 0,
             supply,
             gate_share: 0.0,
+            mean_block: 0,
+            has_cpu_timers: false,
+            cpu_timers: Duration::ZERO,
             at_last_turn: start,
             at_last_second: start,
             samples: 0,
@@ -92,7 +105,7 @@ impl CostMeter {
         }
     }
 
-    fn costs(&self, totals: Totals, gate_calls: Duration) -> Costs {
+    fn costs(&self, totals: Totals, gate_calls: Duration, cpu_timers: Duration) -> Costs {
         let work = |(count, ns), each| Duration::from_nanos(count * each + ns);
         Costs {
             heap: Duration::from_nanos(
@@ -101,6 +114,7 @@ impl CostMeter {
             gate_calls,
             mappings: work(totals.mappings, MAPPING_CALL_NS),
             cpu_samples: work(totals.cpu_samples, CPU_SAMPLE_NS),
+            cpu_timers,
         }
     }
 
@@ -110,10 +124,18 @@ impl CostMeter {
         let (totals, at, before) = (self.slot.totals(), Instant::now(), self.usage);
         let (elapsed, new) = self.at_last_usage.advance(Reading { at, totals });
         self.others = others;
-        let added = self.costs(new, elapsed.mul_f64(self.gate_share));
+        let mut added = self.costs(new, elapsed.mul_f64(self.gate_share), Duration::ZERO);
         let cpu = process.cpu_time().unwrap_or_default();
-        if added.total() > elapsed.mul_f64(NEGLIGIBLE) {
+        let is_active = cpu.saturating_sub(before.cpu) > elapsed.mul_f64(before.cores * IDLE);
+        let mut switching = Duration::ZERO;
+        if is_active || added.total() > elapsed.mul_f64(NEGLIGIBLE) {
             self.supply.refresh(process, cpu);
+            switching = Duration::from_nanos(CPU_TIMER_NS)
+                .mul_f64(self.supply.switches_per_second() * elapsed.as_secs_f64());
+        }
+        if self.has_cpu_timers {
+            added.cpu_timers = switching;
+            self.cpu_timers += switching;
         }
         let cores = self.supply.cores();
         self.usage = Usage {
@@ -122,12 +144,23 @@ impl CostMeter {
             cores,
             available: before.available + elapsed.mul_f64(cores),
             costs: before.costs + added,
+            switching: before.switching + switching,
             hits: count(totals.hits),
             blocks: self.slot.blocks(),
+            mean_block: self.mean_block,
             mapping_calls: totals.mappings.0,
             mapping_bytes: totals.mapping_bytes,
         };
         self.usage
+    }
+
+    pub(super) fn set_cpu_timers(&mut self, are_on: bool) {
+        self.has_cpu_timers = are_on;
+    }
+
+    /// Takes in what the heap's samples of one turn stand for.
+    pub(super) fn on_allocated(&mut self, Weight { bytes, objects, .. }: Weight) {
+        self.mean_block = bytes.checked_div(objects).unwrap_or(self.mean_block);
     }
 
     /// Notes whether allocations are being recorded from `now` on.
@@ -152,6 +185,7 @@ impl CostMeter {
         if self.skipping_since.is_some_and(|since| since < until) {
             self.set_recording(false, until);
         }
+        let cpu_timers = std::mem::take(&mut self.cpu_timers);
         let gate_calls =
             Duration::from_nanos(gated_blocks.saturating_mul(GATED_BLOCK_NS)).min(elapsed);
         // A query's turn may come a moment after another, and then counts for as little.
@@ -165,7 +199,7 @@ impl CostMeter {
             skipped_ms: std::mem::take(&mut self.skipped).as_millis() as u64,
             allocated_bytes: 0,
             probe_hits: count(costs.hits),
-            overhead_ns: self.costs(costs, gate_calls).total().as_nanos() as u64,
+            overhead_ns: self.costs(costs, gate_calls, cpu_timers).total().as_nanos() as u64,
             sample_interval: widest_interval.max(direct_interval).max(gate_interval),
             mapping_interval: 0,
             losses,

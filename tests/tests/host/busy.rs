@@ -119,3 +119,13 @@ fn cpu_samples_that_cost_too_much_get_fewer_and_still_add_up() {
     daemon.process.read_until("fewer CPU samples");
     daemon.report(&["--metric", "cpu"]).assert_near_or_above(&truth, 0.2, stolen);
 }
+
+#[test]
+fn cpu_samples_stop_while_their_timers_cost_too_much_and_then_come_back() {
+    let mut target = Running::target(&[&program("spin-glibc"), "restless", "1000"]);
+    let mut daemon = Daemon::start(&target.pid(), &["--max-overhead", "0.5"]);
+    daemon.process.read_until("Its CPU time is not sampled");
+    target.resume();
+    let cpu = || daemon.report(&["--metric", "cpu"]);
+    wait_until("CPU time is sampled again", || cpu().under("on_old_thread") > 0);
+}
