@@ -1,6 +1,7 @@
 /* Spends a known CPU time in each function, and reports it in nanoseconds: `spin [restless] SECONDS`.
  * A restless one gives up its CPU thousands of times a second until then. */
 #include <fcntl.h>
+#include <sys/prctl.h>
 #include <time.h>
 
 #include "truth.h"
@@ -38,7 +39,8 @@ static void *wait_then_spin(void *unused) {
 static volatile int is_restless;
 
 static void *nap(void *unused) {
-    while (is_restless) usleep(1);
+    prctl(PR_SET_TIMERSLACK, 1);
+    while (is_restless) usleep(5);
     return unused;
 }
 

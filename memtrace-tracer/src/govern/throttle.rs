@@ -9,8 +9,9 @@ use crate::model::Budget;
 const MARGIN: f64 = 0.8;
 /// A source that takes less than this share of the budget is not to blame.
 const BLAME: f64 = 0.25;
-/// A throttled source is held near this share of the budget, so that all four together fit.
-const AIM: f64 = 0.2;
+/// A throttled source is held near this share of the budget, so that all four fit even at one and a
+/// half times that.
+const AIM: f64 = 0.16;
 /// The level changes by at most this factor at once.
 const MAX_FACTOR: f64 = 64.0;
 

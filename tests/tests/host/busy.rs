@@ -123,7 +123,7 @@ fn cpu_samples_that_cost_too_much_get_fewer_and_still_add_up() {
 #[test]
 fn cpu_samples_stop_while_their_timers_cost_too_much_and_then_come_back() {
     let mut target = Running::target(&[&program("spin-glibc"), "restless", "1000"]);
-    let mut daemon = Daemon::start(&target.pid(), &["--max-overhead", "0.5"]);
+    let mut daemon = Daemon::start(&target.pid(), &["--max-overhead", "5"]);
     daemon.process.read_until("Its CPU time is not sampled");
     target.resume();
     let cpu = || daemon.report(&["--metric", "cpu"]);
