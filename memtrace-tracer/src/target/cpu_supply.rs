@@ -11,9 +11,10 @@ use super::cgroup::Cgroup;
 use super::process::Process;
 use crate::model::Pid;
 
-/// Reading one thread's figures takes about 10 µs. They are read no more often than this for each
-/// thread, which keeps that to half a percent of a core.
-const PAUSE_PER_THREAD: Duration = Duration::from_millis(2);
+/// Reading one thread's figures takes about 15 µs, in which the process may have wanted that CPU. So the
+/// pause between readings is this long for each thread at first, and then doubles up to a limit.
+const FIRST_PAUSE: Duration = Duration::from_millis(2);
+const MAX_PAUSE: Duration = Duration::from_millis(16);
 /// A quota can be changed, and a process can be moved to another cgroup.
 const QUOTA_LIFETIME: Duration = Duration::from_secs(2);
 
@@ -32,6 +33,7 @@ pub(crate) struct CpuSupply {
     threads: BTreeMap<Pid, Schedule>,
     cpu: Duration,
     read_at: Instant,
+    pause_per_thread: Duration,
     /// The share of a core that the process got or left unused, between the last two readings.
     share: f64,
     switches_per_second: f64,
@@ -46,6 +48,7 @@ impl CpuSupply {
             threads: schedules(process),
             cpu,
             read_at: now,
+            pause_per_thread: FIRST_PAUSE,
             share: 1.0,
             switches_per_second: 0.0,
         }
@@ -64,13 +67,14 @@ impl CpuSupply {
     /// Reads the figures again, unless that was done a moment ago. The process has used `cpu` by now.
     pub(crate) fn refresh(&mut self, process: &Process, cpu: Duration) {
         let now = Instant::now();
-        let elapsed = now - self.read_at;
-        if elapsed < PAUSE_PER_THREAD * self.threads.len().max(1) as u32 {
-            return;
-        }
         if now - self.quota_read_at > QUOTA_LIFETIME {
             (self.quota, self.quota_read_at) = (quota(process), now);
         }
+        let elapsed = now - self.read_at;
+        if elapsed < self.pause_per_thread * self.threads.len().max(1) as u32 {
+            return;
+        }
+        self.pause_per_thread = (self.pause_per_thread * 2).min(MAX_PAUSE);
         let earlier = std::mem::replace(&mut self.threads, schedules(process));
         let (mut waited, mut switches) = (Duration::ZERO, 0);
         for (thread, schedule) in &self.threads {
