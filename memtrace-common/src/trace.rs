@@ -63,6 +63,8 @@ pub struct TraceState {
     pub link_tid: Shared,
     /// Nonzero once classic links see every call begin. Session links then only finish their calls.
     pub sessions_retired: Shared,
+    /// One of the values in [`returns`].
+    pub returns: Shared,
     /// Nonzero while userspace has too many of this trace's events waiting, and wants no more.
     pub congested: Shared,
     /// The [`Ending`](crate::event::Ending) that the ring had no room for, or 0.
@@ -102,7 +104,7 @@ pub struct TraceState {
     pub awaits_repair: Shared,
     /// The start and the end of each piece of code that has breakpoints.
     pub probed_code: [[Shared; 2]; MAX_PROBED_FILES],
-    _padding: [Shared; 7],
+    _padding: [Shared; 6],
 }
 
 /// A process with more allocators than this has only so many guarded against being copied.
@@ -156,4 +158,13 @@ impl Hits {
             thinned: operation(self.thinned, other.thinned),
         }
     }
+}
+
+/// The states of a trace's return probes.
+pub mod returns {
+    pub const ON: u64 = 0;
+    /// Probes on `ret` instructions see each new call, and the return probes only finish theirs.
+    pub const DRAINING: u64 = 1;
+    /// A call that still waits for its return probe will never be seen to end.
+    pub const OFF: u64 = 2;
 }

@@ -66,6 +66,19 @@ static void allocate_under_signals(void) {
     }
 }
 
+SITE void *keep_many(void *unused) {
+    for (int i = 0; i < 20000; i++) keep(malloc(100));
+    HOLDS(20000 * 100);
+    return unused;
+}
+
+/* Each thread sets up a signal stack above its own, as Rust's do, and is then nearly always in a call. */
+static char *high_stack;
+static void *keep_many_beside_signal_stack(void *unused) {
+    sigaltstack(&(stack_t){.ss_sp = high_stack, .ss_size = 4 * PAGE}, NULL);
+    return keep(keep_many(unused));
+}
+
 /* Waits for input on a stack that has only a few bytes left above some memory that must not change. */
 static void wait_on_full_stack(void) {
     static char memory[2 * PAGE];
@@ -131,6 +144,7 @@ int main(int count, char **arguments) {
     if (IS("moved-text")) move_text();
     if (IS("refilled-text")) refill_text();
     if (IS("signal-stack")) allocate_under_signals();
+    if (IS("late-signal-stacks")) high_stack = signal_stack, on_threads(4, keep_many_beside_signal_stack);
     keep_blocks();
     done();
     if (IS("timed-wait")) wait_with_timeout("done\n"), done();

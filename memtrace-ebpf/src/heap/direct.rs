@@ -4,7 +4,7 @@ use aya_ebpf::bindings::pt_regs;
 use memtrace_common::arch::Registers;
 use memtrace_common::probe::{Argument, Flags, Probe, Role};
 use memtrace_common::sampling::{is_certain, is_drawn, weigh};
-use memtrace_common::trace::Hits;
+use memtrace_common::trace::{Hits, returns};
 
 use super::account;
 use crate::stack::{StackWalker, identify_or_hand_over};
@@ -46,6 +46,10 @@ pub(super) fn enter(
     registers: &pt_regs,
     hits: &mut Hits,
 ) -> Option<()> {
+    let ends_at_ret = probe.flags.contains(Flags::ENDS_AT_RET);
+    if !ends_at_ret && trace.state.returns.get() != returns::ON {
+        return None;
+    }
     let mut size = argument(registers, probe.size);
     // The hot path ends here: an unsampled call of a leaf touches no hash map.
     let interval = if probe.flags.contains(Flags::LEAF) { draw(trace, size, hits)? } else { 0 };
@@ -60,6 +64,11 @@ pub(super) fn enter(
         trace.state.losses.allocations.add(1);
         return None;
     };
+    if trace.state.returns.get() == returns::OFF && calls.returning.is_of(trace) {
+        // Left as it is, that call would seem to enclose all later ones.
+        calls.returning.trace = 0;
+        trace.state.losses.allocations.add(1);
+    }
     let slot = arch::return_slot(registers).wrapping_add(probe.pushed.into());
     if calls.encloses(trace, probe, slot, size, walker.stack()) {
         return None;
@@ -72,7 +81,6 @@ pub(super) fn enter(
         trace.state.losses.allocations.add(1);
         return None;
     }
-    let ends_at_ret = probe.flags.contains(Flags::ENDS_AT_RET);
     let call = if ends_at_ret { &mut calls.throwing } else { &mut calls.returning };
     if call.is_of(trace) && call.slot == slot && call.probe == probe && call.old.born != 0 {
         // This is the same hit again, through a second link while the probes move between threads.

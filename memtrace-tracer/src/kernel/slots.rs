@@ -154,6 +154,11 @@ impl TraceSlot {
         self.state().sessions_retired.set(1);
     }
 
+    /// Tells the programs the state of the return probes, as one of the values in `trace::returns`.
+    pub(crate) fn set_returns(&self, state: u64) {
+        self.state().returns.set(state);
+    }
+
     /// `Probes` calls this to switch between recording allocations and watching only frees.
     pub(crate) fn set_recording(&self, is_recording: bool) {
         let epoch = &self.state().epoch;

@@ -4,9 +4,12 @@ use std::collections::VecDeque;
 use std::fs::File;
 use std::mem::replace;
 use std::sync::Arc;
+use std::thread::sleep;
+use std::time::Duration;
 
 use anyhow::{Context, Result};
 use memtrace_common::probe::{Argument, Role, Site};
+use memtrace_common::trace::returns;
 
 use super::library::Library;
 use crate::gate::Edit;
@@ -17,6 +20,8 @@ use crate::target::arch::has_shadow_stack;
 
 /// A call that is under way is seen to its end, though the probes move this often meanwhile.
 const MAX_MOVES_IN_A_CALL: usize = 4;
+/// The calls that are under way get this long to end. It is two periods of a CPU quota.
+const DRAIN: Duration = Duration::from_millis(200);
 
 /// Makes links that count in one slot, scoped by one process's chosen thread.
 #[derive(Clone, Copy)]
@@ -41,6 +46,18 @@ impl<'a> Linker<'a> {
 
     pub(super) fn link(self, file: &File, sites: &[Site]) -> Result<Links> {
         self.kernel.link(self.kind(), file, sites, self.process.thread(), self.slot)
+    }
+
+    /// Takes off a trace's last return probes, once probes on `ret` instructions have taken their place.
+    pub(super) fn retire_returns(self, links: Vec<Links>) {
+        // A session link sees both ends of a call, so it must first stop beginning any. Of the other
+        // kinds the entries come off first, and the kernel's wait for that lets the calls end.
+        if self.kind() == LinkKind::Session {
+            self.slot.set_returns(returns::DRAINING);
+            sleep(DRAIN);
+        }
+        links.into_iter().for_each(Links::close_now);
+        self.slot.set_returns(returns::OFF);
     }
 
     /// Older kernels fail to change the second copy of a return address that a shadow stack holds. And a
@@ -74,26 +91,33 @@ impl DirectProbes {
             has_return_probes: linker.may_probe_returns()?,
             crowd: linker.kernel.join_crowd(library.stamp()),
         };
+        if probes.has_return_probes {
+            linker.slot.set_returns(returns::ON);
+        }
         probes.enter(library, phase, linker).map(|()| probes)
     }
 
-    /// Moves the probes to the thread that `linker` has.
+    /// Moves the probes to the thread that `linker` has. If return probes have become unsafe, this returns
+    /// the old links, which are still on.
     pub(super) fn relink(
         &mut self,
         library: &Library,
         phase: Phase,
         linker: Linker<'_>,
-    ) -> Result<()> {
+    ) -> Result<Vec<Links>> {
         let Self { starts, ends, has_return_probes, .. } = Self::new(library, phase, linker)?;
         let old = [replace(&mut self.starts, starts), replace(&mut self.ends, ends)];
         if replace(&mut self.has_return_probes, has_return_probes) && !has_return_probes {
             let earlier = self.earlier_returns.drain(..).flatten();
-            old.into_iter().chain(earlier).flatten().for_each(Links::close_now);
-            return Ok(());
+            return Ok(old.into_iter().chain(earlier).flatten().collect());
         }
         self.earlier_returns.push_front(old.map(|links| links.map(Links::into_returns)));
         self.earlier_returns.truncate(MAX_MOVES_IN_A_CALL);
-        Ok(())
+        Ok(Vec::new())
+    }
+
+    pub(super) fn has_return_probes(&self) -> bool {
+        self.has_return_probes
     }
 
     /// The number of other traces that probe the same file, each of which makes every hit dearer.
@@ -101,15 +125,15 @@ impl DirectProbes {
         self.crowd.others()
     }
 
-    /// Links anew if return probes have become unsafe, and returns only once those are off.
+    /// Links anew if return probes have become unsafe, and then returns the old links.
     pub(super) fn keep_returns_safe(
         &mut self,
         library: &Library,
         phase: Phase,
         linker: Linker<'_>,
-    ) -> Result<()> {
+    ) -> Result<Vec<Links>> {
         let is_unsafe = self.has_return_probes && !linker.may_probe_returns()?;
-        if is_unsafe { self.relink(library, phase, linker) } else { Ok(()) }
+        if is_unsafe { self.relink(library, phase, linker) } else { Ok(Vec::new()) }
     }
 
     /// The edits that would take the breakpoints of these probes out of the library's code.

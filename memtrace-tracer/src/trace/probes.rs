@@ -15,7 +15,7 @@ use super::library::Library;
 use super::links::{DirectProbes, Linker};
 use crate::gate::Gate;
 use crate::govern::{Phase, SamplingOrders, Watching};
-use crate::kernel::{Kernel, LinkKind, SyscallHook, TraceSlot};
+use crate::kernel::{Kernel, LinkKind, Links, SyscallHook, TraceSlot};
 use crate::model::{AttachFailure, GateUse, Notice, Overrun, Pid};
 use crate::target::{Hold, Process};
 
@@ -230,13 +230,25 @@ impl Probes {
         self.slot.clear_new_signal_stack();
         self.repair_copies(process)?;
         let linker = Linker::new(&self.kernel, &self.slot, process);
+        let mut unsafe_links = Vec::new();
         for (library, attachment) in self.attached.values_mut() {
             if let Attachment::Direct(probes) = attachment {
-                probes.keep_returns_safe(library, self.phase, linker)?;
+                unsafe_links.extend(probes.keep_returns_safe(library, self.phase, linker)?);
             }
         }
+        self.take_off(unsafe_links, linker);
         self.guard_code();
         Ok(())
+    }
+
+    /// Takes off links whose return probes have become unsafe, and returns only once they are off.
+    fn take_off(&self, links: Vec<Links>, linker: Linker<'_>) {
+        // A signal stack can go again between the looks that two allocators take.
+        if direct(&self.attached).any(|(_, probes)| probes.has_return_probes()) {
+            links.into_iter().for_each(Links::close_now);
+        } else if !links.is_empty() {
+            linker.retire_returns(links);
+        }
     }
 
     /// Puts on and takes off the direct probes as a phase needs.
@@ -314,15 +326,19 @@ impl Probes {
     /// Links all anew. While both sets are on, each call is seen twice, and the programs count it once.
     fn relink(&mut self, process: &Process) -> Result<()> {
         let linker = Linker::new(&self.kernel, &self.slot, process);
+        let mut unsafe_links = Vec::new();
         for (library, attachment) in self.attached.values_mut() {
             match attachment {
                 Attachment::Gated(Gated { gate, links }) => {
                     *links = linker.link(gate.file(), &Gate::sites())?
                 }
-                Attachment::Direct(probes) => probes.relink(library, self.phase, linker)?,
+                Attachment::Direct(probes) => {
+                    unsafe_links.extend(probes.relink(library, self.phase, linker)?)
+                }
             }
         }
         self.slot.retire_sessions();
+        self.take_off(unsafe_links, linker);
         self.guard_code();
         Ok(())
     }

@@ -75,3 +75,11 @@ fn a_handler_on_a_signal_stack_may_allocate() {
     let launched = Recording::of(&[&program("fragile-glibc"), "signal-stack"]);
     assert_eq!(launched.report(&[]).figures(&launched.truth), launched.truth.0);
 }
+
+#[test]
+fn calls_that_are_under_way_when_return_probes_come_off_are_seen() {
+    let mut target = fragile("late-signal-stacks");
+    let daemon = Daemon::exact(&target.pid());
+    let truth = target.step();
+    daemon.report(&[]).assert_exact(&truth);
+}
