@@ -4,6 +4,7 @@
 mod moment;
 mod period;
 mod tick;
+mod zone;
 
 pub use moment::{Time, UnixMs, describe, describe_range, now, rfc3339};
 pub use period::period_of;

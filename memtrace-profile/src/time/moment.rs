@@ -2,12 +2,19 @@
 
 use std::str::FromStr;
 
-use jiff::{Timestamp, ZonedDateTime, civil};
+use jiff::{Timestamp, ZonedDateTime};
 
+use super::zone;
 use crate::units::parse_duration;
 
 /// Milliseconds since the Unix epoch.
 pub type UnixMs = u64;
+
+/// A number this large is a Unix time, since as seconds ago it would be over 31 years.
+const MIN_UNIX_SECONDS: f64 = 1e9;
+/// A Unix time this large is in milliseconds, as JSON's `started_ms` is. In seconds, it would lie past
+/// the year 5000.
+const MIN_UNIX_MILLISECONDS: f64 = 1e11;
 
 pub fn now() -> UnixMs {
     Timestamp::now().as_millisecond().try_into().unwrap_or(0)
@@ -30,7 +37,7 @@ impl Time {
 
     fn parse(text: &str, now: &ZonedDateTime) -> Result<Self, String> {
         let text = text.trim();
-        if text.parse::<f64>().is_ok() {
+        if text.parse::<f64>().is_ok_and(|number| number < MIN_UNIX_SECONDS) {
             return Err(format!(
                 "`{text}` is ambiguous: write {text}s or {text}m for a time ago, or @{text} for Unix seconds"
             ));
@@ -41,7 +48,23 @@ impl Time {
         if let Ok(duration) = parse_duration(text.strip_suffix("ago").unwrap_or(text)) {
             return Ok(Self::Ago(duration.as_millis() as u64));
         }
-        absolute(text, now).map(Self::Absolute).ok_or_else(|| {
+        let moment = match (absolute(text, now), text.rsplit_once(' ')) {
+            (None, Some((clock, name))) => {
+                let mut moments = zone::moments(clock.trim_end(), name, now).into_iter();
+                match (moments.next(), moments.next()) {
+                    (Some(one), Some(other)) => {
+                        return Err(format!(
+                            "`{text}` is ambiguous: `{name}` could make it {one} or {other}. Write \
+                             one of those, or put an offset such as +08:00 in the place of `{name}`"
+                        ));
+                    }
+                    (moment, _) => moment,
+                }
+            }
+            (moment, _) => moment,
+        };
+        let moment = moment.and_then(|moment| moment.as_millisecond().try_into().ok());
+        moment.map(Self::Absolute).ok_or_else(|| {
             format!(
                 "`{text}` is not a time. Try 10m, 1h30m, 14:05, 2026-01-31T14:05:00Z or @1769868300"
             )
@@ -49,21 +72,14 @@ impl Time {
     }
 }
 
-fn absolute(text: &str, now: &ZonedDateTime) -> Option<UnixMs> {
-    let timestamp = if let Some(seconds) = text.strip_prefix('@') {
-        let seconds = seconds.parse::<f64>().ok().filter(|seconds| seconds.is_finite())?;
-        Timestamp::from_millisecond((seconds * 1000.0).round() as i64).ok()?
-    } else if let Ok(timestamp) = text.parse::<Timestamp>() {
-        timestamp
-    } else if let Ok(local) = text.parse::<civil::DateTime>() {
-        local.to_zoned_datetime(now.time_zone().clone()).ok()?.timestamp()
-    } else {
-        let padded = if text.find(':')? == 1 { format!("0{text}") } else { text.to_owned() };
-        let today = now.with().time(padded.parse().ok()?).build().ok()?;
-        // History lies in the past: 23:50, typed after midnight, means yesterday.
-        if today > *now { today.yesterday().ok()? } else { today }.timestamp()
-    };
-    timestamp.as_millisecond().try_into().ok()
+/// Reads a Unix time, an RFC 3339 time, or what the local clock showed.
+fn absolute(text: &str, now: &ZonedDateTime) -> Option<Timestamp> {
+    if let Ok(number) = text.strip_prefix('@').unwrap_or(text).parse::<f64>() {
+        let milliseconds = if number < MIN_UNIX_MILLISECONDS { number * 1000.0 } else { number };
+        let milliseconds = milliseconds.is_finite().then(|| milliseconds.round() as i64)?;
+        return Timestamp::from_millisecond(milliseconds).ok();
+    }
+    text.parse().ok().or_else(|| now.time_zone().to_timestamp(zone::reading(text, now)?).ok())
 }
 
 impl FromStr for Time {
@@ -87,16 +103,18 @@ pub fn rfc3339(moment: UnixMs) -> String {
     timestamp(moment).to_string()
 }
 
-/// `2026-01-31 14:05:00 CET`
-pub fn describe(moment: UnixMs) -> String {
-    local(moment).strftime("%F %T %Z").to_string()
+fn show(moment: &ZonedDateTime) -> String {
+    moment.strftime("%F %T %Z").to_string()
 }
 
-/// `2026-01-31 14:05:00 to 14:15:00 CET`
+/// `2026-01-31 14:05:00 CET`, which [`Time`] reads again.
+pub fn describe(moment: UnixMs) -> String {
+    show(&local(moment))
+}
+
+/// Both ends have their date and zone, so that either means the same on any later day, anywhere.
 pub fn describe_range(from: UnixMs, to: UnixMs) -> String {
-    let (from, to) = (local(from), local(to));
-    let format = if from.date() == to.date() { "%T %Z" } else { "%F %T %Z" };
-    format!("{} to {}", from.strftime("%F %T"), to.strftime(format))
+    format!("{} to {}", describe(from), describe(to))
 }
 
 #[cfg(test)]
@@ -121,8 +139,45 @@ mod tests {
             ("2026-01-31 12:00", Time::Absolute(noon)),
             ("2026-01-31T11:00:00Z", Time::Absolute(noon)),
             ("@1769857200.5", Time::Absolute(noon + 500)),
+            ("1769857200", Time::Absolute(noon)),
+            ("1769857200500", Time::Absolute(noon + 500)),
+            ("@1769857200500", Time::Absolute(noon + 500)),
+            ("2026-01-31T11:00:00.500123Z", Time::Absolute(noon + 500)),
+            ("2026-01-31 11:00:00 UTC", Time::Absolute(noon)),
+            ("2026-01-31 12:00:00 +01:00", Time::Absolute(noon)),
+            ("2026-01-31 20:00 Asia/Tokyo", Time::Absolute(noon)),
+            ("10:00:00 UTC", Time::Absolute(noon - 3_600_000)),
         ] {
             assert_eq!(parse(text), Ok(time), "{text}");
+        }
+    }
+
+    #[test]
+    fn what_is_printed_in_any_zone_is_read_there_as_the_same_moment() {
+        // The hour from 02:00 comes twice in Berlin on that day, and these are half past in each.
+        let moments = ["2026-10-25T00:30:00Z", "2026-10-25T01:30:00Z", "2026-01-31T11:00:00Z"];
+        for name in jiff::tz::db().available() {
+            for moment in moments.map(|text| text.parse::<Timestamp>().unwrap()) {
+                let zoned = moment.in_tz(name.as_str()).unwrap();
+                let expected = Time::Absolute(moment.as_millisecond() as u64);
+                assert_eq!(Time::parse(&show(&zoned), &zoned), Ok(expected), "{zoned}");
+            }
+        }
+    }
+
+    #[test]
+    fn another_zones_abbreviation_is_read_unless_several_zones_use_it() {
+        let noon = Ok(Time::Absolute(1_769_857_200_000));
+        assert_eq!(parse("2026-01-31 20:00:00 JST"), noon);
+        assert_eq!(parse("2026-01-31 16:45:00 +0545"), noon);
+        assert!(parse("2026-01-31 19:00:00 CST").unwrap_err().contains("`CST` could make it"));
+        assert!(parse("2026-01-31 19:00:00 XYZ").unwrap_err().contains("is not a time"));
+    }
+
+    #[test]
+    fn every_length_of_time_that_is_printed_is_read() {
+        for milliseconds in [0, 350, 42_000, 90_000, 3_900_000, 47 * 3_600_000, 51 * 3_600_000] {
+            assert_eq!(parse(&crate::units::duration(milliseconds)), Ok(Time::Ago(milliseconds)));
         }
     }
 

@@ -1,6 +1,6 @@
 // Memory over time. Dragging over it chooses a window.
 
-import { color, format, prepare } from "./draw.js";
+import { color, format, formatTime, prepare } from "./draw.js";
 
 const SERIES = ["resident", "heap", "mapped"];
 const [LEFT, TOP, BOTTOM] = [70, 8, 20];
@@ -82,7 +82,7 @@ export class Timeline {
       pen.fillText(format(share * highest), LEFT - 6, y(share * highest));
       const time = start + share * (end - start);
       pen.textAlign = ["left", "center", "right"][share * 2];
-      pen.fillText(new Date(time * 1000)[share ? "toLocaleTimeString" : "toLocaleString"](), x(time), height - 8);
+      pen.fillText(formatTime(time), x(time), height - 8);
     }
     if (this.#window) {
       const [since, until] = this.#window.map((time) => x(Math.min(end, Math.max(start, time))));
