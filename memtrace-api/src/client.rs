@@ -17,7 +17,7 @@ use tonic::{Code, Request, Response, Status, Streaming};
 
 use crate::convert::error_of;
 use crate::v1::memtrace_client::MemtraceClient;
-use crate::{Address, chunks, v1};
+use crate::{Address, Token, chunks, v1};
 
 /// A daemon that answers no ping for this long is given up on, however long a query takes.
 const PATIENCE: Duration = Duration::from_secs(10);
@@ -25,9 +25,9 @@ const PATIENCE: Duration = Duration::from_secs(10);
 /// What a client shows a daemon, and what it trusts.
 #[derive(Clone, Default)]
 pub struct Credentials {
-    pub token: Option<String>,
+    pub token: Option<Token>,
     /// The PEM of a certificate authority. With one, TCP uses TLS.
-    pub authority: Option<Vec<u8>>,
+    pub authority: Option<String>,
 }
 
 #[derive(Clone)]
@@ -52,7 +52,7 @@ impl Client {
         address: &Address,
         Credentials { token, authority }: Credentials,
     ) -> io::Result<Self> {
-        let bearer = token.map(|token| format!("Bearer {}", token.trim()).parse()).transpose();
+        let bearer = token.map(|token| format!("Bearer {}", token.as_str()).parse()).transpose();
         let bearer = Bearer(bearer.map_err(|_| io::Error::other("the token is not plain text"))?);
         let runtime = runtime::Builder::new_current_thread().enable_all().build()?;
         let endpoint = match address {

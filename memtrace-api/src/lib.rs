@@ -4,12 +4,14 @@ mod address;
 mod chunks;
 mod client;
 mod convert;
+mod token;
 pub mod v1;
 
 pub use address::Address;
 pub use chunks::{profile_chunks, tick_chunks};
 pub use client::{Client, Credentials};
 pub use convert::status_of;
+pub use token::Token;
 
 /// Chooses the cryptography for all TLS in this process. Call it first.
 #[expect(deprecated, reason = "the post-quantum provider is a large C build")]

@@ -4,9 +4,10 @@ use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, anyhow, ensure};
-use memtrace_api::{Address, Client, Credentials};
+use memtrace_api::{Address, Client, Credentials, Token};
 use memtrace_profile::Source;
 use memtrace_profile::store::{DEFAULT_DATA_DIR, FILE_NAME, Reader};
+use memtrace_profile::text::read_saved;
 
 #[derive(clap::Args)]
 #[command(
@@ -16,9 +17,12 @@ pub(crate) struct Origin {
     /// Read a recording, or a daemon's data directory
     #[arg(short, long, value_name = "FILE|DIR")]
     input: Option<PathBuf>,
-    /// Ask this daemon. Its token, if it wants one, is read from MEMTRACE_TOKEN
+    /// Ask this daemon. Its token, if it wants one, is read from MEMTRACE_TOKEN or --token-file
     #[arg(long, value_name = "unix:PATH|HOST:PORT", env = "MEMTRACE_SERVER")]
     server: Option<Address>,
+    /// Read the daemon's token from this file
+    #[arg(long, value_name = "FILE")]
+    token_file: Option<PathBuf>,
     /// Use TLS, and trust this certificate authority. For a public one, give --server https://HOST:PORT
     #[arg(long, value_name = "FILE")]
     tls_ca: Option<PathBuf>,
@@ -56,11 +60,21 @@ impl Origin {
 
     fn connect(&self) -> io::Result<Client> {
         let unreadable = |error| io::Error::other(format!("cannot read --tls-ca: {error}"));
-        let authority = self.tls_ca.as_ref().map(std::fs::read).transpose().map_err(unreadable)?;
-        Client::connect(
-            &self.address(),
-            Credentials { token: std::env::var("MEMTRACE_TOKEN").ok(), authority },
-        )
+        let authority = self.tls_ca.as_deref().map(read_saved).transpose().map_err(unreadable)?;
+        let token = self.token().transpose().map_err(io::Error::other)?;
+        Client::connect(&self.address(), Credentials { token, authority })
+    }
+
+    fn token(&self) -> Option<Result<Token, String>> {
+        if let Some(path) = &self.token_file {
+            return Some(Token::read(path));
+        }
+        let variable = std::env::var_os("MEMTRACE_TOKEN").filter(|value| !value.is_empty())?;
+        Some(variable.to_string_lossy().parse().map_err(|problem| {
+            format!(
+                "cannot use MEMTRACE_TOKEN: {problem}. To read it from a file, give --token-file"
+            )
+        }))
     }
 
     fn explain(&self, error: io::Error) -> anyhow::Error {

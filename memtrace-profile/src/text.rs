@@ -1,6 +1,18 @@
-//! Makes text from a traced program safe to show.
+//! Text from outside: reading what a user has saved, and showing what a traced program has named.
 
 use std::borrow::Cow;
+use std::path::Path;
+use std::{fs, io};
+
+/// Reads a text file as an editor or a shell has saved it: in UTF-8, or as its byte-order mark says.
+pub fn read_saved(path: &Path) -> io::Result<String> {
+    let bytes = fs::read(path)?;
+    let (text, _, has_errors) = encoding_rs::UTF_8.decode(&bytes);
+    if has_errors || text.contains('\0') {
+        return Err(io::Error::other("it is not UTF-8. Save it as that"));
+    }
+    Ok(text.into_owned())
+}
 
 /// Replaces each character that could steer a terminal or break XML with U+FFFD.
 ///

@@ -4,6 +4,7 @@ use std::path::Path;
 
 use clap::parser::ValueSource;
 use clap::{ArgAction, ArgMatches, Command};
+use memtrace_profile::text::read_saved;
 use toml::{Table, Value};
 
 /// Those that `given` does not hold already.
@@ -12,11 +13,8 @@ pub(super) fn arguments(
     command: &Command,
     given: &ArgMatches,
 ) -> Result<Vec<String>, String> {
-    let bytes = std::fs::read(path).map_err(|error| error.to_string())?;
-    let text = str::from_utf8(&bytes).ok().filter(|text| !text.contains('\0'));
-    let text = text.ok_or("it is not UTF-8, which TOML must be. Save it as that")?;
-    let table: Table =
-        text.trim_start_matches('\u{feff}').parse().map_err(|error| format!("{error}"))?;
+    let text = read_saved(path).map_err(|error| error.to_string())?;
+    let table: Table = text.parse().map_err(|error| format!("{error}"))?;
     let mut all = Vec::new();
     for (key, value) in &table {
         let name = key.replace('_', "-");

@@ -1,15 +1,15 @@
 //! Who may read, and who may start and stop traces.
 
-use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, anyhow, ensure};
 use axum::extract::{Request, State};
 use axum::http::{StatusCode, header};
 use axum::middleware::{self, Next};
 use axum::response::{IntoResponse, Response};
 use axum::{Extension, Router};
+use memtrace_api::Token;
 use subtle::ConstantTimeEq;
 
 use super::options::Options;
@@ -36,25 +36,23 @@ impl Peer {
 
 #[derive(Clone)]
 pub(super) struct Guard {
-    tokens: Arc<[(String, Right)]>,
+    tokens: Arc<[(Token, Right)]>,
     of_anyone: Option<Right>,
 }
 
 impl Guard {
     pub(super) fn new(options: &Options) -> Result<Self> {
-        let read = |path: &PathBuf| {
-            std::fs::read_to_string(path)
-                .with_context(|| format!("cannot read the token in {}", path.display()))
-        };
-        let reading = options.token_file.as_ref().map(read).transpose()?.or(options.token.clone());
-        let control = options.control_token_file.as_ref().map(read).transpose()?;
-        let tokens = [(reading, Right::Read), (control, Right::Control)].into_iter();
-        let tokens: Arc<[_]> =
-            tokens.filter_map(|(token, right)| Some((token?.trim().to_owned(), right))).collect();
-        ensure!(
-            tokens.iter().all(|(token, _)| !token.is_empty()),
-            "a token is empty. Make one with `openssl rand -hex 16`"
-        );
+        let given = options.token.as_deref().map(|text| {
+            text.parse()
+                .map_err(|problem| format!("cannot use --token or MEMTRACED_TOKEN: {problem}"))
+        });
+        let reading = options.token_file.as_deref().map(Token::read).or(given);
+        let control = options.control_token_file.as_deref().map(Token::read);
+        let tokens: Arc<[_]> = [(reading, Right::Read), (control, Right::Control)]
+            .into_iter()
+            .filter_map(|(token, right)| Some(token?.map(|token| (token, right))))
+            .collect::<Result<_, _>>()
+            .map_err(|problem| anyhow!(problem))?;
         ensure!(
             !matches!(&*tokens, [a, b] if a.0 == b.0),
             "the control token must differ from the one for reading"
@@ -68,11 +66,12 @@ impl Guard {
     }
 
     fn right(&self, request: &Request) -> Option<Right> {
-        let (scheme, shown) =
-            request.headers().get(header::AUTHORIZATION)?.to_str().ok()?.split_once(' ')?;
-        let is_shown = |token: &str| {
+        let header = str::from_utf8(request.headers().get(header::AUTHORIZATION)?.as_bytes());
+        let (scheme, shown) = header.ok()?.split_once(' ')?;
+        let shown: Token = shown.parse().ok()?;
+        let is_shown = |token: &Token| {
             scheme.eq_ignore_ascii_case("bearer")
-                && token.as_bytes().ct_eq(shown.trim().as_bytes()).into()
+                && token.as_str().as_bytes().ct_eq(shown.as_str().as_bytes()).into()
         };
         self.tokens.iter().find(|(token, _)| is_shown(token)).map(|&(_, right)| right)
     }
@@ -96,7 +95,7 @@ async fn check(
         None if request.uri().path() == "/healthz" => {}
         None if is_grpc => {
             return tonic::Status::unauthenticated(
-                "the daemon wants its token. Put that in MEMTRACE_TOKEN",
+                "the daemon wants its token. Put that in MEMTRACE_TOKEN, or give --token-file",
             )
             .into_http();
         }

@@ -2,6 +2,7 @@
 
 use std::collections::VecDeque;
 use std::io;
+use std::path::Path;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
@@ -10,6 +11,7 @@ use axum::{Extension, Router};
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 use hyper_util::server::conn::auto;
 use hyper_util::service::TowerToHyperService;
+use memtrace_profile::text::read_saved;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::{TcpListener, UnixListener};
 use tokio::sync::watch;
@@ -42,10 +44,15 @@ pub(super) enum Listener {
 
 pub(super) fn tls(options: &Options) -> Result<Option<TlsAcceptor>> {
     let (Some(chain), Some(key)) = (&options.tls_cert, &options.tls_key) else { return Ok(None) };
-    let chain = CertificateDer::pem_file_iter(chain)
-        .and_then(Iterator::collect)
+    let read =
+        |path: &Path| read_saved(path).with_context(|| format!("cannot read {}", path.display()));
+    let chain = CertificateDer::pem_slice_iter(read(chain)?.as_bytes())
+        .collect::<Result<Vec<_>, _>>()
+        .ok()
+        .filter(|chain| !chain.is_empty())
         .context("--tls-cert is no PEM certificate")?;
-    let key = PrivateKeyDer::from_pem_file(key).context("--tls-key is no PEM key")?;
+    let key =
+        PrivateKeyDer::from_pem_slice(read(key)?.as_bytes()).context("--tls-key is no PEM key")?;
     let provider = CryptoProvider::get_default().context("no cryptography is installed")?;
     let config = ServerConfig::builder_with_provider(Arc::clone(provider))
         .with_safe_default_protocol_versions()?
