@@ -3,9 +3,11 @@
 mod compact;
 pub(crate) mod encoding;
 mod excerpt;
+mod files;
 pub(crate) mod grid;
 mod ledger;
 mod names;
+mod open;
 mod reader;
 mod retention;
 mod schema;

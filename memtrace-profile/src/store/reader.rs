@@ -1,21 +1,20 @@
 //! Opens a store for queries, while it is being written or after.
 
-use std::fs::File;
-use std::io::ErrorKind;
 use std::ops::Range;
 use std::path::Path;
 use std::sync::Arc;
 
-use rusqlite::{Connection, OpenFlags, Transaction};
+use rusqlite::{Connection, Transaction};
 
 use super::names;
-use super::schema::{self, FILE_NAME};
+use super::open::{self, Opened};
+use super::schema::FILE_NAME;
 use super::traces::StoredTrace;
+use crate::Result;
 use crate::query::{Charge, Meter};
 use crate::record::{Account, Change, Location, LocationId, Stack, StackId};
 use crate::time::Tick;
 use crate::trace::{Point, TraceId};
-use crate::{Error, Result};
 
 /// A row of JSON takes about this many times its length once it has been parsed and copied.
 const MEMORY_PER_JSON_BYTE: usize = 3;
@@ -23,6 +22,8 @@ const MEMORY_PER_JSON_BYTE: usize = 3;
 pub struct Reader {
     db: Connection,
     has_writer: bool,
+    /// What every trace must say, if a part of the store is missing.
+    caveat: Option<String>,
     notice: Option<&'static str>,
     meter: Option<Arc<dyn Meter>>,
 }
@@ -31,31 +32,16 @@ impl Reader {
     /// Opens a recording or a data directory.
     pub fn open(path: &Path) -> Result<Self> {
         let path = if path.is_dir() { path.join(FILE_NAME) } else { path.to_owned() };
-        let opened = path.metadata().and_then(|metadata| match metadata.is_file() {
-            true => File::open(&path),
-            false => Err(std::io::Error::other("it is not a regular file")),
-        });
-        let file = opened.map_err(|error| {
-            let remedy = match error.kind() {
-                ErrorKind::PermissionDenied => "Use sudo, or join the memtrace group",
-                _ => "Name a recording, or a daemon's data directory",
-            };
-            Error::Unavailable(format!("cannot read {}: {error}. {remedy}", path.display()))
-        })?;
-        let has_writer = file.try_lock_shared().is_err();
-        drop(file);
-        Self::connect(&path, has_writer)
+        open::as_found(&path).map(Self::new)
     }
 
     /// Opens a store that this very process is writing. [`Self::open`] would cost it its locks.
     pub fn beside_writer(path: &Path) -> Result<Self> {
-        Self::connect(path, true)
+        open::beside_writer(path).map(Self::new)
     }
 
-    fn connect(path: &Path, has_writer: bool) -> Result<Self> {
-        let db = Connection::open_with_flags(path, OpenFlags::SQLITE_OPEN_READ_ONLY)?;
-        schema::check(&db, path)?;
-        Ok(Self { db, has_writer, notice: None, meter: None })
+    fn new(Opened { db, has_writer, caveat }: Opened) -> Self {
+        Self { db, has_writer, caveat, notice: None, meter: None }
     }
 
     /// Has every answer give this as the first notice of each live trace.
@@ -124,6 +110,9 @@ impl Snapshot<'_> {
         }
         for stored in traces.iter_mut().filter(|stored| stored.trace.is_live()) {
             stored.trace.notices.splice(..0, self.reader.notice.map(str::to_owned));
+        }
+        for stored in &mut traces {
+            stored.trace.notices.splice(..0, self.reader.caveat.clone());
         }
         Ok(traces)
     }

@@ -2,7 +2,7 @@
 
 use std::fs::File;
 use std::io::Read;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use rusqlite::Connection;
 
@@ -42,6 +42,11 @@ const TABLES: &str = "
 
 /// The tables that have a `trace` column.
 pub(super) const PER_TRACE: [&str; 5] = ["locations", "stacks", "points", "buckets", "checkpoints"];
+
+/// The same path in a form that SQLite cannot take for a URI, as it would `file:a.memtrace`.
+pub(super) fn plain_name(path: &Path) -> PathBuf {
+    Path::new(".").join(path)
+}
 
 pub(super) fn create(db: &Connection, is_recording: bool) -> Result<()> {
     Ok(db.execute_batch(&format!(

@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use rusqlite::Connection;
 
+use super::files::Files;
 use super::retention::Retention;
 use super::traces::StoredTrace;
 use super::{compact, names, schema};
@@ -40,7 +41,11 @@ impl Writer {
         let has_mark = schema::is_store(path);
         let lock = lock(path)?;
         let is_new = lock.metadata().is_ok_and(|metadata| metadata.len() == 0);
-        let db = Connection::open(path)?;
+        let files = path.canonicalize().and_then(|real| Files::of(&lock, &real));
+        if let Some(cut) = files.ok().and_then(|files| files.cut()) {
+            return Err(Error::damaged(format!("it is {cut}")));
+        }
+        let db = Connection::open(schema::plain_name(path))?;
         db.set_prepared_statement_cache_capacity(64);
         if is_new {
             schema::create(&db, matches!(purpose, Purpose::Recording))?;
