@@ -107,7 +107,7 @@ impl History {
         }
         if did_fit && !self.writer.fits_disk() {
             tracing::warn!(
-                "the live traces' stacks and totals alone take more than --max-disk. Raise it"
+                "the stacks and totals of live and newly ended traces alone take more than --max-disk. Raise it"
             );
         }
         Ok(stored)

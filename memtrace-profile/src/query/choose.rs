@@ -30,20 +30,15 @@ pub(super) fn by_default<'a>(
 /// With `prefers_deaths`, a successor that was merely let go does not hide its predecessor's end.
 fn last_to_end<'a>(traces: &[&'a StoredTrace], prefers_deaths: bool) -> Vec<&'a StoredTrace> {
     let ended = || traces.iter().filter_map(|&stored| Some((stored, stored.trace.end?.at_ms)));
-    // A pod's container has a new ID each time that it restarts.
-    let process = |StoredTrace { trace, .. }: &'a StoredTrace| match &trace.pod {
-        Some(pod) => (Some([&pod.namespace, &pod.name, &pod.container]), None, &trace.name),
-        None => (None, trace.container.as_ref(), &trace.name),
-    };
     let mut last: HashMap<_, (bool, UnixMs, TraceId, UnixMs)> = HashMap::new();
     for (stored, end) in ended() {
         let has_died =
             prefers_deaths && stored.trace.end.is_some_and(|end| end.reason != EndReason::Detached);
-        let latest = last.entry(process(stored)).or_default();
+        let latest = last.entry(stored.lineage()).or_default();
         *latest = (has_died, end, stored.trace.id, stored.trace.started_ms).max(*latest);
     }
     let is_last = |&(stored, end): &(&'a StoredTrace, UnixMs)| {
-        let (_, last_end, id, started) = last[&process(stored)];
+        let (_, last_end, id, started) = last[&stored.lineage()];
         id == stored.trace.id || end.abs_diff(last_end) <= 1000 && end > started
     };
     ended().filter(is_last).map(|(stored, _)| stored).collect()

@@ -12,6 +12,16 @@ use crate::record::Account;
 use crate::time::{Tick, UnixMs, start_of};
 use crate::trace::{End, EndReason, Point, Trace, TraceId};
 
+/// The SQL condition that holds for a trace that the OOM killer ended.
+pub(super) const OOM_KILLED: &str = "(description ->> '$.end.reason' IS 'oom_killed')";
+
+/// What a process has in common with its earlier and later lives: its container, and its name.
+#[derive(PartialEq, Eq, Hash)]
+pub(crate) struct Lineage<'a> {
+    container: [Option<&'a str>; 3],
+    name: &'a str,
+}
+
 #[derive(Clone, Debug)]
 pub(crate) struct StoredTrace {
     pub(crate) trace: Trace,
@@ -24,6 +34,15 @@ pub(crate) struct StoredTrace {
 impl StoredTrace {
     pub(crate) fn grid(&self) -> Grid {
         Grid { last: (self.totals.end - 1).max(self.aged_to), horizon: self.horizon }
+    }
+
+    pub(crate) fn lineage(&self) -> Lineage<'_> {
+        let container = match &self.trace.pod {
+            // A pod's container has a new ID each time that it restarts.
+            Some(pod) => [&pod.namespace, &pod.name, &pod.container].map(|it| Some(it.as_str())),
+            None => [self.trace.container.as_deref(), None, None],
+        };
+        Lineage { container, name: &self.trace.name }
     }
 
     pub(super) fn ledger<'a>(&self, db: &'a Connection, account: Account) -> Ledger<'a> {
@@ -126,10 +145,10 @@ pub(super) fn first_ended(
     moment: UnixMs,
     spare_killed: bool,
 ) -> Result<Option<TraceId>> {
-    let mut select = db.prepare_cached(
-        "SELECT id FROM traces WHERE ended_ms < ? AND NOT (? AND description ->> '$.end.reason' IS 'oom_killed')
-         ORDER BY ended_ms LIMIT 1",
-    )?;
+    let mut select = db.prepare_cached(&format!(
+        "SELECT id FROM traces WHERE ended_ms < ? AND NOT (? AND {OOM_KILLED})
+         ORDER BY ended_ms LIMIT 1"
+    ))?;
     Ok(select.query_row(params![moment, spare_killed], |row| row.get(0)).optional()?)
 }
 
