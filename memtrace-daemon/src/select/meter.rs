@@ -2,7 +2,7 @@
 
 use std::time::Instant;
 
-use memtrace_tracer::{Process, Resident};
+use memtrace_tracer::{Footprint, Process};
 
 use super::growth::Growth;
 use super::rules::Identity;
@@ -15,27 +15,27 @@ const MIN_SHARE: f64 = 0.05;
 const MIN_BYTES: u64 = 4 << 20;
 
 pub(super) struct Meter {
-    resident: Resident,
-    anonymous_bytes: u64,
+    footprint: Footprint,
+    bytes: u64,
     pub(super) growth: Growth,
     pub(super) is_near_limit: bool,
 }
 
 impl Meter {
     pub(super) fn new(process: &Process, identity: &Identity) -> Option<Self> {
-        let resident = Resident::open(process).ok()?;
-        let (_, anonymous_bytes) = resident.read()?;
-        let growth = Growth::new(anonymous_bytes, Instant::now());
-        let mut meter = Self { resident, anonymous_bytes, growth, is_near_limit: false };
+        let mut footprint = Footprint::open(process).ok()?;
+        let bytes = footprint.read(process)?;
+        let growth = Growth::new(bytes, Instant::now());
+        let mut meter = Self { footprint, bytes, growth, is_near_limit: false };
         meter.check_limit(process, identity);
         Some(meter)
     }
 
     /// Returns false if there is nothing to read.
     pub(super) fn read(&mut self, now: Instant, process: &Process, identity: &Identity) -> bool {
-        let Some((_, anonymous_bytes)) = self.resident.read() else { return false };
-        self.anonymous_bytes = anonymous_bytes;
-        if self.growth.observe(anonymous_bytes, now) {
+        let Some(bytes) = self.footprint.read(process) else { return false };
+        self.bytes = bytes;
+        if self.growth.observe(bytes, now) {
             self.check_limit(process, identity);
         }
         true
@@ -43,9 +43,9 @@ impl Meter {
 
     pub(super) fn check_limit(&mut self, process: &Process, identity: &Identity) {
         let threshold = if self.is_near_limit { CLEAR } else { NEAR };
-        self.is_near_limit = self.anonymous_bytes >= MIN_BYTES
+        self.is_near_limit = self.bytes >= MIN_BYTES
             && identity.cgroup.fullness(process).is_some_and(|(share, limit)| {
-                share >= threshold && self.anonymous_bytes as f64 >= MIN_SHARE * limit as f64
+                share >= threshold && self.bytes as f64 >= MIN_SHARE * limit as f64
             });
     }
 }

@@ -119,10 +119,13 @@ fn details(Summary { trace, totals }: &Summary) -> Vec<(&'static str, String)> {
 
 fn resident(levels: &Levels) -> String {
     let limit = levels.limit_bytes.map(|limit| format!(", limit {}", bytes(limit)));
+    let shared = (levels.shared_bytes >= NOISE_BYTES as u64)
+        .then(|| format!("{} shared, ", bytes(levels.shared_bytes)));
     format!(
-        "{} ({} anonymous, {} swapped{})",
+        "{} ({} anonymous, {}{} swapped{})",
         bytes(levels.resident_bytes),
         bytes(levels.anonymous_bytes),
+        shared.unwrap_or_default(),
         bytes(levels.swapped_bytes),
         limit.unwrap_or_default()
     )
@@ -136,8 +139,13 @@ fn explain_the_rest(resident_growth: i64, trace: &Trace, levels: &Levels) -> Opt
         return None;
     }
     let anonymous_growth = levels.anonymous_bytes.wrapping_sub(trace.anonymous_at_attach) as i64;
+    let is_shared = levels.shared_bytes.wrapping_sub(trace.shared_at_attach) as i64 > rest / 2;
     let cause = if rest < 0 {
         "allocated but not touched yet, swapped out, or in the place of older memory that was freed"
+    } else if is_shared && trace.runtime.is_some() {
+        "the runtime's own heap, which is shared memory under ZGC"
+    } else if is_shared {
+        "shared memory"
     } else if resident_growth.saturating_sub(anonymous_growth) > rest / 2 {
         "pages of files or of shared memory"
     } else if trace.runtime.is_some() {

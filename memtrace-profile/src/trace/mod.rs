@@ -26,6 +26,7 @@ pub struct Trace {
     /// The memory that was resident when tracing began. The trace sees none of its allocations.
     pub resident_at_attach: u64,
     pub anonymous_at_attach: u64,
+    pub shared_at_attach: u64,
     /// The names of the allocators whose functions are probed.
     pub allocators: Vec<String>,
     /// How those allocators are probed, in words.
@@ -134,6 +135,8 @@ pub struct Levels {
     pub mapped_bytes: u64,
     pub resident_bytes: u64,
     pub anonymous_bytes: u64,
+    /// The resident part of its shared memory, such as ZGC's Java heap.
+    pub shared_bytes: u64,
     pub swapped_bytes: u64,
     /// The tightest limit of the process's cgroup and those above it.
     pub limit_bytes: Option<u64>,

@@ -58,18 +58,14 @@ impl Cgroup {
         MemoryLimit(self.open(process, "memory", ["memory.limit_in_bytes", "memory.max"]))
     }
 
-    /// The largest share of its limit that the anonymous memory of this cgroup, or of one above it, takes;
-    /// and that limit.
+    /// The largest share of its limit that the anonymous and shared memory of this cgroup, or of one
+    /// above it, takes; and that limit.
     pub fn fullness(&self, process: &Process) -> Option<(f64, u64)> {
-        let anonymous = |file: File| {
-            read_text(file)?.lines().find_map(|line| {
-                line.strip_prefix("anon ").or(line.strip_prefix("total_rss "))?.parse::<u64>().ok()
-            })
-        };
+        let used = |file: File| read_text(file).map(|stat| undroppable_bytes(&stat));
         // The root of the unified hierarchy, which comes last, has no limit.
         let levels =
             self.limit(process).0.into_iter().zip(self.open(process, "memory", ["memory.stat"; 2]));
-        let levels = levels.filter_map(|(limit, stat)| read_limit(&limit).zip(anonymous(stat)));
+        let levels = levels.filter_map(|(limit, stat)| read_limit(&limit).zip(used(stat)));
         levels
             .map(|(limit, used)| (used as f64 / limit as f64, limit))
             .max_by(|a, b| a.0.total_cmp(&b.0))
@@ -141,13 +137,24 @@ impl Cgroup {
             Some(directories) => {
                 directories.iter().filter_map(|it| File::open(it.join(file)).ok()).collect()
             }
-            // A container has its own cgroup mounted, though none of those above it.
+            // A container has its own cgroup mounted, though none of those above it. A privileged one
+            // has the host's root there instead, which has no limits.
             None => {
                 let path = Path::new(MOUNTS).join(mount).join(file);
                 process.root().and_then(|root| root.open(&path)).into_iter().collect()
             }
         }
     }
+}
+
+/// The memory in a `memory.stat` that the kernel cannot drop to make room, as it can cached files.
+fn undroppable_bytes(stat: &str) -> u64 {
+    // Version 1 has a plain `shmem` too, which leaves out the cgroups below.
+    let names =
+        if stat.contains("total_rss ") { ["total_rss", "total_shmem"] } else { ["anon", "shmem"] };
+    let figures = stat.lines().filter_map(|line| line.split_once(' '));
+    let wanted = figures.filter(|(name, _)| names.contains(name));
+    wanted.filter_map(|(_, bytes)| bytes.parse().ok()).fold(0, u64::saturating_add)
 }
 
 fn read_text(file: File) -> Option<String> {
@@ -206,6 +213,12 @@ mod tests {
         }
         assert_eq!(container_id("/default/web", true).as_deref(), Some("web"));
         assert_eq!(container_id("/system.slice/nginx.service", false), None);
+    }
+
+    #[test]
+    fn shared_memory_fills_a_cgroup_in_either_version() {
+        assert_eq!(undroppable_bytes("anon 30\nfile 900\nshmem 400\nanon_thp 8\n"), 430);
+        assert_eq!(undroppable_bytes("rss 1\nshmem 2\ntotal_rss 30\ntotal_shmem 400\n"), 430);
     }
 
     #[test]

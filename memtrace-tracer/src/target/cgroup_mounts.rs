@@ -1,4 +1,5 @@
-//! Finds a cgroup's directory. In a pod that takes the host's mount, which the chart provides.
+//! Finds a cgroup's directory. From inside a container that takes the host's mount: the one that the
+//! chart provides, or else the one that the host's first process has.
 
 use std::collections::BTreeMap;
 use std::fs;
@@ -9,19 +10,25 @@ use crate::model::Pid;
 
 pub(super) const MOUNTS: &str = "/sys/fs/cgroup";
 const HOST_MOUNTS: &str = "/host/sys/fs/cgroup";
+const INITS_MOUNTS: &str = "/proc/1/root/sys/fs/cgroup";
 /// Kubernetes puts a container four levels down, and twice as far when it runs in a container itself.
 const MAX_DEPTH: usize = 10;
 
 /// The directory of the cgroup at `path`, and then each one above it. `mount` is the hierarchy's
 /// directory among the mounts. `None` if the cgroup cannot be seen from here.
 pub(super) fn directories(mount: &str, path: &str, is_container: bool) -> Option<Vec<PathBuf>> {
-    let hosts = Path::new(HOST_MOUNTS).join(mount);
-    let (top, root) = match namespace_root(&hosts) {
-        Some(root) => (hosts, root),
-        None => (Path::new(MOUNTS).join(mount), PathBuf::new()),
+    let under = |top: PathBuf, root: PathBuf| {
+        let own = resolve(root, path).filter(|own| !is_container || top.join(own).exists())?;
+        Some(own.ancestors().map(|directory| top.join(directory)).collect())
     };
-    let own = resolve(root, path).filter(|own| !is_container || top.join(own).exists())?;
-    Some(own.ancestors().map(|directory| top.join(directory)).collect())
+    let under_hosts = |mounts: &str| {
+        let top = Path::new(mounts).join(mount);
+        let root = namespace_root(&top)?;
+        under(top, root)
+    };
+    under_hosts(HOST_MOUNTS)
+        .or_else(|| under(Path::new(MOUNTS).join(mount), PathBuf::new()))
+        .or_else(|| under_hosts(INITS_MOUNTS))
 }
 
 /// Follows a path of `/proc/PID/cgroup`, which starts at the `root` of our cgroup namespace, and may

@@ -7,15 +7,15 @@ use std::os::unix::fs::FileExt;
 use super::page::page_bytes;
 use super::process::Process;
 
-pub struct Resident(File);
+pub(crate) struct Resident(File);
 
 impl Resident {
-    pub fn open(process: &Process) -> io::Result<Self> {
+    pub(crate) fn open(process: &Process) -> io::Result<Self> {
         File::open(process.path("statm")).map(Self)
     }
 
     /// Returns all of the resident bytes, and then the anonymous ones. `None` once the process has gone.
-    pub fn read(&self) -> Option<(u64, u64)> {
+    pub(crate) fn read(&self) -> Option<(u64, u64)> {
         let mut line = [0; 128];
         let length = self.0.read_at(&mut line, 0).ok()?;
         let mut pages =

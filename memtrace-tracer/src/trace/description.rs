@@ -38,6 +38,7 @@ impl Description {
         self.trace.started_ms = started_ms;
         self.trace.resident_at_attach = unseen.resident_bytes;
         self.trace.anonymous_at_attach = unseen.anonymous_bytes;
+        self.trace.shared_at_attach = unseen.shared_bytes;
     }
 
     pub(super) fn end(&mut self, end: End) {

@@ -8,6 +8,8 @@ use crate::target::{MemoryLimit, Process, Resident};
 
 /// Swap and the limit cost more to read, and are read only this often.
 const SLOW_FIGURES: Duration = Duration::from_secs(10);
+/// So is shared memory, unless the pages that are not anonymous change by this much at once.
+const BACKED_STEP_BYTES: u64 = 256 << 10;
 
 pub(super) struct MemoryMeter {
     /// Once the process has gone, its last figures stand.
@@ -31,10 +33,12 @@ impl MemoryMeter {
 
     /// Reads what changes often, and now and then the rest.
     pub(super) fn follow(&mut self, process: &Process) {
+        let backed = self.levels.resident_bytes.saturating_sub(self.levels.anonymous_bytes);
         match self.resident.as_ref().and_then(Resident::read) {
             // Memory that has gone may have gone to swap, so a fall has everything read.
             Some((all, anonymous))
                 if all >= self.levels.resident_bytes
+                    && (all - anonymous).abs_diff(backed) < BACKED_STEP_BYTES
                     && self.all_read_at.elapsed() < SLOW_FIGURES =>
             {
                 (self.levels.resident_bytes, self.levels.anonymous_bytes) = (all, anonymous);
@@ -48,6 +52,7 @@ impl MemoryMeter {
         let Some(resident) = status.bytes("VmRSS") else { return };
         self.levels.resident_bytes = resident;
         self.levels.anonymous_bytes = status.bytes("RssAnon").unwrap_or(0);
+        self.levels.shared_bytes = status.bytes("RssShmem").unwrap_or(0);
         self.levels.swapped_bytes = status.bytes("VmSwap").unwrap_or(0);
         self.levels.limit_bytes = self.limit.bytes();
         self.all_read_at = Instant::now();

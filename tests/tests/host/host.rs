@@ -9,6 +9,7 @@ use memtrace_tests::{
 use nix::sys::signal::Signal;
 
 use crate::daemon::leaking;
+use crate::java;
 
 #[test]
 fn a_name_matches_after_an_exec_and_a_process_is_let_go_when_it_no_longer_does() {
@@ -68,6 +69,27 @@ fn only_what_grows_is_traced_and_only_until_it_settles() {
         let report = daemon.report(&["--name", name]);
         assert!(report.under(function) > 2 << 20 && !report.in_bursts, "{report:?}");
     }
+}
+
+#[test]
+fn jdk_25s_zgc_heap_counts_as_growth_and_toward_the_limit() {
+    let cgroup = Cgroup::with_limit("zgc", 512 << 20);
+    let (sandbox, java, classes) = (Sandbox::default(), java::tool(25, "java"), program("java"));
+    let jvm = |flags: &[&'static str], rate| {
+        [&[&*java, "-XX:+UseZGC", "-Xint"], flags, &["-cp", &classes, "app.Hoard", rate]].concat()
+    };
+    let join =
+        ["sh", "-c", r#"echo $$ > "$0/cgroup.procs" && exec "$@""#, cgroup.0.to_str().unwrap()];
+    let whole_heap = ["-Xms420m", "-Xmx420m", "-XX:+AlwaysPreTouch"];
+    let _full = sandbox.target(&[&join[..], &jvm(&whole_heap, "0")].concat());
+    let daemon = Daemon::selecting(&sandbox, &["--name", "java", "--when-growing"]);
+    wait_until("the full one is traced", || daemon.status().contains("limit 512.0 MiB"));
+    assert!(daemon.status().contains(" 420.0 MiB shared"), "{}", daemon.status());
+
+    let _growing = sandbox.target(&jvm(&["-Xms8m", "-Xmx512m"], "3000"));
+    wait_until("the growing one is traced, and status says what grows", || {
+        daemon.traces().len() == 2 && daemon.status().contains("which is shared memory under ZGC")
+    });
 }
 
 #[test]

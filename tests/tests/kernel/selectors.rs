@@ -1,7 +1,7 @@
 //! Processes chosen by rules, inside a PID namespace, and their OOM kills.
 
 use memtrace_tests::{
-    Cgroup, Daemon, Sandbox, Scratch, Source, program, quoted, stdout_of, wait_until,
+    Cgroup, Daemon, Sandbox, Scratch, Source, binary, program, quoted, stdout_of, wait_until,
 };
 
 #[test]
@@ -61,4 +61,30 @@ fn a_process_moved_into_a_cgroup_is_traced_up_to_its_oom_kill() {
             .split_once("Recent deaths:")
             .is_some_and(|(_, deaths)| deaths.contains("was OOM-killed, holding"))
     });
+}
+
+/// The daemon has a cgroup namespace of its own, and runs `mounts` before the host's cgroups are hidden
+/// from it. The target has the host's cgroups in its root, as a privileged pod does.
+pub(crate) fn assert_limit_is_seen_from_a_pod(mounts: &str) {
+    let (daemons, targets) =
+        (Cgroup::with_limit("daemon-pod", 1 << 30), Cgroup::with_limit("privileged", 24 << 20));
+    let sandbox = Sandbox::default();
+    let join = r#"echo $$ > "$0/cgroup.procs" && exec "$@""#;
+    let [daemons_path, targets_path] = [&daemons, &targets].map(|it| it.0.to_str().unwrap());
+    let grow = program("grow-glibc");
+    let mut target = sandbox.target(&["sh", "-c", join, targets_path, &grow, "100000", "0.2"]);
+    target.read_until("done");
+
+    let hide = format!(r#"{mounts} && mount -t tmpfs none /sys/fs/cgroup && exec "$0" "$@""#);
+    let mut pod = sandbox.command(&["sh", "-c", join, daemons_path, "/usr/bin/unshare"]);
+    pod.args(["--cgroup", "--mount", "sh", "-c", &hide, &binary("memtraced")]);
+    let mut daemon = Daemon::launch(pod, |it| _ = it.args(["--name=grow-glibc", "--when-growing"]));
+    // It no longer grows, so only its nearness to the limit can have it traced.
+    daemon.process.read_until("(grow-glibc)");
+    wait_until("status shows the limit", || daemon.status().contains("limit 24.0 MiB"));
+}
+
+#[test]
+fn a_privileged_pods_limit_is_found_from_another_pod() {
+    assert_limit_is_seen_from_a_pod("true");
 }
