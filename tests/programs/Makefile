@@ -35,7 +35,7 @@ PROGRAMS = $(ALLOCATORS:%=heap-%) $(ALLOCATORS:%=mappings-%) $(ALLOCATORS:%=volu
 	overflow-glibc libraries-glibc neighbours-glibc small-copy.so large-copy.so \
 	blocked-glibc surge-glibc surge-jemalloc fragile-glibc fragile-jemalloc-static \
 	stall.so clock.so nonsense.so leaky workloads i386 rust-system java/libleak.so
-PROGRAMS += mapper
+PROGRAMS += mapper batches denying
 compiler = $(if $(findstring musl,$1),musl-gcc,$(CC))
 
 all: $(PROGRAMS)
@@ -71,7 +71,7 @@ java/libleak.so: $(wildcard source/java/*) truth.h
 workloads: workloads.c truth.h
 	$(CC) $(FLAGS) -o $@ $< -lm
 
-mapper: mapper.c truth.h
+mapper batches denying: %: %.c truth.h
 	$(CC) $(FLAGS) -o $@ $<
 
 %.so: %.c

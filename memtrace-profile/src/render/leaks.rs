@@ -24,6 +24,9 @@ fn sparkline(values: &[u64]) -> String {
 
 pub fn write_text(leaks: &Leaks, count: usize, out: &mut dyn Write) -> io::Result<()> {
     match leaks.suspects.len() {
+        0 if leaks.has_verdict && leaks.has_gaps => {
+            writeln!(out, "No leak found where there is a verdict, but some processes have none.")?
+        }
         0 if leaks.has_verdict => {
             writeln!(out, "No leak found: nothing keeps growing without freeing its old blocks.")?
         }
@@ -79,6 +82,7 @@ pub fn json(leaks: &Leaks) -> serde_json::Value {
     json!({
         "suspects": leaks.suspects,
         "has_verdict": leaks.has_verdict,
+        "has_gaps": leaks.has_gaps,
         "since": rfc3339(start_of(profile.window.since)),
         "at": rfc3339(start_of(profile.window.at)),
         "exact": profile.is_exact(),

@@ -1,5 +1,7 @@
 //! The store against a naive model of every block, through merging, checkpoints and retention.
 
+mod verdicts;
+
 use std::collections::BTreeMap;
 use std::time::Duration;
 
@@ -123,8 +125,7 @@ fn simulate(program: &[Allocation], purpose: Purpose, seconds: u32) -> (NamedTem
             update.changes.push((Account::Heap, change));
         }
         writer.append(&[update]).unwrap();
-        // A trace that has just ended is neither folded nor deleted, so its last tick may not fit.
-        assert!(writer.fits_disk() || is_last, "the store is too large at {tick:?}");
+        assert!(writer.fits_disk(), "the store is too large at {tick:?}");
     }
     writer.close().unwrap();
     (file, blocks)

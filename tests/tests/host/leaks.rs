@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use memtrace_tests::{
     Daemon, Recording, Running, Scratch, Source, assert_fails, command, program, stdout_of, text,
+    wait_until,
 };
 use serde_json::Value;
 
@@ -144,4 +145,54 @@ fn redis_evicting_at_its_limit_is_cleared() {
     }
     assert!(daemon.report(&[]).total > 10 << 20);
     assert_eq!(suspects(&daemon), [] as [Value; 0]);
+}
+
+fn functions(verdict: &Value) -> Vec<&str> {
+    let suspects = verdict["suspects"].as_array().unwrap().iter();
+    suspects.map(|suspect| suspect["function"].as_str().unwrap()).collect()
+}
+
+#[test]
+fn folded_history_gives_a_verdict_only_if_enough_is_left() {
+    let target = Running::target(&[&program("grow-glibc"), "100", "600"]);
+    let [scant, enough] =
+        ["5s", "22s"].map(|time| Daemon::start(&target.pid(), &["--retain", time]));
+    wait_until("the leak is found in what has not been folded", || {
+        let verdict = enough.json(&["leaks"]);
+        verdict["notices"].to_string().contains("older history has been folded")
+            && functions(&verdict) == ["leak_quietly"]
+    });
+    assert_eq!(stdout_of(&mut scant.ask(&["leaks"])), "No verdict.\n");
+    let check = ["leaks", "--fail-above", "1GiB/s"];
+    assert_fails(&mut scant.ask(&check), 1, &["has been folded away", "--retain"]);
+}
+
+#[test]
+fn lost_frees_and_unmaps_make_no_suspect_and_hide_no_leak_that_they_cannot_explain() {
+    let mut target = Running::target(&[&program("batches")]);
+    let daemon = Daemon::exact(&target.pid());
+    target.step();
+    daemon.status();
+    daemon.process.stopped_during(|| target.step());
+    assert!((1..=260).contains(&daemon.report(&[]).lost("frees")));
+    target.resume();
+
+    wait_until("only the real leak is named", || {
+        let verdict = daemon.json(&["leaks"]);
+        let doubt = "frees that were lost could account for the growth under add_to_batch.";
+        verdict["notices"].to_string().contains(doubt) && functions(&verdict) == ["leak_blocks"]
+    });
+    let check = ["leaks", "--focus", "add_to_batch", "--fail-above", "1GiB/s"];
+    assert_fails(&mut daemon.ask(&check), 1, &["no verdict on batches"]);
+
+    let mapped = ["leaks", "--metric", "mapped_space"];
+    let mut notice = String::new();
+    wait_until("the mappings get no verdict", || {
+        let verdict = daemon.json(&mapped);
+        assert_eq!(functions(&verdict), [] as [&str; 0]);
+        notice = verdict["notices"][0].as_str().unwrap().to_owned();
+        notice.contains("unmaps that were lost") && verdict["has_verdict"] == false
+    });
+    let advised = [&mapped[..], &["--since", notice.split('\'').nth(1).unwrap()]].concat();
+    wait_until("the advice gives a verdict", || functions(&daemon.json(&advised)).len() == 1);
 }

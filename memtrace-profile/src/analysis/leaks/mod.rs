@@ -1,18 +1,22 @@
 //! Tells leaks from caches, batches, start-up tables and noise, by history and the age of each byte.
 
+mod detail;
 mod group;
+mod missed;
 mod verdict;
 
 use std::collections::HashMap;
 
 use serde::Serialize;
 
+use self::detail::Detail;
 use self::group::Finding;
+use self::missed::{BlockCounts, Missed};
 use super::labels::Labels;
 use crate::profile::{Frame, Metric, Profile, Sample, Slice};
-use crate::query::{At, Selection};
+use crate::query::{At, Filter, Query, Selection};
 use crate::text::printable;
-use crate::trace::{Loss, Summary, TraceId};
+use crate::trace::{Loss, Point, Summary, TraceId};
 use crate::units::{self, duration};
 use crate::{Result, Source};
 
@@ -25,7 +29,7 @@ pub struct Leaks {
     pub suspects: Vec<Suspect>,
     /// Whether any process could be judged.
     pub has_verdict: bool,
-    /// Whether one that lived long enough could not.
+    /// Whether one that lived long enough could not, or could only in part.
     pub has_gaps: bool,
     pub notices: Vec<String>,
 }
@@ -67,21 +71,47 @@ impl Leaks {
             .iter()
             .for_each(|sample| samples.entry(sample.trace).or_default().push(sample));
 
-        let labels = Labels::by_function(&profile);
+        let points = points(&selection.query, &profile, source)?;
+        let objects = objects_if_frees_were_lost(&selection.query, &profile, source)?;
+        let (labels, blocks) = (Labels::by_function(&profile), BlockCounts::new(&objects));
         let (mut suspects, mut notices, mut has_verdict, mut has_gaps) =
             (Vec::new(), Vec::new(), false, false);
         let is_covered =
             |summary: &&Summary| profile.traces.iter().any(|trace| trace.id == summary.trace.id);
         for summary in summaries.iter().filter(is_covered) {
+            let Summary { trace, totals } = summary;
+            let detail = Detail::of(points.get(&trace.id).map_or(&[], Vec::as_slice), totals);
             let (too_short, flaw) = (too_short(&profile, summary), flaw(&profile, summary));
-            has_gaps |= too_short.is_none() && flaw.is_some();
-            if let Some(reason) = flaw.or(too_short) {
-                notices.push(format!("no verdict on {}: {reason}", summary.trace));
+            let is_old_enough = too_short.is_none();
+            if let Some(reason) = flaw.or(too_short).or(detail.shortfall()) {
+                has_gaps |= is_old_enough;
+                notices.push(format!("no verdict on {trace}: {reason}"));
                 continue;
             }
+            let samples = samples.remove(&trace.id).unwrap_or_default();
+            let mut findings = group::find(&samples, &labels);
+            if let Some(missed) = Missed::among(detail.points(), profile.metric) {
+                let is_doubtful = |finding: &mut Finding<'_>| {
+                    missed.could_account_for(finding, blocks.bytes_per_free(finding, &profile))
+                };
+                let doubtful: Vec<_> = findings.extract_if(.., is_doubtful).collect();
+                if let Some(functions) = name_all(&doubtful, &labels) {
+                    has_gaps = true;
+                    let part = if findings.is_empty() { "" } else { "the rest of " };
+                    let reason = missed.explain(&functions);
+                    notices.push(format!("no verdict on {part}{trace}: {reason}"));
+                    if findings.is_empty() {
+                        continue;
+                    }
+                }
+            }
             has_verdict = true;
-            let samples = samples.remove(&summary.trace.id).unwrap_or_default();
-            let findings = group::find(&samples, &labels);
+            notices.extend(detail.unfolded_ms().map(|milliseconds| {
+                format!(
+                    "the verdict on {trace} rests on its last {}, since older history has been folded",
+                    duration(milliseconds)
+                )
+            }));
             notices.extend(
                 doubt(&findings, summary).into_iter().chain(growing_buffer(&samples, &profile)),
             );
@@ -99,6 +129,49 @@ impl Leaks {
     pub fn bytes_per_second(&self) -> f64 {
         self.suspects.iter().map(|suspect| suspect.bytes_per_second).sum()
     }
+}
+
+/// The points of each of the profile's traces, from the start of its window up to its moment.
+fn points(
+    query: &Query,
+    profile: &Profile,
+    source: &dyn Source,
+) -> Result<HashMap<TraceId, Vec<Point>>> {
+    let ask = |filter| {
+        let timelines = source.timelines(&Query { filter, until: None, ..query.clone() })?;
+        Result::<_>::Ok(timelines.into_iter().map(|timeline| (timeline.trace.id, timeline.points)))
+    };
+    let mut points: HashMap<_, _> = ask(query.filter.clone())?.collect();
+    // A trace that has ended since the profile was made is no longer among those that a query covers.
+    for trace in &profile.traces {
+        if !points.contains_key(&trace.id) {
+            points.extend(ask(Filter { trace: Some(trace.id), ..Filter::default() })?);
+        }
+    }
+    Ok(points)
+}
+
+/// How many blocks each stack holds, by which lost frees are weighed. Without any, this is empty.
+fn objects_if_frees_were_lost(
+    query: &Query,
+    profile: &Profile,
+    source: &dyn Source,
+) -> Result<Profile> {
+    if profile.metric != Metric::InuseSpace || profile.losses.get(Loss::Frees) == 0 {
+        return Ok(Profile::default());
+    }
+    source.profile(&Query { metric: Metric::InuseObjects, with_history: false, ..query.clone() })
+}
+
+/// Names the fastest of some findings, and counts the others. `None` if there are none.
+fn name_all(findings: &[Finding<'_>], labels: &Labels) -> Option<String> {
+    let rate = |finding: &Finding<'_>| finding.growth.bytes_per_second;
+    let fastest = findings.iter().max_by(|a, b| rate(a).total_cmp(&rate(b)))?;
+    let name = printable(labels.text(fastest.function));
+    Some(match findings.len() - 1 {
+        0 => name.into_owned(),
+        more => format!("{name} and {more} more"),
+    })
 }
 
 /// Why its figures could make a leak of what is none, or hide one.
@@ -132,8 +205,11 @@ fn room(Summary { trace, totals }: &Summary, all: &[Summary]) -> Option<u64> {
                 && other.trace.container == trace.container
                 && other.totals.levels.limit_bytes == totals.levels.limit_bytes
     };
-    let others = all.iter().filter(shares_it).map(|other| other.totals.levels.anonymous_bytes);
-    Some(totals.levels.limit_bytes?.saturating_sub(others.sum()))
+    let levels = || all.iter().filter(shares_it).map(|other| &other.totals.levels);
+    let anonymous: u64 = levels().map(|levels| levels.anonymous_bytes).sum();
+    // Processes that share memory each count the same pages.
+    let shared = levels().map(|levels| levels.shared_bytes).max().unwrap_or(0);
+    Some(totals.levels.limit_bytes?.saturating_sub(anonymous).saturating_sub(shared))
 }
 
 /// The largest of those that get no verdict, if it is worth a word.

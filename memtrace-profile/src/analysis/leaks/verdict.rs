@@ -7,7 +7,7 @@
 use crate::profile::Slice;
 
 /// Of the blocks that have reached some age, so few may be freed later for it to count as for ever.
-const MAX_FREED_SHARE: f64 = 0.05;
+pub(super) const MAX_FREED_SHARE: f64 = 0.05;
 /// How many standard deviations growth must stand above the noise of sampling.
 const MIN_SIGMAS: f64 = 2.9;
 /// What each third of the time must bring, of the whole.
