@@ -34,5 +34,5 @@ pub use model::{
     Settings,
 };
 pub use target::{
-    Cgroup, Command, Launched, OnExit, Process, Resident, all_processes, descendants,
+    Cgroup, Command, Footprint, Launched, OnExit, Process, all_processes, descendants, ptrace_ban,
 };

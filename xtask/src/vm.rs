@@ -16,6 +16,8 @@ pub(crate) const PACKAGES: &[&str] = &["busybox-static", "cpio", "qemu-system-x8
 /// QEMU crashes about one boot in a hundred this way, even with only busybox in the guest.
 const EMULATOR_FAULT: &str = "Oops: int3";
 const PASSED: &str = "the tests passed in the guest";
+/// Runs the tests that change the guest for good, after all others. See tests/tests/kernel/hardened.rs.
+const HARDENED: &str = "MEMTRACE_TEST_GUEST=1 \"$@\" --ignored --test-threads=1";
 /// Loaded by name, so that `ldd` does not list them.
 const LOADED_LATER: [&str; 5] = [
     "/lib/ld-musl-x86_64.so.1",
@@ -126,7 +128,8 @@ fn initramfs(scratch: &Path, tests: &Path, arguments: &[String]) -> Result<PathB
          for n in 1 2; do {} --pid $idle --listen unix:/tmp/idle$n.sock --data-dir /tmp/idle$n 2>/tmp/idle$n.log & done
          for n in 1 2; do until grep -q 'tracing pid\\|memtraced:' /tmp/idle$n.log; do sleep 1; done; done
          uname -rv
-        {} --color never {} && echo {PASSED}
+        set -- {} --color never {}
+        \"$@\" && {HARDENED} && echo {PASSED}
         reboot -f\n",
         quoted(target_dir().join("debug/memtraced")),
         quoted(tests),

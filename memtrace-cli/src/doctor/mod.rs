@@ -9,7 +9,9 @@ use memtrace_profile::text::printable;
 use memtrace_profile::trace::Trace;
 use memtrace_profile::units::percent;
 use memtrace_setup::TracingOptions;
-use memtrace_tracer::{AbandonedGate, Budget, Examination, Pid, Policy, Process, Tracer};
+use memtrace_tracer::{
+    AbandonedGate, Budget, Examination, Pid, Policy, Process, Tracer, ptrace_ban,
+};
 
 use self::trial::{Outcome, Trial};
 
@@ -23,7 +25,11 @@ const CAPABILITIES: [(&str, u32, &str); 6] = [
     ("SYS_PTRACE", 19, "other users' processes"),
     ("DAC_OVERRIDE", 1, "other users' files, and the gate"),
     ("CHECKPOINT_RESTORE", 40, "deleted libraries, and the gate"),
-    ("SYS_ADMIN", 21, "kernels before 6.6, and the gate under a seccomp filter"),
+    (
+        "SYS_ADMIN",
+        21,
+        "kernels before 6.6, a process whose first thread has exited, and the gate under a seccomp filter",
+    ),
 ];
 
 #[derive(clap::Args)]
@@ -77,6 +83,10 @@ impl Report {
                 "privileges",
                 &format!("it lacks {}. Use sudo, or add those capabilities", missing.join(", ")),
             ),
+        }
+        if let Some(ban) = ptrace_ban() {
+            let text = format!("{ban}. Direct probes work, but the gate and Java frames do not");
+            self.say(Warning, "ptrace", &text);
         }
     }
 

@@ -14,7 +14,7 @@ use std::thread;
 use anyhow::{Context, Result};
 use memtrace_setup::TracingOptions;
 use memtrace_setup::access::sudo_user;
-use memtrace_tracer::{Command, Launched, Pid, Policy, Process, Tracer};
+use memtrace_tracer::{Command, Launched, OnExit, Pid, Policy, Process, Tracer, ptrace_ban};
 use nix::sys::signal::{SigSet, Signal, kill};
 use nix::sys::signalfd::SignalFd;
 use tracing::Level;
@@ -134,6 +134,32 @@ fn start(
             );
         }
     };
-    tracer.launch(launched, policy, Box::new(on_exit))?;
+    match ptrace_ban() {
+        None => tracer.launch(launched, policy, Box::new(on_exit))?,
+        Some(ban) => {
+            tracing::warn!(
+                "{ban}, so the command cannot be held. It is traced as with --pid, and the first \
+                 moments of each of its processes are missed"
+            );
+            start_unheld(launched, policy, tracer, Box::new(on_exit))?;
+        }
+    }
     Ok(outcome)
+}
+
+/// Runs the command without ptrace, and attaches to it as soon as it runs.
+fn start_unheld(
+    mut launched: Launched,
+    policy: Policy,
+    tracer: &mut Tracer,
+    on_exit: OnExit,
+) -> Result<()> {
+    launched.start_unheld()?;
+    let followed = Process::select(launched.pid()).and_then(|it| tracer.follow(&it, policy));
+    // The command is waited for even if it could not be traced.
+    thread::spawn(move || {
+        let status = launched.wait();
+        on_exit(followed.map(|()| status), false);
+    });
+    Ok(())
 }

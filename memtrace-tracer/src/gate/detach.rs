@@ -8,10 +8,10 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, ensure};
 use memtrace_common::address::Address;
 
-use super::installed::Gate;
+use super::installed::{Gate, peek_for_patches};
 use crate::model::Pid;
 use crate::target::borrow::Lender;
-use crate::target::{Claim, Process, children_by_parent};
+use crate::target::{Claim, Process, children_by_parent, ptrace_ban};
 
 /// A process whose threads all wait in the wrong calls is given this long to run one of them.
 pub(crate) const PATIENCE: Duration = Duration::from_millis(500);
@@ -42,14 +42,17 @@ fn gates_of(process: &Process, code: &Range<Address>) -> Result<Vec<Gate>> {
 
 /// Whether any gate's patches lie in `code`.
 pub(crate) fn is_patched(process: &Process, code: &Range<Address>) -> Result<bool> {
-    Ok(!gates_of(process, code)?.is_empty())
+    match ptrace_ban() {
+        Some(_) => peek_for_patches(process, code),
+        None => Ok(!gates_of(process, code)?.is_empty()),
+    }
 }
 
 /// Removes the patches that lie in `code`. The caller must be the only memtrace on the process.
 pub(crate) fn remove(process: &Process, code: &Range<Address>, until: Instant) -> Result<()> {
     let mut outcome = Ok(());
     // Each gate has its sampling turned off, even if an earlier one could not be removed.
-    for mut gate in gates_of(process, code)? {
+    for mut gate in gates_of(process, code).context("it has a gate that cannot be taken out")? {
         ensure!(gate.attend(process)?, "another memtrace is tracing it through a gate");
         outcome = outcome.and(gate.remove(process, Lender::Seize { until }));
     }

@@ -18,9 +18,10 @@ use nix::fcntl::{FcntlArg, fcntl};
 
 use super::arch::probe_offsets;
 use super::rewrite::{Edit, Rewrite};
+use crate::kernel::code_holds;
 use crate::model::Mapping;
 use crate::target::borrow::Lender;
-use crate::target::{Process, open_regular, page_bytes};
+use crate::target::{Process, open_regular, page_bytes, restrictions};
 
 pub(crate) struct Gate {
     address: Address,
@@ -42,25 +43,51 @@ pub(crate) fn open_memory(process: &Process) -> Result<File> {
         .read(true)
         .write(true)
         .open(process.path("mem"))
+        .map_err(restrictions::explain_memory_refusal)
         .context("cannot open its memory")
+}
+
+fn gate_mappings(process: &Process) -> Result<Vec<Mapping>> {
+    let mut mappings = process.mappings()?;
+    mappings.retain(|mapping| {
+        is_gate(mapping) && mapping.range.end - mapping.range.start == layout::FILE_BYTES
+    });
+    Ok(mappings)
+}
+
+/// Returns a gate's file, open for reading, and its contents.
+fn read_file(process: &Process, mapping: &Mapping) -> Result<(File, Vec<u8>)> {
+    let readable = open_regular(&process.link_to(mapping))
+        .context("cannot open its gate, which takes CAP_CHECKPOINT_RESTORE")?;
+    ensure!(is_memory_file(&readable), "its gate is no memory file");
+    let mut contents = Vec::new();
+    (&readable).take(layout::FILE_BYTES).read_to_end(&mut contents)?;
+    Ok((readable, contents))
+}
+
+/// Whether any gate's patches lie in `code`, for a process whose memory may not be opened.
+pub(super) fn peek_for_patches(process: &Process, code: &Range<Address>) -> Result<bool> {
+    for mapping in gate_mappings(process)? {
+        for patch in patches_in(&read_file(process, &mapping)?.1) {
+            if code.contains(&patch.address)
+                && code_holds(process.pid(), patch.address, patch.jump())
+                    .context("cannot tell whether its gate is still in use")?
+            {
+                return Ok(true);
+            }
+        }
+    }
+    Ok(false)
 }
 
 impl Gate {
     /// Every gate in a process, in use or not.
     pub(super) fn all_in(process: &Process) -> Result<Vec<Self>> {
-        let mappings = process.mappings()?;
-        let gates = mappings.iter().filter(|mapping| {
-            is_gate(mapping) && mapping.range.end - mapping.range.start == layout::FILE_BYTES
-        });
-        gates.map(|mapping| Self::open(process, mapping)).collect()
+        gate_mappings(process)?.iter().map(|mapping| Self::open(process, mapping)).collect()
     }
 
     fn open(process: &Process, mapping: &Mapping) -> Result<Self> {
-        let readable = open_regular(&process.link_to(mapping))
-            .context("cannot open its gate, which takes CAP_CHECKPOINT_RESTORE")?;
-        ensure!(is_memory_file(&readable), "its gate is no memory file");
-        let mut contents = Vec::new();
-        (&readable).take(layout::FILE_BYTES).read_to_end(&mut contents)?;
+        let (readable, contents) = read_file(process, mapping)?;
         let file = File::options().read(true).write(true).open(path_of(&readable))?;
         let (address, memory) = (mapping.range.start, open_memory(process)?);
         Ok(Self { address, file, contents, memory, is_attended: false })

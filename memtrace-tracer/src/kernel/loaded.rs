@@ -29,7 +29,7 @@ use super::sys::{self, AttachType};
 use super::tables::Pages;
 use super::uprobes::{LinkKind, Uprobes};
 use crate::model::{DebugSwitches, KernelMember, Pid, Settings};
-use crate::target::Process;
+use crate::target::{Process, restrictions};
 
 /// The table of blocks is shared by all traces, and holds at least this many.
 const MIN_BLOCKS: u32 = 1 << 20;
@@ -274,6 +274,9 @@ fn entry(pid: Pid, slot: Slot) -> Followed {
 }
 
 fn explain_refusal<T>(error: io::Error) -> Result<T> {
+    if let Some(ban) = restrictions::bpf_ban() {
+        bail!(ban);
+    }
     match error.raw_os_error() {
         Some(libc::EPERM | libc::EACCES) => bail!(
             "tracing needs privileges that this process lacks. Run it as root, with sudo; in a \

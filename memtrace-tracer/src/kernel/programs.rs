@@ -18,7 +18,7 @@ use super::hazards;
 use super::layout::Layout;
 use super::map::{Map, SharedArray, SharedWords, data_of};
 use super::sys::{self, AttachType, ProgramImage};
-use crate::target::page_bytes;
+use crate::target::{page_bytes, restrictions};
 
 static OBJECT: &[u8] = aya::include_bytes_aligned!("../../bpf/memtrace.bpf.o");
 
@@ -116,6 +116,9 @@ impl Programs {
             let _ = sys::load_program(&image, &mut log);
             let log = String::from_utf8_lossy(&log[..memchr::memchr(0, &log).unwrap_or(0)]);
             tracing::debug!("{log}");
+            if let Some(ban) = restrictions::lockdown_ban(&log) {
+                return anyhow!(ban);
+            }
             let last_lines: Vec<&str> = log.lines().rev().take(3).collect();
             anyhow!(
                 "the kernel rejects the program `{name}`: {error}. memtrace needs Linux 6.1 or later \

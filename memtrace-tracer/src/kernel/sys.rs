@@ -154,6 +154,23 @@ pub(super) fn link_uprobes(
     unsafe { bpf_new_fd(bpf_cmd::BPF_LINK_CREATE, &mut attributes) }
 }
 
+/// Loads an iterator's program that uses no map, and may wait for a page to be read in.
+pub(super) fn load_sleepable_iterator(
+    instructions: &[bpf_insn],
+    attach_btf_id: u32,
+) -> io::Result<OwnedFd> {
+    let mut attributes = blank();
+    // SAFETY: zeros are a valid value of every member of the union.
+    let load = unsafe { &mut attributes.__bindgen_anon_3 };
+    load.prog_type = aya_obj::generated::bpf_prog_type::BPF_PROG_TYPE_TRACING as u32;
+    load.prog_flags = aya_obj::generated::BPF_F_SLEEPABLE;
+    (load.insns, load.insn_cnt) = (address(instructions), instructions.len() as u32);
+    load.license = address(c"Dual MIT/GPL".as_ptr());
+    (load.expected_attach_type, load.attach_btf_id) = (AttachType::Iterator as u32, attach_btf_id);
+    // SAFETY: the one buffer comes with its length, and the license is a C string.
+    unsafe { bpf_new_fd(bpf_cmd::BPF_PROG_LOAD, &mut attributes) }
+}
+
 /// Runs an iterator's program on each thread of a process. The result reads what the program writes.
 pub(super) fn iterate_threads(program: BorrowedFd<'_>, pid: Pid) -> io::Result<File> {
     // This is the `task` member of a `union bpf_iter_link_info`: a thread, a process, and a pidfd.

@@ -47,6 +47,10 @@ pub(crate) enum Notice {
     NoCpuSamples {
         cause: String,
     },
+    /// The tables by which a runtime's frames are walked and named cannot be read.
+    NoRuntimeFrames {
+        cause: String,
+    },
     /// The probes were silent, or may have been, between the exit of their thread and their move.
     MissedCalls {
         is_certain: bool,
@@ -145,11 +149,12 @@ impl fmt::Display for Notice {
                 write!(f, "a second copy of {file} is not watched. Use --no-gate")
             }
             Self::ProbesFailed { cause } => f.write_str(cause),
-            Self::NoCpuSamples { cause } => write!(
-                f,
-                "its CPU time is not sampled: {cause}. Where kernel.perf_event_paranoid is 3, that \
-                 takes CAP_SYS_ADMIN; --cpu-hz 0 does without"
-            ),
+            Self::NoCpuSamples { cause } => {
+                write!(f, "its CPU time is not sampled: {cause}. --cpu-hz 0 does without")
+            }
+            Self::NoRuntimeFrames { cause } => {
+                write!(f, "it gets no Java frames, since its memory cannot be read: {cause}")
+            }
             Self::MissedCalls { is_certain } => write!(
                 f,
                 "calls {} missed for a moment when the thread that the probes were tied to exited",

@@ -18,6 +18,7 @@ use super::hold::Hold;
 use super::perf;
 use super::process::Process;
 use super::ptrace::{Wait, next_stop, resume};
+use super::restrictions::ptrace_ban;
 use crate::model::Pid;
 
 /// The time between two looks at the threads.
@@ -70,6 +71,9 @@ impl Lender<'_> {
             Self::Held(hold) => return hold.run(Box::new(job)),
             Self::Seize { until } => until,
         };
+        if let Some(ban) = ptrace_ban() {
+            bail!(ban);
+        }
         if let Some(debugger @ 1..) = process.status()?.number::<u32>("TracerPid") {
             bail!("it is being debugged, by pid {debugger}");
         }

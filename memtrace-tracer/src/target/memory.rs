@@ -9,6 +9,7 @@ use std::os::unix::fs::FileExt;
 use memtrace_common::memory::Memory;
 
 use super::process::Process;
+use super::restrictions::explain_memory_refusal;
 
 const PIECE_BYTES: u64 = 1024;
 const MAX_PIECES: usize = 8192;
@@ -26,7 +27,7 @@ pub(crate) struct TargetMemory {
 
 impl TargetMemory {
     pub(crate) fn open(process: &Process) -> io::Result<Self> {
-        File::open(process.path("mem")).map(Self::of)
+        File::open(process.path("mem")).map(Self::of).map_err(explain_memory_refusal)
     }
 
     pub(crate) fn of(file: File) -> Self {

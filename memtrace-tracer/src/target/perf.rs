@@ -11,6 +11,7 @@ use perf_event_open_sys::bindings::{
     PERF_COUNT_SW_CPU_CLOCK, PERF_FLAG_FD_CLOEXEC, PERF_TYPE_SOFTWARE, perf_event_attr,
 };
 
+use super::restrictions::explain_perf_refusal;
 use crate::model::Pid;
 
 /// Opens an event on one thread, wherever it runs. A `uprobe_path` goes in the attributes.
@@ -26,7 +27,7 @@ pub(crate) fn open_event(
     match unsafe {
         perf_event_open_sys::perf_event_open(&mut attributes, thread.0 as i32, -1, -1, flags)
     } {
-        ..0 => Err(io::Error::last_os_error()),
+        ..0 => Err(explain_perf_refusal(io::Error::last_os_error(), uprobe_path.is_some())),
         // SAFETY: the descriptor is new.
         fd => Ok(unsafe { OwnedFd::from_raw_fd(fd) }),
     }

@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::sync::{Arc, Weak};
 use std::time::Instant;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use memtrace_binary::Binary;
 use memtrace_common::address::{Address, Bias, ElfAddress};
 use memtrace_common::arch::Rule;
@@ -172,7 +172,9 @@ impl CodeMap {
         let earlier = self.meanings.insert(module.id(), meaning);
         self.redefinitions +=
             u64::from(earlier.is_some_and(|earlier| earlier.fingerprint != binary.fingerprint()));
-        runtimes.detect(binary, bias, process).context("cannot read its runtime's memory")?;
+        if let Err(error) = runtimes.detect(binary, bias, process) {
+            self.notices.push(Notice::NoRuntimeFrames { cause: error.to_string() });
+        }
         Ok(Code::Library(Arc::new(Library::new(module, file, mapping.inode, bias)?)))
     }
 

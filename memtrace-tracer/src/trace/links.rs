@@ -45,7 +45,11 @@ impl<'a> Linker<'a> {
     }
 
     pub(super) fn link(self, file: &File, sites: &[Site]) -> Result<Links> {
-        self.kernel.link(self.kind(), file, sites, self.process.thread(), self.slot)
+        let links = self.kernel.link(self.kind(), file, sites, self.process.thread(), self.slot);
+        match self.kind() == self.kernel.link_kind() {
+            true => links,
+            false => links.context("its first thread has exited, so it needs classic uprobes"),
+        }
     }
 
     /// Takes off a trace's last return probes, once probes on `ret` instructions have taken their place.

@@ -4,6 +4,7 @@ mod allocators;
 mod blocked_calls;
 mod cpu;
 mod fragile;
+mod hardened;
 mod life;
 mod mappings;
 mod moving;

@@ -3,6 +3,8 @@
 use std::ffi::{CString, OsString};
 use std::io::{PipeReader, PipeWriter, Read, Write};
 use std::os::unix::ffi::OsStringExt;
+use std::os::unix::process::ExitStatusExt;
+use std::process::ExitStatus;
 
 use anyhow::{Context, Result, anyhow};
 use nix::errno::Errno;
@@ -11,6 +13,7 @@ use nix::unistd::{
     ForkResult, Gid, Uid, User, execvpe, fork, getgrouplist, setgid, setgroups, setuid,
 };
 
+use super::supervisor::wait_for_exit;
 use crate::model::Pid;
 
 /// A command, and who is to run it.
@@ -114,7 +117,18 @@ impl Launched {
         self.start.write_all(&[0])
     }
 
-    /// Fails if the exec did. Call this once the process has ended.
+    /// Runs the command without ptrace, and returns once it has called exec.
+    pub fn start_unheld(&mut self) -> Result<()> {
+        self.start()?;
+        self.check_exec()
+    }
+
+    /// Waits for the end of a command that is not held.
+    pub fn wait(self) -> ExitStatus {
+        ExitStatus::from_raw(wait_for_exit(self.pid))
+    }
+
+    /// Fails if the exec did. This waits until the process has called exec or has ended.
     pub(super) fn check_exec(&mut self) -> Result<()> {
         let mut errno = [0; 4];
         let Ok(()) = self.failure.read_exact(&mut errno) else { return Ok(()) };

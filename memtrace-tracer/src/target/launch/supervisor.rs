@@ -77,11 +77,8 @@ impl Supervisor {
         }
         if let Ok(Some(running)) = self.thread.join() {
             thread::spawn(move || {
-                let mut statuses =
-                    std::iter::repeat_with(|| wait(running.command.pid().0 as i32, 0));
-                let status =
-                    statuses.find(|status| status != &Err(Errno::EINTR)).and_then(Result::ok);
-                running.finish(status.map_or(0, |(_, status)| status), false);
+                let status = wait_for_exit(running.command.pid());
+                running.finish(status, false);
             });
         }
     }
@@ -102,7 +99,10 @@ impl Running {
         options.set(Options::PTRACE_O_TRACEFORK | Options::PTRACE_O_TRACEVFORK, with_children);
         let pid = self.command.pid();
         let started = ptrace::seize(pid.for_nix(), options)
-            .context("cannot hold the command with ptrace. Is memtrace itself under a debugger?")
+            .context(
+                "cannot hold the command with ptrace. memtrace may be under a debugger, or under a \
+                 seccomp filter that denies ptrace. Start the command yourself, and use --pid",
+            )
             .and_then(|()| Ok(self.command.start()?));
         if let Err(error) = started {
             (self.on_exit)(Err(error), false);
@@ -139,6 +139,13 @@ fn wait(pid: i32, flags: i32) -> nix::Result<(Pid, i32)> {
     // SAFETY: `status` is a valid place for the result.
     let thread = Errno::result(unsafe { libc::waitpid(pid, &mut status, flags) })?;
     Ok((Pid(thread as u32), status))
+}
+
+/// Returns the raw status of a child that is not under ptrace.
+pub(super) fn wait_for_exit(pid: Pid) -> i32 {
+    let mut statuses = std::iter::repeat_with(|| wait(pid.0 as i32, 0));
+    let status = statuses.find(|status| status != &Err(Errno::EINTR)).and_then(Result::ok);
+    status.map_or(0, |(_, status)| status)
 }
 
 fn on_stop(tracer: &impl Fn(Hold), thread: Pid, status: i32, is_new: bool) {
