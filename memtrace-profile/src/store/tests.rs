@@ -99,6 +99,7 @@ fn simulate(program: &[Allocation], purpose: Purpose, seconds: u32) -> (NamedTem
     for tick in (0..seconds).map(|second| START + second) {
         let is_last = tick == START + seconds - 1;
         let mut update = update(1, "p", tick, is_last);
+        update.trace.started_ms = start_of(START);
         if tick == START {
             for id in 0..STACKS {
                 update
@@ -278,6 +279,19 @@ fn a_view_does_not_see_what_is_written_between_its_queries() {
     assert_eq!(total(&view), 100);
     drop(view);
     assert_eq!(total(&reader), 150);
+}
+
+#[test]
+fn a_window_from_a_traces_printed_start_holds_all_of_it() {
+    let file = NamedTempFile::new().unwrap();
+    let mut writer = Writer::open(file.path(), Purpose::Recording).unwrap();
+    for (stack, tick) in [(0, START), (1, START + 1)] {
+        let mut update = allocation(stack, tick, Weight::exact(100, 1));
+        update.trace.started_ms = start_of(START + 1) + 5;
+        writer.append(&[update]).unwrap();
+    }
+    let query = Query { since: at(START + 1), ..Query::default() };
+    assert_eq!(Reader::beside_writer(file.path()).unwrap().profile(&query).unwrap().total(), 200);
 }
 
 #[test]
