@@ -16,6 +16,9 @@ config:
 # More variables, such as MEMTRACED_PUSH_HEADER from a Secret.
 env: []
 
+# A ConfigMap with the PEM files of your own certificate authorities, for `push` and debuginfod.
+caConfigMap: ""
+
 # Needed on kernels before 6.6, for the gate in pods that have a seccomp profile, and for a process
 # whose first thread has exited. It also takes off the daemon's own profile, which some versions of
 # CRI-O make too strict.

@@ -11,12 +11,13 @@ use memtrace_common::address::{Address, Bias, ElfAddress, FileOffset};
 use memtrace_common::arch::Rule;
 
 use crate::allocators::{ProbePlan, stripped_allocator};
-use crate::debug_file::{self, DebugSearch};
-use crate::eh_frame;
+use crate::debug_search::{DebugSearch, Places};
 use crate::elf::{Elf, Segment};
 use crate::file::{MappedFile, Stamp};
+use crate::linked_files::LinkedFiles;
 use crate::symbol_file::SymbolFile;
 use crate::truncation::guarded;
+use crate::{debug_file, eh_frame};
 
 /// Two files with equal `Contents` give the same binary. This is never an inode alone: `cp` over a
 /// file keeps its inode, and probes would land in the wrong code.
@@ -37,13 +38,15 @@ enum Source {
 pub struct Inspection {
     file: MappedFile,
     debug_file: Option<MappedFile>,
+    places: Places,
     contents: Contents,
 }
 
 impl Inspection {
     /// Begins with `file`, which the target has at `path`. `None` if it is no ELF file.
-    pub fn begin(file: File, path: &Path, search: &DebugSearch<'_>) -> Result<Option<Self>> {
+    pub fn begin(file: File, path: &Path, search: &DebugSearch) -> Result<Option<Self>> {
         let file = MappedFile::new(file)?;
+        let places = Places::new(search, path);
         let read_headers = || {
             if !file.bytes().starts_with(&object::elf::ELFMAG) {
                 return Ok(None);
@@ -54,12 +57,12 @@ impl Inspection {
                 Some(id) => Source::BuildId { id, size: file.bytes().len() },
                 None => Source::Unidentified(file.stamp()),
             };
-            anyhow::Ok(Some((source, debug_file::find(&elf, path, search))))
+            anyhow::Ok(Some((source, debug_file::find(&elf, &places))))
         };
         Ok(guarded(read_headers).context("it is damaged")??.map(|(source, debug_file)| {
             let name = path.file_name().unwrap_or_default().to_string_lossy().into_owned();
             let contents = Contents { source, name, has_debug_file: debug_file.is_some() };
-            Self { file, debug_file, contents }
+            Self { file, debug_file, places, contents }
         }))
     }
 
@@ -82,6 +85,7 @@ pub struct Binary {
     build_id: Option<String>,
     /// The files in which names may be found, best first.
     symbol_files: Vec<SymbolFile>,
+    linked_files: LinkedFiles,
     plan: ProbePlan,
     is_stripped: bool,
     blind_spot: Option<BlindSpot>,
@@ -99,7 +103,7 @@ impl Binary {
     }
 
     fn read(inspection: &Inspection, variable_prefixes: &[&str]) -> Result<Self> {
-        let Inspection { file, debug_file, contents } = inspection;
+        let Inspection { file, debug_file, places, contents } = inspection;
         let (elf, name) = (Elf::parse(file.bytes())?, contents.name.clone());
         let mini_debug_info = debug_file::mini_debug_info(&elf);
         let files: Vec<_> = debug_file.iter().chain([file]).chain(&mini_debug_info).collect();
@@ -118,13 +122,16 @@ impl Binary {
             variable_prefixes.iter().any(|prefix| name.starts_with(prefix.as_bytes()))
         };
         let variables = elf.variables().filter(|(name, _)| is_wanted(name));
+        let symbol_files: Vec<_> =
+            files.iter().copied().map(SymbolFile::new).collect::<Result<_>>()?;
         let mut hasher = DefaultHasher::new();
         contents.hash(&mut hasher);
         Ok(Self {
             fingerprint: hasher.finish(),
             build_id: elf.build_id(),
             is_stripped: parsed.iter().all(|elf| elf.section(".symtab").is_none()),
-            symbol_files: files.into_iter().map(SymbolFile::new).collect::<Result<_>>()?,
+            linked_files: LinkedFiles::find(places, &symbol_files),
+            symbol_files,
             blind_spot: if is_go {
                 Some(BlindSpot::Go)
             } else {
@@ -173,6 +180,10 @@ impl Binary {
 
     pub(crate) fn symbol_files(&self) -> &[SymbolFile] {
         &self.symbol_files
+    }
+
+    pub(crate) fn linked_files(&self) -> &LinkedFiles {
+        &self.linked_files
     }
 
     pub fn blind_spot(&self) -> Option<BlindSpot> {

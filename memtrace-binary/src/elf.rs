@@ -10,8 +10,8 @@ use memtrace_common::arch::USER_ADDRESS_BITS;
 use memtrace_profile::units;
 use object::read::elf::{ElfFile64, ProgramHeader};
 use object::{
-    Architecture, CompressionFormat, LittleEndian, Object, ObjectSection, ObjectSymbol,
-    ObjectSymbolTable, RelocationTarget, SectionKind, SymbolKind, elf,
+    Architecture, CompressedFileRange, CompressionFormat, LittleEndian, Object, ObjectSection,
+    ObjectSymbol, ObjectSymbolTable, RelocationTarget, SectionKind, SymbolKind, elf,
 };
 
 /// No address in a real file comes near this, and sums of those below it cannot overflow.
@@ -32,6 +32,11 @@ pub(crate) struct FunctionSymbol<'a> {
     pub(crate) name: &'a [u8],
     pub(crate) address: u64,
     pub(crate) is_global: bool,
+}
+
+/// A build ID in hexadecimal, or `None` if no real one has that length.
+pub(crate) fn id_text(id: &[u8]) -> Option<String> {
+    (2..=64).contains(&id.len()).then(|| id.iter().map(|byte| format!("{byte:02x}")).collect())
 }
 
 pub(crate) struct Elf<'a>(ElfFile64<'a, LittleEndian>);
@@ -68,8 +73,7 @@ impl<'a> Elf<'a> {
     }
 
     pub(crate) fn build_id(&self) -> Option<String> {
-        let id = self.0.build_id().ok()?.filter(|id| (2..=64).contains(&id.len()))?;
-        Some(id.iter().map(|byte| format!("{byte:02x}")).collect())
+        id_text(self.0.build_id().ok()??)
     }
 
     /// The name of the separate debug file, and its CRC.
@@ -77,9 +81,9 @@ impl<'a> Elf<'a> {
         self.0.gnu_debuglink().ok()?
     }
 
-    /// The path of the file into which dwz has moved shared DWARF.
-    pub(crate) fn supplement_link(&self) -> Option<&'a [u8]> {
-        Some(self.0.gnu_debugaltlink().ok()??.0)
+    /// The path and the build ID of the file into which dwz has moved shared DWARF.
+    pub(crate) fn supplement_link(&self) -> Option<(&'a [u8], &'a [u8])> {
+        self.0.gnu_debugaltlink().ok()?
     }
 
     /// The entry point, which is 0 for most libraries.
@@ -96,16 +100,38 @@ impl<'a> Elf<'a> {
         Some((section.address(), section.data().ok().filter(|bytes| !bytes.is_empty())?))
     }
 
-    /// The size that the compressed sections will have once they are inflated, by their headers.
-    pub(crate) fn inflated_bytes(&self) -> u64 {
-        let ranges = self.0.sections().filter_map(|section| section.compressed_file_range().ok());
-        let compressed = ranges.filter(|range| range.format != CompressionFormat::None);
-        compressed.fold(0, |sum, range| sum.saturating_add(range.uncompressed_size))
+    pub(crate) fn has_dwarf(&self) -> bool {
+        self.dwarf_section(".debug_info").is_some()
+    }
+
+    /// Where each DWARF section lies. GNU's older way of compressing one turns `.debug_info` into
+    /// `.zdebug_info`; here it has its plain name.
+    fn dwarf_sections(&self) -> impl Iterator<Item = (String, CompressedFileRange)> {
+        self.0.sections().filter_map(|section| {
+            let name = section.name_bytes().ok()?;
+            let kind = name.strip_prefix(b".debug_").or_else(|| name.strip_prefix(b".zdebug_"))?;
+            let place = section.compressed_file_range().ok().filter(|it| it.compressed_size > 0)?;
+            Some((format!(".debug_{}", kind.escape_ascii()), place))
+        })
+    }
+
+    /// With `-fdebug-types-section`, gcc writes a `.dwo` file with a `.debug_info.dwo` for each type.
+    /// The one for the code is the last.
+    pub(crate) fn dwarf_section(&self, name: &str) -> Option<CompressedFileRange> {
+        Some(self.dwarf_sections().filter(|(found, _)| found == name).last()?.1)
+    }
+
+    /// The size that the wanted DWARF sections will have once they are inflated, by their headers.
+    /// Those that are not compressed count as nothing.
+    pub(crate) fn inflated_bytes(&self, is_wanted: impl Fn(&str) -> bool) -> u64 {
+        self.dwarf_sections()
+            .filter(|(name, place)| place.format != CompressionFormat::None && is_wanted(name))
+            .fold(0, |sum, (_, place)| sum.saturating_add(place.uncompressed_size))
     }
 
     /// The size of the largest unit in a DWARF section, or `None` if that is missing or compressed.
     pub(crate) fn largest_unit(&self, name: &str) -> Option<u64> {
-        let data = self.0.section_by_name(name)?.compressed_data().ok()?;
+        let data = self.dwarf_section(name)?.data(self.0.data()).ok()?;
         let mut rest = (data.format == CompressionFormat::None).then_some(data.data)?;
         let units = std::iter::from_fn(|| {
             // A unit begins with its length. In 64-bit DWARF, a mark of four bytes comes before that.

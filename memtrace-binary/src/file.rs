@@ -66,6 +66,11 @@ impl MappedFile {
         self.stamp
     }
 
+    /// Whether the file is still as it was when it was mapped.
+    pub(crate) fn is_intact(&self) -> bool {
+        Stamp::of(&self.file).is_ok_and(|stamp| stamp == self.stamp)
+    }
+
     pub(crate) fn bytes(&self) -> &[u8] {
         &self.bytes
     }

@@ -43,7 +43,9 @@ fn keep_little_free_memory() {
     };
 }
 
-fn run(config: Config) -> Result<()> {
+fn run(mut config: Config) -> Result<()> {
+    // Under the systemd unit and the chart, the data directory is the only disk that can be written.
+    config.tracing.debug_cache.get_or_insert_with(|| config.data_dir.join("debuginfod"));
     let mut targets =
         config.select.pid.iter().map(|&pid| Process::select(pid)).collect::<Result<Vec<_>>>()?;
     let (policy, has_rules) = (config.tracing.policy(Budget::FOR_PID), config.select.has_rules());

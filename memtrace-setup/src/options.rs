@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use memtrace_profile::units::{parse_duration, parse_size};
 use memtrace_tracer::{Budget, DebugSwitches, GateUse, Policy, Sampling, Settings};
+use nix::unistd::geteuid;
 
 #[derive(Clone, Debug, clap::Args)]
 #[command(next_help_heading = "Tracing")]
@@ -34,6 +35,12 @@ pub struct TracingOptions {
     /// Look for separate debug files here too; may be repeated
     #[arg(long, value_name = "DIR", value_parser = directory)]
     pub debug_dir: Vec<PathBuf>,
+    /// Keep the files from debuginfod here [default: in the daemon's data directory; for `record`, /var/cache/memtrace]
+    #[arg(long, value_name = "DIR")]
+    pub debug_cache: Option<PathBuf>,
+    /// The most disk that the files from debuginfod may take
+    #[arg(long, value_name = "SIZE", default_value = "4GiB", value_parser = parse_size)]
+    pub debug_cache_size: u64,
     /// Stop tracing after this long
     #[arg(long, value_name = "TIME", value_parser = parse_duration)]
     pub duration: Option<Duration>,
@@ -48,6 +55,8 @@ impl TracingOptions {
             cpu_hz: self.cpu_hz,
             follows_children: !self.no_children,
             debug_dirs: self.debug_dir.clone(),
+            debug_cache: self.debug_cache.clone().unwrap_or_else(default_debug_cache),
+            debug_cache_bytes: self.debug_cache_size,
             duration: self.duration,
             debug: debug_switches(),
         }
@@ -73,6 +82,14 @@ impl TracingOptions {
     /// The policy for a command that memtrace starts.
     pub fn launch_policy(&self) -> Policy {
         Policy { gate: GateUse::Always, ..self.policy(Budget::NONE) }
+    }
+}
+
+/// Under sudo, `HOME` may be the user's, where root should neither leave files nor trust any.
+fn default_debug_cache() -> PathBuf {
+    match std::env::home_dir().filter(|_| !geteuid().is_root()) {
+        Some(home) => home.join(".cache/memtrace"),
+        None => PathBuf::from("/var/cache/memtrace"),
     }
 }
 

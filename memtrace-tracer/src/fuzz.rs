@@ -1,7 +1,7 @@
 //! Feeds any bytes to the parsers of what a target controls. None may panic, or run for ever.
 
 use std::fs::File;
-use std::io::{self, Write};
+use std::io::Write;
 use std::path::Path;
 
 use memtrace_binary::{Binary, DebugSearch, Inspection, memory_file, plain_name};
@@ -17,8 +17,7 @@ fn file_of(bytes: &[u8]) -> File {
 }
 
 pub fn elf(bytes: &[u8]) {
-    let nothing = |_: &Path| Err(io::ErrorKind::NotFound.into());
-    let search = DebugSearch { directories: &[], open_in_target: &nothing, open_own: &nothing };
+    let search = DebugSearch::nowhere();
     let inspect = || {
         let inspection =
             Inspection::begin(file_of(bytes), Path::new("/libc.so.6"), &search).ok()??;

@@ -18,6 +18,7 @@ mod family;
 pub mod fuzz;
 mod gate;
 mod govern;
+pub mod https;
 mod kernel;
 mod model;
 mod modules;

@@ -35,7 +35,7 @@ PROGRAMS = $(ALLOCATORS:%=heap-%) $(ALLOCATORS:%=mappings-%) $(ALLOCATORS:%=volu
 	overflow-glibc libraries-glibc neighbours-glibc small-copy.so large-copy.so \
 	blocked-glibc surge-glibc surge-jemalloc fragile-glibc fragile-jemalloc-static \
 	stall.so clock.so nonsense.so leaky workloads i386 rust-system java/libleak.so
-PROGRAMS += mapper batches denying
+PROGRAMS += mapper batches denying fibers fibers-static wordy
 compiler = $(if $(findstring musl,$1),musl-gcc,$(CC))
 
 all: $(PROGRAMS)
@@ -82,6 +82,12 @@ i386: i386.s
 
 leaky: leaky.cpp truth.h
 	$(CXX) $(FLAGS) -g -o $@ $<
+
+fibers fibers-static: fibers.c truth.h
+	$(CC) $(FLAGS) $(if $(findstring static,$@),-static) -o $@ $< -lboost_context
+
+wordy: wordy.c truth.h
+	$(CC) $(FLAGS) -O0 -o $@ $<
 
 heap-stripped: heap-glibc-static
 	objcopy --only-keep-debug $< $@.debug

@@ -33,6 +33,9 @@ spec:
               valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
             - name: MEMTRACED_TOKEN
               valueFrom: {secretKeyRef: {name: {{ .Values.existingSecret | default .Release.Name }}, key: token}}
+            {{- if .Values.caConfigMap }}
+            - {name: SSL_CERT_DIR, value: /etc/memtrace-ca}
+            {{- end }}
             {{- with .Values.env }}{{ toYaml . | nindent 12 }}{{ end }}
           ports:
             - {name: http, containerPort: {{ .Values.httpPort }}}
@@ -55,6 +58,9 @@ spec:
           volumeMounts:
             - {name: history, mountPath: /var/lib/memtrace}
             - {name: config, mountPath: /etc/memtrace, readOnly: true}
+            {{- if .Values.caConfigMap }}
+            - {name: ca, mountPath: /etc/memtrace-ca, readOnly: true}
+            {{- end }}
             - {name: run, mountPath: /run/memtrace}
             - {name: tmp, mountPath: /tmp}
             # The budget and the gate go by the limits of each pod's cgroup, and of those above it.
@@ -62,6 +68,9 @@ spec:
       volumes:
         - {name: history, hostPath: {path: {{ .Values.hostPath }}, type: DirectoryOrCreate}}
         - {name: config, configMap: {name: {{ .Release.Name }}}}
+        {{- with .Values.caConfigMap }}
+        - {name: ca, configMap: {name: {{ . }}}}
+        {{- end }}
         - {name: run, emptyDir: {}}
         - {name: tmp, emptyDir: {}}
         - {name: cgroups, hostPath: {path: /sys/fs/cgroup, type: Directory}}

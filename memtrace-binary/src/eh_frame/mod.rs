@@ -1,5 +1,7 @@
 //! Compiles `.eh_frame` into rows that the unwinding step can follow.
 
+mod fibers;
+
 use std::ops::Range;
 
 use gimli::{
@@ -8,6 +10,7 @@ use gimli::{
 };
 use memtrace_common::arch::{Cfa, Rule};
 
+pub(crate) use self::fibers::BEFORE_FIBER_EXIT;
 use crate::arch::{cfi, derive};
 use crate::elf::{Elf, FunctionSymbol, MAX_ADDRESS};
 
@@ -15,6 +18,9 @@ use crate::elf::{Elf, FunctionSymbol, MAX_ADDRESS};
 const MIN_GAP_BYTES: u64 = 16;
 /// A gap longer than this is not worth decoding, and is crossed by frame pointer.
 const MAX_GAP_BYTES: u64 = 16 << 20;
+/// Short functions without a frame are all over a file, so to decode them reads most of its code from
+/// disk. That is done up to this size, which covers libc and the libraries that switch stacks.
+const MAX_TEXT_TO_SEARCH_BYTES: u64 = 16 << 20;
 
 type Bytes<'a> = EndianSlice<'a, LittleEndian>;
 
@@ -24,6 +30,10 @@ pub(crate) struct UnwindTable {
     /// Addresses at which functions begin or end.
     pub(crate) boundaries: Vec<u64>,
     covered: Vec<Range<u64>>,
+    /// The short functions whose rows show no frame, and those that never take their frame down.
+    /// Only these can begin or end a fiber.
+    frameless: Vec<u64>,
+    without_epilogue: Vec<u64>,
 }
 
 /// Gives every address of the file a rule. Code that `.eh_frame` does not cover gets its rules from
@@ -35,7 +45,10 @@ pub(crate) fn compile(
 ) -> UnwindTable {
     let mut table = read(elf);
     table.boundaries.extend(functions.iter().map(|function| function.address));
-    table.fill_gaps(elf, may_derive);
+    let derived = table.fill_gaps(elf, may_derive);
+    table.end_fibers(elf, functions, derived);
+    table.rows.dedup_by_key(|row| row.1);
+    table.rows.shrink_to_fit();
     table
 }
 
@@ -85,7 +98,7 @@ impl UnwindTable {
         if function.is_signal_trampoline() {
             return self.rows.push((range.start, Rule::new(Cfa::SIGNAL, 0)));
         }
-        let mut done = range.start;
+        let (mut done, first_row) = (range.start, self.rows.len());
         if let Ok(mut rows) = function.rows(section, bases, context) {
             while let Ok(Some(row)) = rows.next_row() {
                 if row.start_address() < row.end_address().min(range.end) {
@@ -99,10 +112,21 @@ impl UnwindTable {
         if done < range.end {
             self.rows.push((done, Rule::new(Cfa::UNSUPPORTED, 0)));
         }
+        let is_bare = |(_, rule): &(u64, Rule)| (rule.cfa, rule.offset) == (Cfa::SP, 8);
+        if let [first, rest @ ..] = &self.rows[first_row..]
+            && function.len() <= fibers::MAX_DEAD_END_BYTES
+            && is_bare(first)
+            && !rest.iter().any(is_bare)
+        {
+            let kind =
+                if rest.is_empty() { &mut self.frameless } else { &mut self.without_epilogue };
+            kind.push(range.start);
+        }
     }
 
     /// Gives rows to the code that has none, from its instructions if `may_derive`, and sorts all.
-    fn fill_gaps(&mut self, elf: &Elf<'_>, may_derive: bool) {
+    /// Returns the functions that were found in that code.
+    fn fill_gaps(&mut self, elf: &Elf<'_>, may_derive: bool) -> Vec<u64> {
         self.covered.sort_unstable_by_key(|range| range.start);
         self.boundaries.sort_unstable();
         let text = elf.text();
@@ -123,13 +147,39 @@ impl UnwindTable {
         self.rows.extend(unknown.map(|address| (address, Rule::UNKNOWN)));
         self.rows.sort_by_key(|row| row.0);
         self.rows.dedup_by_key(|row| row.0);
-        self.rows.dedup_by_key(|row| row.1);
-        self.rows.shrink_to_fit();
 
-        self.boundaries.extend(derived.functions);
+        self.boundaries.extend(&derived.functions);
         self.boundaries.extend(text.iter().flat_map(|text| [text.start, text.end]));
         self.boundaries.sort_unstable();
         self.boundaries.dedup();
+        derived.functions
+    }
+
+    /// Adds the rows at which the stacks of fibers end. `candidates` are the functions that
+    /// `.eh_frame` does not cover.
+    fn end_fibers(
+        &mut self,
+        elf: &Elf<'_>,
+        functions: &[FunctionSymbol<'_>],
+        mut candidates: Vec<u64>,
+    ) {
+        candidates.append(&mut self.without_epilogue);
+        let text_bytes: u64 = elf.text().iter().map(|text| text.end - text.start).sum();
+        if text_bytes <= MAX_TEXT_TO_SEARCH_BYTES {
+            candidates.append(&mut self.frameless);
+        } else {
+            let of_glibc = functions.iter().filter(|function| function.name == b"__start_context");
+            candidates.extend(of_glibc.map(|function| function.address));
+        }
+        let mut ends = fibers::rows(elf, &candidates, &self.boundaries);
+        // The return from a signal handler has a made-up address too, but the stack goes on past it.
+        ends.retain(|&(address, _)| {
+            let before = &self.rows[..self.rows.partition_point(|row| row.0 <= address)];
+            before.last().is_none_or(|row| row.1.cfa != Cfa::SIGNAL)
+        });
+        self.rows.splice(..0, ends);
+        self.rows.sort_by_key(|row| row.0);
+        self.rows.dedup_by_key(|row| row.0);
     }
 }
 

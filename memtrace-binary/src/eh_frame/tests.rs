@@ -101,6 +101,7 @@ fn a_step_finds_the_caller_that_gimli_finds() {
                         agreed += 1;
                     }
                     (Err(Outcome::NoRule), _) => declined += 1,
+                    (Err(Outcome::Complete), _) if rule == BEFORE_FIBER_EXIT => declined += 1,
                     (Err(Outcome::Complete), None | Some(RegisterRule::Undefined)) => agreed += 1,
                     other => panic!("{library}+{pc:#x}: {other:?}"),
                 }

@@ -43,6 +43,7 @@ pub struct Tracer {
     queries: Receiver<Sender<()>>,
     duration: Option<Duration>,
     follows_children: bool,
+    debug_cache: naming::DebugCache,
     kernel: Arc<Kernel>,
 }
 
@@ -54,6 +55,8 @@ impl Tracer {
         setrlimit(Resource::RLIMIT_NOFILE, most, most)?;
         let kernel = Arc::new(Kernel::load(&settings)?);
         let (duration, follows_children) = (settings.duration, settings.follows_children);
+        let debug_cache =
+            naming::DebugCache::new(settings.debug_cache.clone(), settings.debug_cache_bytes);
         let (event_loop, (asker, queries)) =
             (EventLoop::new(Arc::clone(&kernel), settings)?, mpsc::channel());
         let handle = TracerHandle::new(event_loop.mailbox().clone(), asker);
@@ -64,6 +67,7 @@ impl Tracer {
             queries,
             duration,
             follows_children,
+            debug_cache,
             kernel,
         })
     }
@@ -148,7 +152,8 @@ impl Tracer {
             move |id, stacks| mailbox.send_quietly(Message::AllocatorStacks(id, stacks));
         // `self` outlives the naming, so a query that comes after the last turn waits for the store.
         thread::scope(|scope| {
-            let name = || naming::run(backlog, kernel_names, on_allocator_stacks, store);
+            let cache = self.debug_cache.clone();
+            let name = || naming::run(backlog, kernel_names, cache, on_allocator_stacks, store);
             let naming = thread::Builder::new().name("naming".into()).spawn_scoped(scope, name)?;
             let traced = self
                 .event_loop

@@ -81,6 +81,11 @@ pub(crate) enum Notice {
     },
     /// This many notices were past the limit of their kind.
     MoreInLog(usize),
+    /// A part of a file's DWARF is in a `.dwo` file or a dwz supplement, which was not found.
+    DwarfMissing {
+        file: String,
+        part: String,
+    },
     /// A file's DWARF takes more bytes than all symbol files together may.
     DwarfTooLarge {
         file: String,
@@ -213,6 +218,12 @@ impl fmt::Display for Notice {
                 duration(milliseconds.unsigned_abs())
             ),
             Self::MoreInLog(count) => write!(f, "the log has {count} more notices like these"),
+            Self::DwarfMissing { file, part } => write!(
+                f,
+                "frames in {file} may lack inlined functions, and show a line of one instead: a \
+                 part of its DWARF is in {part}, which is missing or from another build. Pass a \
+                 directory that holds that file with --debug-dir"
+            ),
             Self::DwarfTooLarge { file, needed, allowance } => write!(
                 f,
                 "frames in {file} lack source lines and inlined functions: its DWARF takes {} of \

@@ -16,6 +16,9 @@ pub struct Settings {
     pub cpu_hz: u32,
     pub follows_children: bool,
     pub debug_dirs: Vec<PathBuf>,
+    /// The directory for the files from debuginfod, and the most that they may take there.
+    pub debug_cache: PathBuf,
+    pub debug_cache_bytes: u64,
     /// Tracing stops after this long.
     pub duration: Option<Duration>,
     pub debug: DebugSwitches,

@@ -181,7 +181,6 @@ impl Entry {
 #[cfg(test)]
 mod tests {
     use std::fs::File;
-    use std::io;
     use std::path::Path;
 
     use memtrace_binary::DebugSearch;
@@ -190,8 +189,7 @@ mod tests {
 
     /// The same small library passes for another one under each name.
     fn load(cache: &ModuleCache, name: usize, held: &[Arc<Module>]) -> Result<Arc<Module>> {
-        let nothing = |_: &Path| Err(io::ErrorKind::NotFound.into());
-        let search = DebugSearch { directories: &[], open_in_target: &nothing, open_own: &nothing };
+        let search = DebugSearch::nowhere();
         let file = File::open("/lib/x86_64-linux-gnu/libdl.so.2")?;
         let inspection = Inspection::begin(file, Path::new(&format!("/{name}.so")), &search)?;
         cache.get(&inspection.unwrap(), held.iter().map(Arc::as_ref).collect())

@@ -22,8 +22,8 @@ static OWN_VDSO: LazyLock<Option<File>> = LazyLock::new(|| copy_own_vdso().ok())
 
 pub(crate) struct Loader {
     cache: Arc<ModuleCache>,
-    root: Root,
-    debug_dirs: Arc<[PathBuf]>,
+    root: Arc<Root>,
+    search: DebugSearch,
     /// The files of this tick, with their times of change. A file that is mapped again and again is
     /// then read only once.
     recent: HashMap<(PathBuf, Stamp, i64), Weak<Module>>,
@@ -31,7 +31,14 @@ pub(crate) struct Loader {
 
 impl Loader {
     pub(crate) fn new(cache: Arc<ModuleCache>, root: Root, debug_dirs: Arc<[PathBuf]>) -> Self {
-        Self { cache, root, debug_dirs, recent: HashMap::new() }
+        let root = Arc::new(root);
+        let shared = Arc::clone(&root);
+        let search = DebugSearch {
+            directories: debug_dirs,
+            open_in_target: Arc::new(move |path| shared.open(path)),
+            open_own: open_regular,
+        };
+        Self { cache, root, search, recent: HashMap::new() }
     }
 
     pub(crate) fn root(&self) -> &Root {
@@ -57,12 +64,8 @@ impl Loader {
         if let Some(module) = self.recent.get(&key).and_then(Weak::upgrade) {
             return Ok(Some((file, module)));
         }
-        let search = DebugSearch {
-            directories: &self.debug_dirs,
-            open_in_target: &|path| self.root.open(path),
-            open_own: &open_regular,
-        };
-        let Some(inspection) = Inspection::begin(file.try_clone()?, &mapping.path, &search)? else {
+        let Some(inspection) = Inspection::begin(file.try_clone()?, &mapping.path, &self.search)?
+        else {
             return Ok(None);
         };
         let module = self.cache.get(&inspection, holdings)?;

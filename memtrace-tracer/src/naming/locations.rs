@@ -8,8 +8,9 @@ use memtrace_common::address::ElfAddress;
 use memtrace_common::frame::{Frame, ModuleId};
 use memtrace_profile::record::{CodeKind, Function, Location, LocationId};
 
+use super::downloads::Prospect;
 use super::readers::{Eviction, Lines};
-use super::symbols::{Download, Symbols};
+use super::symbols::{Found, Symbols};
 use crate::model::Notice;
 
 /// These functions only pass a request on to `malloc`.
@@ -35,19 +36,26 @@ enum Place {
     Elsewhere(Frame),
 }
 
+/// A binary for which debuginfod has yet to give a file.
+struct Awaited {
+    binary: Arc<Binary>,
+    build_id: String,
+    prospect: Prospect,
+}
+
 #[derive(Default)]
 pub(super) struct Locations {
     known: HashMap<Place, (LocationId, Part)>,
     /// The locations that are new or have a better name, and have not been passed on yet.
     new: Vec<(LocationId, Location)>,
-    /// The binaries whose debug files are on their way, by fingerprint.
-    awaited: HashMap<u64, Arc<Binary>>,
+    /// The key is the binary's fingerprint.
+    awaited: HashMap<u64, Awaited>,
     /// The locations whose DWARF did not fit beside that of other files. A stack may pass through
     /// those files by turns, so these wait until they can be looked up file by file.
     postponed: Vec<(LocationId, Arc<Binary>, ElfAddress)>,
     /// The fingerprints of the binaries in which there are locations.
     binaries: HashSet<u64>,
-    /// The fingerprints of those whose DWARF has been given up.
+    /// The fingerprints of those about whose DWARF there has been a notice.
     without_lines: HashSet<u64>,
     /// The notices that have not been passed on yet.
     notices: Vec<Notice>,
@@ -79,12 +87,6 @@ impl Locations {
             Some(binary) => self.look_up(id, binary, address, symbols, Eviction::Forbidden),
             None => in_no_file(frame, symbols),
         };
-        if let Some(binary) = binary
-            && matches!(symbols.download(binary), Some(Download::Pending))
-            && self.awaited.len() < MAX_AWAITED
-        {
-            self.awaited.insert(binary.fingerprint(), Arc::clone(binary));
-        }
         let name = location.functions.first().map(|function| function.name.as_str());
         let part = match binary {
             _ if name.is_some_and(|name| SYSTEM_CALLS.contains(&name)) => Part::SystemCall,
@@ -97,23 +99,24 @@ impl Locations {
         (id, part)
     }
 
+    /// Whether a debug file may come so soon that it is worth waiting for when the trace has ended.
     pub(super) fn awaits_debug_files(&self) -> bool {
-        !self.awaited.is_empty()
+        self.awaited.values().any(|awaited| awaited.prospect != Prospect::Later)
     }
 
     /// Has [`Self::take_new`] name anew the locations in the binaries whose debug files have arrived.
     pub(super) fn rename(&mut self, symbols: &mut Symbols) {
-        let is_pending =
-            |binary: &Binary| matches!(symbols.download(binary), Some(Download::Pending));
-        let mut arrived: HashMap<_, _> =
-            self.awaited.extract_if(|_, binary| !is_pending(binary)).collect();
-        arrived.retain(|_, binary| matches!(symbols.download(binary), Some(Download::Done(_))));
+        let has_arrived = |_: &u64, awaited: &mut Awaited| {
+            awaited.prospect = symbols.prospect(&awaited.build_id);
+            awaited.prospect == Prospect::Arrived
+        };
+        let arrived: HashMap<_, _> = self.awaited.extract_if(has_arrived).collect();
         if arrived.is_empty() {
             return;
         }
         for (place, &(id, _)) in &self.known {
             if let Place::InFile { fingerprint, address } = place
-                && let Some(binary) = arrived.get(fingerprint)
+                && let Some(Awaited { binary, .. }) = arrived.get(fingerprint)
             {
                 self.postponed.push((id, Arc::clone(binary), *address));
             }
@@ -149,17 +152,30 @@ impl Locations {
         symbols: &mut Symbols,
         eviction: Eviction,
     ) -> Location {
-        let (functions, lines) = symbols.functions(binary, address, eviction);
-        self.binaries.insert(binary.fingerprint());
-        match lines {
-            Lines::Read => {}
-            Lines::Postponed => self.postponed.push((id, Arc::clone(binary), address)),
-            Lines::GivenUp { needed, allowance } => {
-                if self.without_lines.insert(binary.fingerprint()) {
-                    let file = binary.name().to_owned();
-                    self.notices.push(Notice::DwarfTooLarge { file, needed, allowance });
-                }
+        let Found { functions, lines, awaited } = symbols.look_up(binary, address, eviction);
+        let (fingerprint, file) = (binary.fingerprint(), binary.name().to_owned());
+        self.binaries.insert(fingerprint);
+        let notice = match lines {
+            Lines::Read => None,
+            Lines::Postponed => {
+                self.postponed.push((id, Arc::clone(binary), address));
+                None
             }
+            Lines::GivenUp { needed, allowance } => {
+                Some(Notice::DwarfTooLarge { file, needed, allowance })
+            }
+            // A notice cannot be taken back when the file arrives.
+            Lines::Missing(_) if awaited.is_some() => None,
+            Lines::Missing(part) => {
+                Some(Notice::DwarfMissing { file, part: part.display().to_string() })
+            }
+        };
+        self.notices.extend(notice.filter(|_| self.without_lines.insert(fingerprint)));
+        if let Some(build_id) = awaited.filter(|_| self.awaited.len() < MAX_AWAITED) {
+            // If an earlier file of this binary is still listed, its arrival must yet be acted on.
+            let binary = Arc::clone(binary);
+            let awaited = Awaited { binary, build_id, prospect: Prospect::Soon };
+            self.awaited.entry(fingerprint).or_insert(awaited);
         }
         Location {
             kind: CodeKind::Native,

@@ -1,7 +1,9 @@
 //! Names each tick's new stacks, and passes the tick on. This has a thread of its own, since reading
 //! a large program's DWARF takes seconds.
 
+mod debug_cache;
 mod debuginfod;
+mod downloads;
 mod locations;
 mod memory;
 mod readers;
@@ -19,6 +21,7 @@ use memtrace_profile::record::Update;
 use memtrace_profile::time::Tick;
 use memtrace_profile::trace::{EndReason, TraceId};
 
+pub(crate) use self::debug_cache::DebugCache;
 pub(crate) use self::memory::return_free_memory;
 use self::stacks::TraceNames;
 use self::symbols::Symbols;
@@ -27,16 +30,19 @@ use crate::model::{NamedTick, RawTick};
 
 /// How long the end of tracing waits for debug files that are on their way.
 const PATIENCE: Duration = Duration::from_secs(15);
+/// Meanwhile it looks this often whether a failed request is due to be repeated.
+const RETRY_CHECK: Duration = Duration::from_millis(200);
 
 /// Runs until `ticks` ends. `on_allocator_stacks` is told of the stacks through which a trace's
 /// allocator turns out to map memory.
 pub(crate) fn run(
     ticks: Receiver<RawTick>,
     kernel: KernelNames,
+    debug_cache: DebugCache,
     on_allocator_stacks: impl Fn(TraceId, Vec<StackHash>),
     mut store: impl FnMut(NamedTick) -> Result<()>,
 ) -> Result<()> {
-    let mut symbols = Symbols::new(kernel);
+    let mut symbols = Symbols::new(kernel, debug_cache);
     let mut traces: HashMap<TraceId, TraceNames> = HashMap::new();
     let mut last_complete = Tick::default();
     for RawTick { updates, complete_before, queries } in ticks {
@@ -65,8 +71,10 @@ pub(crate) fn run(
     while let Some(patience) = deadline.checked_duration_since(Instant::now())
         && traces.values().any(TraceNames::awaits_debug_files)
     {
-        let updates = rename(&mut symbols, &mut traces, patience);
-        store(NamedTick { updates, complete_before: last_complete })?;
+        let updates = rename(&mut symbols, &mut traces, patience.min(RETRY_CHECK));
+        if !updates.is_empty() {
+            store(NamedTick { updates, complete_before: last_complete })?;
+        }
     }
     Ok(())
 }

@@ -4,10 +4,11 @@
 //! address, so a reader is also charged with what the process gains during its look-ups.
 
 use std::collections::HashMap;
+use std::path::PathBuf;
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
-use memtrace_binary::{Binary, SymbolFile, SymbolReader};
+use memtrace_binary::{Binary, Downloaded, Shortfall, SymbolReader};
 use memtrace_common::address::ElfAddress;
 use memtrace_profile::record::Function;
 
@@ -30,10 +31,11 @@ pub(super) enum Eviction {
 }
 
 /// What became of the source lines and inlined functions at an address.
-#[derive(Clone, Copy)]
 pub(super) enum Lines {
     /// They were read, as far as the binary has any.
     Read,
+    /// Some of them are in the file at this path, which was not found.
+    Missing(PathBuf),
     /// They fit only if other files are closed.
     Postponed,
     /// The binary's DWARF takes more than the whole allowance.
@@ -61,6 +63,10 @@ struct Open {
 impl Open {
     fn bytes(&self) -> u64 {
         self.estimated_bytes.max(self.measured_bytes)
+    }
+
+    fn reads(&self, binary: &Arc<Binary>, downloaded: &Downloaded) -> bool {
+        self.binary.as_ptr() == Arc::as_ptr(binary) && self.reader.downloaded().is_same(downloaded)
     }
 }
 
@@ -90,34 +96,58 @@ impl Readers {
     pub(super) fn functions(
         &mut self,
         binary: &Arc<Binary>,
-        downloaded: Option<&SymbolFile>,
+        downloaded: Downloaded,
         address: ElfAddress,
         eviction: Eviction,
     ) -> (Vec<Function>, Lines) {
-        let estimate = SymbolReader::dwarf_bytes(binary, downloaded);
-        let lines = estimate.map_or(Lines::Read, |bytes| self.admit(binary, bytes, eviction));
-        let (table, estimated_bytes) = match (estimate, lines) {
-            (Some(bytes), Lines::Read) => (Table::Dwarf, bytes),
-            (None, _) | (_, Lines::Postponed | Lines::GivenUp { .. }) => (Table::Symbols, 0),
-        };
-        let (key, weak) = ((binary.fingerprint(), table), Arc::downgrade(binary));
-        let known = self.remove(key).filter(|open| open.binary.ptr_eq(&weak));
-        let mut open = known.unwrap_or_else(|| Open {
-            binary: weak,
-            reader: match table {
-                Table::Dwarf => SymbolReader::with_dwarf(),
-                Table::Symbols => SymbolReader::without_dwarf(),
-            },
-            estimated_bytes,
-            measured_bytes: 0,
-            last_used: Instant::now(),
+        // A file that is inspected again, or has gained a download, needs new readers.
+        for key in [Table::Dwarf, Table::Symbols].map(|table| (binary.fingerprint(), table)) {
+            if self.open.get(&key).is_some_and(|open| !open.reads(binary, &downloaded)) {
+                self.remove(key);
+            }
+        }
+        let mut lines = Lines::Read;
+        if let Some(estimate) = SymbolReader::dwarf_bytes(binary, &downloaded) {
+            lines = self.admit(binary, estimate, eviction);
+            // A second round follows only if a `.dwo` file needs room, which is then made for it.
+            for _ in 0..2 {
+                let Lines::Read = lines else { break };
+                let reader = || (SymbolReader::with_dwarf(downloaded.clone()), estimate);
+                match self.look_up(binary, Table::Dwarf, reader, address) {
+                    (functions, None) => return (functions, Lines::Read),
+                    (functions, Some(Shortfall::Missing(path))) => {
+                        return (functions, Lines::Missing(path));
+                    }
+                    (_, Some(Shortfall::NoRoom(bytes))) => {
+                        lines = self.start_afresh(binary, estimate.saturating_add(bytes), eviction);
+                    }
+                }
+            }
+        }
+        let reader = || (SymbolReader::without_dwarf(downloaded), 0);
+        (self.look_up(binary, Table::Symbols, reader, address).0, lines)
+    }
+
+    /// `new_reader` makes the reader if it is not open, and tells about how many bytes it will take.
+    fn look_up(
+        &mut self,
+        binary: &Arc<Binary>,
+        table: Table,
+        new_reader: impl FnOnce() -> (SymbolReader, u64),
+        address: ElfAddress,
+    ) -> (Vec<Function>, Option<Shortfall>) {
+        let key = (binary.fingerprint(), table);
+        let mut open = self.remove(key).unwrap_or_else(|| {
+            let (binary, (reader, estimated_bytes)) = (Arc::downgrade(binary), new_reader());
+            Open { binary, reader, estimated_bytes, measured_bytes: 0, last_used: Instant::now() }
         });
-        let (functions, growth) =
-            self.memory.growth_during(|| open.reader.functions(binary, downloaded, address));
+        let room = self.memory.allowance().saturating_sub(self.bytes + open.bytes());
+        let (found, growth) =
+            self.memory.growth_during(|| open.reader.functions(binary, address, room));
         open.measured_bytes += growth;
         open.last_used = Instant::now();
         self.put_back(key, open);
-        (functions, lines)
+        found
     }
 
     pub(super) fn has_dwarf_of(&self, binary: &Binary) -> bool {
@@ -138,6 +168,22 @@ impl Readers {
             Some(rest) if self.bytes > rest && eviction == Eviction::Forbidden => Lines::Postponed,
             Some(rest) => {
                 self.shrink_to(rest);
+                Lines::Read
+            }
+        }
+    }
+
+    /// Closes a binary's DWARF, and makes room for it to be opened again with `needed` bytes. If that
+    /// cannot be done, what has been parsed stays for the binary's other addresses.
+    fn start_afresh(&mut self, binary: &Binary, needed: u64, eviction: Eviction) -> Lines {
+        let allowance = self.memory.allowance();
+        match allowance.checked_sub(needed) {
+            None => Lines::GivenUp { needed, allowance },
+            Some(_) if eviction == Eviction::Forbidden => Lines::Postponed,
+            Some(rest) => {
+                self.remove((binary.fingerprint(), Table::Dwarf));
+                self.shrink_to(rest);
+                return_free_memory();
                 Lines::Read
             }
         }

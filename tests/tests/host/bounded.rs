@@ -70,8 +70,8 @@ fn large_queries_at_once_are_all_answered_and_one_past_the_limit_is_refused() {
 fn with_large_dwarf(scratch: &Scratch, name: &str, mib: u64) -> String {
     let (zeros, path) = (scratch.path("zeros"), scratch.path(name));
     File::create(&zeros).unwrap().set_len(mib << 20).unwrap();
-    // DWARF 5 has no use for this section, but its readers inflate it all the same.
-    let section = format!(".debug_loc={zeros}");
+    // DWARF 5 has no use for this section, but it is inflated all the same.
+    let section = format!(".debug_ranges={zeros}");
     stdout_of(&mut command(&["objcopy", "--add-section", &section, &program("names"), &path]));
     stdout_of(&mut command(&["objcopy", "--compress-debug-sections", &path]));
     path

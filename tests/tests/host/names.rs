@@ -1,16 +1,20 @@
 //! Names are found wherever they are kept, and never guessed.
 
 use std::fs;
-use std::net::{TcpListener, TcpStream};
 
 use memtrace_tests::{
-    Daemon, Recording, Report, Running, Scratch, Source, Truth, command, program, quoted,
-    stdout_of, wait_until,
+    Daemon, Recording, Report, Running, Scratch, Source, Truth, command, program, quoted, stdout_of,
 };
 
-pub(crate) fn build_id_path(file: &str) -> String {
+use crate::debuginfod::serve;
+
+pub(crate) fn build_id(file: &str) -> String {
     let notes = stdout_of(&mut command(&["readelf", "-n", file]));
-    let id = notes.split_once("Build ID: ").unwrap().1.lines().next().unwrap();
+    notes.split_once("Build ID: ").unwrap().1.lines().next().unwrap().to_owned()
+}
+
+pub(crate) fn build_id_path(file: &str) -> String {
+    let id = build_id(file);
     format!(".build-id/{}/{}.debug", &id[..2], &id[2..])
 }
 
@@ -84,27 +88,11 @@ fn from_debuginfod_even_for_a_command_that_has_ended() {
     let scratch = Scratch::default();
     let bare = scratch.copy(program("names-bare"), "bin/service");
     scratch.copy(program("names.debug"), "served/names.debug");
-    let port = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port().to_string();
-    let server = command(&[
-        "debuginfod",
-        "--port",
-        &port,
-        "--database",
-        ":memory:",
-        "-F",
-        &scratch.path("served"),
-    ]);
-    let _server = Running::start(server);
-    let url = format!("http://127.0.0.1:{port}");
-    wait_until("debuginfod has the file", || {
-        let mut find = command(&["debuginfod-find", "debuginfo", &bare]);
-        find.env("DEBUGINFOD_URLS", &url).env("DEBUGINFOD_CACHE_PATH", scratch.path("cache"));
-        let _ = fs::remove_dir_all(scratch.path("cache"));
-        TcpStream::connect(format!("127.0.0.1:{port}")).is_ok()
-            && find.output().unwrap().status.success()
-    });
+    let (_server, url) = serve(&scratch, &[&build_id(&bare)]);
     let recording =
-        Recording::with(&[], &[&bare], |record| _ = record.env("DEBUGINFOD_URLS", &url));
+        Recording::with(&["--debug-cache", &scratch.path("cache")], &[&bare], |record| {
+            record.env("DEBUGINFOD_URLS", &url);
+        });
     assert_fully_named(&recording.report(&[]), &recording.truth);
 }
 

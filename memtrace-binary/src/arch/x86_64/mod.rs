@@ -3,5 +3,6 @@
 pub(crate) mod body;
 pub(crate) mod cfi;
 pub(crate) mod derive;
+pub(crate) mod fiber;
 mod instruction;
 pub(crate) mod site;
