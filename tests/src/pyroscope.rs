@@ -8,8 +8,13 @@ use std::net::{TcpListener, TcpStream};
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Arc, Mutex};
 use std::thread;
+use std::time::Instant;
 
 use prost::encoding::decode_varint;
+
+/// The defaults of `ingestion_burst_size_mb` and `ingestion_rate_mb`.
+const BURST_BYTES: f64 = (2 << 20) as f64;
+const BYTES_PER_SECOND: f64 = (4 << 20) as f64;
 
 #[derive(Clone, Debug, Default)]
 pub struct Push {
@@ -17,6 +22,10 @@ pub struct Push {
     pub labels: BTreeMap<String, String>,
     /// The sum of each sample type, by its profile type ID.
     pub totals: BTreeMap<String, u64>,
+    /// The profile's time, in nanoseconds.
+    pub time: u64,
+    /// The bytes of the uncompressed profile and its labels, which is what the rate limit counts.
+    pub size: usize,
 }
 
 #[derive(Default)]
@@ -24,6 +33,10 @@ pub struct Pyroscope {
     pub url: String,
     pub is_down: AtomicBool,
     pub turned_away: AtomicBool,
+    /// The profiles of this process get 429, as those of a series past the limit on series do.
+    pub refused_pid: Mutex<Option<String>>,
+    /// How many bytes of the burst were in use, and when.
+    used: Mutex<Option<(f64, Instant)>>,
     pub pushes: Mutex<Vec<Result<Push, String>>>,
 }
 
@@ -97,7 +110,8 @@ fn check(headers: BTreeMap<String, String>, body: &[u8]) -> Result<Push, String>
         );
         (id, samples.iter().map(|sample| packed(fields(sample, 2)[0])[column]).sum())
     });
-    Ok(Push { totals: totals.collect(), headers, labels })
+    let size = profile.len() + pairs.iter().flatten().map(String::len).sum::<usize>();
+    Ok(Push { totals: totals.collect(), time: number(&profile, 9), size, headers, labels })
 }
 
 impl Pyroscope {
@@ -114,6 +128,21 @@ impl Pyroscope {
         server
     }
 
+    /// Charges a push to the rate limit, unless it is over a limit.
+    fn admits(&self, push: &Push) -> bool {
+        let mut used = self.used.lock().unwrap();
+        let left_over = used.map_or(0.0, |(bytes, then)| {
+            (bytes - then.elapsed().as_secs_f64() * BYTES_PER_SECOND).max(0.0)
+        });
+        let total = left_over + push.size as f64;
+        let is_refused = self.refused_pid.lock().unwrap().as_ref() == Some(&push.labels["pid"]);
+        if is_refused || total > BURST_BYTES {
+            return false;
+        }
+        *used = Some((total, Instant::now()));
+        true
+    }
+
     fn answer(&self, mut stream: &TcpStream) -> std::io::Result<()> {
         let mut reader = BufReader::new(stream);
         let mut lines =
@@ -125,10 +154,13 @@ impl Pyroscope {
         let headers: BTreeMap<_, _> = lines.filter_map(header).collect();
         let mut body = vec![0; headers["content-length"].parse().unwrap()];
         reader.read_exact(&mut body)?;
+        let push = check(headers, &body);
         let status = if self.is_down.load(SeqCst) {
             self.turned_away.store(true, SeqCst);
             503
-        } else if self.pushes.lock().unwrap().push_mut(check(headers, &body)).is_ok() {
+        } else if push.as_ref().is_ok_and(|push| !self.admits(push)) {
+            429
+        } else if self.pushes.lock().unwrap().push_mut(push).is_ok() {
             200
         } else {
             400

@@ -1,5 +1,7 @@
 //! Sends heap and CPU profiles to Pyroscope, from the store, so that an outage only delays them.
 
+mod backlog;
+mod client;
 mod request;
 
 use std::collections::HashSet;
@@ -11,26 +13,25 @@ use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
 use std::thread::{self, sleep};
 use std::time::Duration;
 
-use anyhow::{Result, bail};
+use anyhow::Result;
 use axum::http::{HeaderName, HeaderValue, Uri};
 use memtrace_profile::profile::Metric;
 use memtrace_profile::query::Filter;
 use memtrace_profile::store::Reader;
 use memtrace_profile::time::{self, Tick, period_of, tick_of};
-use memtrace_profile::trace::TraceId;
+use memtrace_profile::trace::Summary;
 use memtrace_profile::units::parse_duration;
 use memtrace_profile::{Error, Source};
 use tokio::runtime::{self, Runtime};
 
+use self::backlog::{Backlog, Series};
+use self::client::{Client, Verdict};
 use crate::history::History;
 use crate::serve::{Failure, Metrics, ROOM};
 
 const ROUTE: &str = "/push.v1.PusherService/Push";
 /// Pyroscope refuses what is more than an hour old.
 const MAX_AGE_SECONDS: u32 = 3300;
-
-const RETRY_PAUSES: [Duration; 2] = [Duration::from_millis(500), Duration::from_secs(2)];
-const TIMEOUT: Duration = Duration::from_secs(20);
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Pushing")]
@@ -67,16 +68,15 @@ fn header(text: &str) -> Result<(HeaderName, HeaderValue), &'static str> {
 }
 
 struct Pusher {
-    url: String,
-    headers: Vec<(HeaderName, HeaderValue)>,
-    agent: ureq::Agent,
+    client: Client,
     store: PathBuf,
     /// The pusher waits in this for its turn, when a profile is large.
     runtime: Runtime,
     stored_until: Arc<AtomicU32>,
     metrics: Arc<Metrics>,
     /// The profiles of the current window that have arrived, so that a retry does not send them twice.
-    sent: HashSet<(TraceId, Metric)>,
+    sent: HashSet<Series>,
+    backlog: Backlog,
 }
 
 pub(crate) fn start(options: Options, history: &History, metrics: Arc<Metrics>) -> Result<()> {
@@ -85,19 +85,14 @@ pub(crate) fn start(options: Options, history: &History, metrics: Arc<Metrics>) 
     headers.extend(
         options.push_tenant.map(|tenant| (HeaderName::from_static("x-scope-orgid"), tenant)),
     );
-    let agent = ureq::Agent::config_builder()
-        .timeout_global(Some(TIMEOUT))
-        .http_status_as_error(false)
-        .max_redirects(0);
     let pusher = Pusher {
-        url,
-        headers,
-        agent: agent.build().into(),
+        client: Client::new(url, headers, Arc::clone(&metrics)),
         store: history.path.clone(),
         runtime: runtime::Builder::new_current_thread().build()?,
         stored_until: Arc::clone(&history.stored_until),
         metrics,
         sent: HashSet::new(),
+        backlog: Backlog::default(),
     };
     let interval = (options.push_interval.as_secs().clamp(1, 256) as u32).next_power_of_two();
     thread::Builder::new().name("push".into()).spawn(move || pusher.run(interval))?;
@@ -114,30 +109,43 @@ fn window(cursor: Tick, interval: u32, now: Tick) -> Range<Tick> {
     start..boundary(start.round_down(interval) + interval)
 }
 
+fn now() -> Tick {
+    tick_of(time::now())
+}
+
 impl Pusher {
     fn run(mut self, interval: u32) {
-        let (file, now) = (self.store.with_file_name("pushed-until"), || tick_of(time::now()));
-        let stored =
-            fs::read_to_string(&file).ok().and_then(|text| text.trim().parse().ok().map(Tick));
+        let [cursor_file, backlog_file] =
+            ["pushed-until", "push-backlog"].map(|name| self.store.with_file_name(name));
+        let read = |file| fs::read_to_string(file).unwrap_or_default();
+        self.backlog = Backlog::parse(&read(&backlog_file));
         // The first tick began while the daemon was starting.
-        let mut cursor = stored.unwrap_or_else(|| now() - 60).min(now());
+        let stored = read(&cursor_file).trim().parse().map(Tick);
+        let mut cursor = stored.unwrap_or_else(|_| now() - 60).min(now());
         let mut is_away = false;
         loop {
             let window = window(cursor, interval, now());
-            if window.end > Tick(self.stored_until.load(SeqCst)) {
-                sleep(Duration::from_secs(1));
-                continue;
-            }
-            if window.start > cursor {
+            let is_stored = window.end <= Tick(self.stored_until.load(SeqCst));
+            if is_stored && window.start > cursor {
                 self.metrics.count_failure(Failure::PushDropped);
                 (cursor, self.sent) = (window.start, HashSet::new());
             }
-            match self.send_window(&window) {
-                Ok(()) => {
-                    (cursor, self.sent, is_away) = (window.end, HashSet::new(), false);
-                    // Without it, a restart only skips what was waiting.
-                    let _ = fs::write(&file, cursor.0.to_string());
-                }
+            // The series that are on time go first, so that those which are held back cannot delay them.
+            let outcome = match is_stored {
+                true => self.send_window(&window).map(|()| {
+                    (cursor, self.sent) = (window.end, HashSet::new());
+                    true
+                }),
+                false => self.catch_up(cursor, interval),
+            };
+            if !matches!(outcome, Ok(false)) {
+                // Without these, a restart only skips what was waiting.
+                let _ = fs::write(&backlog_file, self.backlog.to_string());
+                let _ = fs::write(&cursor_file, cursor.0.to_string());
+            }
+            match outcome {
+                Ok(true) => is_away = false,
+                Ok(false) => sleep(Duration::from_secs(1)),
                 Err(error) => {
                     if !std::mem::replace(&mut is_away, true) {
                         tracing::warn!(
@@ -150,31 +158,81 @@ impl Pusher {
         }
     }
 
+    /// Sends the window of each series that is not held back.
     fn send_window(&mut self, window: &Range<Tick>) -> Result<()> {
         for summary in self.ask(|store| store.status(&Filter::default()))? {
             for metric in [Metric::InuseSpace, Metric::Cpu] {
-                let key = (summary.trace.id, metric);
-                if self.sent.contains(&key) || !request::overlaps(&summary, window) {
+                let series = (summary.trace.id, metric);
+                if self.sent.contains(&series) || self.backlog.holds(series) {
                     continue;
                 }
-                match self.ask(|store| request::body(store, &summary, window, metric)) {
-                    Ok(Some(body)) => self.send(&body)?,
-                    Ok(None) => continue,
-                    // To try again would only hold up the profiles of the other traces.
-                    Err(Error::Invalid(_)) => {
-                        self.metrics.count_failure(Failure::PushDropped);
-                        tracing::warn!(
-                            "a profile of trace {} is dropped: it has too many stacks for \
-                             memtraced's memory limit. Raise that, or sample less often",
-                            summary.trace.id
-                        );
+                match self.send(&summary, metric, window)? {
+                    Verdict::Settled => _ = self.sent.insert(series),
+                    Verdict::OverLimit(problem) => {
+                        if self.backlog.is_empty() {
+                            tracing::warn!(
+                                "profiles of {} are held back: {problem}. They are tried again for \
+                                 up to an hour. If this lasts, raise that limit of Pyroscope's",
+                                summary.trace
+                            );
+                        }
+                        self.backlog.hold(series, window.start);
                     }
-                    Err(error) => return Err(error.into()),
                 }
-                self.sent.insert(key);
             }
         }
         Ok(())
+    }
+
+    /// Sends one window of each held series that is due. The others have been sent up to `goal`.
+    /// Returns whether the backlog has changed.
+    fn catch_up(&mut self, goal: Tick, interval: u32) -> Result<bool> {
+        let mut due = self.backlog.due();
+        // History may have merged into a period that reaches past the goal, which must then move first.
+        due.retain(|&(_, cursor)| cursor >= goal || window(cursor, interval, now()).end <= goal);
+        if due.is_empty() {
+            return Ok(false);
+        }
+        let summaries = self.ask(|store| store.status(&Filter::default()))?;
+        for (series @ (trace, metric), cursor) in due {
+            let summary = summaries.iter().find(|summary| summary.trace.id == trace);
+            let Some(summary) = summary.filter(|_| cursor < goal) else {
+                self.backlog.release(series);
+                continue;
+            };
+            let window = window(cursor, interval, now());
+            if window.start > cursor && request::overlaps(summary, &(cursor..window.start)) {
+                self.metrics.count_failure(Failure::PushDropped);
+            }
+            match self.send(summary, metric, &window)? {
+                Verdict::Settled if window.end >= goal => self.backlog.release(series),
+                Verdict::Settled => self.backlog.advance(series, window.end),
+                Verdict::OverLimit(_) => self.backlog.hold(series, window.start),
+            }
+        }
+        Ok(true)
+    }
+
+    /// Sends a trace's profile of one window, if it has one.
+    fn send(&self, summary: &Summary, metric: Metric, window: &Range<Tick>) -> Result<Verdict> {
+        if !request::overlaps(summary, window) {
+            return Ok(Verdict::Settled);
+        }
+        match self.ask(|store| request::build(store, summary, window, metric)) {
+            Ok(Some(request)) => self.client.send(&request),
+            Ok(None) => Ok(Verdict::Settled),
+            // To try again would only hold up the profiles of the other traces.
+            Err(Error::Invalid(_)) => {
+                self.metrics.count_failure(Failure::PushDropped);
+                tracing::warn!(
+                    "a profile of trace {} is dropped: it has too many stacks for memtraced's \
+                     memory limit. Raise that, or sample less often",
+                    summary.trace.id
+                );
+                Ok(Verdict::Settled)
+            }
+            Err(error) => Err(error.into()),
+        }
     }
 
     /// Reads the store within the memory that all queries share. A request is at most a few MiB, so
@@ -183,46 +241,6 @@ impl Pusher {
         let build = |share| question(&Reader::beside_writer(&self.store)?.with_meter(share));
         let answer = self.runtime.block_on(ROOM.admit(|share| std::future::ready(build(share))));
         answer.map(|(answer, _)| answer)
-    }
-
-    /// Succeeds too when the server will never take this profile.
-    fn send(&self, body: &[u8]) -> Result<()> {
-        let mut pauses = RETRY_PAUSES.into_iter();
-        loop {
-            let request = self.agent.post(&self.url).content_type("application/proto");
-            let request = self
-                .headers
-                .iter()
-                .fold(request, |request, (name, value)| request.header(name, value));
-            let problem = match request.send(body) {
-                Ok(response) if response.status().is_success() => return Ok(()),
-                Ok(mut response) => {
-                    let text = response
-                        .body_mut()
-                        .with_config()
-                        .limit(2000)
-                        .read_to_string()
-                        .unwrap_or_default();
-                    let problem = format!(
-                        "the server answers {} {}",
-                        response.status(),
-                        text.trim().escape_debug()
-                    );
-                    if matches!(response.status().as_u16(), 400 | 413 | 422) {
-                        self.metrics.count_failure(Failure::PushDropped);
-                        tracing::warn!("a profile is dropped: {problem}");
-                        return Ok(());
-                    }
-                    problem
-                }
-                Err(error) => error.to_string(),
-            };
-            self.metrics.count_failure(Failure::PushAttempt);
-            match pauses.next() {
-                Some(pause) => sleep(pause),
-                None => bail!("{problem}"),
-            }
-        }
     }
 }
 

@@ -12,9 +12,27 @@ use memtrace_profile::trace::Summary;
 use memtrace_profile::{Error, Result};
 use prost::Message;
 
-/// Pyroscope's default limits.
+/// Pyroscope's default `max_profile_stacktrace_samples`.
 const MAX_SAMPLES: usize = 16_000;
-const MAX_BYTES: usize = 4 << 20;
+/// Pyroscope charges the uncompressed profile and its labels to a rate limiter, whose default
+/// `ingestion_burst_size_mb` is 2. A larger request never passes. The margin is for the labels.
+const MAX_BYTES: usize = (2 << 20) - (64 << 10);
+
+pub(super) struct Request {
+    body: Vec<u8>,
+    size: usize,
+}
+
+impl Request {
+    pub(super) fn body(&self) -> &[u8] {
+        &self.body
+    }
+
+    /// The bytes that Pyroscope charges to its rate limit.
+    pub(super) fn size(&self) -> usize {
+        self.size
+    }
+}
 
 #[derive(Message)]
 struct PushRequest {
@@ -60,12 +78,12 @@ pub(super) fn overlaps(Summary { totals, .. }: &Summary, window: &Range<Tick>) -
 
 /// The request that carries a trace's profile of `metric`, or `None` if it has nothing in this window.
 /// A metric of the heap brings all four columns, which are read from one view of the store.
-pub(super) fn body(
+pub(super) fn build(
     store: &Reader,
     Summary { trace, totals }: &Summary,
     window: &Range<Tick>,
     metric: Metric,
-) -> Result<Option<Vec<u8>>> {
+) -> Result<Option<Request>> {
     let [since, at] =
         [window.start, window.end.min(totals.end)].map(|tick| Time::Absolute(start_of(tick)));
     let (view, mut pprof) = (View::new(store)?, Pprof::empty(metric));
@@ -92,9 +110,13 @@ pub(super) fn body(
         return Ok(None);
     }
     pprof.fold_tail(count);
-    while pprof.encode().len() > MAX_BYTES && count > 0 {
-        count /= 2;
+    let mut size = pprof.encode().len();
+    while size > MAX_BYTES && count > 0 {
+        // The size goes roughly with the number of stacks. A twentieth less spares most second rounds.
+        let stacks = pprof.columns.iter().map(|column| column.samples.len()).max().unwrap_or(0);
+        count = count.min(stacks) * MAX_BYTES / size * 19 / 20;
         pprof.fold_tail(count);
+        size = pprof.encode().len();
     }
 
     let service = trace
@@ -119,9 +141,8 @@ pub(super) fn body(
         name: name.to_owned(),
         value: printable(&value).into_owned(),
     });
-    let series = Series {
-        labels: labels.collect(),
-        samples: vec![RawSample { raw_profile: pprof.compressed() }],
-    };
-    Ok(Some(PushRequest { series: vec![series] }.encode_to_vec()))
+    let labels: Vec<_> = labels.collect();
+    size += labels.iter().map(|label| label.name.len() + label.value.len()).sum::<usize>();
+    let series = Series { labels, samples: vec![RawSample { raw_profile: pprof.compressed() }] };
+    Ok(Some(Request { body: PushRequest { series: vec![series] }.encode_to_vec(), size }))
 }
