@@ -15,10 +15,22 @@ fn prometheus_scrapes_it_and_promtool_accepts_the_metrics_and_rules() {
     let [ours, theirs] = [(); 2].map(|()| format!("127.0.0.1:{}", http::free_port()));
     let _daemon = Daemon::start(&target.pid(), &["--http", &ours, "--token", "secret"]);
     let truth = target.step();
+    // The second and third jobs set a label that the metrics have too.
+    let job = |name: &str, honor: bool, labels: &str| {
+        format!(
+            "{{job_name: {name}, honor_labels: {honor}, authorization: {{credentials: secret}}, \
+             static_configs: [{{targets: ['{ours}'], labels: {{{labels}}}}}]}}"
+        )
+    };
+    let jobs = [
+        job("memtrace", false, ""),
+        job("clashing", false, "workload: daemon"),
+        job("honoring", true, "workload: daemon"),
+    ];
     let config = format!(
-        "{{global: {{scrape_interval: 1s}}, rule_files: ['{}'], scrape_configs: \
-         [{{job_name: memtrace, authorization: {{credentials: secret}}, static_configs: [{{targets: ['{ours}']}}]}}]}}",
-        deployed("alerts.yaml")
+        "{{global: {{scrape_interval: 1s}}, rule_files: ['{}'], scrape_configs: [{}]}}",
+        deployed("alerts.yaml"),
+        jobs.join(", ")
     );
     fs::write(scratch.path("config"), config).unwrap();
     let mut prometheus =
@@ -30,12 +42,16 @@ fn prometheus_scrapes_it_and_promtool_accepts_the_metrics_and_rules() {
         &scratch.path("data"),
     ]);
     let _prometheus = Running::start(prometheus);
-    wait_until("Prometheus has the figure", || {
-        let answer =
-            http::get(&format!("http://{theirs}/api/v1/query?query=memtrace_heap_bytes"), None).1;
-        answer.contains(r#""workload":"volume-glibc""#)
-            && answer.contains(&format!(r#","{}"]"#, truth.0["many_blocks"]))
-    });
+    for (job, label) in
+        [("memtrace", "workload"), ("clashing", "exported_workload"), ("honoring", "workload")]
+    {
+        let query = format!("memtrace_heap_bytes%7Bjob=%22{job}%22%7D");
+        wait_until("Prometheus has the figure", || {
+            let answer = http::get(&format!("http://{theirs}/api/v1/query?query={query}"), None).1;
+            answer.contains(&format!(r#""{label}":"volume-glibc""#))
+                && answer.contains(&format!(r#","{}"]"#, truth.0["many_blocks"]))
+        });
+    }
 
     let promtool = program("prometheus/usr/bin/promtool");
     fs::write(
