@@ -145,3 +145,16 @@ pub(crate) fn bytes_to_open(file: &MappedFile) -> u64 {
     let parsed = inflated / 8 + unit(".debug_info") + LINE_TABLE_GROWTH * unit(".debug_line");
     inflated.saturating_add(parsed)
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_section_is_not_inflated_past_the_size_that_it_claims() {
+        let data = &zstd::encode_all(&[7; 100_000][..], 1).unwrap();
+        let format = CompressionFormat::Zstandard;
+        let bytes = inflate(CompressedData { format, data, uncompressed_size: 100 }).unwrap();
+        assert_eq!((bytes.capacity(), bytes), (100, vec![7; 100]));
+    }
+}

@@ -142,6 +142,21 @@ fn a_dwo_file_that_is_stale_or_no_file_is_not_read_and_the_trace_says_so() {
 }
 
 #[test]
+fn with_any_section_damaged_the_functions_keep_their_names() {
+    let scratch = Scratch::default();
+    let intact = build(&scratch, &[]);
+    let noise: Vec<u8> = (0..4096_u32).map(|index| (index * index % 251) as u8).collect();
+    fs::write(scratch.path("build/noise"), noise).unwrap();
+    for section in ["info", "abbrev", "aranges", "line", "rnglists"] {
+        let (update, damaged) = (format!(".debug_{section}=noise"), scratch.path("bin/damaged"));
+        run(&scratch, &["objcopy", "--update-section", &update, &intact, &damaged]);
+        let report = Recording::of(&[&damaged]).report(&[]);
+        let names: Vec<_> = frames(&report).into_iter().map(|(name, _)| name).collect();
+        assert!(names.starts_with(&["main", "depot::outer_step"]), "{section}: {names:?}");
+    }
+}
+
+#[test]
 fn linked_files_are_found_in_the_root_of_the_target() {
     let (split, shared) = (Scratch::default(), Scratch::default());
     let services = [build(&split, &["-gsplit-dwarf"]), build(&shared, &[])];
