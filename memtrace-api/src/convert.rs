@@ -114,10 +114,10 @@ message!(Levels {
     heap_bytes, heap_objects, mapped_bytes, resident_bytes, anonymous_bytes, shared_bytes, swapped_bytes, limit_bytes,
     overhead;
 });
-message!(Flows { watched_ms, skipped_ms, allocated_bytes, probe_hits, overhead_ns, sample_interval, mapping_interval; losses });
+message!(Flows { watched_ms, skipped_ms, allocated_bytes, probe_hits, overhead_ns, sample_interval, mapping_interval, peak_heap_bytes, peak_heap_objects, peak_mapped_bytes; losses });
 message!(Point { ; start, end, levels, flows });
 message!(Trace {
-    pid, name, executable, container, started_ms, resident_at_attach, anonymous_at_attach, shared_at_attach, allocators, probes, runtime, notices;
+    pid, name, executable, container, started_ms, resident_at_attach, anonymous_at_attach, shared_at_attach, allocators, probes, runtime, notices, blind;
     id, end, pod
 });
 message!(Pod { namespace, name, container, workload, node; });

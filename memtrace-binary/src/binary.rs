@@ -10,7 +10,7 @@ use anyhow::{Context, Result};
 use memtrace_common::address::{Address, Bias, ElfAddress, FileOffset};
 use memtrace_common::arch::Rule;
 
-use crate::allocators::{ProbePlan, stripped_allocator};
+use crate::allocators::{BlindSpot, Declaration, ProbePlan, unnamed_allocator};
 use crate::debug_search::{DebugSearch, Places};
 use crate::elf::{Elf, Segment};
 use crate::file::{MappedFile, Stamp};
@@ -71,12 +71,12 @@ impl Inspection {
     }
 }
 
-/// Why a file may hold memory that no probe sees.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum BlindSpot {
-    Go,
-    /// The allocator so named is linked in, and its symbols have been stripped.
-    Stripped(&'static str),
+/// What to look for in every file, beside its unwind table and the allocators of the catalog.
+#[derive(Default)]
+pub struct Interests {
+    /// The addresses of the exported variables whose names begin with one of these are kept.
+    pub variable_prefixes: Vec<&'static str>,
+    pub declarations: Vec<Declaration>,
 }
 
 pub struct Binary {
@@ -90,19 +90,21 @@ pub struct Binary {
     is_stripped: bool,
     blind_spot: Option<BlindSpot>,
     variables: HashMap<String, ElfAddress>,
+    /// The segments of code.
     segments: Vec<Segment>,
+    all_segments: Vec<Segment>,
     /// The rows ascend from address 0, and each holds until the next.
     rows: Vec<(u64, Rule)>,
 }
 
 impl Binary {
-    /// Compiles the file's unwind table and plans its probes, which can take seconds. It keeps the
-    /// addresses of the exported variables whose names have one of `variable_prefixes`.
-    pub fn new(inspection: &Inspection, variable_prefixes: &[&str]) -> Result<Self> {
-        guarded(|| Self::read(inspection, variable_prefixes)).context("it is damaged")?
+    /// Compiles the file's unwind table and plans its probes, which can take seconds.
+    pub fn new(inspection: &Inspection, interests: &Interests) -> Result<Self> {
+        guarded(|| Self::read(inspection, interests)).context("it is damaged")?
     }
 
-    fn read(inspection: &Inspection, variable_prefixes: &[&str]) -> Result<Self> {
+    fn read(inspection: &Inspection, interests: &Interests) -> Result<Self> {
+        let Interests { variable_prefixes, declarations } = interests;
         let Inspection { file, debug_file, places, contents } = inspection;
         let (elf, name) = (Elf::parse(file.bytes())?, contents.name.clone());
         let mini_debug_info = debug_file::mini_debug_info(&elf);
@@ -114,10 +116,12 @@ impl Binary {
         let is_go = elf.section(".go.buildinfo").or(elf.section(".gopclntab")).is_some();
         // Go switches stacks in ways that its instructions do not show, and keeps frame pointers.
         let table = eh_frame::compile(&elf, &functions, !is_go);
-        let plan = ProbePlan::new(&elf, &name, &functions, &table.boundaries);
+        let plan = ProbePlan::new(&elf, &name, &functions, &table.boundaries, declarations);
         // memtrace's own programs hold every allocator's marks, and none of their code.
         let constants = elf.section(".rodata").filter(|_| !name.starts_with("memtrace"));
-        let stripped = || stripped_allocator(constants?, plan.allocators());
+        let unnamed = || unnamed_allocator(constants?, &functions, plan.allocators());
+        let blind_spot =
+            if is_go { Some(BlindSpot::Go) } else { plan.blind_spot().or_else(unnamed) };
         let is_wanted = |name: &[u8]| {
             variable_prefixes.iter().any(|prefix| name.starts_with(prefix.as_bytes()))
         };
@@ -132,15 +136,12 @@ impl Binary {
             is_stripped: parsed.iter().all(|elf| elf.section(".symtab").is_none()),
             linked_files: LinkedFiles::find(places, &symbol_files),
             symbol_files,
-            blind_spot: if is_go {
-                Some(BlindSpot::Go)
-            } else {
-                stripped().map(BlindSpot::Stripped)
-            },
+            blind_spot,
             variables: variables
                 .map(|(name, at)| (String::from_utf8_lossy(name).into_owned(), ElfAddress(at)))
                 .collect(),
             segments: elf.code_segments(),
+            all_segments: elf.segments(object::elf::PT_LOAD, 0).collect(),
             rows: table.rows,
             plan,
             name,
@@ -186,8 +187,8 @@ impl Binary {
         &self.linked_files
     }
 
-    pub fn blind_spot(&self) -> Option<BlindSpot> {
-        self.blind_spot
+    pub fn blind_spot(&self) -> Option<&BlindSpot> {
+        self.blind_spot.as_ref()
     }
 
     /// The exported variables that were asked for, by name.
@@ -197,13 +198,20 @@ impl Binary {
 
     /// How far the file was moved, given that `range` maps it from `offset` on. `None` if that part
     /// of the file holds no code.
-    pub fn bias(&self, range: &Range<Address>, FileOffset(offset): FileOffset) -> Option<Bias> {
-        let mapped_end = offset.saturating_add(range.end - range.start);
-        let segment = (self.segments.iter()).find(|segment| {
-            segment.offset < mapped_end && offset < segment.offset + segment.size
-        })?;
-        let file_start = range.start.0.wrapping_sub(offset);
-        Some(Bias(file_start.wrapping_sub(segment.address.wrapping_sub(segment.offset))))
+    pub fn bias(&self, range: &Range<Address>, offset: FileOffset) -> Option<Bias> {
+        biases(&self.segments, range, offset).next()
+    }
+
+    /// How far the file may have been moved, given a mapping of any part of it. Two segments can share
+    /// a page of the file, so there may be several answers.
+    pub fn possible_biases(&self, range: &Range<Address>, offset: FileOffset) -> Vec<Bias> {
+        biases(&self.all_segments, range, offset).collect()
+    }
+
+    /// Where in the file the code at this address lies.
+    pub fn offset_of(&self, ElfAddress(address): ElfAddress) -> Option<FileOffset> {
+        let segment = self.segments.iter().find(|it| address.wrapping_sub(it.address) < it.size)?;
+        Some(FileOffset(segment.offset + (address - segment.address)))
     }
 
     /// Where each segment of code lies.
@@ -226,4 +234,16 @@ impl Binary {
     pub fn rules(&self) -> impl ExactSizeIterator<Item = (ElfAddress, Rule)> {
         self.rows.iter().map(|&(address, rule)| (ElfAddress(address), rule))
     }
+}
+
+/// The bias that each of the segments gives which `range` maps a part of, from `offset` on.
+fn biases(
+    segments: &[Segment],
+    range: &Range<Address>,
+    FileOffset(offset): FileOffset,
+) -> impl Iterator<Item = Bias> {
+    let (file_start, end) =
+        (range.start.0.wrapping_sub(offset), offset.saturating_add(range.end - range.start));
+    let mapped = segments.iter().filter(move |it| it.offset < end && offset < it.offset + it.size);
+    mapped.map(move |it| Bias(file_start.wrapping_sub(it.address.wrapping_sub(it.offset))))
 }

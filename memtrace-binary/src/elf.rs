@@ -11,7 +11,7 @@ use memtrace_profile::units;
 use object::read::elf::{ElfFile64, ProgramHeader};
 use object::{
     Architecture, CompressedFileRange, CompressionFormat, LittleEndian, Object, ObjectSection,
-    ObjectSymbol, ObjectSymbolTable, RelocationTarget, SectionKind, SymbolKind, elf,
+    ObjectSymbol, ObjectSymbolTable, RelocationTarget, SectionKind, SymbolKind, SymbolScope, elf,
 };
 
 /// No address in a real file comes near this, and sums of those below it cannot overflow.
@@ -32,6 +32,8 @@ pub(crate) struct FunctionSymbol<'a> {
     pub(crate) name: &'a [u8],
     pub(crate) address: u64,
     pub(crate) is_global: bool,
+    /// The function is global, and is not hidden from other files.
+    pub(crate) is_exported: bool,
 }
 
 /// A build ID in hexadecimal, or `None` if no real one has that length.
@@ -206,6 +208,7 @@ impl<'a> Elf<'a> {
                     name: symbol.name_bytes().ok()?,
                     address: symbol.address(),
                     is_global: symbol.is_global(),
+                    is_exported: symbol.scope() == SymbolScope::Dynamic,
                 })
             })
     }

@@ -20,8 +20,8 @@ mod symbol_file;
 mod symbols;
 mod truncation;
 
-pub use allocators::{Allocator, GateObstacle, ProbePlan};
-pub use binary::{Binary, BlindSpot, Contents, Inspection};
+pub use allocators::{BlindSpot, Declaration, DeclarationError, GateObstacle, ProbePlan};
+pub use binary::{Binary, Contents, Inspection, Interests};
 pub use debug_search::DebugSearch;
 pub use demangle::plain_name;
 pub use downloaded::Downloaded;

@@ -4,7 +4,7 @@ use bytemuck::{Pod, Zeroable};
 
 use crate::address::Address;
 use crate::arch::Registers;
-use crate::ledger::{ChangeKey, Clock, StackHash};
+use crate::ledger::{ChangeKey, Clock, HeapId, StackHash};
 use crate::sampling::RawWeight;
 
 pub const RING_BYTES: usize = 8 << 20;
@@ -18,7 +18,7 @@ pub const OOM_KILLED: u32 = 1 << 31;
 
 #[repr(transparent)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
-pub struct Kind(u32);
+pub struct Kind(pub u32);
 
 impl Kind {
     /// A [`Stack`], then its frames, innermost first.
@@ -39,6 +39,8 @@ impl Kind {
     pub const LINK_THREAD_EXIT: Self = Self(8);
     /// A [`Change`].
     pub const CHANGE: Self = Self(9);
+    /// A [`HeapDestroyed`].
+    pub const HEAP_DESTROYED: Self = Self(10);
 }
 
 #[repr(C)]
@@ -84,6 +86,11 @@ pub struct Mapping {
     /// The call was drawn as one in so many. It is 0 for a call that was not drawn, and is reported
     /// only for what it does to earlier mappings.
     pub stride: u64,
+}
+
+impl Mapping {
+    /// Stands in place of the result of an `mprotect` that may have failed.
+    pub const UNCONFIRMED: u64 = 1;
 }
 
 /// Executable memory was mapped. The event names the file, because the mapping may be gone before
@@ -144,4 +151,14 @@ pub struct Change {
     pub key: ChangeKey,
     pub weight: RawWeight,
     pub is_free: u64,
+}
+
+/// A private heap has gone with all its blocks, which are still in the table.
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct HeapDestroyed {
+    pub header: Header,
+    pub clock: Clock,
+    pub heap: HeapId,
+    pub _padding: u32,
 }

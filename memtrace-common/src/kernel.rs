@@ -5,17 +5,17 @@ use bytemuck::{Pod, Zeroable};
 
 use crate::arch;
 
-/// Declares [`Offsets`] together with the path of each field through the kernel's types.
+/// Declares a structure of offsets, together with the path of each field through the kernel's types.
 macro_rules! offsets {
-    ($($field:ident: $path:expr,)*) => {
-        /// Byte offsets of fields in the kernel's structures.
+    ($(#[$doc:meta])* $name:ident; $($field:ident: $path:expr,)*) => {
+        $(#[$doc])*
         #[repr(C)]
         #[derive(Clone, Copy, Pod, Zeroable)]
-        pub struct Offsets {
+        pub struct $name {
             $(pub $field: u32,)*
         }
 
-        impl Offsets {
+        impl $name {
             /// Asks `find` for each `struct.field`.
             pub fn resolve<E>(
                 mut find: impl FnMut(&'static str) -> Result<u32, E>,
@@ -27,6 +27,8 @@ macro_rules! offsets {
 }
 
 offsets! {
+    /// Byte offsets of fields in the kernel's structures.
+    Offsets;
     task_blocked: "task_struct.blocked",
     task_exit_code: "task_struct.exit_code",
     task_files: "task_struct.files",
@@ -68,10 +70,23 @@ offsets! {
     mount_vfsmount: "mount.mnt",
 }
 
+offsets! {
+    /// The offsets that only the programs on an address space's own tracepoints need.
+    SpaceOffsets;
+    mm_break: "mm_struct.brk",
+    mm_data_pages: "mm_struct.data_vm",
+    mm_tree: "mm_struct.mm_mt",
+    cursor_tree: "ma_state.tree",
+    cursor_first: "ma_state.index",
+    cursor_last: "ma_state.last",
+}
+
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
 pub struct Settings {
     pub offsets: Offsets,
+    /// These are all 0 where those programs are not used.
+    pub space: SpaceOffsets,
     /// The inode of the tracer's PID namespace, in which all process IDs are given; 0 for the
     /// initial one.
     pub pid_namespace: u32,

@@ -39,7 +39,19 @@ impl BlockKey {
 pub struct Block {
     pub stack: StackHash,
     pub weight: RawWeight,
-    pub born: u64,
+    pub born: u32,
+    pub heap: HeapId,
+}
+
+/// Numbers a trace's private heaps: those that a program makes for itself, as with `mi_heap_new`, and
+/// can destroy with all their blocks. An address would not do, since the next heap often gets the same.
+#[repr(transparent)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Pod, Zeroable)]
+pub struct HeapId(pub u32);
+
+impl HeapId {
+    /// The block is not known to lie in a private heap.
+    pub const NONE: Self = Self(0);
 }
 
 #[repr(C)]

@@ -11,7 +11,7 @@ use crate::trace::Slot;
 /// What is happening when a probe fires.
 #[repr(transparent)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
-pub struct Role(u8);
+pub struct Role(pub u8);
 
 impl Role {
     /// A call that frees `pointer`.
@@ -29,11 +29,26 @@ impl Role {
     pub const RET: Self = Self(5);
     /// The gate is about to have the sampled block `pointer` resized.
     pub const GATE_TAKE: Self = Self(6);
-    /// The gate is about to return from a call. Its first four argument registers hold the new block
-    /// if that was sampled, its size, the interval, and an [`OldBlock`].
+    /// The gate is about to return from a call. Its registers hold the new block if that was sampled, its
+    /// size, an [`OldBlock`], its private heap or 0, and the interval.
     pub const GATE_SAMPLE: Self = Self(7);
     /// A call that returns a new copy of a string, or of its first `count` bytes.
     pub const DUPLICATE: Self = Self(8);
+    /// A call that returns a new string, unless `count` is a buffer to put it in, as with `realpath`.
+    pub const RESOLVE: Self = Self(9);
+    /// A call that frees the private heap at `pointer`, and every block in it.
+    pub const DESTROY_HEAP: Self = Self(10);
+    /// A call that frees the private heap at `pointer`, and leaves its blocks to the default heap.
+    pub const DELETE_HEAP: Self = Self(11);
+    /// A call after which blocks can be taken from a private heap without naming it.
+    pub const SHARE_HEAP: Self = Self(12);
+    /// The gate has met one of those three calls. Its result register holds the role.
+    pub const GATE_HEAP: Self = Self(13);
+
+    /// Whether a function with this role returns a block, so that its end must be seen too.
+    pub fn allocates(self) -> bool {
+        !matches!(self, Self::FREE | Self::DESTROY_HEAP | Self::DELETE_HEAP | Self::SHARE_HEAP)
+    }
 }
 
 /// What became of the block that the gate took; 0 if it took none.
@@ -57,6 +72,8 @@ bitflags! {
         const ENDS_AT_RET = 2;
         /// The kernel must single-step the probed instruction, at the price of a second trap.
         const STEPPED = 4;
+        /// The first argument is the private heap that the block is taken from.
+        const IN_HEAP = 8;
     }
 }
 

@@ -96,7 +96,7 @@ pub struct TraceState {
     /// The sum of those calls' lengths, where none counts as less than the interval.
     pub mapping_bytes: Shared,
     pub cpu_samples: Work,
-    /// Nonzero if a thread has set up a signal stack above its own since userspace last looked.
+    /// Nonzero if a thread with a signal stack above its own has allocated since userspace last looked.
     pub has_new_signal_stack: Shared,
     /// Nonzero once the process has mapped something else over code that has breakpoints.
     pub is_overlaid: Shared,
@@ -104,7 +104,14 @@ pub struct TraceState {
     pub awaits_repair: Shared,
     /// The start and the end of each piece of code that has breakpoints.
     pub probed_code: [[Shared; 2]; MAX_PROBED_FILES],
-    _padding: [Shared; 6],
+    /// For each side of the clock, how the heap's bytes and its blocks have moved in that tick.
+    pub swings: [[Swing; 2]; 2],
+    /// The last [`HeapId`](crate::ledger::HeapId) that was given out.
+    pub last_heap: Shared,
+    /// Nonzero once a block may lie in a private heap without being marked with that heap.
+    pub has_unmarked_blocks: Shared,
+    pub placement: Placement,
+    _padding: [Shared; 7],
 }
 
 /// A process with more allocators than this has only so many guarded against being copied.
@@ -116,6 +123,32 @@ pub const MAX_PROBED_FILES: usize = 4;
 pub struct Work {
     pub count: Shared,
     pub ns: Shared,
+}
+
+/// What the mapping call that is under way has done so far. A call changes an address space only while it
+/// holds that space's lock, so one of these serves all of a process's threads.
+#[repr(C)]
+#[derive(Default)]
+pub struct Placement {
+    /// Tells the call from any other, or is 0 if there is no call.
+    pub call: Shared,
+    /// The start of the free addresses that the kernel has found for the call, or 0 if it has not looked.
+    pub found: Shared,
+    /// The mapping that the call has stored, with any neighbours that it was merged with. `end` is 0 if
+    /// there is none.
+    pub start: Shared,
+    pub end: Shared,
+    /// The process's private writable pages, as the last call has left them, or 0 before the first.
+    pub data_pages: Shared,
+}
+
+/// How a total has moved since a tick began. Both figures are signed.
+#[repr(C)]
+#[derive(Default)]
+pub struct Swing {
+    pub net: Shared,
+    /// The most that `net` has been just before it fell.
+    pub high: Shared,
 }
 
 /// One counter for each way in which the kernel can fail to record something.

@@ -84,14 +84,14 @@ fn describe_file(event: &mut Code, descriptor: u32) {
 }
 
 /// Stops the thread for the tracer that has it under ptrace. Should that tracer die, the signal is
-/// one that is ignored by default.
+/// one that is ignored by default. Returns whether the thread will stop.
 #[inline(always)]
-pub(crate) fn hold(trace: Trace) {
+pub(crate) fn hold(trace: Trace) -> bool {
     let blocked: u64 = field!(Task::current().0, task_blocked);
     // A blocked signal would stop nothing, and might be found later by `sigwait`.
     // SAFETY: the helper has no preconditions.
-    if blocked & 1 << (HOLD_SIGNAL - 1) == 0 && unsafe { bpf_send_signal_thread(HOLD_SIGNAL) } == 0
-    {
-        trace.state.holds.add(1);
-    }
+    let is_sent = blocked & 1 << (HOLD_SIGNAL - 1) == 0
+        && unsafe { bpf_send_signal_thread(HOLD_SIGNAL) } == 0;
+    trace.state.holds.add(is_sent.into());
+    is_sent
 }

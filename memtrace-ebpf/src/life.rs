@@ -6,6 +6,7 @@ use memtrace_common::event::{Ending, Header, Kind, Life, OOM_KILLED};
 use memtrace_common::trace::{Followed, Slot};
 
 use crate::maps::{EVENTS, LOST_LIFE_EVENTS, PROCESS_EVENTS, PROCESSES, TRACES, find};
+use crate::spare::{self, Runner};
 use crate::task::{Task, field};
 use crate::thread::Thread;
 use crate::trace::Trace;
@@ -45,9 +46,9 @@ fn count_loss(slot: Slot) {
 }
 
 #[inline(always)]
-pub(crate) fn forked(child: Task) -> Option<()> {
+pub(crate) fn forked(runner: Runner, child: Task) -> Option<()> {
     let (_, Followed { ancestor, slot, .. }) = followed()?;
-    if child.leader().0 != child.0 {
+    if child.leader().0 != child.0 || !runner.claims(Kind::FORK) {
         return None;
     }
     let pid = child.id()?;
@@ -64,8 +65,8 @@ pub(crate) fn forked(child: Task) -> Option<()> {
 }
 
 #[inline(always)]
-pub(crate) fn executed() -> Option<()> {
-    let (pid, entry) = followed()?;
+pub(crate) fn executed(runner: Runner) -> Option<()> {
+    let (pid, entry) = followed().filter(|_| runner.claims(Kind::EXEC))?;
     if entry.shares_memory != 0 {
         let _ = PROCESSES.insert(pid, Followed { shares_memory: 0, ..entry }, BPF_EXIST.into());
     }
@@ -75,9 +76,11 @@ pub(crate) fn executed() -> Option<()> {
     Some(())
 }
 
+/// A second run for the same thread does no harm, so the program is its own spare.
 #[inline(always)]
 pub(crate) fn thread_exited() -> Option<()> {
     Thread::forget();
+    spare::forget_thread();
     let (pid, Followed { slot, .. }) = followed()?;
     let task = Task::current();
     let signal: u64 = field!(task.0, task_signal);

@@ -18,6 +18,7 @@ mod maps;
 mod ring;
 mod settings;
 mod signal_stack;
+mod spare;
 mod stack;
 mod task;
 mod thread;
@@ -28,6 +29,7 @@ use aya_ebpf::helpers::generated::{bpf_get_attach_cookie, bpf_get_func_ip, bpf_s
 use memtrace_common::kernel::SymbolText;
 use memtrace_common::probe::{Probe, Role};
 
+use crate::spare::Runner;
 use crate::task::{Task, context_pointer};
 use crate::trace::Trace;
 
@@ -90,17 +92,57 @@ program! {
     }
 }
 
+/// Declares a tracepoint's program, and the spare that stands in for it.
+macro_rules! program_with_spare {
+    ($section:literal, fn $first:ident, $spare:ident($runner:ident, $context:ident: $type:ty) $body:block) => {
+        program!(
+            $section,
+            fn $first($context: $type) {
+                let $runner = Runner::First;
+                $body;
+                0
+            }
+        );
+        program!(
+            $section,
+            fn $spare($context: $type) {
+                let $runner = Runner::Spare;
+                $body;
+                0
+            }
+        );
+    };
+}
+
 program! {
-    "raw_tp/sched_process_fork", fn process_fork(parent_and_child: [Task; 2]) {
-        life::forked(parent_and_child[1]);
+    "raw_tp/vm_unmapped_area", fn space_search(start: u64) {
+        mapping::effects::searched(*start);
         0
     }
 }
 
 program! {
-    "raw_tp/sched_process_exec", fn process_exec(_arguments: [Task; 1]) {
-        life::executed();
+    "raw_tp/ma_write", fn space_store(caller_cursor_pivot_and_entry: [u64; 4]) {
+        mapping::effects::storing(caller_cursor_pivot_and_entry[1], caller_cursor_pivot_and_entry[3]);
         0
+    }
+}
+
+program_with_spare! {
+    "raw_tp/mmap_lock_released", fn space_unlock, unlock_spare(runner, space_and_write: [u64; 2]) {
+        mapping::effects::unlocking(runner, space_and_write[0], space_and_write[1] != 0)
+    }
+}
+
+program_with_spare! {
+    "raw_tp/sched_process_fork", fn process_fork, fork_spare(runner, parent_and_child: [Task; 2]) {
+        life::forked(runner, parent_and_child[1])
+    }
+}
+
+program_with_spare! {
+    "raw_tp/sched_process_exec", fn process_exec, exec_spare(runner, _arguments: [Task; 1]) {
+        life::executed(runner)
     }
 }
 

@@ -6,7 +6,7 @@ use aya_ebpf::maps::{Array, HashMap, PerCpuArray, RingBuf};
 use memtrace_common::event::RING_BYTES;
 use memtrace_common::kernel::SymbolText;
 use memtrace_common::ledger::{
-    Block, BlockKey, Change, ChangeKey, Clock, FILTER_ENTRIES, StackKey, Tally,
+    Block, BlockKey, Change, ChangeKey, Clock, FILTER_ENTRIES, HeapId, StackKey, Tally,
 };
 use memtrace_common::shared::Shared;
 use memtrace_common::table::{MAX_PAGES, Page, PageId};
@@ -41,6 +41,9 @@ pub(crate) static BLOCKS: HashMap<BlockKey, Block> = on_demand(1);
 /// CPU's cache, and spares most frees of unsampled blocks a lookup in `BLOCKS`.
 #[map]
 pub(crate) static FILTER: Array<Shared> = Array::with_max_entries(FILTER_ENTRIES, BPF_F_MMAPABLE);
+/// The private heaps that hold recorded blocks, or have held any, by their addresses.
+#[map]
+pub(crate) static HEAPS: HashMap<BlockKey, HeapId> = on_demand(1 << 14);
 /// What each stack has outstanding. Userspace has been told the frames of every stack in here.
 #[map]
 pub(crate) static STACKS: HashMap<StackKey, Tally> = on_demand(MAX_STACKS);

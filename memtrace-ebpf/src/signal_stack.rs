@@ -31,11 +31,16 @@ fn lies_above(task: Task, registers: &pt_regs) -> bool {
     start.wrapping_add(size) > arch::return_slot(registers)
 }
 
-/// Tells userspace if the current thread's new signal stack lies above its own.
+/// Tells userspace if the current thread's signal stack lies above its own. Returns `Some` if the thread
+/// will be held here until the return probes are off.
 #[inline(always)]
-pub(crate) fn changed(trace: Trace, registers: &pt_regs) -> Option<()> {
-    lies_above(Task::current(), registers).then(|| trace.state.has_new_signal_stack.set(1))?;
-    (trace.state.held.get() != 0).then(|| code::hold(trace))
+pub(crate) fn check(trace: Trace, registers: &pt_regs) -> Option<()> {
+    let task = Task::current().0;
+    // This runs at every allocation, and few threads have a signal stack.
+    let size: u64 = field!(task, task_signal_stack_size);
+    let start: u64 = (size != 0).then(|| field!(task, task_signal_stack))?;
+    (start > arch::return_slot(registers)).then(|| trace.state.has_new_signal_stack.set(1))?;
+    (trace.state.held.get() != 0 && code::hold(trace)).then_some(())
 }
 
 /// The context of an iterator over threads: a `struct bpf_iter__task`.

@@ -53,7 +53,7 @@ impl GateImage {
         };
         let (mut functions, mut stubs) = (Vec::from_iter(&plan.functions), Vec::new());
         functions.sort_by_key(|function| match function.operation {
-            Operation::Free => 0,
+            Operation::Free | Operation::OnHeap(_) => 0,
             Operation::Resize | Operation::ResizeInPlace => 1,
             _ => 2,
         });

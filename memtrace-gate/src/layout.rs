@@ -12,8 +12,8 @@ pub const NAME: &CStr = c"memtrace-gate";
 // The file, which is mapped for reading and running. It begins with `gate.s`.
 
 /// A count, then the start and end of each piece of code from which a call is a nested one.
-pub const ALLOCATOR_CODE: Range<u64> = 0x1000..0x3000;
-pub const STUBS: Range<u64> = 0x3000..0x8000;
+pub const ALLOCATOR_CODE: Range<u64> = 0x800..0x1800;
+pub const STUBS: Range<u64> = 0x1800..0x8000;
 /// The patches, so that anyone can undo them.
 pub const MANIFEST: Range<u64> = 0x8000..UNUSED.start;
 pub const FILE_BYTES: u64 = 0xa000;
@@ -77,5 +77,7 @@ bitflags! {
         const THROWS = 8;
         /// The function's substitute takes the first two arguments the other way round.
         const SWAPS = 16;
+        /// The function's first argument is a private heap, and any block that it replaces is the second.
+        const IN_HEAP = 32;
     }
 }

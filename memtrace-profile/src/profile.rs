@@ -252,6 +252,17 @@ impl Profile {
         }
     }
 
+    /// Whether a process may have memory of this kind that its trace does not see.
+    pub fn is_blind(&self) -> bool {
+        self.metric.account() == Account::Heap && self.traces.iter().any(|trace| trace.blind)
+    }
+
+    /// Whether nothing is known to have been missed, other than by sampling.
+    pub fn is_complete(&self) -> bool {
+        !self.is_blind() && !self.in_bursts && self.losses.is_empty()
+    }
+
+    /// Whether the figures are counts, and not estimates. They may still leave something out.
     pub fn is_exact(&self) -> bool {
         self.sample_interval == 0 && !self.in_bursts && self.metric != Metric::Cpu
     }

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use memtrace_profile::units::{parse_duration, parse_size};
-use memtrace_tracer::{Budget, DebugSwitches, GateUse, Policy, Sampling, Settings};
+use memtrace_tracer::{Budget, DebugSwitches, Declaration, GateUse, Policy, Sampling, Settings};
 use nix::unistd::geteuid;
 
 #[derive(Clone, Debug, clap::Args)]
@@ -41,6 +41,9 @@ pub struct TracingOptions {
     /// The most disk that the files from debuginfod may take
     #[arg(long, value_name = "SIZE", default_value = "4GiB", value_parser = parse_size)]
     pub debug_cache_size: u64,
+    /// Also watch an allocator that memtrace does not know, like 'pool_alloc(_, size) pool_free(_, pointer)'; may be repeated
+    #[arg(long, value_name = "FUNCTIONS")]
+    pub allocator: Vec<Declaration>,
     /// Stop tracing after this long
     #[arg(long, value_name = "TIME", value_parser = parse_duration)]
     pub duration: Option<Duration>,
@@ -57,6 +60,7 @@ impl TracingOptions {
             debug_dirs: self.debug_dir.clone(),
             debug_cache: self.debug_cache.clone().unwrap_or_else(default_debug_cache),
             debug_cache_bytes: self.debug_cache_size,
+            declarations: self.allocator.clone(),
             duration: self.duration,
             debug: debug_switches(),
         }

@@ -4,7 +4,7 @@ use std::fs::File;
 use std::io::Write;
 use std::path::Path;
 
-use memtrace_binary::{Binary, DebugSearch, Inspection, memory_file, plain_name};
+use memtrace_binary::{Binary, DebugSearch, Inspection, Interests, memory_file, plain_name};
 use memtrace_common::address::{Address, Bias};
 use memtrace_gate::{GateImage, layout, patches_in};
 
@@ -21,7 +21,9 @@ pub fn elf(bytes: &[u8]) {
     let inspect = || {
         let inspection =
             Inspection::begin(file_of(bytes), Path::new("/libc.so.6"), &search).ok()??;
-        let binary = Binary::new(&inspection, &runtime::variable_prefixes()).ok()?;
+        let interests =
+            Interests { variable_prefixes: runtime::variable_prefixes(), ..Interests::default() };
+        let binary = Binary::new(&inspection, &interests).ok()?;
         binary.plan().sites(false);
         let (bias, gate) = (Bias(0x7f00_0000_0000), Address(0x7f00_1000_0000));
         GateImage::build(binary.plan().gate().ok()?, bias, gate)

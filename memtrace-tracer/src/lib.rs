@@ -30,6 +30,7 @@ mod trace;
 pub use engine::{Examination, Freshness, Tracer, TracerHandle};
 pub use gate::{AbandonedGate, detach};
 pub use kernel::ProcessEvents;
+pub use memtrace_binary::Declaration;
 pub use model::{
     AttachError, Budget, DebugSwitches, GateUse, NamedTick, Pid, Policy, ReleaseScope, Sampling,
     Settings,

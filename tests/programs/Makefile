@@ -36,6 +36,7 @@ PROGRAMS = $(ALLOCATORS:%=heap-%) $(ALLOCATORS:%=mappings-%) $(ALLOCATORS:%=volu
 	blocked-glibc surge-glibc surge-jemalloc fragile-glibc fragile-jemalloc-static \
 	stall.so clock.so nonsense.so leaky workloads i386 rust-system java/libleak.so
 PROGRAMS += mapper batches denying fibers fibers-static wordy
+PROGRAMS += mimalloc-api mimalloc-api-static hidden pool oldest preempted spike
 compiler = $(if $(findstring musl,$1),musl-gcc,$(CC))
 
 all: $(PROGRAMS)
@@ -71,8 +72,23 @@ java/libleak.so: $(wildcard source/java/*) truth.h
 workloads: workloads.c truth.h
 	$(CC) $(FLAGS) -o $@ $< -lm
 
-mapper batches denying: %: %.c truth.h
+mapper batches denying preempted spike mimalloc-api: %: %.c truth.h
 	$(CC) $(FLAGS) -o $@ $<
+
+mimalloc-api-static: mimalloc-api.c truth.h rust-system
+	$(CC) $(FLAGS) -o $@ $< -Wl,--whole-archive libmimalloc.a -Wl,--no-whole-archive
+
+oldest: oldest.c truth.h
+	$(CC) $(FLAGS) -nostartfiles -o $@ $<
+
+pool: pool.cpp truth.h
+	$(CXX) $(FLAGS) -o $@ $<
+
+# One of jemalloc's functions gets a name that gives nothing away, and in a copy, one that does.
+hidden: hidden.c truth.h libjemalloc-prefixed.a
+	objcopy --redefine-sym je_mallocx=fetch libjemalloc-prefixed.a libhidden.a
+	$(CC) $(FLAGS) -o $@ $< libhidden.a -lm
+	objcopy --redefine-sym fetch=je_malloc_with_flags $@ $@-exported
 
 %.so: %.c
 	$(CC) $(FLAGS) -shared -fPIC -o $@ $<

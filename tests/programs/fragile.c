@@ -131,7 +131,8 @@ int main(int count, char **arguments) {
     char signal_stack[1 << 16];
 #define IS(mode) (!strcmp(arguments[count - 1], mode))
     free(keep(malloc(200000))), free(keep(malloc(120000)));
-    if (IS("crowded") || IS("locked") || IS("seccomp")) pthread_create(&(pthread_t){0}, NULL, sleep_for_ever, NULL);
+    if (IS("crowded") || IS("locked") || IS("seccomp") || IS("moved-early")) pthread_create(&(pthread_t){0}, NULL, sleep_for_ever, NULL);
+    if (IS("moved-early")) move_text();
     if (IS("crowded")) crowd_address_space();
     if (IS("locked")) CHECK(mlockall(MCL_CURRENT) == 0);
     if (IS("seccomp")) forbid_mremap();
@@ -143,6 +144,7 @@ int main(int count, char **arguments) {
     else ready();
     if (IS("moved-text")) move_text();
     if (IS("refilled-text")) refill_text();
+    if (IS("moved-late")) move_text(), done();
     if (IS("signal-stack")) allocate_under_signals();
     if (IS("late-signal-stacks")) high_stack = signal_stack, on_threads(4, keep_many_beside_signal_stack);
     keep_blocks();

@@ -1,4 +1,5 @@
 /* Many allocations: `volume MODE COUNT [THREADS or CHILDREN]`. */
+#include <sys/mman.h>
 #include <sys/syscall.h>
 #include <sys/wait.h>
 #include <time.h>
@@ -74,6 +75,18 @@ SITE void *system_calls(void *unused) {
     return unused;
 }
 
+SITE void *mappings(void *unused) {
+    for (long i = 0; i < count; i++) munmap(mmap(NULL, 4096, PROT_READ, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0), 4096);
+    return unused;
+}
+
+SITE void *page_faults(void *unused) {
+    char *pages = mmap(NULL, count * 4096, PROT_READ, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    madvise(pages, count * 4096, MADV_NOHUGEPAGE);
+    for (long i = 0; i < count; i++) (void)*(volatile char *)&pages[i * 4096];
+    return munmap(pages, count * 4096), unused;
+}
+
 /* Reports picoseconds of CPU for each repetition. */
 static void measure(void *(*work)(void *), int threads) {
     clock_t begun = clock();
@@ -96,6 +109,8 @@ int main(int length, char **arguments) {
         if (!strcmp(mode, "busy")) busy();
         if (!strcmp(mode, "pairs")) measure(pairs, threads);
         if (!strcmp(mode, "system-calls")) measure(system_calls, threads);
+        if (!strcmp(mode, "mappings")) measure(mappings, threads);
+        if (!strcmp(mode, "page-faults")) measure(page_faults, threads);
         say("done\n");
         if (read(0, &(char){0}, 1) != 1) return 0;
     }

@@ -25,12 +25,15 @@ const RUNTIME_FUNCTIONS: &[&str] = &[
     "_Unwind_Find_FDE",
     // Rust's runtime registers the destructors of its thread-local variables.
     "__cxa_thread_atexit_impl",
+    // mimalloc takes a private heap's own tables from the default heap.
+    "mi_heap_new",
 ];
 
 #[derive(Debug, Deserialize)]
 pub struct Report {
     pub total: u64,
     pub exact: bool,
+    pub complete: bool,
     pub in_bursts: bool,
     pub watched_ms: u64,
     pub margin: Option<u64>,
@@ -73,6 +76,14 @@ impl Report {
         self.losses.get(what).copied().unwrap_or(0)
     }
 
+    /// Asserts that the report admits just so many of these losses, and then has it pass for one without them.
+    #[track_caller]
+    pub fn excuse(&mut self, what: &str, count: u64) {
+        assert_eq!((self.losses.remove(what), self.complete), (Some(count), false));
+        let sees_all = self.traces.iter().all(|trace| trace["blind"] == false);
+        self.complete = self.losses.is_empty() && sees_all && !self.in_bursts;
+    }
+
     /// The share of the total whose stack reaches the entry of its program or thread.
     pub fn whole_share(&self) -> f64 {
         let whole = self.samples.iter().filter(|sample| sample.truncated.is_none());
@@ -99,7 +110,7 @@ impl Report {
     #[track_caller]
     pub fn assert_exact(&self, truth: &Truth) {
         assert_eq!(self.figures(truth), truth.0, "{:?}", self.notices);
-        assert!(self.exact && self.losses.is_empty(), "{:?}", self.notices);
+        assert!(self.exact && self.losses.is_empty() && self.complete, "{:?}", self.notices);
         let cut: Vec<_> = self
             .samples
             .iter()

@@ -146,7 +146,11 @@ impl Running {
     }
 
     pub fn resume(&mut self) {
-        self.child.stdin.as_mut().unwrap().write_all(b"\n").unwrap();
+        self.send("");
+    }
+
+    pub fn send(&mut self, line: &str) {
+        self.child.stdin.as_mut().unwrap().write_all(format!("{line}\n").as_bytes()).unwrap();
     }
 
     pub fn signal(&self, signal: Signal) {

@@ -1,6 +1,6 @@
 //! Installs what a task lacks: Debian packages on the system, and everything else in a cache.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::{env, fs};
 
@@ -69,16 +69,57 @@ pub(crate) fn unpacked_package(
     name: &str,
     package: impl FnOnce() -> Result<String>,
 ) -> Result<PathBuf> {
+    unpacked(name, |scratch| {
+        apt_update()?;
+        Command::new("apt-get").args(["download", "-qq", &package()?]).current_dir(scratch).run()
+    })
+}
+
+/// `download` leaves one Debian package in the directory that it is given.
+fn unpacked(name: &str, download: impl FnOnce(&Path) -> Result<()>) -> Result<PathBuf> {
     let prefix = cache_dir()?.join(name);
     if !prefix.exists() {
-        apt_update()?;
         fs::create_dir_all(cache_dir()?)?;
         let scratch = tempfile::tempdir_in(cache_dir()?)?;
-        let unpack = format!("apt-get -qq download {} && dpkg-deb -x *.deb root", package()?);
-        Command::new("sh").args(["-c", &unpack]).current_dir(scratch.path()).run()?;
+        download(scratch.path())?;
+        Command::new("sh")
+            .args(["-c", "dpkg-deb -x *.deb root"])
+            .current_dir(scratch.path())
+            .run()?;
         fs::rename(scratch.path().join("root"), &prefix)?;
     }
     Ok(prefix)
+}
+
+/// Unpacks the package that `choose` picks, by the names that match `pattern` in the backports of the next
+/// Debian release. The system's own sources are left alone.
+pub(crate) fn backported_package(
+    name: &str,
+    pattern: &str,
+    choose: impl FnOnce(&str) -> Result<String>,
+) -> Result<PathBuf> {
+    const SOURCE: &str = "deb [signed-by=/usr/share/keyrings/debian-archive-keyring.gpg] \
+                          http://deb.debian.org/debian trixie-backports main";
+    unpacked(name, |scratch| {
+        fs::create_dir_all(scratch.join("lists/partial"))?;
+        fs::write(scratch.join("sources.list"), SOURCE)?;
+        let apt = |program: &str| {
+            let mut apt = Command::new(program);
+            for (key, entry) in [
+                ("State::lists", "lists"),
+                ("Cache", "."),
+                ("Etc::SourceList", "sources.list"),
+                ("Etc::SourceParts", "none"),
+            ] {
+                apt.arg(format!("-oDir::{key}={}", scratch.join(entry).display()));
+            }
+            apt.arg("-oAPT::Sandbox::User=root").current_dir(scratch);
+            apt
+        };
+        apt("apt-get").args(["update", "-qq"]).run()?;
+        let package = choose(&apt("apt-cache").args(["search", "--names-only", pattern]).read()?)?;
+        apt("apt-get").args(["download", "-qq", &package]).run()
+    })
 }
 
 /// Builds a tool from crates.io, and returns the directory that holds it.

@@ -18,6 +18,7 @@ const PACKAGES: &[&str] = &[
     "fonts-dejavu-core",
     "libc6-dbg",
     "llvm",
+    "libtbbmalloc2",
     "nodejs",
     "openssl",
     "perl",
@@ -35,18 +36,28 @@ const TOOLS: &[(&str, &str)] = &[
     ("kubernetes-client=1.34", "kubernetes::"),
     ("kubernetes-helm", "kubernetes::"),
     ("kubernetes-server=1.34", "kubernetes::"),
+    ("duckdb-cli", "duckdb"),
+    ("mimalloc=3", "mimalloc_3"),
+    ("python=3.13", "python_3_13"),
+    ("redis-server=8", "redis_8"),
+    ("sysroot_linux-64=2.17", "glibc_2_17"),
     ("go-nocgo", "go_pprof"),
     ("grpcurl", "grpcurl"),
     ("openjdk=8", "jdk_8"),
     ("openjdk=25", "jdk_25"),
 ];
-const SLOW_TOOLS: &[(&str, &str)] = &[("openjdk=11", "jdk_11"), ("openjdk=21", "jdk_21")];
+const SLOW_TOOLS: &[(&str, &str)] = &[
+    ("openjdk=11", "jdk_11"),
+    ("openjdk=21", "jdk_21"),
+    ("mongodb=8", "mongodb"),
+    ("pymongo", "mongodb"),
+];
 const RUST_PROGRAMS: [&str; 2] = ["--manifest-path", "tests/programs/rust/Cargo.toml"];
 
 #[derive(clap::Args)]
 pub(crate) struct Options {
     /// Where to run: on the host's kernel, and on Debian's under QEMU
-    #[arg(long, value_name = "host|6.1|6.12", value_delimiter = ',', default_value = "host")]
+    #[arg(long, value_name = "host|6.1|6.12|7", value_delimiter = ',', default_value = "host")]
     kernels: Vec<String>,
     /// Add the slow suites
     #[arg(long)]
@@ -77,6 +88,9 @@ const VARIANTS: &[&str] = &[
     "sampling::exact_",
     "sampling::through_",
 ];
+/// The host's kernel is about as new as the newest guest's, but need not be preempted. So only `--slow` runs
+/// more there than these tests of the programs on tracepoints.
+const ON_TRACEPOINTS: &[&str] = &["life::", "mappings::", "selectors::", "storms::"];
 /// The suites that have tasks of their own.
 const APART: [&str; 2] = [NODE, SOAK];
 pub(crate) const SOAK: &str = "soak::";
@@ -132,11 +146,10 @@ pub(crate) fn run(options: &Options) -> Result<()> {
                 .iter()
                 .filter(|_| !options.slow)
                 .flat_map(|word| ["--skip", word].map(str::to_owned));
-            vm::run_tests(
-                kernel,
-                &kernel_tests()?,
-                &arguments.iter().cloned().chain(variants).collect::<Vec<_>>(),
-            )?;
+            let is_short = kernel == vm::NEWEST && options.filters.is_empty() && !options.slow;
+            let filters = ON_TRACEPOINTS.iter().filter(|_| is_short).map(|&it| it.to_owned());
+            let arguments: Vec<_> = filters.chain(arguments.clone()).chain(variants).collect();
+            vm::run_tests(kernel, &kernel_tests()?, &arguments)?;
         }
     }
     Ok(())

@@ -15,6 +15,8 @@ use crate::shell::{Run, quoted, target_dir};
 pub(crate) const PACKAGES: &[&str] = &["busybox-static", "cpio", "qemu-system-x86"];
 /// QEMU crashes about one boot in a hundred this way, even with only busybox in the guest.
 const EMULATOR_FAULT: &str = "Oops: int3";
+/// Debian keeps only its latest kernels of this series. They preempt lazily, and inside a tracepoint too.
+pub(crate) const NEWEST: &str = "7";
 const PASSED: &str = "the tests passed in the guest";
 /// Runs the tests that change the guest for good, after all others. See tests/tests/kernel/hardened.rs.
 const HARDENED: &str = "MEMTRACE_TEST_GUEST=1 \"$@\" --ignored --test-threads=1";
@@ -33,17 +35,18 @@ pub(crate) fn run_tests(series: &str, tests: &Path, arguments: &[String]) -> Res
     let scratch = tempfile::tempdir()?;
     let initramfs = initramfs(scratch.path(), tests, arguments)?;
     eprintln!("Running the kernel tests on Linux {series}");
-    let mut console = boot(&kernel, &initramfs)?;
+    let preemption = if series == NEWEST { "lazy" } else { "full" };
+    let mut console = boot(&kernel, &initramfs, preemption)?;
     if console.contains(EMULATOR_FAULT) {
         eprintln!("QEMU ran a stale breakpoint in the guest's kernel. Booting it once more");
-        console = boot(&kernel, &initramfs)?;
+        console = boot(&kernel, &initramfs, preemption)?;
     }
     ensure!(console.lines().any(|line| line == PASSED), "the tests failed on Linux {series}");
     Ok(())
 }
 
 /// Shows the console, and returns all that it said.
-fn boot(kernel: &Path, initramfs: &Path) -> Result<String> {
+fn boot(kernel: &Path, initramfs: &Path, preemption: &str) -> Result<String> {
     let mut qemu = Command::new("timeout")
         .args([
             "30m",
@@ -58,7 +61,10 @@ fn boot(kernel: &Path, initramfs: &Path) -> Result<String> {
             "3072",
         ])
         .args(["-nodefaults", "-display", "none", "-serial", "stdio", "-no-reboot"])
-        .args(["-append", "console=ttyS0 loglevel=3 panic=-1 preempt=full mitigations=off"])
+        .args([
+            "-append",
+            &format!("console=ttyS0 loglevel=3 panic=-1 preempt={preemption} mitigations=off"),
+        ])
         .args([Path::new("-kernel"), kernel, Path::new("-initrd"), initramfs])
         .stdin(Stdio::null())
         .stdout(Stdio::piped())
@@ -75,24 +81,35 @@ fn boot(kernel: &Path, initramfs: &Path) -> Result<String> {
 
 /// The files of the newest of Debian's cloud kernels in a series.
 pub(crate) fn kernel_package(series: &str) -> Result<PathBuf> {
-    install::unpacked_package(&format!("linux-{series}"), || {
-        let pattern = format!(r"^linux-image-{}\.[0-9].*-cloud-amd64$", series.replace('.', r"\."));
-        let listing =
-            Command::new("apt-cache").args(["search", "--names-only", &pattern]).read()?;
+    let newest = |listing: &str| {
         let numbers = |name: &&str| -> Vec<u32> {
             name.split(|c: char| !c.is_ascii_digit()).flat_map(str::parse).collect()
         };
         let package = listing.lines().filter_map(|line| line.split(' ').next()).max_by_key(numbers);
-        Ok(package
-            .with_context(|| format!("Debian has no cloud kernel of the series {series}"))?
-            .to_owned())
+        let missing = || format!("Debian has no cloud kernel of the series {series}");
+        package.map(str::to_owned).with_context(missing)
+    };
+    let pattern =
+        |kind| format!(r"^linux-{kind}-{}\.[0-9].*-cloud-amd64$", series.replace('.', r"\."));
+    let name = format!("linux-{series}");
+    if series == NEWEST {
+        return install::backported_package(&name, &pattern("binary"), newest);
+    }
+    install::unpacked_package(&name, || {
+        newest(
+            &Command::new("apt-cache")
+                .args(["search", "--names-only", &pattern("image")])
+                .read()?,
+        )
     })
 }
 
+/// Older packages have the kernel in `boot`, and newer ones beside its modules.
 fn kernel(series: &str) -> Result<PathBuf> {
-    let mut files = fs::read_dir(kernel_package(series)?.join("boot"))?.flatten();
-    let kernel = files.find(|file| file.file_name().to_string_lossy().starts_with("vmlinuz"));
-    Ok(kernel.context("the package holds no kernel")?.path())
+    let mut find = Command::new("find");
+    let found =
+        find.arg(kernel_package(series)?).args(["-type", "f", "-name", "vmlinuz*"]).read()?;
+    Ok(found.lines().next().context("the package holds no kernel")?.into())
 }
 
 /// Every file keeps the path that it has here, so the tests find it as they do on the host.

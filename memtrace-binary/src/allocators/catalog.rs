@@ -1,53 +1,12 @@
 //! The allocators that memtrace knows, as data. To add one, add a row.
 
-use memtrace_common::probe::Role;
-
-/// What a function does, and which of its arguments say how.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Signature {
-    pub(crate) role: Role,
-    pub(crate) pointer: Option<usize>,
-    pub(crate) size: Option<usize>,
-    pub(crate) count: Option<usize>,
-    pub(crate) may_throw: bool,
-    /// The function is a form of `new` whose second argument is an alignment.
-    pub(crate) is_aligned: bool,
-}
-
-impl Signature {
-    /// Whether it takes a size and nothing else of interest, as the functions that matter for speed do.
-    pub(crate) fn is_plain(self) -> bool {
-        self == MALLOC
-    }
-
-    pub(crate) fn is_reallocarray(self) -> bool {
-        self == REALLOCARRAY
-    }
-}
-
-const MALLOC: Signature = Signature {
-    role: Role::ALLOCATE,
-    pointer: None,
-    size: Some(0),
-    count: None,
-    may_throw: false,
-    is_aligned: false,
+use super::signature::{
+    CALLOC, DELETE_HEAP, DESTROY_HEAP, FREE, MALLOC, MEMALIGN, NEW, NEW_ALIGNED, POSIX_MEMALIGN,
+    REALLOC, REALLOCARRAY, REALLOCF, REALPATH, SHARE_HEAP, STRDUP, STRNDUP, Signature, XALLOCX,
 };
-const CALLOC: Signature = Signature { size: Some(1), count: Some(0), ..MALLOC };
-const MEMALIGN: Signature = Signature { size: Some(1), ..MALLOC };
-const REALLOC: Signature = Signature { pointer: Some(0), size: Some(1), ..MALLOC };
-const REALLOCARRAY: Signature = Signature { size: Some(2), count: Some(1), ..REALLOC };
-const POSIX_MEMALIGN: Signature = Signature { role: Role::ALLOCATE_INTO, size: Some(2), ..REALLOC };
-const XALLOCX: Signature = Signature { role: Role::RESIZE_IN_PLACE, count: Some(2), ..REALLOC };
-const STRDUP: Signature = Signature { role: Role::DUPLICATE, size: None, ..MALLOC };
-const STRNDUP: Signature = Signature { count: Some(1), ..STRDUP };
-const FREE: Signature = Signature { role: Role::FREE, pointer: Some(0), size: None, ..MALLOC };
-/// The nothrow forms count too: they run the `new_handler`, which may do anything.
-const NEW: Signature = Signature { may_throw: true, ..MALLOC };
-const NEW_ALIGNED: Signature = Signature { is_aligned: true, ..NEW };
 
 /// Signatures, each with the names of its functions.
-type Functions = &'static [(Signature, &'static str)];
+pub(super) type Functions = &'static [(Signature, &'static str)];
 
 const STANDARD: Functions = &[
     (MALLOC, "malloc valloc pvalloc"),
@@ -61,7 +20,7 @@ const STANDARD: Functions = &[
 
 /// The operators of libstdc++ and libc++ call `malloc`, and need no probes. An allocator's own
 /// operators bypass it.
-const OPERATORS: Functions = &[
+pub(super) const OPERATORS: Functions = &[
     (NEW, "_Znwm _ZnwmRKSt9nothrow_t _Znam _ZnamRKSt9nothrow_t"),
     (NEW_ALIGNED, "_ZnwmSt11align_val_t _ZnwmSt11align_val_tRKSt9nothrow_t"),
     (NEW_ALIGNED, "_ZnamSt11align_val_t _ZnamSt11align_val_tRKSt9nothrow_t"),
@@ -70,10 +29,30 @@ const OPERATORS: Functions = &[
     (FREE, "_ZdlPvm _ZdlPvmSt11align_val_t _ZdaPvm _ZdaPvmSt11align_val_t"),
 ];
 
-const JEMALLOC: Functions =
-    &[(MALLOC, "mallocx"), (REALLOC, "rallocx"), (XALLOCX, "xallocx"), (FREE, "dallocx sdallocx")];
+const JEMALLOC: Functions = &[
+    (MALLOC, "mallocx"),
+    (REALLOC, "rallocx"),
+    (XALLOCX, "xallocx"),
+    // Some builds give the last two of these their prefix twice.
+    (FREE, "dallocx sdallocx je_free_sized je_free_aligned_sized"),
+    // Redis 8 adds these to the jemalloc that it bundles.
+    (MALLOC, "malloc_with_usize"),
+    (CALLOC, "calloc_with_usize calloc_internal"),
+    (REALLOC, "realloc_with_usize"),
+    (FREE, "free_with_usize"),
+];
 
-const TCMALLOC: Functions = &[
+/// Redis's wrappers, which are probed only where they hold a copy of jemalloc's fast path.
+pub(super) const INLINING_WRAPPERS: Functions = &[
+    (MALLOC, "zmalloc zmalloc_usable ztrymalloc ztrymalloc_usable ztrymalloc_usable_internal"),
+    (
+        REALLOC,
+        "zrealloc zrealloc_usable ztryrealloc ztryrealloc_usable ztryrealloc_usable_internal",
+    ),
+    (FREE, "zfree zfree_usable zfree_with_size"),
+];
+
+const GPERFTOOLS: Functions = &[
     (MALLOC, "malloc_skip_new_handler"),
     (NEW, "new new_nothrow newarray newarray_nothrow"),
     (NEW_ALIGNED, "new_aligned new_aligned_nothrow newarray_aligned newarray_aligned_nothrow"),
@@ -85,119 +64,182 @@ const TCMALLOC: Functions = &[
     (FREE, "deletearray_aligned_nothrow deletearray_sized_aligned"),
 ];
 
-/// `mi_heap_*` is left out, because a heap is destroyed with no free of its blocks, which would then pass for leaks.
-const MIMALLOC: Functions = &[
-    (
-        MALLOC,
-        "zalloc malloc_small zalloc_small malloc_aligned malloc_aligned_at zalloc_aligned zalloc_aligned_at",
-    ),
-    (CALLOC, "mallocn calloc_aligned calloc_aligned_at"),
-    (REALLOC, "rezalloc realloc_aligned realloc_aligned_at rezalloc_aligned rezalloc_aligned_at"),
-    (REALLOCARRAY, "reallocn recalloc recalloc_aligned recalloc_aligned_at"),
-    (STRDUP, "strdup"),
-    (STRNDUP, "strndup"),
-    (NEW, "new new_nothrow"),
-    (NEW_ALIGNED, "new_aligned new_aligned_nothrow"),
-    (FREE, "free_size free_aligned free_size_aligned"),
+/// Google's tcmalloc ends the process where others would throw. Each of its other operators is an alias
+/// of one of these.
+const GOOGLE_TCMALLOC: Functions = &[
+    (MALLOC, "Malloc Valloc Pvalloc AllocAtLeast SizeReturningNew SizeReturningNewAligned"),
+    (MALLOC, "New NewNothrow NewAligned NewAlignedNothrow"),
+    (CALLOC, "Calloc"),
+    (MEMALIGN, "Memalign AlignedAlloc AlignedAllocAtLeast"),
+    (POSIX_MEMALIGN, "PosixMemalign"),
+    (REALLOC, "Realloc"),
+    (REALLOCARRAY, "ReallocArray"),
+    (FREE, "Free FreeSized FreeAlignedSized Sdallocx Delete DeleteSized DeleteSizedAligned"),
 ];
 
-#[derive(Debug)]
-pub struct Allocator {
-    pub name: &'static str,
-    /// A file that defines one of these functions holds this allocator.
+const GOOGLE_OPERATORS: Functions = &[
+    (MALLOC, "_Znwm12__hot_cold_t _ZnwmRKSt9nothrow_t12__hot_cold_t"),
+    (MALLOC, "_Znam12__hot_cold_t _ZnamRKSt9nothrow_t12__hot_cold_t"),
+    (MALLOC, "_ZnwmSt11align_val_t12__hot_cold_t _ZnwmSt11align_val_tRKSt9nothrow_t12__hot_cold_t"),
+    (MALLOC, "_ZnamSt11align_val_t12__hot_cold_t _ZnamSt11align_val_tRKSt9nothrow_t12__hot_cold_t"),
+    (MALLOC, "__size_returning_new __size_returning_new_hot_cold"),
+    (MALLOC, "__size_returning_new_aligned __size_returning_new_aligned_hot_cold"),
+    (MALLOC, "tcmalloc_size_returning_operator_new tcmalloc_size_returning_operator_new_nothrow"),
+    (MALLOC, "tcmalloc_size_returning_operator_new_aligned"),
+    (MALLOC, "tcmalloc_size_returning_operator_new_aligned_nothrow"),
+    (MALLOC, "tcmalloc_size_returning_operator_new_hot_cold"),
+    (MALLOC, "tcmalloc_size_returning_operator_new_hot_cold_nothrow"),
+    (MALLOC, "tcmalloc_size_returning_operator_new_aligned_hot_cold"),
+    (MALLOC, "tcmalloc_size_returning_operator_new_aligned_hot_cold_nothrow"),
+];
+
+/// The functions that are missing here, such as `mi_wcsdup`, call one that is listed.
+const MIMALLOC: Functions = &[
+    (MALLOC, "zalloc malloc_small zalloc_small umalloc umalloc_small uzalloc uzalloc_small"),
+    (MALLOC, "malloc_aligned malloc_aligned_at zalloc_aligned zalloc_aligned_at"),
+    (MALLOC, "umalloc_aligned uzalloc_aligned"),
+    (CALLOC, "mallocn ucalloc calloc_aligned calloc_aligned_at"),
+    (REALLOC, "urealloc realloc_aligned realloc_aligned_at"),
+    (REALLOC, "rezalloc rezalloc_aligned rezalloc_aligned_at"),
+    (REALLOCF, "reallocf"),
+    (REALLOCARRAY, "reallocn recalloc recalloc_aligned recalloc_aligned_at"),
+    (REALLOCARRAY, "aligned_recalloc aligned_offset_recalloc"),
+    (STRDUP, "strdup mbsdup"),
+    (STRNDUP, "strndup"),
+    (REALPATH, "realpath"),
+    (NEW, "new new_nothrow"),
+    (NEW_ALIGNED, "new_aligned new_aligned_nothrow"),
+    (CALLOC.throwing(), "new_n"),
+    (REALLOC.throwing(), "new_realloc"),
+    (REALLOCARRAY.throwing(), "new_reallocn"),
+    (FREE, "ufree free_small free_size free_aligned free_size_aligned"),
+];
+
+const MIMALLOC_HEAPS: Functions = &[
+    (MALLOC.in_heap(), "heap_malloc heap_malloc_small heap_malloc_aligned heap_malloc_aligned_at"),
+    (MALLOC.in_heap(), "heap_zalloc heap_zalloc_small heap_zalloc_aligned heap_zalloc_aligned_at"),
+    (CALLOC.in_heap(), "heap_mallocn heap_calloc heap_calloc_aligned heap_calloc_aligned_at"),
+    (REALLOC.in_heap(), "heap_realloc heap_reallocf heap_realloc_aligned heap_realloc_aligned_at"),
+    (REALLOC.in_heap(), "heap_rezalloc heap_rezalloc_aligned heap_rezalloc_aligned_at"),
+    (REALLOCARRAY.in_heap(), "heap_reallocn heap_recalloc"),
+    (REALLOCARRAY.in_heap(), "heap_recalloc_aligned heap_recalloc_aligned_at"),
+    (STRDUP.in_heap(), "heap_strdup"),
+    (STRNDUP.in_heap(), "heap_strndup"),
+    (REALPATH.in_heap(), "heap_realpath"),
+    (NEW.in_heap(), "heap_alloc_new"),
+    (CALLOC.throwing().in_heap(), "heap_alloc_new_n"),
+    (DESTROY_HEAP, "heap_destroy"),
+    (DELETE_HEAP, "heap_delete"),
+    (SHARE_HEAP, "heap_set_default heap_theap"),
+    // A theap is one thread's part of a heap, and is never destroyed by itself.
+    (MALLOC.in_heap(), "theap_malloc theap_malloc_small theap_malloc_aligned"),
+    (MALLOC.in_heap(), "theap_umalloc theap_zalloc theap_zalloc_small"),
+    (CALLOC.in_heap(), "theap_calloc"),
+    (REALLOC.in_heap(), "theap_realloc"),
+];
+
+/// What the names of an allocator's own functions begin with.
+#[derive(Clone, Copy)]
+pub(super) enum Prefix {
+    Fixed(&'static str),
+    /// Whoever builds it chooses, so the prefix is whatever stands before its markers.
+    Chosen,
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct Row {
+    pub(super) name: &'static str,
+    pub(super) prefix: Prefix,
+    /// A file that defines one of these functions, under the prefix, holds this allocator.
     pub(super) markers: &'static [&'static str],
-    /// Its functions, each group under a prefix. The first prefix is surely its own.
-    pub(super) functions: &'static [(&'static str, Functions)],
-    /// How the names of its internal functions begin.
+    /// Its functions under the prefix.
+    pub(super) own: &'static [Functions],
+    /// The functions that it may define without the prefix.
+    pub(super) bare: &'static [Functions],
+    /// Whether it may define `operator new` and `operator delete`.
+    pub(super) has_operators: bool,
+    /// A function that is linked in only together with those operators.
+    pub(super) operator_marker: Option<&'static str>,
+    pub(super) never_throws: bool,
+    /// How the names of its internal functions begin, if not with the prefix.
     pub(super) internals: &'static [&'static str],
     /// How the name of a library begins that holds nothing else.
     pub(super) library: Option<&'static str>,
-    /// A function that is linked in only together with its own `operator new`.
-    pub(super) operator_marker: Option<&'static str>,
     /// A message of its own, which stripping leaves behind.
-    telltale: Option<&'static str>,
+    pub(super) telltale: Option<&'static str>,
 }
 
-/// This row stands for any other file that exports `malloc` and `free`.
-pub(super) const UNKNOWN: Allocator = Allocator {
-    name: "an unknown allocator",
+const PLAIN: Row = Row {
+    name: "",
+    prefix: Prefix::Fixed(""),
     markers: &[],
-    functions: &[("", STANDARD)],
+    own: &[STANDARD],
+    bare: &[],
+    has_operators: false,
+    operator_marker: None,
+    never_throws: false,
     internals: &[],
     library: None,
-    operator_marker: None,
     telltale: None,
 };
 
-const PLAIN_JEMALLOC: Allocator = Allocator {
-    name: "jemalloc",
-    markers: &["mallocx", "sdallocx"],
-    functions: &[("", STANDARD), ("", JEMALLOC), ("", OPERATORS)],
-    internals: &["je_", "_rjem_"],
-    library: Some("libjemalloc"),
-    operator_marker: Some("_ZL9handleOOMmb"),
-    telltale: Some("<jemalloc>: Error in "),
-};
+/// This row stands for any other file that exports `malloc` and `free`.
+pub(super) const UNKNOWN: Row = Row { name: "an unknown allocator", has_operators: true, ..PLAIN };
 
-pub(super) const KNOWN: &[Allocator] = &[
-    Allocator { name: "glibc", markers: &["gnu_get_libc_version", "_int_malloc"], ..UNKNOWN },
-    Allocator {
-        name: "musl",
-        markers: &["__dls3", "__libc_malloc_impl", "__simple_malloc"],
-        ..UNKNOWN
+pub(super) const KNOWN: &[Row] = &[
+    Row {
+        name: "Google's tcmalloc",
+        prefix: Prefix::Fixed("TCMallocInternal"),
+        markers: &["Malloc"],
+        own: &[GOOGLE_TCMALLOC],
+        bare: &[STANDARD, GOOGLE_OPERATORS],
+        has_operators: true,
+        never_throws: true,
+        internals: &["tcmalloc::"],
+        ..PLAIN
     },
-    PLAIN_JEMALLOC,
-    Allocator {
-        markers: &["je_malloc", "je_mallocx"],
-        functions: &[("je_", STANDARD), ("je_", JEMALLOC), ("", OPERATORS)],
-        ..PLAIN_JEMALLOC
+    Row {
+        name: "jemalloc",
+        prefix: Prefix::Chosen,
+        markers: &["mallocx", "rallocx", "dallocx", "sdallocx", "mallctl"],
+        own: &[STANDARD, JEMALLOC],
+        has_operators: true,
+        operator_marker: Some("_ZL9handleOOMmb"),
+        internals: &["je_"],
+        library: Some("libjemalloc"),
+        telltale: Some("<jemalloc>: Error in "),
+        ..PLAIN
     },
-    Allocator {
-        markers: &["_rjem_malloc", "_rjem_mallocx"],
-        functions: &[("_rjem_", STANDARD), ("_rjem_", JEMALLOC)],
-        ..PLAIN_JEMALLOC
-    },
-    Allocator {
+    Row {
         name: "tcmalloc",
-        markers: &["tc_malloc"],
-        functions: &[("tc_", STANDARD), ("", STANDARD), ("tc_", TCMALLOC), ("", OPERATORS)],
+        prefix: Prefix::Fixed("tc_"),
+        markers: &["malloc"],
+        own: &[STANDARD, GPERFTOOLS],
+        bare: &[STANDARD],
+        has_operators: true,
         internals: &["tcmalloc::", "TCMalloc_"],
         library: Some("libtcmalloc"),
-        operator_marker: None,
         telltale: Some("tcmalloc: large alloc "),
+        ..PLAIN
     },
-    Allocator {
+    Row {
         name: "mimalloc",
-        markers: &["mi_malloc", "mi_malloc_aligned"],
-        functions: &[("mi_", STANDARD), ("", STANDARD), ("mi_", MIMALLOC), ("", OPERATORS)],
-        internals: &["mi_", "_mi_"],
+        prefix: Prefix::Fixed("mi_"),
+        markers: &["malloc", "malloc_aligned"],
+        own: &[STANDARD, MIMALLOC, MIMALLOC_HEAPS],
+        bare: &[STANDARD, &[(REALLOCF, "reallocf"), (FREE, "vfree")]],
+        has_operators: true,
+        internals: &["_mi_"],
         library: Some("libmimalloc"),
-        operator_marker: None,
         telltale: Some("mimalloc: error: "),
+        ..PLAIN
     },
+    Row { name: "glibc", markers: &["gnu_get_libc_version", "_int_malloc"], ..PLAIN },
+    Row { name: "musl", markers: &["__dls3", "__libc_malloc_impl", "__simple_malloc"], ..PLAIN },
 ];
 
-impl Allocator {
-    pub(super) fn is_library(&self, file_name: &str) -> bool {
-        self.library.is_some_and(|library| file_name.starts_with(library))
-    }
-
-    /// Each function's prefix, name and signature.
-    pub(super) fn signatures(
-        &self,
-    ) -> impl Iterator<Item = (&'static str, &'static str, Signature)> {
-        self.functions.iter().flat_map(|&(prefix, functions)| {
-            functions.iter().flat_map(move |&(signature, names)| {
-                names.split(' ').map(move |name| (prefix, name, signature))
-            })
-        })
-    }
-}
-
-/// An allocator that left its mark in a file's constants, and is not among those `found` there.
-pub(crate) fn stripped_allocator(constants: &[u8], found: &[&Allocator]) -> Option<&'static str> {
-    let is_marked = |text: &str| memchr::memmem::find(constants, text.as_bytes()).is_some();
-    let mut missing =
-        KNOWN.iter().filter(|known| found.iter().all(|found| found.name != known.name));
-    missing.find(|known| known.telltale.is_some_and(is_marked)).map(|known| known.name)
+/// Each function's name and signature.
+pub(super) fn each(lists: &[Functions]) -> impl Iterator<Item = (&'static str, Signature)> {
+    let groups = lists.iter().copied().flatten();
+    groups.flat_map(|&(signature, names)| names.split(' ').map(move |name| (name, signature)))
 }

@@ -1,25 +1,37 @@
 //! Which probes watch the allocators in a file.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 use std::ops::Range;
 
 use memtrace_common::address::ElfAddress;
 use memtrace_common::probe::{Argument, Flags, Probe, Role, Site};
 use memtrace_gate::x86_64::GatePlan;
 
-use super::catalog::{Allocator, Signature};
+use super::blind_spot::{BlindSpot, unknown_functions, unseen_hosts};
+use super::declaration::Declaration;
+use super::entry::{Entry, explore};
 use super::gate_plan::{GateObstacle, plan_gate};
-use super::recognize::{AllocatorFunction, recognize};
-use crate::arch::body::Explorer;
+use super::inlined;
+use super::recognize::{AllocatorFunction, Recognized};
+use super::signature::Signature;
+use crate::arch::body::{Body, Explorer};
 use crate::arch::site;
 use crate::elf::{Elf, FunctionSymbol};
 
+/// At most this many functions of each kind that a file can have without end are decoded. The others
+/// count as unseen.
+const MAX_EXPLORED: usize = 64;
+
 pub struct ProbePlan {
-    allocators: Vec<&'static Allocator>,
+    allocators: Vec<&'static str>,
     gate: Result<GatePlan, GateObstacle>,
     entry_points: Vec<EntryPoint>,
+    /// How the names of the allocators' own functions begin.
+    internals: Vec<String>,
     /// The file holds nothing but an allocator.
     is_dedicated: bool,
+    blind_spot: Option<BlindSpot>,
+    declared_functions: Vec<String>,
 }
 
 struct EntryPoint {
@@ -33,101 +45,120 @@ struct EntryPoint {
     code: Vec<Range<u64>>,
 }
 
+impl EntryPoint {
+    /// `None` if the function has no code. An allocator that `is_known` does nothing behind our back.
+    fn new(elf: &Elf<'_>, entry: &Entry, is_known: bool) -> Option<Self> {
+        let (Entry { address, body, .. }, signature) = (entry, entry.function.signature);
+        let Signature { role, pointer, size, count, is_in_heap, .. } = signature;
+        let (code, wanted) = (elf.bytes_from(*address), [pointer, size, count]);
+        let choices = site::choose(code, *address, wanted, is_in_heap, &body.jump_targets)?;
+        let [site, site_apart] = choices.map(|choice| {
+            let mut probe = Probe::new(role, Flags::empty());
+            probe.flags.set(Flags::STEPPED, choice.is_stepped);
+            probe.flags.set(Flags::LEAF, is_known && signature.is_plain() && !entry.nests());
+            probe.flags.set(Flags::IN_HEAP, is_in_heap);
+            [probe.pointer, probe.size, probe.count] = choice.arguments;
+            probe.pushed = choice.pushed;
+            Some(Site { offset: elf.file_offset(choice.address)?, probe })
+        });
+        let ret = |&address: &u64, flags, result| {
+            let mut probe = Probe::new(Role::RET, flags);
+            probe.pointer = result;
+            Some(Site { offset: elf.file_offset(address)?, probe })
+        };
+        let rets = body.rets.iter().map(|address| ret(address, Flags::STEPPED, Argument::RESULT));
+        let tail_calls = body
+            .memset_tail_calls
+            .iter()
+            .map(|address| ret(address, Flags::empty(), Argument::FIRST));
+        let rets = rets.chain(tail_calls).collect::<Option<_>>().filter(|_| !body.escapes);
+        Some(Self {
+            signature,
+            site: site?,
+            site_apart: site_apart?,
+            rets,
+            code: body.parts.clone(),
+        })
+    }
+}
+
 impl ProbePlan {
     pub(crate) fn new(
         elf: &Elf<'_>,
         name: &str,
         functions: &[FunctionSymbol<'_>],
         boundaries: &[u64],
+        declarations: &[Declaration],
     ) -> Self {
-        let (allocators, mut entries) = recognize(name, functions);
+        let Recognized { allocators, entries: mut named, declared } =
+            Recognized::new(name, functions, declarations);
+        let internals = allocators.iter().flat_map(|allocator| {
+            allocator.internals.iter().copied().chain([allocator.prefix.as_str()])
+        });
+        let mut plan = Self {
+            allocators: allocators.iter().map(|allocator| allocator.name).collect(),
+            gate: Err(GateObstacle::NoAllocator),
+            entry_points: Vec::new(),
+            internals: internals.filter(|start| !start.is_empty()).map(str::to_owned).collect(),
+            is_dedicated: allocators.iter().any(|allocator| allocator.is_dedicated),
+            blind_spot: None,
+            declared_functions: declared,
+        };
         if allocators.is_empty() {
-            let gate = Err(GateObstacle::NoAllocator);
-            return Self { allocators, gate, entry_points: Vec::new(), is_dedicated: false };
+            return plan;
+        }
+        let mut hosts = inlined::hosts(elf, functions);
+        hosts.retain(|_, host| !plan.is_dedicated && !plan.is_internal(host.name.as_bytes()));
+        for (&address, host) in
+            hosts.iter().filter(|(_, host)| host.signature.is_some()).take(MAX_EXPLORED)
+        {
+            let wrapper = |signature| AllocatorFunction {
+                signature,
+                name: host.name.clone(),
+                substitute: None,
+            };
+            named.extend(host.signature.map(|signature| (address, wrapper(signature))));
         }
         let explorer = Explorer::new(elf, boundaries);
-        // A function that only jumps to another like it is one more alias.
-        let all = entries.clone();
-        entries.retain(|&address, entry| {
-            let target = explorer
-                .forwards_to(address)
-                .filter(|&to| to != address)
-                .and_then(|to| all.get(&to));
-            target.is_none_or(|target| target.signature != entry.signature)
-        });
-        let is_known = allocators.iter().all(|allocator| !allocator.markers.is_empty());
-        let bodies: Vec<_> = entries
-            .iter()
-            .map(|(&address, entry)| (address, entry, explorer.body(address)))
-            .collect();
-        let allocates = |address: &u64| {
-            all.get(address).is_some_and(|entry| entry.signature.role != Role::FREE)
+        let internal = functions.iter().filter(|function| plan.is_internal(function.name));
+        let internal: HashSet<u64> = internal.map(|function| function.address).collect();
+        let entries = explore(&explorer, &named, |at| plan.is_dedicated || internal.contains(&at));
+        let is_known = allocators.iter().all(|allocator| allocator.is_known);
+        plan.entry_points =
+            entries.iter().filter_map(|it| EntryPoint::new(elf, it, is_known)).collect();
+        plan.gate = match is_known {
+            true => plan_gate(elf, &explorer, &entries),
+            false => Err(GateObstacle::UnknownAllocator),
         };
-
-        let entry_points =
-            bodies.iter().filter_map(|&(entry, &AllocatorFunction { signature, .. }, ref body)| {
-                let Signature { role, pointer, size, count, .. } = signature;
-                // This one only hands the call to `realloc`, and is counted there. Each probe less
-                // shortens a detach, whose time in the kernel grows with the number of traced processes.
-                if signature.is_reallocarray()
-                    && (body.jump_targets.iter().any(|to| *to != entry && allocates(to))
-                        || body.escapes)
-                {
-                    return None;
-                }
-                let choices = site::choose(
-                    elf.bytes_from(entry),
-                    entry,
-                    [pointer, size, count],
-                    &body.jump_targets,
-                )?;
-                let nests = body.jump_targets.union(&body.call_targets).any(allocates);
-                let is_leaf = is_known && signature.is_plain() && !nests && !body.escapes;
-                let [site, site_apart] = choices.map(|choice| {
-                    let mut probe = Probe::new(role, Flags::empty());
-                    probe.flags.set(Flags::STEPPED, choice.is_stepped);
-                    probe.flags.set(Flags::LEAF, is_leaf);
-                    [probe.pointer, probe.size, probe.count] = choice.arguments;
-                    probe.pushed = choice.pushed;
-                    Some(Site { offset: elf.file_offset(choice.address)?, probe })
-                });
-                let ret = |&address: &u64, flags, result| {
-                    let mut probe = Probe::new(Role::RET, flags);
-                    probe.pointer = result;
-                    Some(Site { offset: elf.file_offset(address)?, probe })
-                };
-                let rets =
-                    body.rets.iter().map(|address| ret(address, Flags::STEPPED, Argument::RESULT));
-                let tail_calls = body
-                    .memset_tail_calls
-                    .iter()
-                    .map(|address| ret(address, Flags::empty(), Argument::FIRST));
-                let rets = rets.chain(tail_calls).collect::<Option<_>>();
-                Some(EntryPoint {
-                    signature,
-                    site: site?,
-                    site_apart: site_apart?,
-                    rets: rets.filter(|_| !body.escapes),
-                    code: body.parts.clone(),
-                })
-            });
-        Self {
-            entry_points: entry_points.collect(),
-            gate: match is_known {
-                true => plan_gate(elf, &explorer, &bodies, allocates),
-                false => Err(GateObstacle::UnknownAllocator),
-            },
-            is_dedicated: allocators.iter().any(|allocator| allocator.is_library(name)),
-            allocators,
-        }
+        // A function that calls an entry point is seen there.
+        let mut allowance = 0..MAX_EXPLORED;
+        let unknown = unknown_functions(name, functions, &allocators, |address| {
+            let reaches_one = |body: Body| {
+                body.call_targets.union(&body.jump_targets).any(|to| named.contains_key(to))
+            };
+            named.contains_key(&address)
+                || allowance.next().is_some() && reaches_one(explorer.body(address))
+        });
+        plan.blind_spot = unknown.or_else(|| unseen_hosts(hosts, &entries));
+        plan
     }
 
-    pub fn allocators(&self) -> &[&'static Allocator] {
+    /// The names of the allocators that the file holds.
+    pub fn allocators(&self) -> &[&'static str] {
         &self.allocators
     }
 
+    pub(crate) fn blind_spot(&self) -> Option<BlindSpot> {
+        self.blind_spot.clone()
+    }
+
+    /// Those of the functions that the user has declared which the file has.
+    pub fn declared_functions(&self) -> &[String] {
+        &self.declared_functions
+    }
+
     pub fn gate(&self) -> Result<&GatePlan, GateObstacle> {
-        self.gate.as_ref().map_err(|&obstacle| obstacle)
+        self.gate.as_ref().map_err(Clone::clone)
     }
 
     /// The probes, those that end a call or a block's life before those that begin one.
@@ -136,7 +167,7 @@ impl ProbePlan {
         for entry_point in &self.entry_points {
             let mut site = entry_point.site;
             // An exception cannot unwind through a return probe.
-            if site.probe.role != Role::FREE
+            if site.probe.role.allocates()
                 && (entry_point.signature.may_throw || !may_probe_returns)
             {
                 // A function that escapes has handed the work to another file, whose probes will see it.
@@ -150,19 +181,19 @@ impl ProbePlan {
             }
             sites.push(site);
         }
-        sites.sort_by_key(|site| site.probe.role != Role::FREE);
+        sites.sort_by_key(|site| site.probe.role.allocates());
         rets.into_values().chain(sites).collect()
     }
 
     /// Whether the code at `address`, in the function so named, is an allocator's own.
     pub fn owns(&self, ElfAddress(address): ElfAddress, function: Option<&str>) -> bool {
-        let mut internals = self.allocators.iter().flat_map(|allocator| allocator.internals);
+        let mut code = self.entry_points.iter().flat_map(|entry_point| &entry_point.code);
         self.is_dedicated
-            || self
-                .entry_points
-                .iter()
-                .flat_map(|entry_point| &entry_point.code)
-                .any(|code| code.contains(&address))
-            || function.is_some_and(|name| internals.any(|prefix| name.starts_with(prefix)))
+            || code.any(|code| code.contains(&address))
+            || function.is_some_and(|name| self.is_internal(name.as_bytes()))
+    }
+
+    fn is_internal(&self, function: &[u8]) -> bool {
+        self.internals.iter().any(|start| function.starts_with(start.as_bytes()))
     }
 }

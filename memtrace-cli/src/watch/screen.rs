@@ -171,6 +171,7 @@ fn columns([resident, cost, accuracy, name]: [&str; 4]) -> String {
 fn describe(Process { trace, point, .. }: &Process) -> String {
     let accuracy = match &point.flows {
         flows if flows.skipped_ms > 0 => "bursts",
+        _ if trace.blind => "blind",
         flows if !flows.losses.is_empty() => "lossy",
         flows if flows.sample_interval > 0 => "estimated",
         _ => "exact",

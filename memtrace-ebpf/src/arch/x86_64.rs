@@ -15,10 +15,9 @@ pub(crate) fn pc(registers: &pt_regs) -> u64 {
     registers.rip
 }
 
-/// The first four arguments, at a function's entry.
 #[inline(always)]
-pub(crate) fn arguments(registers: &pt_regs) -> [u64; 4] {
-    [registers.rdi, registers.rsi, registers.rdx, registers.rcx]
+pub(crate) fn first_argument(registers: &pt_regs) -> u64 {
+    registers.rdi
 }
 
 #[inline(always)]
@@ -61,4 +60,11 @@ pub(crate) fn syscall_number(registers: &pt_regs) -> u64 {
 #[inline(always)]
 pub(crate) fn syscall_arguments(registers: &pt_regs) -> [u64; 6] {
     [registers.rdi, registers.rsi, registers.rdx, registers.r10, registers.r8, registers.r9]
+}
+
+/// What the gate has left in the registers for [`Role::GATE_SAMPLE`](memtrace_common::probe::Role).
+/// It spares `rdx`, in which some functions return a second word.
+#[inline(always)]
+pub(crate) fn gate_report(registers: &pt_regs) -> [u64; 5] {
+    [registers.rdi, registers.rsi, registers.rcx, registers.r8, registers.r9]
 }

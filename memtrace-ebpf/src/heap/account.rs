@@ -1,8 +1,9 @@
 //! Keeps the live blocks, each stack's total and the tick's changes in step.
 
 use aya_ebpf::bindings::BPF_NOEXIST;
-use memtrace_common::ledger::{Block, BlockKey, StackHash, StackKey, round_birth};
+use memtrace_common::ledger::{Block, BlockKey, Clock, HeapId, StackHash, StackKey, round_birth};
 use memtrace_common::sampling::{MAX_INTERVAL, MIN_INTERVAL, RawWeight, floor_for_occupancy};
+use memtrace_common::trace::Swing;
 
 use crate::changes;
 use crate::maps::{BLOCKS, FILTER, STACKS, clock, find};
@@ -12,22 +13,34 @@ use crate::trace::Trace;
 const SAMPLES_PER_DOUBLING: u64 = 128;
 
 #[inline(always)]
-pub(super) fn allocate(trace: Trace, address: u64, stack: StackHash, weight: RawWeight) {
+pub(super) fn allocate(
+    trace: Trace,
+    address: u64,
+    heap: HeapId,
+    stack: StackHash,
+    weight: RawWeight,
+) {
     // A block still listed here was freed in some way that no probe saw.
     free(trace, address);
-    if record(trace, address, stack, weight).is_none() {
+    if record(trace, address, heap, stack, weight).is_none() {
         trace.state.losses.allocations.add(1);
     }
     spend_credit(trace);
 }
 
 #[inline(always)]
-fn record(trace: Trace, address: u64, stack: StackHash, weight: RawWeight) -> Option<()> {
+fn record(
+    trace: Trace,
+    address: u64,
+    heap: HeapId,
+    stack: StackHash,
+    weight: RawWeight,
+) -> Option<()> {
     if trace.state.blocks.get() >= trace.state.quota.get() || trace.state.congested.get() != 0 {
         return None;
     }
     let clock = clock()?;
-    insert(trace, address, &Block { stack, weight, born: clock.second().into() })?;
+    insert(trace, address, &Block { stack, weight, born: clock.second(), heap })?;
     if !changes::note(trace, clock, (stack, clock.second()), &weight, false) {
         take(trace, address);
         return None;
@@ -35,6 +48,9 @@ fn record(trace: Trace, address: u64, stack: StackHash, weight: RawWeight) -> Op
     if let Some(outstanding) = find(&STACKS, &StackKey { trace: trace.id, stack }) {
         outstanding.add(weight);
     }
+    let [bytes, objects] = &trace.state.swings[clock.side()];
+    bytes.net.add(weight.bytes);
+    objects.net.add(weight.objects);
     Some(())
 }
 
@@ -90,11 +106,32 @@ pub(super) fn release(trace: Trace, block: &Block) {
         outstanding.subtract(block.weight);
     }
     let is_noted = clock().is_some_and(|clock| {
-        let born = round_birth(block.born as u32, clock.second());
+        let [bytes, objects] = &trace.state.swings[clock.side()];
+        lower(bytes, block.weight.bytes);
+        lower(objects, block.weight.objects);
+        let born = round_birth(block.born, clock.second());
         changes::note(trace, clock, (block.stack, born), &block.weight, true)
     });
     if !is_noted {
         trace.state.losses.frees.add(1);
+    }
+}
+
+/// Every peak ends with a free, so this is the place to notice one that is over within the tick.
+#[inline(always)]
+fn lower(swing: &Swing, amount: u64) {
+    let before = swing.net.subtract(amount).wrapping_add(amount);
+    if before as i64 > swing.high.get() as i64 {
+        swing.high.set(before);
+    }
+}
+
+/// Notes the tick's peak so far, and no later one. Blocks are going that will count as held until its end.
+#[inline(always)]
+pub(super) fn close_peak(trace: Trace, clock: Clock) {
+    for swing in &trace.state.swings[clock.side()] {
+        lower(swing, 0);
+        swing.net.set((i64::MIN / 2) as u64);
     }
 }
 

@@ -6,7 +6,7 @@ use memtrace_common::probe::{Argument, Flags, Probe, Role};
 use memtrace_common::sampling::{is_certain, is_drawn, weigh};
 use memtrace_common::trace::{Hits, returns};
 
-use super::account;
+use super::{account, private};
 use crate::stack::{StackWalker, identify_or_hand_over};
 use crate::task::{
     context_pointer, now_ns, random, read_kernel, read_user, string_bytes, work_since,
@@ -18,7 +18,7 @@ use crate::{arch, signal_stack};
 #[inline(always)]
 pub(super) fn argument(registers: &pt_regs, argument: Argument) -> u64 {
     match argument {
-        Argument::FIRST => arch::arguments(registers)[0],
+        Argument::FIRST => arch::first_argument(registers),
         Argument::ABSENT => 0,
         // The verifier allows only constant offsets into the context, so this takes a helper.
         Argument(offset) => read_kernel(context_pointer(registers) as u64, offset.into()),
@@ -42,14 +42,18 @@ fn draw(trace: Trace, size: u64, hits: &mut Hits) -> Option<u64> {
 #[inline(always)]
 pub(super) fn enter(
     trace: Trace,
-    probe: Probe,
+    mut probe: Probe,
     registers: &pt_regs,
     hits: &mut Hits,
 ) -> Option<()> {
-    let ends_at_ret = probe.flags.contains(Flags::ENDS_AT_RET);
-    if !ends_at_ret && trace.state.returns.get() != returns::ON {
-        return None;
+    if !probe.flags.contains(Flags::ENDS_AT_RET) {
+        if trace.state.returns.get() != returns::ON {
+            return None;
+        }
+        // A thread that is held here goes on only when the `ret` instructions have probes.
+        probe.flags.set(Flags::ENDS_AT_RET, signal_stack::check(trace, registers).is_some());
     }
+    let ends_at_ret = probe.flags.contains(Flags::ENDS_AT_RET);
     let mut size = argument(registers, probe.size);
     // The hot path ends here: an unsampled call of a leaf touches no hash map.
     let interval = if probe.flags.contains(Flags::LEAF) { draw(trace, size, hits)? } else { 0 };
@@ -95,6 +99,8 @@ pub(super) fn enter(
     call.pointer = argument(registers, probe.pointer);
     call.size = size;
     call.count = count;
+    call.heap =
+        if probe.flags.contains(Flags::IN_HEAP) { arch::first_argument(registers) } else { 0 };
     call.interval = interval;
     call.old.born = 0;
     if probe.role != Role::ALLOCATE_INTO
@@ -153,7 +159,10 @@ fn finish(
             (call.pointer, result.min(call.size.wrapping_add(call.count).max(call.size)))
         }
         Role::ALLOCATE => (result, call.size),
-        Role::DUPLICATE if result != 0 => (result, string_bytes(result, &mut call.size)),
+        Role::RESOLVE if call.count != 0 => (0, 0),
+        Role::DUPLICATE | Role::RESOLVE if result != 0 => {
+            (result, string_bytes(result, &mut call.size))
+        }
         _ => (0, call.size),
     };
     if call.old.born != 0 {
@@ -174,6 +183,8 @@ fn finish(
         account::note_interval(trace, interval);
     }
     let stack = identify_or_hand_over(trace, walker, caller);
-    account::allocate(trace, address, stack, weigh(size, interval, random()));
+    let is_in_place = call.old.born != 0 && address == call.pointer;
+    let heap = if is_in_place { call.old.heap } else { private::mark(trace, call.heap) };
+    account::allocate(trace, address, heap, stack, weigh(size, interval, random()));
     Some(())
 }

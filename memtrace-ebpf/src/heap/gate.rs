@@ -4,7 +4,7 @@ use aya_ebpf::bindings::pt_regs;
 use memtrace_common::probe::OldBlock;
 use memtrace_common::sampling::weigh_countdown;
 
-use super::account;
+use super::{account, private};
 use crate::arch;
 use crate::stack::identify_or_hand_over;
 use crate::task::{now_ns, random, work_since};
@@ -15,20 +15,21 @@ use crate::trace::Trace;
 pub(super) fn take(trace: Trace, registers: &pt_regs) -> Option<()> {
     // SAFETY: this is the one use of the thread's state in this run of the program.
     let Thread { resizing, .. } = unsafe { Thread::current_or_new()? };
-    let [address, ..] = arch::arguments(registers);
+    let address = arch::first_argument(registers);
     *resizing = Resizing { trace: trace.id, address, block: account::take(trace, address)? };
     Some(())
 }
 
 #[inline(always)]
 pub(super) fn sample(trace: Trace, registers: &pt_regs) -> Option<()> {
-    let [address, size, interval, old_block] = arch::arguments(registers);
+    let [address, size, old_block, heap, interval] = arch::gate_report(registers);
     // SAFETY: this is the one use of the thread's state in this run of the program.
     let Some(Thread { resizing, walker, .. }) = (unsafe { Thread::current_or_new() }) else {
         trace.state.losses.allocations.add(1);
         return None;
     };
-    if old_block != 0 && resizing.trace == trace.id {
+    let is_resized = old_block != 0 && resizing.trace == trace.id;
+    if is_resized {
         resizing.trace = 0;
         match OldBlock(old_block) {
             OldBlock::KEPT => account::put_back(trace, resizing.address, &resizing.block),
@@ -39,12 +40,14 @@ pub(super) fn sample(trace: Trace, registers: &pt_regs) -> Option<()> {
         return None;
     }
     let started = now_ns();
+    let is_in_place = is_resized && resizing.address == address;
+    let heap = if is_in_place { resizing.block.heap } else { private::mark(trace, heap) };
     // Another tool may have a return probe on the function.
     let slot = arch::return_slot(registers);
     let caller = arch::caller_frame(registers, slot, walker.stack().caller_at(slot).unwrap_or(0));
     let stack = identify_or_hand_over(trace, walker, caller);
     account::note_interval(trace, interval);
-    account::allocate(trace, address, stack, weigh_countdown(size, interval, random()));
+    account::allocate(trace, address, heap, stack, weigh_countdown(size, interval, random()));
     trace.state.busy_ns.add(work_since(started));
     Some(())
 }

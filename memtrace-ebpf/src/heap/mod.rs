@@ -3,10 +3,12 @@
 mod account;
 mod direct;
 mod gate;
+mod private;
 
 use aya_ebpf::bindings::pt_regs;
 use memtrace_common::probe::{Flags, Probe, Role};
 
+use crate::arch;
 use crate::maps::HITS;
 use crate::trace::Trace;
 
@@ -28,6 +30,13 @@ pub(crate) fn hit(probe: Probe, registers: &pt_regs) -> Option<()> {
         Role::RETURNED | Role::RET => _ = direct::leave(trace, probe, registers, hits),
         Role::GATE_TAKE => _ = gate::take(trace, registers),
         Role::GATE_SAMPLE => _ = gate::sample(trace, registers),
+        Role::DESTROY_HEAP | Role::DELETE_HEAP | Role::SHARE_HEAP => {
+            _ = private::called(trace, probe.role, direct::argument(registers, probe.pointer))
+        }
+        Role::GATE_HEAP => {
+            let role = Role(arch::result(registers) as u8);
+            private::called(trace, role, arch::first_argument(registers));
+        }
         _ => return direct::enter(trace, probe, registers, hits),
     }
     None

@@ -1,16 +1,14 @@
 //! Reports the system calls that change a traced process's address space.
 //!
-//! This runs at the end of every system call on the machine, so all else waits until the call's
-//! number has been looked at. The arguments are still in their registers then, which spares a
-//! second program at the entry.
+//! A call is chosen by its arguments, which are still in their registers, and reported with its result.
+//! [`effects`] works that result out, and [`syscall_exit`] serves the kernels on which that costs too much.
 
+pub(crate) mod effects;
 mod overlay;
 mod sampling;
 
 use aya_ebpf::bindings::pt_regs;
-use memtrace_common::arch::syscall::{
-    BRK, MMAP, MPROTECT, MREMAP, MUNMAP, PKEY_MPROTECT, SIGALTSTACK,
-};
+use memtrace_common::arch::syscall::{BRK, MMAP, MPROTECT, MREMAP, MUNMAP, PKEY_MPROTECT};
 use memtrace_common::event::{Kind, Mapping};
 use memtrace_common::ledger::StackHash;
 
@@ -20,26 +18,45 @@ use crate::stack::identify_or_hand_over;
 use crate::task::{count_work, now_ns};
 use crate::thread::Thread;
 use crate::trace::Trace;
-use crate::{arch, code, signal_stack};
+use crate::{arch, code};
 
 const PROT_EXEC: u64 = 4;
+const MAP_FIXED: u64 = 0x10;
+const MREMAP_FIXED: u64 = 2;
 const MAP_ANONYMOUS: u64 = 0x20;
 const MAX_ERRNO: u64 = 4095;
 
+/// This runs at the end of every system call on the machine, so it looks at the call's number first.
 #[inline(always)]
 pub(crate) fn syscall_exit(registers: &pt_regs, result: &u64) -> Option<()> {
+    let trace = is_mapping_call(registers).then(Trace::of_current_process)??;
+    report(trace, registers, result, choose(trace, registers)?)
+}
+
+#[inline(always)]
+fn is_mapping_call(registers: &pt_regs) -> bool {
     let number = arch::syscall_number(registers);
-    if !matches!(number, MMAP | MPROTECT | MUNMAP | BRK | MREMAP | PKEY_MPROTECT | SIGALTSTACK)
-        || *result >= MAX_ERRNO.wrapping_neg()
-    {
+    matches!(number, MMAP | MPROTECT | MUNMAP | BRK | MREMAP | PKEY_MPROTECT)
+}
+
+/// Returns the [stride](memtrace_common::event::Mapping::stride) of a call that is to be reported.
+#[inline(always)]
+fn choose(trace: Trace, registers: &pt_regs) -> Option<u64> {
+    sampling::draw(trace, registers).or_else(|| {
+        let matters = maps_code(registers)
+            || sampling::is_marked(trace, registers)
+            || overlay::find(trace, registers).is_some();
+        matters.then_some(0)
+    })
+}
+
+#[inline(always)]
+fn report(trace: Trace, registers: &pt_regs, result: &u64, stride: u64) -> Option<()> {
+    if *result >= MAX_ERRNO.wrapping_neg() {
         return None;
     }
-    let trace = Trace::of_current_process()?;
-    if number == SIGALTSTACK {
-        return signal_stack::changed(trace, registers);
-    }
-    overlay::check(trace, registers, *result);
-    let stride = sampling::draw(trace, registers, *result)?;
+    overlay::check(trace, registers);
+    sampling::mark(trace, registers, *result, stride);
     let started = now_ns();
     let is_walked = stride != 0 && may_add_memory(registers);
     let stack = if is_walked { caller(trace, registers) } else { StackHash::LOST };

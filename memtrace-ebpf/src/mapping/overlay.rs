@@ -7,25 +7,24 @@ use aya_ebpf::bindings::pt_regs;
 use aya_ebpf::helpers::generated::bpf_send_signal_thread;
 use memtrace_common::arch::syscall::{MMAP, MPROTECT, MREMAP};
 
-use super::{MAP_ANONYMOUS, PROT_EXEC};
+use super::{MAP_ANONYMOUS, MAP_FIXED, MREMAP_FIXED, PROT_EXEC};
 use crate::arch;
 use crate::trace::Trace;
 
-const MAP_FIXED: u64 = 0x10;
 /// The loader passes this flag, and may put another library where an unloaded allocator was.
 const MAP_DENYWRITE: u64 = 0x800;
-const MREMAP_FIXED: u64 = 2;
 const SIGSTOP: u32 = 19;
 
+/// `Some` if the call puts something over probed code. The value tells whether that can run already.
 #[inline(always)]
-pub(super) fn check(Trace { state, .. }: Trace, registers: &pt_regs, result: u64) -> Option<()> {
-    let [address, length, third, flags, ..] = arch::syscall_arguments(registers);
+pub(super) fn find(Trace { state, .. }: Trace, registers: &pt_regs) -> Option<bool> {
+    let [address, length, third, flags, new_address, _] = arch::syscall_arguments(registers);
     // New anonymous memory is empty. The code is copied into it later, and then made executable.
     let (start, length, has_code) = match arch::syscall_number(registers) {
         MMAP if flags & (MAP_FIXED | MAP_DENYWRITE) == MAP_FIXED => {
-            (result, length, flags & MAP_ANONYMOUS == 0)
+            (address, length, flags & MAP_ANONYMOUS == 0)
         }
-        MREMAP if flags & MREMAP_FIXED != 0 => (result, third, true),
+        MREMAP if flags & MREMAP_FIXED != 0 => (new_address, third, true),
         MPROTECT if third & PROT_EXEC != 0 && state.is_overlaid.get() != 0 => {
             (address, length, true)
         }
@@ -33,10 +32,17 @@ pub(super) fn check(Trace { state, .. }: Trace, registers: &pt_regs, result: u64
     };
     let end = start.wrapping_add(length);
     state.probed_code.iter().find(|[first, last]| first.get() < end && start < last.get())?;
-    state.is_overlaid.set(1);
+    Some(has_code)
+}
+
+/// The call has succeeded.
+#[inline(always)]
+pub(super) fn check(trace: Trace, registers: &pt_regs) -> Option<()> {
+    let has_code = find(trace, registers)?;
+    trace.state.is_overlaid.set(1);
     // SAFETY: the helper has no preconditions.
     if has_code && unsafe { bpf_send_signal_thread(SIGSTOP) } == 0 {
-        state.awaits_repair.set(1);
+        trace.state.awaits_repair.set(1);
     }
     Some(())
 }

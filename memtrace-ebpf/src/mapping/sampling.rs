@@ -9,7 +9,7 @@ use aya_ebpf::maps::Array;
 use memtrace_common::arch::syscall::{BRK, MMAP, MREMAP, MUNMAP};
 use memtrace_common::shared::Shared;
 
-use super::{maps_code, may_add_memory};
+use super::may_add_memory;
 use crate::arch;
 use crate::task::random;
 use crate::trace::Trace;
@@ -29,32 +29,46 @@ fn mark_of(trace: Trace, address: u64) -> Option<(&'static Shared, u64)> {
     Some((MARKS.get((value >> (64 - MARK_BITS)) as u32)?, value))
 }
 
-/// Returns the [stride](memtrace_common::event::Mapping::stride) of a call that is to be reported.
+/// The length by which a call is drawn.
 #[inline(always)]
-pub(super) fn draw(trace: Trace, registers: &pt_regs, result: u64) -> Option<u64> {
-    let [address, length, new_length, ..] = arch::syscall_arguments(registers);
-    let (number, interval) = (arch::syscall_number(registers), trace.state.mapping_interval.get());
-    let size = match number {
+fn size(registers: &pt_regs) -> u64 {
+    let [_, length, new_length, ..] = arch::syscall_arguments(registers);
+    match arch::syscall_number(registers) {
         BRK => BREAK_BYTES,
         MREMAP => new_length,
         _ => length,
-    };
-    let stride = interval.checked_div(size).unwrap_or(0).clamp(1, 1 << 24);
-    let is_drawn = stride == 1 || u64::from(random()).wrapping_mul(stride) >> 32 == 0;
+    }
+}
 
+/// If the call is drawn, this returns one in how many such calls are.
+#[inline(always)]
+pub(super) fn draw(trace: Trace, registers: &pt_regs) -> Option<u64> {
+    let interval = trace.state.mapping_interval.get();
+    let stride = interval.checked_div(size(registers)).unwrap_or(0).clamp(1, 1 << 24);
+    (stride == 1 || u64::from(random()).wrapping_mul(stride) >> 32 == 0).then_some(stride)
+}
+
+/// Whether the call is about memory that a drawn call has mapped.
+#[inline(always)]
+pub(super) fn is_marked(trace: Trace, registers: &pt_regs) -> bool {
+    let [address, ..] = arch::syscall_arguments(registers);
+    mark_of(trace, address).is_some_and(|(cell, mark)| cell.get() == mark)
+}
+
+/// Keeps the marks in step with a call that has succeeded, and is being reported.
+#[inline(always)]
+pub(super) fn mark(trace: Trace, registers: &pt_regs, result: u64, stride: u64) -> Option<()> {
+    let ([address, ..], number) =
+        (arch::syscall_arguments(registers), arch::syscall_number(registers));
+    trace.state.mapping_bytes.add(size(registers).max(trace.state.mapping_interval.get()));
     let (cell, mark) = mark_of(trace, if number == MMAP { result } else { address })?;
-    let was_marked = cell.get() == mark;
-    if was_marked && matches!(number, MMAP | MUNMAP | MREMAP) {
+    if matches!(number, MMAP | MUNMAP | MREMAP) && cell.get() == mark {
         cell.set(0);
     }
-    if !is_drawn && !was_marked && !maps_code(registers) {
-        return None;
-    }
     // Marks are set even while every call is reported, since sampling may begin at any moment.
-    if is_drawn && number != BRK && may_add_memory(registers) {
+    if stride != 0 && number != BRK && may_add_memory(registers) {
         let (cell, mark) = if number == MREMAP { mark_of(trace, result)? } else { (cell, mark) };
         cell.set(mark);
     }
-    trace.state.mapping_bytes.add(size.max(interval));
-    Some(if is_drawn { stride } else { 0 })
+    Some(())
 }

@@ -30,6 +30,8 @@ pub(crate) struct Call {
     pub(crate) pointer: u64,
     pub(crate) size: u64,
     pub(crate) count: u64,
+    /// The address of the private heap that the call names, or 0.
+    pub(crate) heap: u64,
     /// For a leaf, this is the interval at which it was drawn on entry.
     pub(crate) interval: u64,
     /// The block being resized, if `born` is not 0. It leaves the table before the call, since

@@ -21,7 +21,7 @@ memtrace_gate_\name:
     push rdi                                # rbp - 8
     push rsi                                # rbp - 16
     push rdx                                # rbp - 24
-    push rcx                                # rbp - 32
+    push rcx                                # rbp - 32, and later the result's second word
     push r8                                 # rbp - 40
     push r9                                 # rbp - 48
     push r10                                # rbp - 56: the size
@@ -44,7 +44,7 @@ memtrace_gate_\name:
 .Lold_block:
     test byte ptr [rbp - 72], {RESIZES}
     jz .Lcall
-    mov rdi, [rbp - 8]
+    call .Lload_old_block
     call .Lremove
     jnc .Lcall
     mov byte ptr [rbp - 88], {RELEASED}
@@ -73,6 +73,7 @@ memtrace_gate_\name:
 
 .Lreturned:
     mov [rbp - 64], rax
+    mov [rbp - 32], rdx
     mov rdi, rax
     test byte ptr [rbp - 72], {STORES}
     jz 1f
@@ -106,22 +107,32 @@ memtrace_gate_\name:
     cmp byte ptr [rbp - 88], 0
     je .Lreport
     mov byte ptr [rbp - 88], {KEPT}
-    mov rdi, [rbp - 8]
+    call .Lload_old_block
     call .Linsert
 
 .Lreport:
     mov rax, [rbp - 64]
     mov rdi, [rbp - 96]
     mov rsi, [rbp - 56]
-    mov rdx, [rbp - 80]
+    mov rdx, [rbp - 32]
     mov rcx, [rbp - 88]
+    mov r9, [rbp - 80]
+    xor r8d, r8d
+    test byte ptr [rbp - 72], {IN_HEAP}
+    cmovnz r8, [rbp - 8]
     leave
-    mov r8, rdi
-    or r8, rcx
+    mov r10, rdi
+    or r10, rcx
     jz 1f
     export probe_sample                     # Each probe is on a jump, which the kernel emulates.
     jmp 1f
 1:  ret
+
+.Lload_old_block:
+    mov rdi, [rbp - 8]
+    test byte ptr [rbp - 72], {IN_HEAP}
+    cmovnz rdi, [rbp - 16]
+    ret
 
 .Lrestore_arguments:
     mov rdi, [rbp - 8]
@@ -134,6 +145,11 @@ memtrace_gate_\name:
     ret
 
     export probe_take
+    jmp 1f
+1:  ret
+
+# Reports a call on the private heap in rdi, whose role is in rax.
+    export probe_heap
     jmp 1f
 1:  ret
 

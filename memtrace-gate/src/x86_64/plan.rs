@@ -2,21 +2,29 @@
 
 use std::ops::Range;
 
+use memtrace_common::probe::Role;
+
 use super::prologue::Prologue;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Operation {
     Free,
+    /// A function that does something to a whole private heap. Every call is reported, with this role.
+    OnHeap(Role),
     Allocate,
     AllocateInto,
     /// `strdup`, or with a `count`, `strndup`.
     Duplicate,
+    /// `realpath`, whose `count` is the caller's buffer. The path as given stands in for the result's length.
+    Resolve,
     Resize,
     ResizeInPlace,
     /// `operator new`, with the `malloc` or `memalign` of the same heap.
     New {
         substitute: u64,
         is_aligned: bool,
+        /// The function replaces a block, which counts as freed even if the call then throws.
+        is_resize: bool,
     },
 }
 
@@ -27,6 +35,8 @@ pub struct GatedFunction {
     /// The positions of the arguments whose product is the size.
     pub size: usize,
     pub count: Option<usize>,
+    /// The first argument is a private heap, and any block or string is the second.
+    pub is_in_heap: bool,
     /// The function may hand the call to another gated function by a jump, which leaves no sign on the stack.
     pub jumps_to_another: bool,
 }

@@ -8,7 +8,7 @@ use std::collections::BTreeSet;
 
 use iced_x86::{
     Code, Decoder, DecoderOptions, FlowControl, Instruction, InstructionInfoFactory, Mnemonic,
-    OpAccess, Register, RflagsBits,
+    OpAccess, OpKind, Register, RflagsBits,
 };
 
 pub(crate) const LONG_JUMP: usize = 5;
@@ -91,7 +91,11 @@ impl Prologue {
 
 /// A direct call can, since the stub pushes the return address that it would have.
 fn can_move(instruction: &Instruction) -> bool {
+    // A store to thread-local storage may announce a restartable sequence, which must follow at once.
+    let is_announcement =
+        instruction.segment_prefix() == Register::FS && instruction.op0_kind() == OpKind::Memory;
     instruction.len() >= SHORT_JUMP
+        && !is_announcement
         && instruction.mnemonic() != Mnemonic::Endbr64
         && (instruction.is_jcc_short_or_near()
             || instruction.is_call_near()

@@ -29,6 +29,7 @@ std::arch::global_asm!(
     IN_PLACE = const CallFlags::IN_PLACE.bits(),
     THROWS = const CallFlags::THROWS.bits(),
     SWAPS = const CallFlags::SWAPS.bits(),
+    IN_HEAP = const CallFlags::IN_HEAP.bits(),
     RELEASED = const OldBlock::RELEASED.0,
     KEPT = const OldBlock::KEPT.0,
 );
@@ -97,6 +98,7 @@ pub struct ProbeOffsets {
     pub free: FileOffset,
     pub take: FileOffset,
     pub sample: FileOffset,
+    pub heap: FileOffset,
 }
 
 pub fn probe_offsets() -> ProbeOffsets {
@@ -104,5 +106,6 @@ pub fn probe_offsets() -> ProbeOffsets {
         free: FileOffset(offset(label!("probe_free"))),
         take: FileOffset(offset(label!("probe_take"))),
         sample: FileOffset(offset(label!("probe_sample"))),
+        heap: FileOffset(offset(label!("probe_heap"))),
     }
 }

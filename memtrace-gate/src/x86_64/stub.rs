@@ -2,14 +2,15 @@
 //! function expects anything in, `rax`, `r10` and `r11`.
 
 use iced_x86::code_asm::{
-    AsmRegister64, CodeAssembler, byte_ptr, eax, edi, esp, get_gpr64, qword_ptr, r9, r10, r11,
+    AsmRegister64, CodeAssembler, byte_ptr, eax, edi, esi, esp, get_gpr64, qword_ptr, r9, r10, r11,
     r11d, rax, rdi, rsp,
 };
 use iced_x86::{Code, Decoder, DecoderOptions, IcedError, Instruction, MemoryOperand, Register};
+use memtrace_common::probe::Role;
 
 use super::plan::{GatedFunction, Operation};
 use super::prologue::{ARGUMENTS, Prologue};
-use super::runtime::routines;
+use super::runtime::{probe_offsets, routines};
 use crate::layout::{
     COUNTDOWN_BITS, COUNTDOWNS, CallFlags, FILTER, FILTER_BITS, FILTER_FACTOR, HASH_FACTOR,
 };
@@ -26,6 +27,7 @@ pub(crate) fn assemble(
     let mut stub = Stub { code: CodeAssembler::new(64)?, prologue: &function.prologue, bias, gate };
     match function.operation {
         Operation::Free => stub.free()?,
+        Operation::OnHeap(role) => stub.on_heap(role)?,
         _ => stub.allocate(function)?,
     }
     stub.code.assemble(address)
@@ -46,7 +48,7 @@ impl Stub<'_> {
     fn free(&mut self) -> Result {
         let (mut slow, mut resume) = (self.code.create_label(), self.code.create_label());
         self.undo_prologue()?;
-        self.test_filter()?;
+        self.test_filter(rdi)?;
         self.code.jne(slow)?;
         self.code.set_label(&mut resume)?;
         self.resume_function(self.prologue.entry)?;
@@ -55,15 +57,34 @@ impl Stub<'_> {
         self.code.jmp(resume)
     }
 
+    fn on_heap(&mut self, Role(role): Role) -> Result {
+        self.undo_prologue()?;
+        self.code.mov(eax, u32::from(role))?;
+        self.code.call(self.gate + probe_offsets().heap.0)?;
+        self.resume_function(self.prologue.entry)
+    }
+
     fn allocate(&mut self, function: &GatedFunction) -> Result {
         let [mut unsampled, mut due, mut slow, mut resume] =
             [(); 4].map(|()| self.code.create_label());
-        let undoes_late = self.prologue.is_clear && !function.jumps_to_another;
+        let is_resolving = function.operation == Operation::Resolve;
+        let frees_first = matches!(function.operation, Operation::New { is_resize: true, .. });
+        let undoes_late =
+            self.prologue.is_clear && !(function.jumps_to_another || is_resolving || frees_first);
         if !undoes_late {
             self.undo_prologue()?;
         }
+        if frees_first {
+            self.code.call(self.gate + routines().free)?;
+        }
+        if let Some(buffer) = function.count.filter(|_| is_resolving) {
+            self.code.test(general(ARGUMENTS[buffer]), general(ARGUMENTS[buffer]))?;
+            self.code.jnz(resume)?;
+        }
+        let subject = general(ARGUMENTS[usize::from(function.is_in_heap)]);
         let size = match function.operation {
-            Operation::Duplicate => self.string_size(function.count)?,
+            Operation::Duplicate => self.string_size(subject, function.count)?,
+            Operation::Resolve => self.string_size(subject, None)?,
             _ => self.size(function)?,
         };
         // Threads have stacks of their own, so the stack pointer spreads them over the countdowns.
@@ -77,16 +98,18 @@ impl Stub<'_> {
         self.code.jbe(due)?;
         // Another thread that shares the countdown may have left it below zero.
         self.code.js(due)?;
-        let flags = match function.operation {
+        let mut flags = match function.operation {
             Operation::Resize => CallFlags::RESIZES,
             Operation::ResizeInPlace => CallFlags::RESIZES | CallFlags::IN_PLACE,
             Operation::AllocateInto => CallFlags::STORES,
             Operation::New { is_aligned: false, .. } => CallFlags::THROWS,
             Operation::New { is_aligned: true, .. } => CallFlags::THROWS | CallFlags::SWAPS,
-            Operation::Allocate | Operation::Duplicate | Operation::Free => CallFlags::empty(),
+            Operation::Allocate | Operation::Duplicate | Operation::Resolve => CallFlags::empty(),
+            Operation::Free | Operation::OnHeap(_) => CallFlags::empty(),
         };
+        flags.set(CallFlags::IN_HEAP, function.is_in_heap);
         if flags.contains(CallFlags::RESIZES) {
-            self.test_filter()?;
+            self.test_filter(subject)?;
             self.code.jne(unsampled)?;
         }
         if function.jumps_to_another {
@@ -130,18 +153,22 @@ impl Stub<'_> {
         Ok(r10)
     }
 
-    /// The same for a copy of the first argument, whose length the argument at `limit` may bound.
-    fn string_size(&mut self, limit: Option<usize>) -> Result<AsmRegister64> {
+    /// The same for a copy of `string`, whose length the argument at `limit` may bound.
+    fn string_size(
+        &mut self,
+        string: AsmRegister64,
+        limit: Option<usize>,
+    ) -> Result<AsmRegister64> {
         let [mut next, mut end] = [(); 2].map(|()| self.code.create_label());
         self.code.xor(r10, r10)?;
-        self.code.test(rdi, rdi)?;
+        self.code.test(string, string)?;
         self.code.jz(end)?;
         self.code.set_label(&mut next)?;
         if let Some(limit) = limit {
             self.code.cmp(r10, general(ARGUMENTS[limit]))?;
             self.code.jae(end)?;
         }
-        self.code.cmp(byte_ptr(rdi + r10), 0)?;
+        self.code.cmp(byte_ptr(string + r10), 0)?;
         self.code.je(end)?;
         self.code.inc(r10)?;
         self.code.jmp(next)?;
@@ -150,9 +177,9 @@ impl Stub<'_> {
         Ok(r10)
     }
 
-    /// Clears the zero flag if the first argument may be a sampled block.
-    fn test_filter(&mut self) -> Result {
-        self.code.imul_3(r11d, edi, FILTER_FACTOR)?;
+    /// Clears the zero flag if `block`, which is the first or the second argument, may have been sampled.
+    fn test_filter(&mut self, block: AsmRegister64) -> Result {
+        self.code.imul_3(r11d, if block == rdi { edi } else { esi }, FILTER_FACTOR)?;
         self.code.shr(r11d, 32 - FILTER_BITS)?;
         self.load_address(rax, self.gate + FILTER)?;
         self.code.cmp(byte_ptr(rax + r11), 0)

@@ -8,6 +8,7 @@ mod history;
 mod local;
 mod meter;
 pub(crate) mod packed;
+mod peak;
 mod plan;
 mod question;
 mod rows;

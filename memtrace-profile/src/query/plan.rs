@@ -1,13 +1,11 @@
 //! From a query to the traces that it covers, and the window of each.
 
-use std::collections::HashMap;
-
 use super::choose::{by_default, not_covered, was_alive};
+use super::peak::{Peak, Spike};
 use super::question::{At, Query};
-use crate::profile::{Metric, Window};
+use crate::profile::Window;
 use crate::store::{Snapshot, StoredTrace};
 use crate::time::{self, Tick, UnixMs, start_of, tick_of};
-use crate::trace::TraceId;
 use crate::{Error, Result};
 
 #[derive(Clone)]
@@ -17,6 +15,8 @@ pub(super) struct Plan {
     /// The smallest window that holds them all.
     pub(super) window: Window,
     pub(super) notices: Vec<String>,
+    /// What the traces held at their peak beyond what the window shows.
+    pub(super) spike: Option<Spike>,
 }
 
 impl Plan {
@@ -36,10 +36,13 @@ impl Plan {
                 if matching.is_empty() { "no trace matches" } else { "no such trace has ended" };
             return Err(not_covered(problem, all.iter()));
         };
-        let moment = match query.at {
-            None => None,
-            Some(At::Time(time)) => Some(time.counted_from(end)),
-            Some(At::Peak) => Some(start_of(peak(store, &covered, query.metric)?)),
+        let (moment, spike) = match query.at {
+            None => (None, None),
+            Some(At::Time(time)) => (Some(time.counted_from(end)), None),
+            Some(At::Peak) => {
+                let Peak { at, spike } = Peak::find(store, &covered, query.metric)?;
+                (Some(start_of(at)), spike)
+            }
         };
         if let Some(moment) = moment {
             if query.at != Some(At::Peak) && !query.previous {
@@ -82,14 +85,13 @@ impl Plan {
                 )
             })
             .collect();
-        if query.at == Some(At::Peak)
-            && covered.iter().any(|stored| stored.grid().width(stored.totals.start) > 1)
-        {
-            notices.push(
-                "older history is kept in longer periods, and a short peak inside one is not seen"
-                    .to_owned(),
-            );
+        let lacks_peaks = |StoredTrace { totals, .. }: &&StoredTrace| {
+            totals.flows.peak_heap_bytes == 0 && totals.flows.allocated_bytes > 0
+        };
+        if query.at == Some(At::Peak) && covered.iter().any(lacks_peaks) {
+            notices.push("an older version recorded this, and did not see short peaks".to_owned());
         }
+        notices.extend(spike.as_ref().map(Spike::notice));
         let parts: Vec<_> =
             covered.into_iter().map(|stored| (stored.clone(), snap(asked, stored))).collect();
         let window = parts.iter().fold(asked, |all, (stored, part)| Window {
@@ -98,7 +100,7 @@ impl Plan {
             until: all.until.max(part.until),
             at: all.at.max(part.at),
         });
-        Ok(Self { parts, window, notices })
+        Ok(Self { parts, window, notices, spike })
     }
 }
 
@@ -156,35 +158,4 @@ fn precedes(earlier: &StoredTrace, covered: &[&StoredTrace]) -> bool {
                 && earlier.id < trace.id
                 && (earlier.pid == trace.pid || earlier.name == trace.name)
         })
-}
-
-/// The end of the period in which the traces then alive held the most; the latest, on a tie.
-fn peak(store: &Snapshot<'_>, traces: &[&StoredTrace], metric: Metric) -> Result<Tick> {
-    let (mut steps, mut charge) = (Vec::new(), store.charge(0)?);
-    for stored in traces {
-        for point in store.points(stored, Tick::MIN..Tick::MAX)? {
-            charge.add(size_of::<(Tick, TraceId, Option<u64>)>())?;
-            let level = match metric {
-                Metric::InuseObjects | Metric::AllocObjects => point.levels.heap_objects,
-                Metric::MappedSpace => point.levels.mapped_bytes,
-                Metric::InuseSpace | Metric::AllocSpace | Metric::Cpu => point.levels.heap_bytes,
-            };
-            steps.push((point.end, stored.trace.id, Some(level)));
-        }
-        if !stored.trace.is_live() {
-            steps.push((stored.totals.end + 1, stored.trace.id, None));
-        }
-    }
-    steps.sort_unstable();
-    let (mut levels, mut total, mut peak) = (HashMap::new(), 0_u128, (0, Tick::MIN));
-    for moment in steps.chunk_by(|a, b| a.0 == b.0) {
-        for &(_, trace, level) in moment {
-            let level = u128::from(level.unwrap_or(0));
-            total = total + level - levels.insert(trace, level).unwrap_or(0);
-        }
-        if moment.iter().any(|step| step.2.is_some()) {
-            peak = peak.max((total, moment[0].0));
-        }
-    }
-    Ok(peak.1)
 }

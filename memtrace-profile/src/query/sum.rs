@@ -4,6 +4,7 @@ use super::estimate;
 use super::frames::Names;
 use super::history;
 use super::packed::{PackedProfile, PackedSamples};
+use super::peak::Spike;
 use super::plan::Plan;
 use super::question::Query;
 use super::rows::Rows;
@@ -16,7 +17,7 @@ use crate::{Error, Result};
 
 pub(super) fn profile(store: &Snapshot<'_>, plan: Plan, query: &Query) -> Result<PackedProfile> {
     let metric = query.metric;
-    let Plan { parts, window, notices } = plan;
+    let Plan { parts, window, notices, spike } = plan;
     if metric.account() == Account::Heap
         && parts.iter().all(|(stored, _)| stored.trace.allocators.is_empty())
     {
@@ -60,6 +61,15 @@ pub(super) fn profile(store: &Snapshot<'_>, plan: Plan, query: &Query) -> Result
         }
         profile.watched_ms = profile.watched_ms.max(in_window.watched_ms);
         profile.traces.push(stored.trace);
+    }
+    // With only some of the blocks asked for, nobody knows how much of the spike was theirs.
+    let is_whole = query.since.is_none() && query.until.is_none() && !query.with_history;
+    if let Some(Spike { trace, size, .. }) =
+        spike.filter(|spike| spike.metric == metric && is_whole)
+    {
+        let frames = vec![profile.frames.len() as u32];
+        profile.frames.push(Spike::frame());
+        samples.push(&Sample { trace, frames, value: size, ..Sample::default() })?;
     }
     profile.losses = until_at.losses;
     Ok(samples.finish(profile))

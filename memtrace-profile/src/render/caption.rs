@@ -25,16 +25,18 @@ pub fn headline(profile: &Profile) -> String {
         parts.push(format!("{watched} of {} watched", units::duration(until - since)));
     }
     let total = profile.metric.unit().format(profile.total());
-    parts.push(match profile.margin() {
+    let figure = match profile.margin() {
         Some(margin) => format!("{total} ± {}, estimated", units::bytes(margin)),
         None if profile.in_bursts && profile.metric.is_outstanding() => {
             format!("{total}, survivors of bursts")
         }
         None if profile.in_bursts => format!("{total}, in bursts"),
         None if !profile.is_exact() => format!("{total}, estimated"),
+        None if profile.is_blind() => total,
         None if profile.losses.is_empty() => format!("{total}, exact"),
         None => format!("{total}, exact but for losses"),
-    });
+    };
+    parts.push(if profile.is_blind() { format!("{figure}, incomplete") } else { figure });
     parts.join(" · ")
 }
 
@@ -67,7 +69,9 @@ pub fn notices(profile: &Profile) -> Vec<String> {
         notices.extend((more > 0).then(|| format!("and {more} more like that")));
     };
     let traces = || profile.traces.iter();
-    let own = traces()
+    // Only the first few are listed, so those of a blind trace come first.
+    let (blind, others): (Vec<_>, Vec<_>) = traces().partition(|trace| trace.blind);
+    let own = (blind.into_iter().chain(others))
         .flat_map(|trace| trace.notices.iter().map(move |notice| format!("{trace}: {notice}")));
     list(own.collect());
     list(traces().filter_map(|trace| ending(trace, profile)).collect());

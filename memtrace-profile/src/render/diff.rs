@@ -20,12 +20,13 @@ pub fn headline(diff: &Diff) -> String {
             time::describe(start_of(profile.window.at))
         )
     };
-    let accuracy =
-        if diff.later.is_exact() && (diff.base.is_exact() || diff.base.samples.is_empty()) {
-            "exact"
-        } else {
-            "estimated"
-        };
+    let is_exact = diff.later.is_exact() && (diff.base.is_exact() || diff.base.samples.is_empty());
+    let accuracy = match (is_exact, diff.later.is_blind() || diff.base.is_blind()) {
+        (true, false) => "exact",
+        (true, true) => "incomplete",
+        (false, false) => "estimated",
+        (false, true) => "estimated, incomplete",
+    };
     let change = diff.later.metric.unit().format_change(diff.change());
     format!("{} → {} · {change}, {accuracy}", side(&diff.base), side(&diff.later))
 }

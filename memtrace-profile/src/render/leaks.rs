@@ -86,6 +86,7 @@ pub fn json(leaks: &Leaks) -> serde_json::Value {
         "since": rfc3339(start_of(profile.window.since)),
         "at": rfc3339(start_of(profile.window.at)),
         "exact": profile.is_exact(),
+        "complete": profile.is_complete(),
         "losses": profile.losses,
         "notices": ([leaks.notices.clone(), caption::notices(profile)].concat()),
     })

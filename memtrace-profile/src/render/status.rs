@@ -89,6 +89,8 @@ fn details(Summary { trace, totals }: &Summary) -> Vec<(&'static str, String)> {
                 let watched = units::duration(flows.watched_ms.saturating_sub(flows.skipped_ms));
                 format!("survivors of bursts that took {watched} in all")
             }
+            0 if trace.blind => "incomplete".to_owned(),
+            0 if !flows.losses.is_empty() => "exact but for losses".to_owned(),
             0 => "exact".to_owned(),
             interval => format!("estimated from samples up to {} apart", bytes(interval)),
         };

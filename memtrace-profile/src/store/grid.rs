@@ -24,12 +24,6 @@ impl Grid {
         }
     }
 
-    /// The length in seconds of the period that holds `tick`.
-    pub(crate) fn width(self, tick: Tick) -> u32 {
-        let period = self.period(tick);
-        period.end.since(period.start)
-    }
-
     pub(crate) fn floor(self, tick: Tick) -> Tick {
         self.period(tick).start
     }

@@ -35,6 +35,8 @@ pub struct Trace {
     pub runtime: Option<String>,
     /// What every report of this trace should say.
     pub notices: Vec<String>,
+    /// The process may have heap memory that the trace does not see. A notice says why.
+    pub blind: bool,
 }
 
 /// Where in Kubernetes a process runs.
@@ -160,6 +162,10 @@ pub struct Flows {
     pub sample_interval: u64,
     /// The same for mapping calls, which are sampled only while they cost too much.
     pub mapping_interval: u64,
+    /// The highest that these three levels were at any moment. They are 0 where an older version recorded.
+    pub peak_heap_bytes: u64,
+    pub peak_heap_objects: u64,
+    pub peak_mapped_bytes: u64,
     pub losses: Losses,
 }
 
@@ -172,6 +178,9 @@ impl Flows {
         self.overhead_ns = self.overhead_ns.saturating_add(other.overhead_ns);
         self.sample_interval = self.sample_interval.max(other.sample_interval);
         self.mapping_interval = self.mapping_interval.max(other.mapping_interval);
+        self.peak_heap_bytes = self.peak_heap_bytes.max(other.peak_heap_bytes);
+        self.peak_heap_objects = self.peak_heap_objects.max(other.peak_heap_objects);
+        self.peak_mapped_bytes = self.peak_mapped_bytes.max(other.peak_mapped_bytes);
         self.losses.merge(&other.losses);
     }
 }

@@ -5,6 +5,7 @@ use std::sync::mpsc::{Receiver, Sender};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
+use memtrace_binary::Interests;
 use memtrace_profile::text::printable;
 use memtrace_profile::time::{self, Tick, start_of};
 use memtrace_profile::trace::TraceId;
@@ -52,8 +53,11 @@ impl EventLoop {
     pub(super) fn new(kernel: Arc<Kernel>, settings: Settings) -> Result<Self> {
         let (mailbox, messages) = Mailbox::new()?;
         let reads_runtimes = !settings.debug.contains(DebugSwitches::NO_VMSTRUCTS);
-        let prefixes = if reads_runtimes { variable_prefixes() } else { Vec::new() };
-        let modules = Arc::new(ModuleCache::new(Arc::clone(kernel.pages()), prefixes)?);
+        let interests = Interests {
+            variable_prefixes: if reads_runtimes { variable_prefixes() } else { Vec::new() },
+            declarations: settings.declarations.clone(),
+        };
+        let modules = Arc::new(ModuleCache::new(Arc::clone(kernel.pages()), interests)?);
         Ok(Self {
             collector: Collector::new(Arc::clone(&kernel), time::tick_of(time::now()))?,
             family: FamilyEdge::new(
@@ -331,7 +335,8 @@ impl EventLoop {
         let capacity =
             ends_second.then(|| self.housekeeping.capacity(&self.seats, self.is_open_ended));
         let number = ticks.open_turn(tick, ends_second, began);
-        let turn = Turn { number, tick, next: self.collector.clock(), began, finished, capacity };
+        let (next, skips) = (self.collector.clock(), self.kernel.take_skips());
+        let turn = Turn { number, tick, next, began, finished, capacity, skips };
         self.seats.post_turn(turn, gathered);
         if ends_second && !self.family.family().is_stopping() {
             // The visit for this turn serves as a step too, which saves each quiet trace one visit.

@@ -134,7 +134,7 @@ impl Seats {
         self.last_turn = turn.number;
         for (id, seat) in &mut self.seats {
             let (changes, counters) =
-                (gathered.remove(id).unwrap_or_default(), seat.slot.take_counters());
+                (gathered.remove(id).unwrap_or_default(), seat.slot.take_counters(turn.next));
             let gathering = Gathering { changes, counters, code_mapped: seat.code_mapped };
             seat.inbox.push(Input::Turn(turn, Box::new(gathering)));
         }

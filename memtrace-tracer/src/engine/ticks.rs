@@ -113,7 +113,6 @@ impl Ticks {
 
 #[cfg(test)]
 mod tests {
-    use std::collections::HashMap;
     use std::sync::mpsc::TryRecvError;
 
     use memtrace_profile::trace::{Point, Trace};
@@ -122,7 +121,8 @@ mod tests {
 
     fn update() -> RawUpdate {
         let (trace, point) = (Trace::default(), Point::default());
-        RawUpdate { trace, point, names: Vec::new(), stacks: HashMap::new(), changes: Vec::new() }
+        let (names, stacks, changes, extras) = Default::default();
+        RawUpdate { trace, point, names, stacks, changes, extras }
     }
 
     #[test]

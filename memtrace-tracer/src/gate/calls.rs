@@ -20,6 +20,12 @@ pub(super) fn map_data(Address(at): Address, length: u64) -> SystemCall {
     call("mmap", libc::SYS_mmap, [at, length, protection as u64, flags as u64, u64::MAX, 0])
 }
 
+/// Maps private memory for code, wherever there is room.
+pub(super) fn map_blank_code(length: u64) -> SystemCall {
+    let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS;
+    call("mmap", libc::SYS_mmap, [0, length, CODE as u64, flags as u64, u64::MAX, 0])
+}
+
 pub(super) fn create_file(Address(name): Address) -> SystemCall {
     call("memfd_create", libc::SYS_memfd_create, [name, libc::MFD_CLOEXEC.into()])
 }

@@ -161,12 +161,13 @@ impl Gate {
         self.address..self.address + layout::TOTAL_BYTES
     }
 
-    pub(crate) fn sites() -> [Site; 3] {
+    pub(crate) fn sites() -> [Site; 4] {
         let offsets = probe_offsets();
         [
             (offsets.free, Role::FREE),
             (offsets.take, Role::GATE_TAKE),
             (offsets.sample, Role::GATE_SAMPLE),
+            (offsets.heap, Role::GATE_HEAP),
         ]
         .map(|(offset, role)| {
             let mut probe = Probe::new(role, Flags::empty());

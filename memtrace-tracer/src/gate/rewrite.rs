@@ -52,7 +52,8 @@ pub(super) struct Rewrite {
     edits: Vec<Edit>,
     /// The whole pages from the first edit to the last.
     span: Range<Address>,
-    /// The file's mappings that begin no later than the span, last first.
+    /// The file's mappings that begin no later than the span, last first. There are none if the process
+    /// has moved the code to anonymous memory, which is then copied whole.
     sources: Vec<Mapping>,
     is_locked: bool,
     pid: Pid,
@@ -73,15 +74,23 @@ impl Rewrite {
         let base = |it: &Mapping| it.range.start.0.wrapping_sub(it.offset.0);
         let length = |it: &&Mapping| it.range.end.min(span.end) - it.range.start.max(span.start);
         ensure!(
-            head.inode != 0
-                && pieces
-                    .iter()
-                    .all(|it| is_of_file(it) && base(it) == base(head) && it.is_executable)
+            pieces.iter().all(|it| it.is_executable)
                 && pieces.iter().map(length).sum::<u64>() == span.end - span.start,
-            "its allocator's code is no longer mapped from its file"
+            "its allocator is no longer mapped"
+        );
+        let is_moved = pieces.iter().all(|it| it.inode == 0);
+        // A copy of a file's page would take along another tool's breakpoints, which are fatal there.
+        ensure!(
+            is_moved || pieces.iter().all(|it| is_of_file(it) && base(it) == base(head)),
+            "it has moved only a part of its allocator's code"
+        );
+        ensure!(
+            !is_moved || pieces.iter().all(|it| !it.is_writable),
+            "it has moved its allocator's code to writable memory"
         );
         let is_source = |it: &&Mapping| {
-            is_of_file(it)
+            !is_moved
+                && is_of_file(it)
                 && it.is_accessible
                 && it.offset <= head.offset
                 && it.range.start <= span.start
@@ -104,13 +113,15 @@ impl Rewrite {
     /// The calls that a swap makes, with made-up addresses. A process with one thread needs none.
     pub(super) fn calls(&self) -> Vec<SystemCall> {
         let (at, length) = (self.span.start, self.bytes());
-        let mut all = vec![
-            calls::duplicate(at, page_bytes()),
-            calls::grow(at, page_bytes(), length),
-            calls::set_apart(at, length),
-            calls::replace(at, length, at),
-            calls::unmap(at, length),
-        ];
+        let mut all = match self.sources[..] {
+            [] => vec![calls::map_blank_code(length)],
+            _ => vec![
+                calls::duplicate(at, page_bytes()),
+                calls::grow(at, page_bytes(), length),
+                calls::set_apart(at, length),
+            ],
+        };
+        all.extend([calls::replace(at, length, at), calls::unmap(at, length)]);
         all.extend(
             self.is_locked
                 .then(|| [calls::lock(at, length), calls::unlock(at, length)])
@@ -162,6 +173,9 @@ impl Rewrite {
     /// that can then grow. It takes the original's private pages with it, so it is given one page that
     /// has no breakpoint or patch to lose.
     fn map_again(&self, detour: &Detour) -> Result<(Address, u64)> {
+        if self.sources.is_empty() {
+            return Ok((Address(detour.call(calls::map_blank_code(self.bytes()))?), 0));
+        }
         let page = page_bytes();
         let offset_of =
             |mapping: &Mapping, at: Address| mapping.offset.0 + (at - mapping.range.start);
@@ -202,7 +216,7 @@ impl Rewrite {
         let mut page = vec![0; page_bytes() as usize];
         for start in (self.span.start.0..self.span.end.0).step_by(page.len()).map(Address) {
             // Whatever others have changed on these pages must survive.
-            if edited.contains(&start.0) || self.is_private(start)? {
+            if self.sources.is_empty() || edited.contains(&start.0) || self.is_private(start)? {
                 memory.read_exact_at(&mut page, start.0)?;
                 self.edits.iter().for_each(|edit| edit.apply(&mut page, start));
                 memory.write_all_at(&page, (copy + (start - self.span.start)).0)?;

@@ -113,6 +113,7 @@ mod tests {
             range: Address(start)..Address(end),
             is_accessible: true,
             is_executable: false,
+            is_writable: true,
             offset: FileOffset(0),
             inode: 0,
             path: path.into(),

@@ -45,7 +45,7 @@ pub(crate) fn resample(blocks: Vec<Live>, now: u32, mut random: impl FnMut() -> 
     small.sort_unstable_by_key(|(_, block)| (class(block), block.stack, block.born));
     // Groups span several periods, or even several stacks, only if there would be too many otherwise.
     let key = |(_, block): &Live, coarseness: u8| match coarseness {
-        0 => (class(block), block.stack, round_birth(block.born as u32, now)),
+        0 => (class(block), block.stack, round_birth(block.born, now)),
         1 => (class(block), block.stack, 0),
         _ => (class(block), StackHash::LOST, 0),
     };
@@ -73,6 +73,7 @@ fn draw(blocks: &[Live], interval: u64, random: u64) -> Group {
 
 #[cfg(test)]
 mod tests {
+    use memtrace_common::ledger::HeapId;
     use memtrace_common::sampling::RawWeight;
 
     use super::*;
@@ -81,7 +82,8 @@ mod tests {
         let block = |index: u64| Block {
             stack: StackHash(index % stacks),
             weight: RawWeight::exact(if index % 5000 == 1 { 1 << 20 } else { 8 << (index % 7) }, 1),
-            born: 1000 - index / stacks % seconds,
+            born: (1000 - index / stacks % seconds) as u32,
+            heap: HeapId::NONE,
         };
         (0..count).map(|index| (Address(index), block(index))).collect()
     }

@@ -4,7 +4,7 @@ use std::io;
 
 use anyhow::Result;
 use memtrace_common::address::Address;
-use memtrace_common::ledger::{Block, BlockKey};
+use memtrace_common::ledger::{Block, BlockKey, HeapId};
 use memtrace_common::sampling::RawWeight;
 use memtrace_common::shared::Shared;
 use memtrace_profile::trace::TraceId;
@@ -16,6 +16,7 @@ use super::slots::TraceSlot;
 pub(crate) struct BlockTable {
     blocks: Map<BlockKey, Block>,
     filter: SharedArray<Shared>,
+    heaps: Map<BlockKey, HeapId>,
     capacity: u64,
 }
 
@@ -24,6 +25,7 @@ impl BlockTable {
         Ok(Self {
             blocks: programs.map("BLOCKS")?,
             filter: programs.shared_array("FILTER")?,
+            heaps: programs.map("HEAPS")?,
             capacity,
         })
     }
@@ -35,6 +37,14 @@ impl BlockTable {
 
     pub(crate) fn sweep(&self, is_dead: impl Fn(TraceId) -> bool) -> io::Result<()> {
         self.blocks.for_each(|key, _| _ = is_dead(TraceId(key.trace as u32)) && self.delete(key))
+    }
+
+    /// Forgets the private heaps of a trace that has ended.
+    pub(super) fn forget_heaps(&self, slot: &TraceSlot) -> io::Result<()> {
+        if !slot.has_private_heaps() {
+            return Ok(());
+        }
+        self.heaps.for_each(|key, _| _ = key.trace == slot.key() && self.heaps.remove(key))
     }
 
     /// The blocks of one trace. This takes a pass over the whole table.

@@ -8,7 +8,7 @@ use bytemuck::Pod;
 use memtrace_common::address::FileOffset;
 use memtrace_common::arch::Registers;
 use memtrace_common::event::{self, Ending, Header, Kind};
-use memtrace_common::ledger::{ChangeKey, Clock, StackHash};
+use memtrace_common::ledger::{ChangeKey, Clock, HeapId, StackHash};
 use memtrace_common::memory::Outcome;
 use memtrace_common::sampling::{self, RawWeight};
 use memtrace_profile::record::{self, Account, Weight};
@@ -36,6 +36,8 @@ pub(crate) enum TraceEvent {
     MappingCall(event::Mapping),
     /// A change that the maps had no room for, and the clock that it belongs to.
     Spilled(Clock, RawChange),
+    /// A private heap has been destroyed while this clock held.
+    HeapDestroyed(Clock, HeapId),
     Code {
         serial: u64,
         mapping: Mapping,
@@ -81,6 +83,10 @@ impl Event {
                 weights[usize::from(is_free != 0)] = weight;
                 TraceEvent::Spilled(clock, raw_change(&key, weights, clock, cpu_period_ns))
             }
+            Kind::HEAP_DESTROYED => {
+                let (event::HeapDestroyed { clock, heap, .. }, _) = split(record)?;
+                TraceEvent::HeapDestroyed(clock, heap)
+            }
             Kind::CODE => new_code(&split(record)?.0),
             _ => return life(split(record)?.0),
         };
@@ -115,6 +121,8 @@ fn new_code(code: &event::Code) -> TraceEvent {
         range: code.start..code.start + code.length.next_multiple_of(page_bytes()),
         is_accessible: true,
         is_executable: true,
+        // The event does not say, and only a fresh look at `/proc` is ever asked.
+        is_writable: false,
         offset: FileOffset(code.file_offset),
         inode: code.inode,
         path,

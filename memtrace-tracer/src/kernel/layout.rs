@@ -6,7 +6,7 @@ use std::io;
 use anyhow::{Context, Result, bail};
 use btf_rs::{Backend, Btf, Type};
 use memtrace_binary::{memory_file, path_of};
-use memtrace_common::kernel::Offsets;
+use memtrace_common::kernel::{Offsets, SpaceOffsets};
 
 use crate::target::arch::URETPROBE_FUNCTIONS;
 
@@ -14,6 +14,9 @@ const PATH: &str = "/sys/kernel/btf/vmlinux";
 
 pub(super) struct Layout {
     pub(super) offsets: Offsets,
+    /// This is `None` before Linux 6.14, where the tracepoints of an address space's lock spell out the
+    /// path of a cgroup each time. That would slow other processes more than `sys_exit` does.
+    pub(super) space: Option<SpaceOffsets>,
     pub(super) sys_exit_type: u32,
     pub(super) task_iterator_type: u32,
     /// Whether a return probe's trampoline makes a system call, as it does from Linux 6.11 on.
@@ -33,6 +36,9 @@ impl Layout {
         })?;
         Ok(Self {
             offsets,
+            space: offset(&btf, "trace_event_raw_mmap_lock.memcg_id")
+                .and_then(|_| SpaceOffsets::resolve(|path| offset(&btf, path)))
+                .ok(),
             sys_exit_type: id("btf_trace_sys_exit").context("this kernel has no system call tracepoints. memtrace needs CONFIG_TRACEPOINTS and CONFIG_BPF_EVENTS")?,
             task_iterator_type: function_id(&btf, "bpf_iter_task").context("this kernel has no BPF iterators. memtrace needs Linux 6.1 or later")?,
             has_uretprobe_syscall: URETPROBE_FUNCTIONS.into_iter().any(|name| id(name).is_some()),

@@ -6,7 +6,7 @@ use std::io::{self, Read};
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::{Arc, Mutex, PoisonError, Weak};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Result, bail};
 use aya_obj::generated::bpf_prog_type::BPF_PROG_TYPE_TRACING;
 use memtrace_binary::Stamp;
 use memtrace_common::ledger::{StackHash, StackKey};
@@ -20,8 +20,10 @@ use super::blocks::BlockTable;
 use super::closer::Links;
 use super::cpu::CpuSampler;
 use super::hazards;
+use super::hook::{self, Hook};
 use super::layout::Layout;
 use super::map::{GracePeriod, Map};
+use super::mapping_hook::{MappingHooks, MappingLinks};
 use super::programs::Programs;
 use super::selftest::{self, Costs};
 use super::slots::{Slots, TraceSlot};
@@ -41,10 +43,10 @@ pub(crate) struct Kernel {
     costs: Costs,
     has_safe_return_probes: bool,
     cpu_sampler: Option<CpuSampler>,
-    syscall_program: OwnedFd,
-    syscall_hook: Mutex<Weak<SyscallHook>>,
+    mapping_hooks: MappingHooks,
     signal_stacks_program: OwnedFd,
     crowds: Mutex<HashMap<Stamp, Weak<()>>>,
+    life_hooks: [Hook; 3],
     _life_links: Vec<OwnedFd>,
     slots: Arc<Slots>,
     pages: Arc<Pages>,
@@ -55,9 +57,14 @@ pub(crate) struct Kernel {
     grace_period: GracePeriod,
 }
 
-/// Every system call on the machine pays for this link, so it lasts only while a trace holds it.
-pub(crate) struct SyscallHook {
-    _link: OwnedFd,
+/// What the kernel may have kept from the programs. It counts that for all processes together.
+#[derive(Clone, Copy)]
+pub(crate) struct Skips {
+    pub(crate) life_events: bool,
+    /// The program on mapping calls has been skipped, and has no spare.
+    pub(crate) mapping_calls: bool,
+    /// A program on mapping calls and its spare have both been skipped, which is seldom for the same call.
+    pub(crate) calls_for_audit: bool,
 }
 
 /// The traces that have direct probes on one file.
@@ -74,17 +81,11 @@ impl Kernel {
         let grace_period = GracePeriod::new().or_else(explain_refusal)?;
         let (layout, block_capacity) = (Layout::read()?, settings.max_blocks.max(MIN_BLOCKS));
         let programs = Arc::new(Programs::new(&layout, block_capacity)?);
-        let life_links = programs.attach_raw(&[
-            ("process_fork", c"sched_process_fork"),
-            ("process_exec", c"sched_process_exec"),
-            ("thread_exit", c"sched_process_exit"),
-        ])?;
-        let syscall_program = programs.load(
-            "syscall_exit",
-            BPF_PROG_TYPE_TRACING,
-            AttachType::BtfTracepoint,
-            layout.sys_exit_type,
-        )?;
+        let life_hooks = [
+            Hook::load(&programs, c"sched_process_fork", &["process_fork", "fork_spare"])?,
+            Hook::load(&programs, c"sched_process_exec", &["process_exec", "exec_spare"])?,
+            Hook::load(&programs, c"sched_process_exit", &["thread_exit"; 2])?,
+        ];
         let (mut uprobes, slots) = (Uprobes::new(Arc::clone(&programs)), Slots::open(&programs)?);
         let (link_kind, costs) = selftest::best_link(&uprobes, &slots, settings.debug)?;
         if settings.debug.contains(DebugSwitches::EMPTY_PROGRAMS) {
@@ -97,8 +98,7 @@ impl Kernel {
             has_safe_return_probes: !(settings.debug.contains(DebugSwitches::NO_RETURN_PROBES)
                 || layout.has_uretprobe_syscall && hazards::seccomp_filters_return_probes()),
             cpu_sampler: CpuSampler::load(&programs, settings.cpu_hz)?,
-            syscall_program,
-            syscall_hook: Mutex::default(),
+            mapping_hooks: MappingHooks::choose(&programs, &layout, &slots, settings.debug)?,
             signal_stacks_program: programs.load(
                 "signal_stacks",
                 BPF_PROG_TYPE_TRACING,
@@ -106,7 +106,8 @@ impl Kernel {
                 layout.task_iterator_type,
             )?,
             crowds: Mutex::default(),
-            _life_links: life_links,
+            _life_links: hook::link_all(&life_hooks)?,
+            life_hooks,
             slots,
             pages: Pages::new(programs.map("PAGES")?),
             processes: programs.map("PROCESSES")?,
@@ -190,15 +191,20 @@ impl Kernel {
         self.cpu_sampler.as_ref().map_or(Ok(Vec::new()), |sampler| sampler.attach(process, stride))
     }
 
-    pub(crate) fn hook_system_calls(&self) -> Result<Arc<SyscallHook>> {
-        let mut shared = self.syscall_hook.lock().unwrap_or_else(PoisonError::into_inner);
-        if let Some(hook) = shared.upgrade() {
-            return Ok(hook);
+    /// Has the mapping calls of traced processes reported, for as long as anyone holds the result.
+    pub(crate) fn watch_mappings(&self) -> Result<Arc<MappingLinks>> {
+        self.mapping_hooks.link()
+    }
+
+    /// What may have been skipped since the last call. Only the engine's loop calls this.
+    pub(crate) fn take_skips(&self) -> Skips {
+        let (has_skipped, has_spares) =
+            (self.mapping_hooks.take_skips(), self.mapping_hooks.has_spares());
+        Skips {
+            mapping_calls: has_skipped && !has_spares,
+            calls_for_audit: has_skipped && has_spares,
+            life_events: hook::take_skips(&self.life_hooks),
         }
-        let link = sys::link_tracepoint(self.syscall_program.as_fd(), None);
-        let hook = Arc::new(SyscallHook { _link: link.context("cannot attach to sys_exit")? });
-        *shared = Arc::downgrade(&hook);
-        Ok(hook)
     }
 
     /// Has the forks, execs and exit of a process reported from now on.
@@ -232,6 +238,8 @@ impl Kernel {
             let _ = self.processes.replace(&pid.0, &entry(pid, Slot::NONE));
         }
         self.hotspot_walkers.remove(&slot.key());
+        // What cannot be read stays behind, and takes a few bytes.
+        let _ = self.blocks.forget_heaps(slot);
     }
 
     pub(crate) fn set_walker(&self, slot: &TraceSlot, walker: &RuntimeWalker) -> io::Result<()> {

@@ -1,7 +1,6 @@
 //! The BPF object. aya makes its maps, and its programs are loaded on top of those as they are needed.
 
 use std::collections::HashMap;
-use std::ffi::CStr;
 use std::fs;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::os::unix::fs::MetadataExt;
@@ -11,7 +10,7 @@ use anyhow::{Context, Result, anyhow};
 use aya::maps::{MapData, RingBuf};
 use aya_obj::Object;
 use aya_obj::generated::bpf_prog_type;
-use bytemuck::Pod;
+use bytemuck::{Pod, Zeroable};
 use memtrace_common::kernel::Settings;
 
 use super::hazards;
@@ -128,21 +127,6 @@ impl Programs {
         })
     }
 
-    /// Attaches each named program to its raw tracepoint.
-    pub(super) fn attach_raw(&self, programs: &[(&str, &CStr)]) -> Result<Vec<OwnedFd>> {
-        let attach = |&(name, tracepoint): &(&str, &CStr)| {
-            let program = self.load(
-                name,
-                bpf_prog_type::BPF_PROG_TYPE_RAW_TRACEPOINT,
-                AttachType::Unspecified,
-                0,
-            )?;
-            sys::link_tracepoint(program.as_fd(), Some(tracepoint))
-                .with_context(|| format!("cannot attach to {tracepoint:?}"))
-        };
-        programs.iter().map(attach).collect()
-    }
-
     /// Loads a uprobe program that does nothing, with which the benchmark measures the traps alone.
     pub(super) fn load_empty(&self, attach_type: AttachType) -> Result<OwnedFd> {
         let code = RETURN_CONSTANT[usize::from(attach_type == AttachType::UprobeSession)];
@@ -165,6 +149,7 @@ fn settings(layout: &Layout) -> Result<Settings> {
     let version = fs::read_to_string("/proc/version")?;
     Ok(Settings {
         offsets: layout.offsets,
+        space: layout.space.unwrap_or_else(Zeroable::zeroed),
         pid_namespace: if namespace == INITIAL_PID_NAMESPACE { 0 } else { namespace.try_into()? },
         reads_in_interrupts: hazards::may_read_in_interrupts(&version).into(),
         page_bytes: page_bytes().try_into()?,

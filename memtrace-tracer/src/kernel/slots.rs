@@ -9,6 +9,7 @@ use anyhow::Result;
 use bytemuck::Zeroable;
 use memtrace_common::address::Address;
 use memtrace_common::event::Ending;
+use memtrace_common::ledger::Clock;
 use memtrace_common::shared::Shared;
 use memtrace_common::table::PageId;
 use memtrace_common::trace::{Hits, LossCounters, MAX_TRACES, Slot, TraceState, Work};
@@ -77,6 +78,8 @@ pub(crate) struct Counters {
     pub(crate) widest_interval: u64,
     /// What the kernel has failed to record since the last turn.
     pub(crate) losses: Losses,
+    /// How far the heap's bytes and its blocks rose since the last turn, at their highest.
+    pub(crate) rise: [u64; 2],
 }
 
 /// The use of one slot. Every link whose cookies name the slot keeps it from being reused.
@@ -244,6 +247,10 @@ impl TraceSlot {
         self.state().blocks.subtract(1);
     }
 
+    pub(super) fn has_private_heaps(&self) -> bool {
+        self.state().last_heap.get() != 0
+    }
+
     /// The number of blocks that the trace holds.
     pub(crate) fn blocks(&self) -> u64 {
         self.state().blocks.get()
@@ -263,8 +270,9 @@ impl TraceSlot {
         }
     }
 
-    /// The engine calls this at each turn. It starts afresh the counters that go by turns.
-    pub(crate) fn take_counters(&self) -> Counters {
+    /// The engine calls this at each turn. It starts afresh the counters that go by turns, of which some are
+    /// kept for each side of the clock. The programs have just stopped filling the side before `next`.
+    pub(crate) fn take_counters(&self, next: Clock) -> Counters {
         let (state, mut losses) = (self.state(), Losses::default());
         state.spills.set(0);
         Loss::ALL.into_iter().for_each(|loss| losses.add(loss, self.counter(loss).take()));
@@ -275,6 +283,10 @@ impl TraceSlot {
             interval_floor: state.floor.get(),
             widest_interval: state.widest_interval.take(),
             losses,
+            rise: state.swings[1 - next.side()].each_ref().map(|swing| {
+                swing.net.set(0);
+                swing.high.take()
+            }),
         }
     }
 

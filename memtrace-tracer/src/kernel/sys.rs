@@ -6,7 +6,9 @@ use std::fs::File;
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
 
-use aya_obj::generated::{BPF_F_UPROBE_MULTI_RETURN, bpf_attr, bpf_cmd, bpf_insn, bpf_map_type};
+use aya_obj::generated::{
+    BPF_F_UPROBE_MULTI_RETURN, bpf_attr, bpf_cmd, bpf_insn, bpf_map_type, bpf_prog_info,
+};
 use memtrace_common::address::FileOffset;
 
 use crate::model::Pid;
@@ -104,6 +106,18 @@ pub(super) fn link_tracepoint(program: BorrowedFd<'_>, name: Option<&CStr>) -> i
     attributes.raw_tracepoint.prog_fd = raw(program);
     // SAFETY: the name is a C string, or null.
     unsafe { bpf_new_fd(bpf_cmd::BPF_RAW_TRACEPOINT_OPEN, &mut attributes) }
+}
+
+/// How often the kernel has skipped a program because an earlier run was unfinished on the same CPU.
+pub(super) fn skipped_runs(program: BorrowedFd<'_>) -> io::Result<u64> {
+    // SAFETY: the structure holds only integers, and with zeros it asks for no buffers to be filled.
+    let mut info: bpf_prog_info = unsafe { std::mem::zeroed() };
+    let mut attributes = blank();
+    attributes.info.bpf_fd = raw(program);
+    attributes.info.info_len = size_of_val(&info) as u32;
+    attributes.info.info = address(&raw mut info);
+    // SAFETY: the one buffer comes with its length.
+    unsafe { bpf(bpf_cmd::BPF_OBJ_GET_INFO_BY_FD, &mut attributes) }.map(|_| info.recursion_misses)
 }
 
 /// Runs a raw tracepoint's program on this thread.

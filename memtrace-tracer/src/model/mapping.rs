@@ -10,6 +10,7 @@ pub(crate) struct Mapping {
     pub(crate) range: Range<Address>,
     pub(crate) is_accessible: bool,
     pub(crate) is_executable: bool,
+    pub(crate) is_writable: bool,
     pub(crate) offset: FileOffset,
     /// The inode is 0 for private anonymous memory.
     pub(crate) inode: u64,

@@ -23,6 +23,31 @@ pub(crate) enum Notice {
         file: String,
         allocator: &'static str,
     },
+    /// The file has symbols, and none of them is that allocator's.
+    RenamedAllocator {
+        file: String,
+        allocator: &'static str,
+    },
+    UnknownFunctions {
+        file: String,
+        names: String,
+    },
+    /// These functions hold a copy of an allocator's code. Unless one `allocates`, they only free.
+    InlinedAllocator {
+        file: String,
+        names: String,
+        allocates: bool,
+    },
+    /// The process lacks these functions of an allocator that the user has declared.
+    DeclaredMissing {
+        names: String,
+        has_others: bool,
+    },
+    /// Anonymous memory has grown by far more than all that the trace has seen.
+    UnexplainedGrowth {
+        growth: u64,
+        seen: u64,
+    },
     UnreadableFile {
         path: PathBuf,
         cause: String,
@@ -66,6 +91,9 @@ pub(crate) enum Notice {
         cause: String,
     },
     MovedToGate(Overrun),
+    GateForMovedCode {
+        file: String,
+    },
     /// Of the blocks from before the gate, only so many are still watched.
     Resampled {
         blocks: usize,
@@ -114,6 +142,37 @@ impl fmt::Display for Overrun {
     }
 }
 
+impl Notice {
+    /// Whether it is more than a failure that the process's exit may have caused.
+    pub(crate) fn holds_after_exit(&self) -> bool {
+        matches!(
+            self,
+            Self::MissedCalls { .. }
+                | Self::CodeMoved { .. }
+                | Self::MovedToGate(_)
+                | Self::GateForMovedCode { .. }
+        )
+    }
+
+    /// Whether it says that the process may have heap memory which the trace does not see.
+    pub(crate) fn means_blind(&self) -> bool {
+        matches!(
+            self,
+            Self::NoAllocator
+                | Self::GoHeap { .. }
+                | Self::StrippedAllocator { .. }
+                | Self::RenamedAllocator { .. }
+                | Self::UnknownFunctions { .. }
+                | Self::InlinedAllocator { allocates: true, .. }
+                | Self::DeclaredMissing { has_others: true, .. }
+                | Self::UnexplainedGrowth { .. }
+                | Self::SecondCopyUnwatched { .. }
+                | Self::ProbesFailed { .. }
+                | Self::CodeMoved { .. }
+        )
+    }
+}
+
 impl fmt::Display for Notice {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
@@ -133,6 +192,43 @@ impl fmt::Display for Notice {
                 f,
                 "{file} has {allocator} linked in and its symbols stripped, so memtrace cannot see \
                  that heap. Pass its debug file with --debug-dir, or try --metric mapped_space"
+            ),
+            Self::RenamedAllocator { file, allocator } => write!(
+                f,
+                "{file} has {allocator} linked in under names that memtrace does not know, so it \
+                 cannot see that heap. Declare them with --allocator, or try --metric mapped_space"
+            ),
+            Self::UnknownFunctions { file, names } => write!(
+                f,
+                "{file} has allocation functions that memtrace does not know, so it misses any blocks \
+                 that go through them: {names}. Declare them with --allocator"
+            ),
+            Self::InlinedAllocator { file, names, allocates } => write!(
+                f,
+                "{file} has its allocator inlined into {names}, so {}",
+                match allocates {
+                    true => "memtrace misses the blocks that are allocated there",
+                    false => "a block that is freed there is shown until its address is used again",
+                }
+            ),
+            Self::DeclaredMissing { names, .. } => write!(
+                f,
+                "it has no function that --allocator names as {names}. Check the spelling with `nm`, \
+                 give an overloaded function by its symbol, or pass a debug file with --debug-dir"
+            ),
+            Self::UnexplainedGrowth { growth, seen } => write!(
+                f,
+                "its anonymous memory had grown by {} when memtrace had seen only {}. The rest may be in \
+                 an allocator that memtrace cannot see, which --allocator can declare. Or the allocator \
+                 keeps it after free, or it was allocated before tracing and first used since",
+                bytes(*growth),
+                bytes(*seen)
+            ),
+            Self::GateForMovedCode { file } => write!(
+                f,
+                "it has moved the code of {file} to other memory, where no probe can follow. The trace \
+                 uses the gate, a sampler that memtrace has patched into its allocator until tracing \
+                 ends. To forbid that, use --no-gate"
             ),
             Self::UnreadableFile { path, cause } => {
                 write!(f, "cannot read {}: {cause}", path.display())
@@ -168,7 +264,7 @@ impl fmt::Display for Notice {
             Self::CodeMoved { file } => write!(
                 f,
                 "it has moved the code of {file} to other memory, where no probe can follow, so that \
-                 heap is not seen from then on. To see it, trace the next run with --gate from its start"
+                 heap is not seen. Only the gate works there: use --gate, and not --sample exact"
             ),
             Self::GateShared => f.write_str(
                 "another memtrace has put a gate into it, and sets the sampling for as long as it runs",

@@ -4,6 +4,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use bitflags::bitflags;
+use memtrace_binary::Declaration;
 
 #[derive(Clone, Debug)]
 pub struct Settings {
@@ -19,6 +20,8 @@ pub struct Settings {
     /// The directory for the files from debuginfod, and the most that they may take there.
     pub debug_cache: PathBuf,
     pub debug_cache_bytes: u64,
+    /// The allocators that the user has described.
+    pub declarations: Vec<Declaration>,
     /// Tracing stops after this long.
     pub duration: Option<Duration>,
     pub debug: DebugSwitches,
@@ -51,5 +54,6 @@ bitflags! {
         const NO_RETURN_PROBES = 4;
         const NO_VMSTRUCTS = 8;
         const EMPTY_PROGRAMS = 16;
+        const SYS_EXIT_HOOK = 32;
     }
 }

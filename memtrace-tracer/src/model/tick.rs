@@ -65,7 +65,20 @@ pub(crate) struct RawUpdate {
     pub(crate) names: Vec<(Frame, Location)>,
     /// The stacks that the changes use, unless an earlier update had them.
     pub(crate) stacks: HashMap<StackHash, RawStack>,
+    /// Those of mappings come in the order in which they were made.
     pub(crate) changes: Vec<RawChange>,
+    pub(crate) extras: Extras,
+}
+
+/// What a tick's changes do not tell.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Extras {
+    /// How far the heap's bytes and its blocks rose in the tick, at their highest.
+    pub(crate) rise: [u64; 2],
+    /// How much the anonymous memory has grown since the trace began, in swap or not.
+    pub(crate) anonymous_growth: u64,
+    /// The most that a runtime's own heap has grown since then.
+    pub(crate) managed_growth: u64,
 }
 
 pub(crate) struct RawTick {

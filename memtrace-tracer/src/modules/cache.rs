@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, anyhow, ensure};
-use memtrace_binary::{Binary, Contents, Inspection};
+use memtrace_binary::{Binary, Contents, Inspection, Interests};
 use memtrace_common::arch::{Cfa, Rule};
 use memtrace_common::frame::ModuleId;
 use memtrace_gate::layout::STUBS;
@@ -59,13 +59,13 @@ struct Entry {
 pub(crate) struct ModuleCache {
     pages: Arc<Pages>,
     free_ids: Arc<FreeIds>,
-    variable_prefixes: Vec<&'static str>,
+    interests: Interests,
     entries: Mutex<HashMap<Contents, Entry>>,
     _gate_table: Table,
 }
 
 impl ModuleCache {
-    pub(crate) fn new(pages: Arc<Pages>, variable_prefixes: Vec<&'static str>) -> Result<Self> {
+    pub(crate) fn new(pages: Arc<Pages>, interests: Interests) -> Result<Self> {
         // The gate's slow paths keep a frame pointer, and its stubs mostly have no frame.
         let rows = [(0, Rule::UNKNOWN), (STUBS.start, Rule::new(Cfa::SP, 8))];
         let rows = rows.into_iter().map(|(offset, rule)| (offset, rule.to_bits()));
@@ -73,7 +73,7 @@ impl ModuleCache {
             _gate_table: pages.store(Some(ModuleId::GATE.into()), rows)?,
             pages,
             free_ids: FreeIds::new(),
-            variable_prefixes,
+            interests,
             entries: Mutex::default(),
         })
     }
@@ -101,7 +101,7 @@ impl ModuleCache {
             // A binary whose file has been overwritten can name nothing, so this copy takes its place.
             Progress::New | Progress::Loaded(_) | Progress::Inspected(_) => {
                 self.evict(Instant::now());
-                let binary = Binary::new(inspection, &self.variable_prefixes);
+                let binary = Binary::new(inspection, &self.interests);
                 Arc::new(
                     binary
                         .inspect_err(|error| *progress = Progress::Failed(format!("{error:#}")))?,
@@ -205,7 +205,7 @@ mod tests {
 
     #[test]
     fn each_greedy_process_gets_half_of_what_is_left_and_an_innocent_one_still_fits() {
-        let cache = ModuleCache::new(Pages::without_kernel(65), Vec::new()).unwrap();
+        let cache = ModuleCache::new(Pages::without_kernel(65), Interests::default()).unwrap();
         let greedy = [0, 100, 200].map(|first_name| load_until_refused(&cache, first_name));
         assert_eq!(greedy.each_ref().map(Vec::len), [32, 16, 8]);
         assert!(load(&cache, 300, &[]).is_ok());
@@ -217,7 +217,7 @@ mod tests {
     fn libraries_that_come_and_go_never_use_up_the_room() {
         for capacity in [20, 10_000] {
             let pages = Pages::without_kernel(capacity);
-            let cache = ModuleCache::new(Arc::clone(&pages), Vec::new()).unwrap();
+            let cache = ModuleCache::new(Arc::clone(&pages), Interests::default()).unwrap();
             let kept = [load(&cache, 0, &[]).unwrap()];
             (1..2 * MAX_UNUSED).for_each(|name| drop(load(&cache, name, &kept).unwrap()));
             assert!(cache.entries().len() <= MAX_UNUSED + 2);

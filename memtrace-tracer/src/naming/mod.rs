@@ -1,6 +1,7 @@
 //! Names each tick's new stacks, and passes the tick on. This has a thread of its own, since reading
 //! a large program's DWARF takes seconds.
 
+mod coverage;
 mod debug_cache;
 mod debuginfod;
 mod downloads;

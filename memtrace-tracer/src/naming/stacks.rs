@@ -8,10 +8,11 @@ use memtrace_profile::record::{Account, Change, Cut, Stack, StackId, Update};
 use memtrace_profile::text::printable;
 use memtrace_profile::trace::{Loss, Trace};
 
+use super::coverage::Coverage;
 use super::locations::{Locations, Part};
 use super::symbols::Symbols;
 use super::totals::Totals;
-use crate::model::{RawChange, RawStack, RawUpdate};
+use crate::model::{Notice, RawChange, RawStack, RawUpdate};
 
 /// Every sampled instruction makes a stack of its own, without end. Past this many, they count as lost.
 const MAX_CPU_STACKS: u64 = 200_000;
@@ -41,6 +42,9 @@ pub(super) struct TraceNames {
     by_content: HashMap<u64, StackId>,
     cpu_stacks: u64,
     totals: Totals,
+    coverage: Coverage,
+    /// The first growth that the trace could not explain.
+    gap: Option<Notice>,
 }
 
 impl TraceNames {
@@ -63,7 +67,7 @@ impl TraceNames {
         raw: RawUpdate,
         symbols: &mut Symbols,
     ) -> (Update, Vec<StackHash>) {
-        let RawUpdate { trace, mut point, names, mut stacks, changes } = raw;
+        let RawUpdate { trace, mut point, names, mut stacks, changes, extras } = raw;
         self.trace = trace;
         names.into_iter().for_each(|(frame, location)| self.locations.set_name(frame, location));
         stacks.retain(|hash, _| !self.by_hash.contains_key(hash));
@@ -87,7 +91,13 @@ impl TraceNames {
                 update.changes.push((account, Change { stack, born, allocated, freed }));
             }
         }
-        self.totals.add(&update.changes, &mut point);
+        self.totals.add(&update.changes, extras.rise, &mut point);
+        let gap = self.coverage.check(&point.flows, extras);
+        // A trace that is known to be blind has a better reason to give.
+        if let Some(gap) = gap.filter(|_| self.gap.is_none() && !self.trace.blind) {
+            tracing::warn!("{}: {gap}", self.trace);
+            self.gap = Some(gap);
+        }
         let locations = self.locations.take_new(symbols);
         (Update { trace: self.describe(), point: Some(point), locations, ..update }, allocators)
     }
@@ -108,7 +118,9 @@ impl TraceNames {
         }
         self.notices.truncate(MAX_NOTICES);
         let mut trace = self.trace.clone();
+        trace.notices.splice(..0, self.gap.iter().map(Notice::to_string));
         trace.notices.extend_from_slice(&self.notices);
+        trace.blind |= self.gap.is_some();
         trace
     }
 

@@ -70,6 +70,10 @@ impl Runtimes {
         self.memory.as_ref()
     }
 
+    pub(crate) fn has_any(&self) -> bool {
+        !self.found.is_empty()
+    }
+
     /// Whether the address lies in a heap that a runtime collects itself.
     pub(crate) fn manages(&self, address: Address) -> bool {
         self.found.values().any(|runtime| runtime.manages(address))

@@ -21,6 +21,7 @@ pub(super) fn parse(line: &[u8]) -> Option<Mapping> {
         range: Address(hex(start)?)..Address(hex(end)?),
         is_accessible: !permissions.starts_with("---"),
         is_executable: permissions.contains('x'),
+        is_writable: permissions.contains('w'),
         offset: FileOffset(hex(offset)?),
         inode: inode.parse().ok()?,
         path: without_deleted(OsStr::from_bytes(

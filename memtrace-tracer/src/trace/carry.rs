@@ -57,7 +57,7 @@ fn reweigh(kernel: &Kernel, slot: &TraceSlot, Group { kept, dropped }: &Group) -
     let mut share_out = |(live, draws): &((Address, Block), u64)| {
         let share =
             |total: u64| (u128::from(total) * u128::from(*draws) / u128::from(draws_left)) as u64;
-        let ([bytes, objects], Block { stack, weight: old, born }) = (left.map(share), live.1);
+        let ([bytes, objects], Block { stack, weight: old, born, .. }) = (left.map(share), live.1);
         (left, draws_left) = ([left[0] - bytes, left[1] - objects], draws_left - draws);
         let more =
             Weight::exact(bytes.saturating_sub(old.bytes), objects.saturating_sub(old.objects));
@@ -72,7 +72,7 @@ fn reweigh(kernel: &Kernel, slot: &TraceSlot, Group { kept, dropped }: &Group) -
             account: Account::Heap,
             stack,
             origin: stack,
-            born: Tick(born as u32),
+            born: Tick(born),
             allocated,
             freed,
         }

@@ -1,6 +1,7 @@
 //! Which code lies where in a process, and the kernel's copy of that.
 
 use std::collections::HashMap;
+use std::fs::File;
 use std::ops::Range;
 use std::sync::{Arc, Weak};
 use std::time::Instant;
@@ -8,15 +9,17 @@ use std::time::Instant;
 use anyhow::Result;
 use memtrace_binary::Binary;
 use memtrace_common::address::{Address, Bias, ElfAddress};
-use memtrace_common::arch::Rule;
+use memtrace_common::arch::{Rule, syscall};
+use memtrace_common::event::Mapping as Call;
 use memtrace_common::frame::{CodeRange, Frame, ModuleId};
 use memtrace_common::walk::RuntimeWalker;
 
 use super::code_table::CodeTable;
 use super::library::Library;
+use super::moved_code;
 use crate::gate::is_gate;
 use crate::model::{Mapping, Notice, RangeMap, RawStack};
-use crate::modules::Loader;
+use crate::modules::{Loader, Module};
 use crate::runtime::Runtimes;
 use crate::target::{Process, Root};
 
@@ -62,6 +65,10 @@ pub(super) struct CodeMap {
     redefinitions: u64,
     /// Whether `ranges` differs from what the kernel was last told.
     has_changed: bool,
+    /// Whether a library's code has gone or been overlaid, so that only `/proc` can say what lies there.
+    is_in_doubt: bool,
+    /// Whether the process has ever overlaid a library's code. It may make the copy executable much later.
+    moves_code: bool,
     /// The files that could not be read, and that nobody has been told of yet.
     notices: Vec<Notice>,
 }
@@ -75,6 +82,8 @@ impl CodeMap {
             meanings: HashMap::new(),
             redefinitions: 0,
             has_changed: true,
+            is_in_doubt: false,
+            moves_code: false,
             notices: Vec::new(),
         }
     }
@@ -91,8 +100,46 @@ impl CodeMap {
         process: &Process,
         runtimes: &mut Runtimes,
     ) {
-        self.add(mapping, Code::Unreadable, process, runtimes);
+        // Memory that is no library, in the place of one, is most likely about to get a copy of it.
+        match (self.open(&mapping, process, runtimes), self.is_library_code(&mapping.range)) {
+            (Ok(Code::Opaque) | Err(_), true) => {
+                (self.is_in_doubt, self.has_changed) = (true, true)
+            }
+            (found, _) => self.add(mapping, found, Code::Unreadable),
+        }
         self.table.count_event(serial);
+    }
+
+    /// Takes in a call that has changed the address space, and has put an end to what was in `gone`.
+    pub(super) fn on_call(&mut self, call: &Call, gone: Vec<Range<Address>>) {
+        let [_, _, third, flags, _] = call.arguments;
+        // The loader passes `MAP_DENYWRITE`, and a program that moves its code does not.
+        let placement = flags & (libc::MAP_FIXED | libc::MAP_DENYWRITE) as u64;
+        let is_overlay = call.number == syscall::MMAP && placement == libc::MAP_FIXED as u64;
+        self.is_in_doubt |= match call.number {
+            syscall::MREMAP => self.covers(Address(call.result)),
+            syscall::MPROTECT => self.moves_code && third & libc::PROT_EXEC as u64 != 0,
+            _ => false,
+        };
+        for range in gone {
+            let was_code = self.is_library_code(&range);
+            self.is_in_doubt |= was_code;
+            if was_code && is_overlay {
+                self.moves_code = true;
+            } else {
+                self.has_changed |= !self.ranges.take(range).is_empty();
+            }
+        }
+    }
+
+    fn is_library_code(&self, range: &Range<Address>) -> bool {
+        matches!(self.ranges.get(range.start), Some((_, Code::Library(library)))
+            if range.start < library.code().end && library.code().start < range.end)
+    }
+
+    /// Whether the reports have left it unclear what code the process has.
+    pub(super) fn is_in_doubt(&self) -> bool {
+        self.is_in_doubt
     }
 
     /// Whether every mapping of code up to this serial number has been taken in.
@@ -111,38 +158,34 @@ impl CodeMap {
     ) -> Option<Vec<Mapping>> {
         let mappings = process.mappings().ok().filter(|mappings| !mappings.is_empty())?;
         let (old, mut doubtful) = (std::mem::take(&mut self.ranges), Vec::new());
-        for mapping in mappings.iter().filter(|mapping| mapping.is_executable) {
+        for (index, mapping) in mappings.iter().enumerate().filter(|(_, it)| it.is_executable) {
             let known = old.get(mapping.range.start).filter(|(known, _)| is_same(known, mapping));
             match known {
                 Some(piece) if piece.1.still_holds() => {
                     _ = self.ranges.insert(mapping.range.clone(), piece.clone())
                 }
-                _ => doubtful.push((mapping.clone(), known.map(|(_, code)| code.clone()))),
+                _ => doubtful.push((index, known.map(|(_, code)| code.clone()))),
             }
         }
-        for (mapping, known) in doubtful {
-            self.add(mapping, known.unwrap_or(Code::Unreadable), process, runtimes);
+        for (index, known) in doubtful {
+            let found = match self.open(&mappings[index], process, runtimes) {
+                no_library @ (Ok(Code::Opaque) | Err(_)) => {
+                    self.open_original(&mappings, index, process, runtimes).map_or(no_library, Ok)
+                }
+                found => found,
+            };
+            self.add(mappings[index].clone(), found, known.unwrap_or(Code::Unreadable));
         }
-        self.has_changed = true;
+        (self.has_changed, self.is_in_doubt) = (true, false);
         self.table.count_events_up_to(serial);
         Some(mappings)
     }
 
-    /// The mapping is taken for `otherwise` if its file cannot be read.
-    fn add(
-        &mut self,
-        mapping: Mapping,
-        otherwise: Code,
-        process: &Process,
-        runtimes: &mut Runtimes,
-    ) {
-        self.remove(mapping.range.clone());
+    /// The mapping is taken for `otherwise` if its file could not be read.
+    fn add(&mut self, mapping: Mapping, found: Result<Code>, otherwise: Code) {
+        self.ranges.take(mapping.range.clone());
         self.has_changed = true;
-        let code = match is_gate(&mapping) {
-            true => Ok(Code::Gate),
-            false => self.open(&mapping, process, runtimes),
-        };
-        let code = code.unwrap_or_else(|error| {
+        let code = found.unwrap_or_else(|error| {
             let (path, cause) = (mapping.path.clone(), format!("{error:#}"));
             self.notices.push(Notice::UnreadableFile { path, cause });
             otherwise
@@ -153,33 +196,68 @@ impl CodeMap {
         }
     }
 
+    fn load(
+        &mut self,
+        mapping: &Mapping,
+        process: &Process,
+    ) -> Result<Option<(File, Arc<Module>)>> {
+        let holdings = self.libraries().map(|library| library.module()).collect();
+        self.loader.load(mapping, process, holdings)
+    }
+
     fn open(
         &mut self,
         mapping: &Mapping,
         process: &Process,
         runtimes: &mut Runtimes,
     ) -> Result<Code> {
-        let holdings = self.libraries().map(|library| library.module()).collect();
-        let Some((file, module)) = self.loader.load(mapping, process, holdings)? else {
-            return Ok(Code::Opaque);
-        };
-        let binary = module.binary();
-        let Some(bias) = binary.bias(&mapping.range, mapping.offset) else {
-            return Ok(Code::Opaque);
-        };
-        let meaning =
-            Meaning { fingerprint: binary.fingerprint(), binary: Some(Arc::downgrade(binary)) };
-        let earlier = self.meanings.insert(module.id(), meaning);
-        self.redefinitions +=
-            u64::from(earlier.is_some_and(|earlier| earlier.fingerprint != binary.fingerprint()));
-        if let Err(error) = runtimes.detect(binary, bias, process) {
-            self.notices.push(Notice::NoRuntimeFrames { cause: error.to_string() });
+        if is_gate(mapping) {
+            return Ok(Code::Gate);
         }
-        Ok(Code::Library(Arc::new(Library::new(module, file, mapping.inode, bias)?)))
+        let Some((file, module)) = self.load(mapping, process)? else { return Ok(Code::Opaque) };
+        match module.binary().bias(&mapping.range, mapping.offset) {
+            Some(bias) => {
+                Ok(self.admit(Library::new(module, file, mapping.inode, bias)?, process, runtimes))
+            }
+            None => Ok(Code::Opaque),
+        }
     }
 
-    pub(super) fn remove(&mut self, range: Range<Address>) {
-        self.has_changed |= !self.ranges.take(range).is_empty();
+    /// The library whose code the mapping at `index` holds a copy of, if there is one.
+    fn open_original(
+        &mut self,
+        mappings: &[Mapping],
+        index: usize,
+        process: &Process,
+        runtimes: &mut Runtimes,
+    ) -> Option<Code> {
+        moved_code::neighbours(mappings, index).find_map(|neighbour| {
+            let (file, module) = self.load(neighbour, process).ok()??;
+            let bias = moved_code::bias_of(
+                &mappings[index],
+                neighbour,
+                (&file, module.binary()),
+                process,
+            )?;
+            Some(self.admit(
+                Library::new(module, file, neighbour.inode, bias).ok()?,
+                process,
+                runtimes,
+            ))
+        })
+    }
+
+    fn admit(&mut self, library: Library, process: &Process, runtimes: &mut Runtimes) -> Code {
+        let binary = library.binary();
+        let meaning =
+            Meaning { fingerprint: binary.fingerprint(), binary: Some(Arc::downgrade(binary)) };
+        let earlier = self.meanings.insert(library.module().id(), meaning);
+        self.redefinitions +=
+            u64::from(earlier.is_some_and(|earlier| earlier.fingerprint != binary.fingerprint()));
+        if let Err(error) = runtimes.detect(binary, library.bias(), process) {
+            self.notices.push(Notice::NoRuntimeFrames { cause: error.to_string() });
+        }
+        Code::Library(Arc::new(library))
     }
 
     /// Tells the kernel what has changed, if anything has. Returns whether it did.
@@ -214,6 +292,13 @@ impl CodeMap {
             library.allocator_file().is_some()
                 && (is_whole(library) || !copies.any(|it| is_whole(it)))
         })
+    }
+
+    /// Whether any of an allocator's probes would lie in a copy of its code, where no uprobe reaches.
+    pub(super) fn is_out_of_reach(&self, library: &Library) -> bool {
+        let is_copy = |(mapping, code): &(Arc<Mapping>, Code)| matches!(code, Code::Library(it) if it.inode() != mapping.inode);
+        self.ranges.iter().any(|(_, piece)| is_copy(piece))
+            && library.entry_points().any(|address| self.ranges.get(address).is_some_and(is_copy))
     }
 
     pub(super) fn covers(&self, address: Address) -> bool {

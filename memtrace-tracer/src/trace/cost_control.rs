@@ -2,7 +2,7 @@
 
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use memtrace_profile::record::{Account, Weight};
@@ -12,10 +12,13 @@ use super::carry::Carried;
 use super::code_map::CodeMap;
 use super::meter::CostMeter;
 use super::probes::Probes;
-use crate::govern::{BlockCapacity, Decision, Governor, Orders, Phase, Source};
+use crate::govern::{BlockCapacity, Decision, GateWish, Governor, Orders, Phase, Source, Watching};
 use crate::kernel::{Counters, Kernel, TraceSlot};
 use crate::model::{Budget, Notice, Overrun, RawChange, Settings};
 use crate::target::Process;
+
+/// Moved code that could not be given a gate is tried again after this long.
+const RETRY: Duration = Duration::from_secs(30);
 
 pub(super) struct CostControl {
     governor: Governor,
@@ -25,6 +28,7 @@ pub(super) struct CostControl {
     mapping_interval: (u64, Instant),
     /// What each move to the gate has left for the history, and when.
     carried: Vec<(Instant, Carried)>,
+    tried_for_moved_code: Option<Instant>,
     /// What has been given up, and nobody has been told of yet.
     notices: Vec<Notice>,
     slot: Arc<TraceSlot>,
@@ -47,6 +51,7 @@ impl CostControl {
             cpu_links: Vec::new(),
             mapping_interval: (0, first.at),
             carried: Vec::new(),
+            tried_for_moved_code: None,
             notices: Vec::new(),
             slot,
             kernel,
@@ -100,20 +105,21 @@ impl CostControl {
     ) -> Result<bool> {
         let mut decisions =
             self.governor.on_usage(self.meter.usage(process, probes.others()), probes.watching());
-        let (has_acted, mut outcome) = (!decisions.is_empty(), Ok(()));
+        let (mut has_acted, mut outcome) = (!decisions.is_empty(), Ok(()));
+        if let Some(file) = self.wants_gate_for_moved_code(probes, code) {
+            let reason = Notice::GateForMovedCode { file };
+            (has_acted, outcome) =
+                (true, self.move_to_gates(reason, &mut decisions, probes, code, process));
+        }
         while let Some(decision) = decisions.pop() {
             let done = match decision {
-                Decision::MoveToGate(overrun) => {
-                    let carried = probes.move_to_gates(code, process, self.orders().heap, overrun);
-                    decisions.extend(
-                        self.governor
-                            .on_move(self.meter.usage(process, probes.others()), probes.watching()),
-                    );
-                    carried.map(|mut carried| {
-                        self.notices.extend(carried.notice.take());
-                        self.carried.push((Instant::now(), carried));
-                    })
-                }
+                Decision::MoveToGate(overrun) => self.move_to_gates(
+                    Notice::MovedToGate(overrun),
+                    &mut decisions,
+                    probes,
+                    code,
+                    process,
+                ),
                 Decision::Throttle(source, overrun) => {
                     self.throttle(source, overrun, probes, process);
                     Ok(())
@@ -127,6 +133,36 @@ impl CostControl {
             outcome = outcome.and(done);
         }
         outcome.map(|()| has_acted)
+    }
+
+    /// The name of a file that only a gate can watch, if it is time to try for one.
+    fn wants_gate_for_moved_code(&mut self, probes: &Probes, code: &CodeMap) -> Option<String> {
+        let (Watching::Directly(wish) | Watching::BothWays(wish)) = probes.watching() else {
+            return None;
+        };
+        let is_due = wish != GateWish::Never
+            && self.tried_for_moved_code.is_none_or(|at| at.elapsed() > RETRY);
+        let file = is_due.then(|| probes.out_of_reach(code).pop())??;
+        self.tried_for_moved_code = Some(Instant::now());
+        Some(file)
+    }
+
+    /// What the governor decides after the move is added to `decisions`.
+    fn move_to_gates(
+        &mut self,
+        reason: Notice,
+        decisions: &mut Vec<Decision>,
+        probes: &mut Probes,
+        code: &CodeMap,
+        process: &Process,
+    ) -> Result<()> {
+        let carried = probes.move_to_gates(code, process, self.orders().heap, reason);
+        let usage = self.meter.usage(process, probes.others());
+        decisions.extend(self.governor.on_move(usage, probes.watching()));
+        let mut carried = carried?;
+        self.notices.extend(carried.notice.take());
+        self.carried.push((Instant::now(), carried));
+        Ok(())
     }
 
     fn throttle(

@@ -4,12 +4,13 @@ use std::collections::HashSet;
 use std::hash::BuildHasher;
 use std::mem::discriminant;
 
-use memtrace_binary::{Binary, BlindSpot};
+use memtrace_binary::{Binary, BlindSpot, Declaration};
 use memtrace_profile::text::printable;
 use memtrace_profile::time::{self, UnixMs};
-use memtrace_profile::trace::{End, Levels, Pod, Trace};
+use memtrace_profile::trace::{End, Levels, Pod, Trace, TraceId};
 
-use crate::model::Notice;
+use crate::model::{AttachFailure, Notice, Policy, Settings};
+use crate::target::{Cgroup, Process};
 
 /// A trace stores this many notices of each kind, so that no kind can crowd out another.
 const MAX_OF_A_KIND: usize = 16;
@@ -22,11 +23,42 @@ pub(super) struct Description {
     notices: Vec<Notice>,
     /// The hashes of the notices that were past their kind's limit.
     only_logged: HashSet<u64>,
+    /// Each allocator that the user has declared, as its functions and whether the process has each.
+    declared: Vec<Vec<(String, bool)>>,
+    /// A rule has selected the process, so that it need not have any of those allocators.
+    is_selected: bool,
 }
 
 impl Description {
-    pub(super) fn new(trace: Trace) -> Self {
-        Self { trace, notices: Vec::new(), only_logged: HashSet::new() }
+    /// Describes a process that is about to be traced. This is the first look at it, so it can fail.
+    pub(super) fn of(
+        process: &Process,
+        id: TraceId,
+        cgroup: &Cgroup,
+        policy: &Policy,
+        settings: &Settings,
+    ) -> Result<Self, AttachFailure> {
+        let executable =
+            process.executable().map_err(|error| AttachFailure::NotPermitted(error.to_string()))?;
+        if process.is_32_bit() {
+            return Err(AttachFailure::ForeignProgram);
+        }
+        let trace = Trace {
+            id,
+            pid: process.pid().0,
+            name: process.name().map_err(|_| AttachFailure::Gone)?,
+            executable: executable.to_string_lossy().into_owned(),
+            container: cgroup.container().map(str::to_owned),
+            pod: policy.pod.clone(),
+            ..Trace::default()
+        };
+        Ok(Self::new(trace, &settings.declarations, policy.is_selected))
+    }
+
+    fn new(trace: Trace, declarations: &[Declaration], is_selected: bool) -> Self {
+        let unseen = |it: &Declaration| it.names().map(|name| (name.to_owned(), false)).collect();
+        let declared = declarations.iter().map(unseen).collect();
+        Self { trace, notices: Vec::new(), only_logged: HashSet::new(), declared, is_selected }
     }
 
     pub(super) fn name(&self) -> &str {
@@ -54,9 +86,10 @@ impl Description {
         self.trace.probes = probes;
     }
 
-    /// Takes back the refusals of a gate, once every allocator has one.
+    /// Takes back what was said of allocators without a gate, once every allocator has one.
     pub(super) fn forget_refusals(&mut self) {
-        self.notices.retain(|notice| !matches!(notice, Notice::NoGate { .. }));
+        self.notices
+            .retain(|notice| !matches!(notice, Notice::NoGate { .. } | Notice::CodeMoved { .. }));
     }
 
     pub(super) fn set_runtime(&mut self, runtime: Option<String>) {
@@ -66,33 +99,64 @@ impl Description {
     /// Notes a binary's allocators, and any heap in it that the trace cannot see.
     pub(super) fn add_binary(&mut self, binary: &Binary) {
         for allocator in binary.plan().allocators() {
-            if !self.trace.allocators.iter().any(|name| name == allocator.name) {
-                self.trace.allocators.push(allocator.name.to_owned());
+            if !self.trace.allocators.iter().any(|name| name == allocator) {
+                self.trace.allocators.push((*allocator).to_owned());
                 self.notices.retain(|notice| *notice != Notice::NoAllocator);
             }
+        }
+        for (name, is_found) in self.declared.iter_mut().flatten() {
+            *is_found |= binary.plan().declared_functions().contains(name);
         }
         let file = || binary.name().to_owned();
         match binary.blind_spot() {
             Some(BlindSpot::Go) => self.warn(Notice::GoHeap { file: file() }),
-            Some(BlindSpot::Stripped(allocator)) => {
+            Some(&BlindSpot::Unnamed(allocator)) if binary.is_stripped() => {
                 self.warn(Notice::StrippedAllocator { file: file(), allocator })
+            }
+            Some(&BlindSpot::Unnamed(allocator)) => {
+                self.warn(Notice::RenamedAllocator { file: file(), allocator })
+            }
+            Some(BlindSpot::UnknownFunctions(names)) => {
+                self.warn(Notice::UnknownFunctions { file: file(), names: names.join(", ") })
+            }
+            Some(&BlindSpot::Inlined { ref functions, allocates }) => {
+                self.warn(Notice::InlinedAllocator {
+                    file: file(),
+                    names: functions.join(", "),
+                    allocates,
+                })
             }
             None => {}
         }
     }
 
-    /// Warns if no allocator has been found, and no other notice says why.
+    /// Warns if no allocator has been found and no other notice says why, or if a declared one is missing.
     pub(super) fn check_for_allocator(&mut self) {
         // A program that has just begun is still loading its libraries.
         let has_settled = self.trace.resident_at_attach > 0
             || !self.trace.is_live()
             || time::now() > self.trace.started_ms + 1000;
-        let explains = |notice: &Notice| {
-            matches!(notice, Notice::GoHeap { .. } | Notice::StrippedAllocator { .. })
-        };
-        if self.trace.allocators.is_empty() && has_settled && !self.notices.iter().any(explains) {
-            self.warn(Notice::NoAllocator);
+        if has_settled {
+            if self.trace.allocators.is_empty() && !self.notices.iter().any(Notice::means_blind) {
+                self.warn(Notice::NoAllocator);
+            }
+            self.check_declarations();
         }
+    }
+
+    /// Names the declared functions that the process lacks. A library that is loaded later may have them.
+    fn check_declarations(&mut self) {
+        let missing = self.declared.iter().filter_map(|functions| {
+            let lacking = functions.iter().filter(|(_, is_found)| !is_found);
+            let names: Vec<&str> = lacking.map(|(name, _)| name.as_str()).collect();
+            let has_others = names.len() < functions.len();
+            (!names.is_empty() && (has_others || !self.is_selected))
+                .then(|| Notice::DeclaredMissing { names: names.join(", "), has_others })
+        });
+        let missing: Vec<Notice> = missing.collect();
+        self.notices
+            .retain(|it| !matches!(it, Notice::DeclaredMissing { .. }) || missing.contains(it));
+        missing.into_iter().for_each(|notice| self.warn(notice));
     }
 
     /// Adds a notice, and logs it if it is new.
@@ -121,10 +185,11 @@ impl Description {
     pub(super) fn stored(&self, is_finished: bool) -> Trace {
         // A report lists only the first few notices, and there may be many of files that cannot be read.
         let mut notices: Vec<&Notice> = self.notices.iter().collect();
-        notices.sort_by_key(|notice| matches!(notice, Notice::UnreadableFile { .. }));
+        notices.sort_by_key(|it| (!it.means_blind(), matches!(it, Notice::UnreadableFile { .. })));
         let rest =
             (!self.only_logged.is_empty()).then_some(Notice::MoreInLog(self.only_logged.len()));
         Trace {
+            blind: self.notices.iter().any(Notice::means_blind),
             notices: notices.into_iter().chain(&rest).map(Notice::to_string).collect(),
             end: self.trace.end.filter(|_| is_finished),
             ..self.trace.clone()
@@ -138,7 +203,7 @@ mod tests {
 
     #[test]
     fn many_notices_of_one_kind_hide_none_of_another_and_each_is_new_once() {
-        let mut description = Description::new(Trace::default());
+        let mut description = Description::new(Trace::default(), &[], false);
         let unreadable = |index| Notice::UnreadableFile {
             path: format!("/{index}.so").into(),
             cause: "bad".into(),

@@ -55,6 +55,12 @@ impl Library {
         segments.reduce(|a, b| a.start.min(b.start)..a.end.max(b.end)).unwrap_or_default()
     }
 
+    /// The addresses at which its allocators would be probed.
+    pub(super) fn entry_points(&self) -> impl Iterator<Item = Address> {
+        let sites = self.binary().plan().sites(true).into_iter();
+        sites.filter_map(|site| Some(self.bias.apply(self.binary().address_of(site.offset)?)))
+    }
+
     /// The edits that put the file's bytes back in place of breakpoints at these sites.
     pub(super) fn without_breakpoints(&self, sites: &[Site]) -> Vec<Edit> {
         let edit = |site: &Site| {

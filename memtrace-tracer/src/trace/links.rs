@@ -154,7 +154,7 @@ impl DirectProbes {
     ) -> Result<()> {
         let Some(file) = library.allocator_file() else { return Ok(()) };
         let is_start = |site: &Site| {
-            matches!(site.probe.role, Role::ALLOCATE_INTO | Role::DUPLICATE)
+            matches!(site.probe.role, Role::ALLOCATE_INTO | Role::DUPLICATE | Role::RESOLVE)
                 || site.probe.role == Role::ALLOCATE && site.probe.pointer == Argument::ABSENT
         };
         let sites = library.binary().plan().sites(self.has_return_probes);

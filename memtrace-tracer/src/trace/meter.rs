@@ -178,7 +178,7 @@ impl CostMeter {
         gate_interval: u64,
         gated_blocks: u64,
     ) -> Flows {
-        let Counters { totals, samples, interval, interval_floor, widest_interval, losses } =
+        let Counters { totals, samples, interval, interval_floor, widest_interval, losses, .. } =
             counters;
         let (elapsed, costs) = self.at_last_turn.advance(Reading { at: until, totals });
         (self.samples, self.interval) = (self.samples + samples, interval);
@@ -197,12 +197,11 @@ impl CostMeter {
         Flows {
             watched_ms: elapsed.as_millis() as u64,
             skipped_ms: std::mem::take(&mut self.skipped).as_millis() as u64,
-            allocated_bytes: 0,
             probe_hits: count(costs.hits),
             overhead_ns: self.costs(costs, gate_calls, cpu_timers).total().as_nanos() as u64,
             sample_interval: widest_interval.max(direct_interval).max(gate_interval),
-            mapping_interval: 0,
             losses,
+            ..Flows::default()
         }
     }
 

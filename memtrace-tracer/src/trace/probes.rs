@@ -15,8 +15,8 @@ use super::library::Library;
 use super::links::{DirectProbes, Linker};
 use crate::gate::Gate;
 use crate::govern::{Phase, SamplingOrders, Watching};
-use crate::kernel::{Kernel, LinkKind, Links, SyscallHook, TraceSlot};
-use crate::model::{AttachFailure, GateUse, Notice, Overrun, Pid};
+use crate::kernel::{Kernel, LinkKind, Links, MappingLinks, TraceSlot};
+use crate::model::{AttachFailure, GateUse, Notice, Pid};
 use crate::target::{Hold, Process};
 
 /// Threads that keep exiting just as they are chosen are given up on after this many.
@@ -43,7 +43,7 @@ pub(super) struct Probes {
     gaps: u64,
     /// What has gone wrong, and nobody has been told of yet.
     notices: Vec<Notice>,
-    syscall_hook: Option<Arc<SyscallHook>>,
+    mapping_links: Option<Arc<MappingLinks>>,
     slot: Arc<TraceSlot>,
     kernel: Arc<Kernel>,
 }
@@ -59,7 +59,7 @@ impl Probes {
             leaving: BTreeSet::new(),
             gaps: 0,
             notices: Vec::new(),
-            syscall_hook: Some(kernel.hook_system_calls()?),
+            mapping_links: Some(kernel.watch_mappings()?),
             slot,
             kernel,
         })
@@ -89,7 +89,7 @@ impl Probes {
         let _ = self.repair_copies(process);
         self.attached.clear();
         self.gating.release();
-        self.syscall_hook = None;
+        self.mapping_links = None;
     }
 
     /// Whether a hold for new code was the kernel's doing. If so, its signal is not delivered.
@@ -163,12 +163,13 @@ impl Probes {
     }
 
     /// Puts a gate in place of each allocator's direct probes, with no moment in which a call goes unseen.
+    /// A user who has not asked for a gate is told the `reason`.
     pub(super) fn move_to_gates(
         &mut self,
         code: &CodeMap,
         process: &Process,
         orders: SamplingOrders,
-        overrun: Overrun,
+        reason: Notice,
     ) -> Result<Carried> {
         // The borrowed thread maps a copy over probed code too, but one that has no breakpoints.
         self.guard.suspend();
@@ -193,7 +194,7 @@ impl Probes {
         drop(replaced);
         self.guard_code();
         if carried.is_some() && !self.gating.is_asked_for() {
-            self.notices.push(Notice::MovedToGate(overrun));
+            self.notices.push(reason);
         }
         Ok(carried.transpose()?.unwrap_or_default())
     }
@@ -353,6 +354,12 @@ impl Probes {
     /// The libraries that have direct probes.
     pub(super) fn breakpoints(&self) -> Vec<Arc<Library>> {
         direct(&self.attached).map(|(library, _)| Arc::clone(library)).collect()
+    }
+
+    /// The names of the files whose direct probes see nothing, because their code has been moved.
+    pub(super) fn out_of_reach(&self, code: &CodeMap) -> Vec<String> {
+        let moved = direct(&self.attached).filter(|(library, _)| code.is_out_of_reach(library));
+        moved.map(|(library, _)| library.binary().name().to_owned()).collect()
     }
 
     /// The most other traces that probe any one of the files that have direct probes.

@@ -11,7 +11,7 @@ use memtrace_profile::trace::End;
 
 use super::library::Library;
 use crate::govern::BlockCapacity;
-use crate::kernel::{Counters, TraceEvent, TraceSlot};
+use crate::kernel::{Counters, Skips, TraceEvent, TraceSlot};
 use crate::model::{AttachFailure, Notice, Pid, Policy, RawChange, RawUpdate, Start};
 use crate::target::Hold;
 
@@ -65,6 +65,7 @@ pub(crate) struct Turn {
     pub(crate) finished: Instant,
     /// A turn that ends a whole second has this, and one that is made for a query does not.
     pub(crate) capacity: Option<BlockCapacity>,
+    pub(crate) skips: Skips,
 }
 
 /// What a turn has gathered for one trace.

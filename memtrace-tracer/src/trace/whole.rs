@@ -6,15 +6,17 @@ use std::time::Instant;
 use anyhow::Result;
 use memtrace_common::address::Address;
 use memtrace_common::frame::ModuleId;
-use memtrace_common::ledger::{Clock, StackHash};
+use memtrace_common::ledger::StackHash;
 use memtrace_profile::time::{self, Tick};
-use memtrace_profile::trace::{self as stored, End, Flows, Levels, Loss, Point};
+use memtrace_profile::trace::{End, Flows, Levels, Loss, Point};
 
 use super::code_map::CodeMap;
 use super::code_table::CodeTable;
 use super::cost_control::CostControl;
 use super::description::Description;
 use super::gating::Gating;
+use super::growth::Growth;
+use super::late_changes::LateChanges;
 use super::mappings::AddressSpace;
 use super::memory_meter::MemoryMeter;
 use super::probes::Probes;
@@ -23,7 +25,7 @@ use super::snapshot;
 use super::stacks::StackBuffer;
 use crate::govern::Watching;
 use crate::kernel::{Kernel, TraceEvent, TraceSlot};
-use crate::model::{AttachFailure, Notice, RawChange, RawStack, RawUpdate, Settings, Start};
+use crate::model::{AttachFailure, Extras, Notice, RawStack, RawUpdate, Settings, Start};
 use crate::modules::{Loader, ModuleCache};
 use crate::runtime::Runtimes;
 use crate::target::{Cgroup, Hold, HoldCause, Process};
@@ -54,10 +56,10 @@ pub(crate) struct Trace {
     probes: Probes,
     control: CostControl,
     memory: MemoryMeter,
+    growth: Growth,
     space: AddressSpace,
     stacks: StackBuffer,
-    /// The changes that came through the ring, each with the clock that it belongs to.
-    spilled: Vec<(Clock, RawChange)>,
+    late: LateChanges,
     /// Whether a new stack lies in a file that was made executable by `mprotect`, which the kernel
     /// does not report as new code.
     has_stray_frames: bool,
@@ -85,28 +87,15 @@ impl Trace {
 
     fn begin(
         process: Process,
-        Assignment { pid, policy, start, slot, hold, tick }: Assignment,
+        Assignment { policy, start, slot, hold, tick, .. }: Assignment,
         kernel: Arc<Kernel>,
         modules: Arc<ModuleCache>,
         settings: &Settings,
     ) -> Result<Self, AttachFailure> {
         let failed = |error: anyhow::Error| AttachFailure::Probes(format!("{error:#}"));
-        let executable =
-            process.executable().map_err(|error| AttachFailure::NotPermitted(error.to_string()))?;
-        if process.is_32_bit() {
-            return Err(AttachFailure::ForeignProgram);
-        }
-        let root = process.root().map_err(|error| AttachFailure::NoRoot(error.to_string()))?;
         let cgroup = Cgroup::of(&process);
-        let mut description = Description::new(stored::Trace {
-            id: slot.id(),
-            pid: pid.0,
-            name: process.name().map_err(|_| AttachFailure::Gone)?,
-            executable: executable.to_string_lossy().into_owned(),
-            container: cgroup.container().map(str::to_owned),
-            pod: policy.pod.clone(),
-            ..stored::Trace::default()
-        });
+        let mut description = Description::of(&process, slot.id(), &cgroup, &policy, settings)?;
+        let root = process.root().map_err(|error| AttachFailure::NoRoot(error.to_string()))?;
         let loader = Loader::new(modules, root, settings.debug_dirs.as_slice().into());
         let mut code = CodeMap::new(loader, CodeTable::new(Arc::clone(&kernel), Arc::clone(&slot)));
         let mut runtimes = Runtimes::default();
@@ -131,10 +120,9 @@ impl Trace {
 
         let memory = MemoryMeter::new(&process, cgroup.limit(&process));
         let nothing = Levels::default();
-        description.begin(
-            time::now(),
-            if start == Start::HeldAtExec { &nothing } else { memory.levels() },
-        );
+        let unseen = if start == Start::HeldAtExec { &nothing } else { memory.levels() };
+        description.begin(time::now(), unseen);
+        let growth = Growth::from(unseen);
         if let Start::Late { born } = start {
             description.note(Notice::LateStart(born.elapsed()));
         }
@@ -152,8 +140,9 @@ impl Trace {
             probes,
             control,
             memory,
+            growth,
             stacks: StackBuffer::default(),
-            spilled: Vec::new(),
+            late: LateChanges::default(),
             has_stray_frames: false,
             slot,
             kernel,
@@ -162,6 +151,7 @@ impl Trace {
         trace.keep_link_thread(false);
         // The kernel has reported new signal stacks only since recording began.
         trace.avert_harm();
+        trace.follow_moved_code();
         let (name, has_gate) = (trace.description.name().to_owned(), trace.probes.has_gate());
         trace.reports.push(Report::Attached { name, has_gate });
         Ok(trace)
@@ -220,14 +210,14 @@ impl Trace {
             TraceEvent::Snapshot { hash, registers, bytes } => {
                 self.add_stack(hash, snapshot::walk(&registers, &bytes, &self.code, &self.runtimes))
             }
-            TraceEvent::Spilled(clock, change) => self.spilled.push((clock, change)),
+            TraceEvent::Spilled(clock, change) => self.late.add_spilled(clock, change),
+            TraceEvent::HeapDestroyed(clock, heap) => self.late.add_destroyed_heap(clock, heap),
             TraceEvent::MappingCall(call) => {
                 let address = Address(call.result);
                 let is_exempt = self.runtimes.manages(address) || self.probes.is_in_gate(address);
-                self.space
-                    .apply(&call, is_exempt)
-                    .into_iter()
-                    .for_each(|gone| self.code.remove(gone));
+                if self.space.confirms(&call, || self.process.mappings().unwrap_or_default()) {
+                    self.code.on_call(&call, self.space.apply(&call, is_exempt));
+                }
             }
             TraceEvent::Code { serial, mapping } => {
                 self.code.on_mapped(serial, mapping, &self.process, &mut self.runtimes)
@@ -306,12 +296,7 @@ impl Trace {
             outcome.err().map(|error| Notice::ProbesFailed { cause: format!("{error:#}") }),
         );
         // Whatever is done to a process fails when it exits, and that is no news.
-        notices.retain(|notice| {
-            matches!(
-                notice,
-                Notice::MissedCalls { .. } | Notice::CodeMoved { .. } | Notice::MovedToGate(_)
-            ) || !self.process.is_gone()
-        });
+        notices.retain(|notice| notice.holds_after_exit() || !self.process.is_gone());
         notices.into_iter().for_each(|notice| self.description.warn(notice));
     }
 
@@ -328,6 +313,21 @@ impl Trace {
             self.reports.push(Report::Breakpoints(self.probes.breakpoints()));
             self.after_probing(outcome.map(drop));
         }
+    }
+
+    /// Puts a gate into any allocator that the direct probes cannot reach, or says that it is not seen.
+    fn follow_moved_code(&mut self) {
+        if self.probes.out_of_reach(&self.code).is_empty() {
+            return;
+        }
+        self.govern();
+        let unseen = self.probes.out_of_reach(&self.code);
+        if unseen.is_empty() {
+            // Until the gate's mappings are known, every stack near them would be a snapshot.
+            self.code.rescan(self.slot.code_mapped(), &self.process, &mut self.runtimes);
+            self.sync_code(None);
+        }
+        unseen.into_iter().for_each(|file| self.description.warn(Notice::CodeMoved { file }));
     }
 
     fn findings(&mut self) -> Findings {
@@ -362,11 +362,14 @@ impl Trace {
             Life::Ended { at } => at,
             Life::Finished => return,
         };
+        let rise = counters.rise;
         let mut flows =
             self.control.on_turn(counters, &mut changes, [turn.began, until], &self.probes);
+        flows.losses.add(Loss::MappingCalls, turn.skips.mapping_calls.into());
+        flows.losses.add(Loss::ProcessEvents, turn.skips.life_events.into());
         if self.is_recording() {
             self.memory.follow(&self.process);
-            self.make_up_for(&flows, code_mapped);
+            self.make_up_for(&flows, code_mapped, turn);
             if let Some(capacity) = turn.capacity {
                 self.control.on_second(capacity, &mut self.probes, &self.process);
             }
@@ -374,13 +377,16 @@ impl Trace {
             // Only a trace that had ended before the turn is sure to have nothing in the next tick.
             self.life = Life::Finished;
         }
+        let reported = (!self.is_finished()).then_some(turn.began);
+        flows.losses.add(Loss::MappingCalls, self.space.correct(reported));
 
         // Nobody knows how many calls a gap in the probes hid, so each counts as one lost event.
         flows.losses.add(Loss::ProcessEvents, self.probes.take_gaps());
+        let destroyed =
+            self.late.take_destroyed(turn.next, (&self.kernel, &self.slot), &mut flows.losses);
         changes.extend(
-            self.spilled.extract_if(.., |(clock, _)| *clock != turn.next).map(|(_, change)| change),
+            self.late.take_spilled(turn.next).chain(destroyed).chain(self.space.take_changes()),
         );
-        changes.extend(self.space.take_changes());
         let mut stacks = self.stacks.take_used(&changes);
         self.stacks.expire(turn.began, |hash| {
             self.kernel.forget_stack(&self.slot, hash);
@@ -396,7 +402,10 @@ impl Trace {
         let notices = self.code.take_notices().into_iter().chain(of_perf_map);
         notices.for_each(|notice| self.description.warn(notice));
         let levels = Levels { overhead: self.control.overhead(), ..self.memory.levels().clone() };
+        let (anonymous_growth, managed_growth) =
+            self.growth.follow(&levels, &self.process, &self.runtimes);
         let update = RawUpdate {
+            extras: Extras { rise, anonymous_growth, managed_growth },
             trace: self.description.stored(self.is_finished()),
             point: Point { start: turn.tick, end: turn.tick + 1, levels, flows },
             names: self.runtimes.take_names(),
@@ -406,19 +415,24 @@ impl Trace {
         self.reports.push(Report::Update(turn.number, Box::new(update)));
     }
 
-    /// Looks at the process again if the events up to a turn are known not to have told the whole story.
-    fn make_up_for(&mut self, Flows { losses, mapping_interval, .. }: &Flows, code_mapped: u64) {
-        let has_lost_calls = losses.get(Loss::MappingCalls) > 0 || *mapping_interval > 0;
-        if std::mem::take(&mut self.has_stray_frames)
-            || has_lost_calls
-            || !self.code.has_all_up_to(code_mapped)
+    /// Looks at the process again if the events up to a turn may not have told the whole story.
+    fn make_up_for(&mut self, flows: &Flows, code_mapped: u64, turn: Turn) {
+        let has_lost_calls = flows.losses.get(Loss::MappingCalls) > 0 || flows.mapping_interval > 0;
+        let resident = self.memory.levels().resident_bytes;
+        let wants_audit = self.space.wants_audit(turn.skips.calls_for_audit, resident, turn.began);
+        let lacks_code = self.code.is_in_doubt() || !self.code.has_all_up_to(code_mapped);
+        if std::mem::take(&mut self.has_stray_frames) || has_lost_calls || wants_audit || lacks_code
         {
-            let mappings = self.code.rescan(code_mapped, &self.process, &mut self.runtimes);
-            mappings.filter(|_| has_lost_calls).inspect(|mappings| self.space.reconcile(mappings));
+            match self.code.rescan(code_mapped, &self.process, &mut self.runtimes) {
+                Some(mappings) if has_lost_calls => self.space.reconcile(&mappings),
+                Some(mappings) if wants_audit => self.space.audit(&mappings),
+                Some(_) | None => {}
+            }
         }
-        if losses.get(Loss::ProcessEvents) > 0 {
+        if flows.losses.get(Loss::ProcessEvents) > 0 {
             self.keep_link_thread(false);
         }
         self.sync_code(None);
+        self.follow_moved_code();
     }
 }

@@ -188,9 +188,9 @@ fn system_calls_are_watched_only_while_something_is_traced() {
             .unwrap()
             .flatten()
             .flat_map(|file| fs::read_to_string(file.path()));
-        infos.any(|info| info.contains("sys_exit"))
+        infos.any(|info| info.contains("sys_exit") || info.contains("mmap_lock_released"))
     };
-    assert!(!is_watching());
+    wait_until("the trial of the hooks is over", || !is_watching());
     let mut target = sandbox.target(&[
         "sh",
         "-c",

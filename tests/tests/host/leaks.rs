@@ -183,7 +183,12 @@ fn lost_frees_and_unmaps_make_no_suspect_and_hide_no_leak_that_they_cannot_expla
         verdict["notices"].to_string().contains(doubt) && functions(&verdict) == ["leak_blocks"]
     });
     let check = ["leaks", "--focus", "add_to_batch", "--fail-above", "1GiB/s"];
-    assert_fails(&mut daemon.ask(&check), 1, &["no verdict on batches"]);
+    // So soon after its pause, the batch does not look like a leak at every moment. When it does, it gets no verdict.
+    wait_until("the batch alone gets no verdict", || {
+        let output = daemon.ask(&check).output().unwrap();
+        assert!(!text(&output.stdout).contains("growing by"));
+        output.status.code() == Some(1) && text(&output.stderr).contains("no verdict on batches")
+    });
 
     let mapped = ["leaks", "--metric", "mapped_space"];
     let mut notice = String::new();

@@ -1,5 +1,7 @@
 //! Tests that need other programs installed, or that no kernel could change.
 
+mod allocators;
+mod blind;
 mod bounded;
 mod busy;
 mod compatibility;

@@ -112,3 +112,8 @@ fn a_nested_call_is_allocated_once() {
     assert_eq!(report.under("nested_calls"), 2 * recording.truth.0["nested_calls"]);
     assert_eq!(recording.report(&["--metric", "inuse_objects"]).under("nested_calls"), 100);
 }
+
+#[test]
+fn a_private_heap_takes_its_blocks_with_it() {
+    assert_exact("mimalloc-api-static", "mimalloc");
+}

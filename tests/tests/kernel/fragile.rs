@@ -65,6 +65,40 @@ fn a_program_that_moves_its_code_lives_and_its_trace_says_what_is_missed() {
 }
 
 #[test]
+fn a_program_that_moves_its_code_keeps_its_names() {
+    let mut target = fragile("moved-early");
+    let daemon = Daemon::exact(&target.pid());
+    let truth = target.step();
+    daemon.report(&[]).assert_exact(&truth);
+    for mode in ["moved-text", "refilled-text"] {
+        let launched = Recording::of(&[&program("fragile-glibc"), mode]);
+        launched.report(&["--focus", "keep_blocks"]).assert_exact(&launched.truth);
+    }
+}
+
+#[test]
+fn a_program_that_moves_its_code_gets_the_gate_for_its_allocator_unless_that_is_forbidden() {
+    let start = |mode| Running::target(&[&program("fragile-jemalloc-static"), mode]);
+    let mut target = start("moved-early");
+    let mut daemon = Daemon::start(&target.pid(), &[]);
+    let truth = target.step();
+    daemon.report(&[]).assert_exact(&truth);
+    assert!(daemon.stop().contains("The trace uses the gate"));
+
+    let daemon = Daemon::start(&target.pid(), &["--no-gate"]);
+    assert!(!daemon.report(&[]).complete && daemon.status().contains("that heap is not seen"));
+    assert!(target.finish().success());
+
+    let mut target = start("moved-late");
+    let mut daemon = Daemon::start(&target.pid(), &[]);
+    target.step();
+    daemon.process.read_until("The trace uses the gate");
+    let (truth, report) = (target.step(), daemon.report(&[]));
+    assert!(report.figures(&truth) == truth.0 && report.traces[0]["blind"] == false);
+    assert!(target.finish().success());
+}
+
+#[test]
 fn a_handler_on_a_signal_stack_may_allocate() {
     let mut target = fragile("signal-stack");
     let daemon = Daemon::exact(&target.pid());
@@ -82,4 +116,7 @@ fn calls_that_are_under_way_when_return_probes_come_off_are_seen() {
     let daemon = Daemon::exact(&target.pid());
     let truth = target.step();
     daemon.report(&[]).assert_exact(&truth);
+
+    let launched = Recording::of(&[&program("fragile-glibc"), "late-signal-stacks"]);
+    launched.report(&["--focus", "keep_"]).assert_exact(&launched.truth);
 }

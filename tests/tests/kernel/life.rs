@@ -103,7 +103,7 @@ fn the_main_thread_may_leave_first() {
     let truth = target.step();
     // The probes may be silent until they have been moved, and the report must admit that.
     let mut report = early.report(&[]);
-    assert_eq!(report.losses.remove("process_events"), Some(1));
+    report.excuse("process_events", 1);
     report.assert_exact(&truth);
     assert_eq!(late.report(&[]).under("in_survivor"), truth.0["in_survivor"]);
 }

@@ -11,7 +11,7 @@ const TOOLS: [(&str, Tool, u64); 10] = [
     ("untraced", Tool::Untraced, 20_000_000),
     ("gate, no samples", Tool::Memtrace("--gate --sample 4GiB"), 20_000_000),
     ("gate, `--sample 512KiB`", Tool::Memtrace("--gate --sample 512KiB"), 20_000_000),
-    ("direct probes, empty programs", Tool::EmptyProbes, 200_000),
+    ("direct probes, empty programs", Tool::Switched("empty-programs"), 200_000),
     ("direct probes, `--sample 512KiB`", Tool::Memtrace("--sample 512KiB"), 200_000),
     ("direct probes, `--sample exact`", Tool::Memtrace("--sample exact"), 100_000),
     ("bpftrace, three probes", Tool::Bpftrace, 30_000),
@@ -43,25 +43,38 @@ pub(super) fn run(lab: &Lab) -> Result<()> {
         median(4) / median(3),
         median(6) / median(4)
     );
-    system_calls(lab)
+    Ok(())
 }
 
-/// The tracepoint that watches mappings runs for every process on the machine.
-fn system_calls(lab: &Lab) -> Result<()> {
-    let mut bystander = start(lab, Tool::Untraced, &["system-calls", "200000"])?;
+/// The hooks that watch mappings run for every process on the machine.
+pub(super) fn bystander(lab: &Lab) -> Result<()> {
     let traced = start(lab, Tool::Untraced, &["idle", "1"])?;
-    let (mut plain, mut added) = (Spread::default(), Spread::default());
-    // The effect is smaller than the machine's drift, so each figure is the best of many short runs.
-    let mut best = || {
-        (0..20).try_fold(f64::MAX, |best, _| nanoseconds(&mut bystander).map(|next| next.min(best)))
-    };
-    for _ in 0..lab.runs {
-        let before = best()?;
-        let _tracer = lab.attach(Tool::Memtrace(""), traced.pid(), LIBC)?;
-        added.add(best()? - before);
-        plain.add(before);
+    println!(
+        "\n| In another process, ns | untraced | added | added by `sys_exit` |\n|---|---|---|---|"
+    );
+    for (name, mode, count) in [
+        ("`getppid`", "system-calls", "200000"),
+        ("`mmap` and `munmap`", "mappings", "20000"),
+        ("a page fault", "page-faults", "20000"),
+    ] {
+        let mut bystander = start(lab, Tool::Untraced, &[mode, count])?;
+        let [mut plain, mut by_effects, mut by_sys_exit] = [(); 3].map(|()| Spread::default());
+        // The effect is smaller than the machine's drift, so each figure is the best of many short runs.
+        let mut best = || {
+            (0..20).try_fold(f64::MAX, |best, _| {
+                nanoseconds(&mut bystander).map(|next| next.min(best))
+            })
+        };
+        for _ in 0..lab.runs {
+            for (switch, added) in [("", &mut by_effects), ("sys-exit-hook", &mut by_sys_exit)] {
+                let before = best()?;
+                let _tracer = lab.attach(Tool::Switched(switch), traced.pid(), LIBC)?;
+                added.add(best()? - before);
+                plain.add(before);
+            }
+        }
+        println!("| {name} | {plain} | {by_effects} | {by_sys_exit} |");
     }
-    println!("A system call in another process takes {plain} ns, and tracing adds {added} ns.\n");
     Ok(())
 }
 

@@ -26,8 +26,10 @@ const PACKAGES: &[&str] =
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 enum Suite {
-    /// A malloc/free pair, and a system call in another process
+    /// A malloc/free pair
     Micro,
+    /// System calls and page faults in a process that is not traced
+    Bystander,
     /// The time, the memory and the pause of attaching
     Attach,
     /// Real programs, under memtrace and its peers
@@ -74,6 +76,7 @@ pub(crate) fn run(options: &Options) -> Result<()> {
     let lab = tools::Lab::new(options.built.clone().unwrap_or_else(target_dir), options.runs)?;
     for suite in if options.suites.is_empty() { Suite::value_variants() } else { &options.suites } {
         match suite {
+            Suite::Bystander => micro::bystander(&lab)?,
             Suite::Micro => micro::run(&lab)?,
             Suite::Attach => attach::run(&lab)?,
             Suite::History => history::run(&lab)?,

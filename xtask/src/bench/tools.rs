@@ -19,8 +19,8 @@ pub(super) enum Tool {
     Untraced,
     /// With these options, and no budget.
     Memtrace(&'static str),
-    /// memtrace's probes, with programs that do nothing.
-    EmptyProbes,
+    /// memtrace, with these switches in `MEMTRACE_DEBUG`.
+    Switched(&'static str),
     /// The usual three probes: `malloc`, its return, and `free`.
     Bpftrace,
     Heaptrack,
@@ -86,9 +86,9 @@ impl Lab {
     pub(super) fn attach(&self, tool: Tool, pid: u32, library: &str) -> Result<Option<Attached>> {
         let (command, greeting) = match tool {
             Tool::Memtrace(options) => (self.memtraced(pid, options), "tracing pid"),
-            Tool::EmptyProbes => {
+            Tool::Switched(switch) => {
                 let mut command = self.memtraced(pid, "--sample 512KiB");
-                command.env("MEMTRACE_DEBUG", "empty-programs");
+                command.env("MEMTRACE_DEBUG", switch);
                 (command, "tracing pid")
             }
             Tool::Bpftrace => (bpftrace(&self.scratch.path().join(library), pid), "attached"),

@@ -1,6 +1,7 @@
 //! The decoders for x86-64.
 
 pub(crate) mod body;
+pub(crate) mod branches;
 pub(crate) mod cfi;
 pub(crate) mod derive;
 pub(crate) mod fiber;

@@ -11,8 +11,8 @@ use memtrace_common::probe::Argument;
 
 use super::instruction::{copy, decode, written};
 
-const ARGUMENT_REGISTERS: [Register; 4] =
-    [Register::RDI, Register::RSI, Register::RDX, Register::RCX];
+const ARGUMENT_REGISTERS: [Register; 6] =
+    [Register::RDI, Register::RSI, Register::RDX, Register::RCX, Register::R8, Register::R9];
 /// The general registers, in the order of the kernel's `pt_regs`.
 const SAVED_REGISTERS: [Register; 15] = {
     use Register::{R8, R9, R10, R11, R12, R13, R14, R15, RAX, RBP, RBX, RCX, RDI, RDX, RSI};
@@ -32,14 +32,16 @@ pub(crate) struct Choice<const N: usize> {
 /// Returns the best instruction for a probe that comes with a return probe, and the best other one. The
 /// two are the same only if there is no other. `None` if there is no code.
 ///
-/// `wanted` gives the position of each argument that the probe reads.
+/// `wanted` gives the position of each argument that the probe reads. With `keeps_first`, the first
+/// argument must still be in its own register too.
 pub(crate) fn choose<const N: usize>(
     code: &[u8],
     entry: u64,
     wanted: [Option<usize>; N],
+    keeps_first: bool,
     jump_targets: &BTreeSet<u64>,
 ) -> Option<[Choice<N>; 2]> {
-    let mut choices = candidates(code, entry, wanted, jump_targets);
+    let mut choices = candidates(code, entry, wanted, keeps_first, jump_targets);
     choices.sort_by_key(|choice| choice.is_stepped);
     let best = *choices.iter().find(|choice| choice.pushed == 0)?;
     Some([best, choices.into_iter().find(|&other| other != best).unwrap_or(best)])
@@ -49,6 +51,7 @@ fn candidates<const N: usize>(
     code: &[u8],
     entry: u64,
     wanted: [Option<usize>; N],
+    keeps_first: bool,
     jump_targets: &BTreeSet<u64>,
 ) -> Vec<Choice<N>> {
     // The registers that hold each argument.
@@ -70,6 +73,7 @@ fn candidates<const N: usize>(
             pushed = pushed.wrapping_add(8);
         } else if instruction.flow_control() != FlowControl::Next
             || written.contains(&Register::RSP)
+            || keeps_first && written.contains(&ARGUMENT_REGISTERS[0])
         {
             break;
         }
@@ -114,7 +118,8 @@ mod tests {
     /// The offset chosen, whether it is stepped, and where the first argument is.
     fn chosen(code: &str, jump_targets: &[u64]) -> (u64, bool, u8) {
         let [choice, _] =
-            choose(&hex(code), 0, [Some(0)], &jump_targets.iter().copied().collect()).unwrap();
+            choose(&hex(code), 0, [Some(0)], false, &jump_targets.iter().copied().collect())
+                .unwrap();
         (choice.address, choice.is_stepped, choice.arguments[0].0)
     }
 
@@ -128,7 +133,7 @@ mod tests {
     #[test]
     fn a_probe_that_must_have_no_return_probe_goes_on_another_instruction() {
         let other = |code| {
-            let [_, other] = choose(&hex(code), 0, [Some(0)], &BTreeSet::new()).unwrap();
+            let [_, other] = choose(&hex(code), 0, [Some(0)], false, &BTreeSet::new()).unwrap();
             (other.address, other.is_stepped, other.pushed)
         };
         assert_eq!(other("4154 55"), (2, false, 8), "push r12; push rbp");

@@ -23,6 +23,5 @@ pub mod syscall {
     pub const MUNMAP: u64 = 11;
     pub const BRK: u64 = 12;
     pub const MREMAP: u64 = 25;
-    pub const SIGALTSTACK: u64 = 131;
     pub const PKEY_MPROTECT: u64 = 329;
 }

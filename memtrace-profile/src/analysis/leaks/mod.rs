@@ -105,6 +105,16 @@ impl Leaks {
                     }
                 }
             }
+            if trace.blind && profile.is_blind() {
+                has_gaps = true;
+                let part = if findings.is_empty() { "" } else { "the rest of " };
+                notices.push(format!(
+                    "no verdict on {part}{trace}: memtrace may not see all of its heap"
+                ));
+                if findings.is_empty() {
+                    continue;
+                }
+            }
             has_verdict = true;
             notices.extend(detail.unfolded_ms().map(|milliseconds| {
                 format!(

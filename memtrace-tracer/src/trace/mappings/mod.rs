@@ -1,6 +1,8 @@
 //! A model of a process's address space, from which each system call's effect on anonymous memory
 //! follows.
 
+mod audit;
+
 use std::collections::BTreeSet;
 use std::ops::Range;
 use std::time::Instant;
@@ -12,6 +14,7 @@ use memtrace_common::ledger::StackHash;
 use memtrace_profile::record::{Account, VARIANCE_UNIT, Weight};
 use memtrace_profile::time::Tick;
 
+use self::audit::Audit;
 use crate::model::{Mapping, RangeMap, RawChange};
 use crate::target::page_bytes;
 
@@ -60,6 +63,7 @@ pub(super) struct AddressSpace {
     /// An `mmap` here may be one of those, and so proves no unmap.
     ahead: RangeMap<()>,
     read_at: Instant,
+    audit: Audit,
     program_break: Address,
     /// The stacks through which an allocator maps memory.
     allocators: BTreeSet<StackHash>,
@@ -91,6 +95,7 @@ impl AddressSpace {
             early: RangeMap::default(),
             ahead: RangeMap::default(),
             read_at: Instant::now(),
+            audit: Audit::new(Instant::now()),
             program_break: heap.map_or(pages(0, heap_start.0).end, |heap| heap.range.end),
             allocators: BTreeSet::new(),
             tick,
@@ -121,6 +126,36 @@ impl AddressSpace {
             }
         }
         self.vacate(position..Address::EVERYWHERE.end);
+        self.audit.on_reconciled(self.read_at);
+    }
+
+    /// Whether it is time for [`Self::audit`], at a turn that began at this instant.
+    pub(super) fn wants_audit(
+        &mut self,
+        may_have_skipped: bool,
+        resident: u64,
+        began: Instant,
+    ) -> bool {
+        self.audit.is_due(may_have_skipped, resident, began)
+    }
+
+    /// Looks for the traces of missed calls in the `mappings` that `/proc` has just shown.
+    pub(super) fn audit(&mut self, mappings: &[Mapping]) {
+        self.audit.compare(&self.regions, mappings, Instant::now());
+    }
+
+    /// Corrects the model where an audit has proved it wrong, and returns in how many places. Every
+    /// call that returned before `reported` has been applied, or with `None`, every call that ever will be.
+    pub(super) fn correct(&mut self, reported: Option<Instant>) -> u64 {
+        let losses = self.audit.take_losses(reported);
+        for (range, found) in &losses {
+            match *found {
+                Some(Region::Reserved { .. }) => self.protect(range.clone(), None),
+                Some(region) => self.map(range.clone(), region, None),
+                None => self.vacate(range.clone()),
+            }
+        }
+        losses.len() as u64
     }
 
     pub(super) fn add_allocator_stacks(&mut self, stacks: Vec<StackHash>) {
@@ -200,6 +235,16 @@ impl AddressSpace {
         Vec::new()
     }
 
+    /// Whether a call has taken effect, or would change nothing anyway. If the kernel could not tell, this
+    /// asks `/proc` for the `mappings` whenever the call would open a reservation.
+    pub(super) fn confirms(&self, call: &Call, mappings: impl FnOnce() -> Vec<Mapping>) -> bool {
+        let start = Address(call.arguments[0]);
+        let is_open = |mapping: &Mapping| mapping.range.contains(&start) && mapping.is_accessible;
+        call.result != Call::UNCONFIRMED
+            || !matches!(self.regions.get(start), Some(Region::Reserved { .. }))
+            || mappings().iter().any(is_open)
+    }
+
     pub(super) fn is_file(&self, address: Address) -> bool {
         matches!(self.regions.get(address), Some(Region::File))
     }
@@ -237,6 +282,7 @@ impl AddressSpace {
 
     /// `chosen_for` gives the calling thread if the kernel chose the place, which was vacant then.
     fn map(&mut self, range: Range<Address>, region: Region, chosen_for: Option<u64>) {
+        self.audit.touch(range.clone());
         let may_be_replay = chosen_for.is_some() && !self.ahead.take(range.clone()).is_empty();
         for (piece, old) in self.regions.insert(range.clone(), region) {
             self.count(&piece, old, -1);
@@ -254,6 +300,7 @@ impl AddressSpace {
     }
 
     fn unmap(&mut self, range: Range<Address>, thread: u64) -> Vec<Range<Address>> {
+        self.audit.touch(range.clone());
         let (mut due, mut position) = (Vec::new(), range.start);
         for (piece, early) in self.early.take(range.clone()) {
             if early.noticed_by == thread {
@@ -279,6 +326,7 @@ impl AddressSpace {
 
     /// Makes a range accessible for the call `opened_by`, or with `None` makes it inaccessible.
     fn protect(&mut self, range: Range<Address>, opened_by: Option<&Call>) {
+        self.audit.touch(range.clone());
         for (piece, old) in self.regions.take(range) {
             let new = match (old, opened_by) {
                 (Region::Reserved { origin }, Some(call)) => {

@@ -25,6 +25,7 @@ fn shown(anonymous: &[Range<u64>]) -> Vec<Mapping> {
         range: Address(range.start * page_bytes())..Address(range.end * page_bytes()),
         is_accessible: true,
         is_executable: false,
+        is_writable: true,
         offset: FileOffset(0),
         inode: 0,
         path: "".into(),
@@ -169,4 +170,27 @@ proptest! {
         pages.into_iter().flatten().flatten().for_each(|owner| *expected.entry(owner).or_insert(0) += 1);
         prop_assert_eq!(owners(&calls), Vec::from_iter(expected));
     }
+}
+
+#[test]
+fn an_audit_corrects_only_the_differences_that_no_late_report_accounts_for() {
+    let later = || Instant::now() + std::time::Duration::from_secs(60);
+    let mut space = space_with(&[]);
+    apply(&mut space, &[(1, MMAP, [0, 2, 3, ANONYMOUS], 10), (1, MMAP, [0, 4, 3, ANONYMOUS], 20)]);
+    // Both have been unmapped, and two more mapped. The kernel has skipped one call of each kind.
+    assert!(space.wants_audit(true, 0, Instant::now()));
+    space.audit(&shown(&[30..31, 40..48]));
+    assert_eq!(space.correct(Some(Instant::now())), 0);
+    let late = [
+        (1, MUNMAP, [10, 2, 0, 0], 0),
+        (1, MUNMAP, [0; 4], 0),
+        (1, MMAP, [0, 8, 3, ANONYMOUS], 40),
+    ];
+    apply(&mut space, &late);
+    assert_eq!(space.correct(Some(later())), 2);
+
+    assert!(space.wants_audit(true, 0, later()));
+    space.audit(&shown(&[30..31, 40..48]));
+    assert_eq!(space.correct(None), 0);
+    assert_eq!(held(space), [(2, 8)]);
 }

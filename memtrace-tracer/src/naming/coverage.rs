@@ -1,0 +1,66 @@
+//! Checks what a trace has seen against what the kernel charges, so that an allocator which nothing else
+//! gives away still shows as a gap. This is done here, since only names tell which mappings are the
+//! program's own.
+
+use memtrace_profile::trace::{Flows, Loss};
+
+use crate::model::{Extras, Notice};
+
+/// Stacks, static data and an allocator's own tables grow by up to this much unseen.
+const SLACK_BYTES: u64 = 16 << 20;
+/// An allocator may round a small block up by this much, or put as large a header on it.
+const BYTES_PER_BLOCK: u64 = 16;
+/// An estimate from a handful of samples may lack this many intervals.
+const MISSED_INTERVALS: u64 = 8;
+
+#[derive(Default)]
+pub(super) struct Coverage {
+    /// The flows of the whole trace so far.
+    flows: Flows,
+}
+
+impl Coverage {
+    /// Takes in a tick, and returns a notice if the growth so far is well beyond what has been seen.
+    pub(super) fn check(&mut self, tick: &Flows, extras: Extras) -> Option<Notice> {
+        self.flows.add(tick);
+        let (flows, growth) = (&self.flows, extras.anonymous_growth);
+        // Reports say already that these leave memory out.
+        let lost = flows.losses.get(Loss::Allocations) + flows.losses.get(Loss::MappingCalls);
+        if flows.skipped_ms > 0 || lost > 0 {
+            return None;
+        }
+        // Peaks count, because an allocator keeps what is freed. It may waste as much again.
+        let sum = |parts: &[u64]| parts.iter().copied().fold(0, u64::saturating_add);
+        let heaps = sum(&[flows.peak_heap_bytes, extras.managed_growth]);
+        let used = sum(&[heaps, flows.peak_heap_objects.saturating_mul(BYTES_PER_BLOCK)]);
+        let doubt = (flows.sample_interval + flows.mapping_interval) * MISSED_INTERVALS;
+        let explained = sum(&[used, used, flows.peak_mapped_bytes, doubt, SLACK_BYTES]);
+        let seen = sum(&[heaps, flows.peak_mapped_bytes]);
+        (growth > explained).then_some(Notice::UnexplainedGrowth { growth, seen })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_growth_that_nothing_accounts_for_is_a_gap() {
+        let none = Flows::default;
+        for (seen, managed_growth, is_gap) in [
+            (none(), 0, true),
+            (Flows { peak_heap_bytes: 10 << 20, ..none() }, 0, true),
+            (Flows { peak_heap_bytes: 60 << 20, ..none() }, 0, false),
+            (Flows { peak_heap_bytes: 3 << 20, peak_heap_objects: 3 << 20, ..none() }, 0, false),
+            (Flows { peak_mapped_bytes: 90 << 20, ..none() }, 0, false),
+            (Flows { sample_interval: 1 << 30, ..none() }, 0, false),
+            (Flows { skipped_ms: 1, ..none() }, 0, false),
+            (none(), 80 << 20, false),
+        ] {
+            let mut coverage = Coverage::default();
+            assert_eq!(coverage.check(&seen, Extras::default()), None);
+            let grown = Extras { anonymous_growth: 100 << 20, managed_growth, ..Extras::default() };
+            assert_eq!(coverage.check(&none(), grown).is_some(), is_gap, "{seen:?}");
+        }
+    }
+}
