@@ -25,7 +25,9 @@ mod thread;
 mod trace;
 
 use aya_ebpf::bindings::pt_regs;
-use aya_ebpf::helpers::generated::{bpf_get_attach_cookie, bpf_get_func_ip, bpf_snprintf};
+use aya_ebpf::helpers::generated::{
+    bpf_get_attach_cookie, bpf_get_func_ip, bpf_snprintf, bpf_tail_call,
+};
 use memtrace_common::kernel::SymbolText;
 use memtrace_common::probe::{Probe, Role};
 
@@ -49,9 +51,23 @@ fn probe_of(registers: &pt_regs) -> Probe {
     Probe::from_cookie(unsafe { bpf_get_attach_cookie(context_pointer(registers)) })
 }
 
+/// Keeps the kernel from giving a program a stack of its own for each CPU, as it does from Linux 6.13 on.
+///
+/// A uprobe's program can be preempted, and nothing keeps another thread from running it meanwhile. Two
+/// runs would then share that stack, and follow each other's pointers until the kernel crashed.
+/// `check_max_stack_depth` gives none to a program that has a tail call, even one that is never reached.
+#[inline(always)]
+fn keep_to_thread_stack() {
+    if settings::setting!(page_bytes) == 0 {
+        // SAFETY: the verifier knows that a page has a size, and removes this call.
+        unsafe { bpf_tail_call(core::ptr::null_mut(), core::ptr::null_mut(), 0) };
+    }
+}
+
 program! {
     /// Any probe or return probe on an allocator.
     "uprobe", fn probe(registers: pt_regs) {
+        keep_to_thread_stack();
         heap::hit(probe_of(registers), registers);
         0
     }
@@ -60,6 +76,7 @@ program! {
 program! {
     /// Both ends of a call. Returning 1 from the entry spares the call its return probe.
     "uprobe", fn session(registers: pt_regs) {
+        keep_to_thread_stack();
         let mut probe = probe_of(registers);
         // SAFETY: `registers` is the program's context.
         if unsafe { bpf_get_func_ip(context_pointer(registers)) } != arch::pc(registers) {

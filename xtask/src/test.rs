@@ -89,8 +89,8 @@ const VARIANTS: &[&str] = &[
     "sampling::through_",
 ];
 /// The host's kernel is about as new as the newest guest's, but need not be preempted. So only `--slow` runs
-/// more there than these tests of the programs on tracepoints.
-const ON_TRACEPOINTS: &[&str] = &["life::", "mappings::", "selectors::", "storms::"];
+/// more there than these tests, in which threads meet inside the programs.
+const PREEMPTED: &[&str] = &["heap_glibc", "life::", "mappings::", "selectors::", "storms::"];
 /// The suites that have tasks of their own.
 const APART: [&str; 2] = [NODE, SOAK];
 pub(crate) const SOAK: &str = "soak::";
@@ -147,7 +147,7 @@ pub(crate) fn run(options: &Options) -> Result<()> {
                 .filter(|_| !options.slow)
                 .flat_map(|word| ["--skip", word].map(str::to_owned));
             let is_short = kernel == vm::NEWEST && options.filters.is_empty() && !options.slow;
-            let filters = ON_TRACEPOINTS.iter().filter(|_| is_short).map(|&it| it.to_owned());
+            let filters = PREEMPTED.iter().filter(|_| is_short).map(|&it| it.to_owned());
             let arguments: Vec<_> = filters.chain(arguments.clone()).chain(variants).collect();
             vm::run_tests(kernel, &kernel_tests()?, &arguments)?;
         }
