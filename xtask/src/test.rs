@@ -89,8 +89,9 @@ const VARIANTS: &[&str] = &[
     "sampling::through_",
 ];
 /// The host's kernel is about as new as the newest guest's, but need not be preempted. So only `--slow` runs
-/// more there than these tests, in which threads meet inside the programs.
-const PREEMPTED: &[&str] = &["heap_glibc", "life::", "mappings::", "selectors::", "storms::"];
+/// more there than these tests, in which threads meet inside the programs, or code is written to.
+const PREEMPTED: &[&str] =
+    &["heap_glibc", "mappings::", "preforking", "in_any_descendant", "storms::cycles"];
 /// The suites that have tasks of their own.
 const APART: [&str; 2] = [NODE, SOAK];
 pub(crate) const SOAK: &str = "soak::";

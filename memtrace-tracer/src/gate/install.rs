@@ -12,7 +12,7 @@ use memtrace_gate::layout::{FILE_BYTES, NAME, TOTAL_BYTES};
 use nix::errno::Errno;
 
 use super::arch::{Detour, GatePlan};
-use super::installed::{Gate, is_memory_file, open_memory, read};
+use super::installed::{Gate, is_memory_file, open_memory, open_memory_through, read};
 use super::rewrite::{Edit, Rewrite};
 use super::{calls, room};
 use crate::model::Pid;
@@ -76,7 +76,9 @@ impl Placement<'_> {
         self.check_code(gate.memory(), &image)?;
         let rewrite = Rewrite::plan(self.process, self.edits(&image))?;
         match lender {
-            Lender::Held(_) => rewrite.write_in_place(gate.memory())?,
+            Lender::Held(_) => lender.lend(self.process, move |thread| {
+                rewrite.write_in_place(&open_memory_through(thread)?)
+            })?,
             Lender::Seize { .. } => gate.rewrite(rewrite, self.process, lender)?,
         }
         Ok((gate, prepared))
@@ -141,14 +143,17 @@ impl Placement<'_> {
         loop {
             let (address, image) = self.place(attempt > 1)?;
             let calls = [mapping_calls(address), self.check_process(&image, lender)?].concat();
-            let (memory, unused) = (open_memory(self.process)?, self.unused_text()?);
-            let contents = image.file.clone();
+            let (unused, contents) = (self.unused_text()?, image.file.clone());
             let outcome = lender.lend(self.process, move |thread| {
                 let filters = Filters::of(thread)?;
                 calls.iter().try_for_each(|call| filters.check(call))?;
-                Detour::take(thread, &memory, &unused, NAME.to_bytes(), |detour| {
-                    map_gate(detour, thread, address, &contents)
-                })
+                Detour::take(
+                    thread,
+                    &open_memory_through(thread)?,
+                    &unused,
+                    NAME.to_bytes(),
+                    |detour| map_gate(detour, thread, address, &contents),
+                )
             });
             match outcome {
                 Ok(()) => return self.mapped()?.context("it has unmapped its gate"),

@@ -19,7 +19,7 @@ use nix::fcntl::{FcntlArg, fcntl};
 use super::arch::probe_offsets;
 use super::rewrite::{Edit, Rewrite};
 use crate::kernel::code_holds;
-use crate::model::Mapping;
+use crate::model::{Mapping, Pid};
 use crate::target::borrow::Lender;
 use crate::target::{Process, open_regular, page_bytes, restrictions};
 
@@ -39,10 +39,16 @@ pub(crate) fn is_gate(mapping: &Mapping) -> bool {
 }
 
 pub(crate) fn open_memory(process: &Process) -> Result<File> {
+    open_memory_through(process.thread())
+}
+
+/// Under `proc_mem.force_override=ptrace`, as on Debian 13, code can be written only through the entry
+/// of a `thread` that the writer has under ptrace.
+pub(super) fn open_memory_through(thread: Pid) -> Result<File> {
     File::options()
         .read(true)
         .write(true)
-        .open(process.path("mem"))
+        .open(format!("/proc/{thread}/mem"))
         .map_err(restrictions::explain_memory_refusal)
         .context("cannot open its memory")
 }
@@ -138,9 +144,10 @@ impl Gate {
         process: &Process,
         lender: Lender<'_>,
     ) -> Result<()> {
-        let memory = self.memory.try_clone()?;
         let unused = self.address + layout::UNUSED.start..self.address + layout::UNUSED.end;
-        lender.lend(process, move |thread| rewrite.apply(thread, &memory, slice::from_ref(&unused)))
+        lender.lend(process, move |thread| {
+            rewrite.apply(thread, &open_memory_through(thread)?, slice::from_ref(&unused))
+        })
     }
 
     /// The gate's memory file, on which its probes go.

@@ -8,7 +8,7 @@ use std::collections::BTreeMap;
 use std::thread;
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, anyhow, bail, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use nix::sys::ptrace::{self, Options};
 
 use super::activity::{Activity, State};
@@ -97,6 +97,20 @@ impl Lender<'_> {
             before = now;
         }
     }
+}
+
+/// Runs `job` as the debugger of a thread that is stopping or has stopped already.
+pub(crate) fn as_debugger_of<T: Send>(
+    stopped: Pid,
+    job: impl FnOnce() -> Result<T> + Send,
+) -> Result<T> {
+    let debug = || {
+        ptrace::seize(stopped.for_nix(), Options::empty()).context("ptrace is refused")?;
+        job()
+    };
+    // The debugger's exit lets go of the thread, and leaves it as it was.
+    thread::scope(|scope| scope.spawn(debug).join())
+        .map_err(|_| anyhow!("debugging a thread failed"))?
 }
 
 fn look(process: &Process) -> Result<BTreeMap<Pid, Activity>> {

@@ -12,6 +12,7 @@ use crate::gate::{Edit, holds, open_memory};
 use crate::kernel::TraceSlot;
 use crate::target::Process;
 use crate::target::arch::BREAKPOINT;
+use crate::target::borrow::as_debugger_of;
 
 /// A file with direct probes.
 #[derive(PartialEq)]
@@ -55,7 +56,9 @@ impl CopyGuard {
         if !self.slot.take_repair() {
             return Ok(Vec::new());
         }
-        let moved = self.take_out_breakpoints(process);
+        // Some kernels let only a debugger write to code.
+        let repair = || self.take_out_breakpoints(process);
+        let moved = repair().or_else(|_| as_debugger_of(process.thread(), repair));
         process.resume()?;
         moved
     }
