@@ -44,9 +44,9 @@ fn hand_over(trace: Trace, walker: &mut StackWalker) -> Option<StackHash> {
     let used = main_top.wrapping_sub(sp).min(thread_top.wrapping_sub(sp));
     // The verifier wants a reservation of constant size.
     match used {
-        ..=1024 => send::<1024>(trace, walker, used),
-        1025..=4096 => send::<4096>(trace, walker, used),
-        4097..=16384 => send::<16384>(trace, walker, used),
+        ..1024 => send::<1024>(trace, walker, used),
+        1024..4096 => send::<4096>(trace, walker, used),
+        4096..16384 => send::<16384>(trace, walker, used),
         _ => send::<{ MAX_BYTES as usize }>(trace, walker, used),
     }
 }
@@ -62,13 +62,14 @@ fn send<const N: usize>(trace: Trace, walker: &mut StackWalker, used: u64) -> Op
     let mut entry = EVENTS.reserve::<Record<N>>(0)?;
     // SAFETY: the record is plain integers, in memory that the kernel has initialized.
     let Record { snapshot, bytes } = unsafe { entry.assume_init_mut() };
-    // The black box makes the verifier see this bound on the very register that is passed.
-    let mut length = core::hint::black_box(used).min(N as u64);
+    // The verifier of Linux 6.1 follows a mask into every copy of a register, and a comparison not. The
+    // black box keeps the compiler from dropping the mask.
+    let mut length = core::hint::black_box(used.min(N as u64 - 8)) & (N as u64 - 1);
     let sp = walker.start().sp;
     // On a coroutine's stack the top is unknown, and a read that passes it fails whole.
     for _ in 0..8 {
         let (to, from) = (bytes.as_mut_ptr().cast(), sp as *const _);
-        // SAFETY: `length` is at most `N`, and the helper checks the source.
+        // SAFETY: `length` is less than `N`, and the helper checks the source.
         if unsafe { bpf_probe_read_user(to, length as u32, from) } == 0 {
             snapshot.length = length;
             break;
