@@ -28,7 +28,9 @@ fn record(service: &str, url: &str, cache: &str, adjust: impl FnOnce(&mut Comman
 /// Starts the real server on the directory `served`. Returns once it has these build IDs.
 pub(crate) fn serve(scratch: &Scratch, build_ids: &[&str]) -> (Running, String) {
     let (port, served) = (http::free_port().to_string(), scratch.path("served"));
-    let server = command(&["debuginfod", "--port", &port, "--database", ":memory:", "-F", &served]);
+    // In a database in memory, a request can lock a table, and the scan then skips that file.
+    let index = scratch.path("index.sqlite");
+    let server = command(&["debuginfod", "--port", &port, "--database", &index, "-F", &served]);
     let (server, url) = (Running::start(server), format!("http://127.0.0.1:{port}"));
     wait_until("debuginfod has the files", || {
         let has = |id: &&str| http::get(&format!("{url}/buildid/{id}/debuginfo"), None).0 == 200;
