@@ -97,3 +97,16 @@ pub struct Settings {
 
 /// A kernel address as `%pS` prints it.
 pub type SymbolText = [u8; 512];
+
+/// Userspace's request for a few bytes of a process's memory.
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct Peek {
+    pub address: u64,
+    pub length: u64,
+}
+
+impl Peek {
+    /// This limit is also a mask, by which the verifier can bound the length.
+    pub const MAX_BYTES: usize = 7;
+}

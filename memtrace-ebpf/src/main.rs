@@ -15,6 +15,7 @@ mod heap;
 mod life;
 mod mapping;
 mod maps;
+mod peek;
 mod ring;
 mod settings;
 mod signal_stack;
@@ -23,6 +24,7 @@ mod stack;
 mod task;
 mod thread;
 mod trace;
+mod visit;
 
 use aya_ebpf::bindings::pt_regs;
 use aya_ebpf::helpers::generated::{
@@ -34,6 +36,7 @@ use memtrace_common::probe::{Probe, Role};
 use crate::spare::Runner;
 use crate::task::{Task, context_pointer};
 use crate::trace::Trace;
+use crate::visit::ThreadVisit;
 
 /// Declares a program. aya's macros would discard the return value, which a session needs.
 macro_rules! program {
@@ -193,8 +196,16 @@ program! {
 }
 
 program! {
-    "iter/task", fn signal_stacks(visit: signal_stack::ThreadVisit) {
+    "iter/task", fn signal_stacks(visit: ThreadVisit) {
         signal_stack::visit(visit);
+        0
+    }
+}
+
+program! {
+    /// This program may sleep, since a page may have to be read in.
+    "iter.s/task", fn peek_memory(visit: ThreadVisit) {
+        peek::visit(visit);
         0
     }
 }

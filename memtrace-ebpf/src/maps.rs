@@ -4,7 +4,7 @@ use aya_ebpf::bindings::{BPF_F_MMAPABLE, BPF_F_NO_PREALLOC};
 use aya_ebpf::macros::map;
 use aya_ebpf::maps::{Array, HashMap, PerCpuArray, RingBuf};
 use memtrace_common::event::RING_BYTES;
-use memtrace_common::kernel::SymbolText;
+use memtrace_common::kernel::{Peek, SymbolText};
 use memtrace_common::ledger::{
     Block, BlockKey, Change, ChangeKey, Clock, FILTER_ENTRIES, HeapId, StackKey, Tally,
 };
@@ -67,6 +67,8 @@ pub(crate) static SPILLED: Array<Shared> = Array::with_max_entries(2, BPF_F_MMAP
 pub(crate) static PAGES: HashMap<PageId, Page> = on_demand(MAX_PAGES);
 #[map]
 pub(crate) static SYMBOL: Array<SymbolText> = Array::with_max_entries(1, 0);
+#[map]
+pub(crate) static PEEK: Array<Peek> = Array::with_max_entries(1, 0);
 
 /// The layout of each traced JVM, by the number of its trace.
 #[map]

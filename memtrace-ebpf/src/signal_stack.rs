@@ -5,11 +5,11 @@
 //! lie above the call that it has interrupted. That call then returns to nowhere, and gets SIGILL.
 
 use aya_ebpf::bindings::pt_regs;
-use aya_ebpf::cty::c_void;
-use aya_ebpf::helpers::generated::{bpf_seq_write, bpf_task_pt_regs};
+use aya_ebpf::helpers::generated::bpf_task_pt_regs;
 
-use crate::task::{Task, context_pointer, field};
+use crate::task::{Task, field};
 use crate::trace::Trace;
+use crate::visit::ThreadVisit;
 use crate::{arch, code};
 
 /// The start and the size of a thread's signal stack, which are 0 if it has none.
@@ -43,25 +43,11 @@ pub(crate) fn check(trace: Trace, registers: &pt_regs) -> Option<()> {
     (trace.state.held.get() != 0 && code::hold(trace)).then_some(())
 }
 
-/// The context of an iterator over threads: a `struct bpf_iter__task`.
-#[repr(C)]
-pub(crate) struct ThreadVisit {
-    /// A `struct bpf_iter_meta` begins with the file that the iterator writes to.
-    output: &'static *mut c_void,
-    /// This is null after the last thread.
-    task: *mut c_void,
-}
-
 /// Writes a byte if the visited thread's signal stack lies above its own.
 #[inline(always)]
-pub(crate) fn visit(&ThreadVisit { output, task }: &ThreadVisit) {
-    // SAFETY: every task has its user registers at the top of its kernel stack, and the byte that is
-    // written lies on ours.
-    unsafe {
-        if !task.is_null()
-            && lies_above(Task(task as u64), &*(bpf_task_pt_regs(task.cast()) as *const pt_regs))
-        {
-            bpf_seq_write(output.cast(), context_pointer(&core::hint::black_box(1_u8)), 1);
-        }
-    }
+pub(crate) fn visit(visit: &ThreadVisit) -> Option<()> {
+    let task = visit.task()?;
+    // SAFETY: every task has its user registers at the top of its kernel stack.
+    let registers = unsafe { &*(bpf_task_pt_regs(task.0 as _) as *const pt_regs) };
+    lies_above(task, registers).then(|| visit.write(&core::hint::black_box([1])))
 }

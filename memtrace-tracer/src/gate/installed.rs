@@ -18,7 +18,7 @@ use nix::fcntl::{FcntlArg, fcntl};
 
 use super::arch::probe_offsets;
 use super::rewrite::{Edit, Rewrite};
-use crate::kernel::code_holds;
+use crate::kernel::Peeker;
 use crate::model::{Mapping, Pid};
 use crate::target::borrow::Lender;
 use crate::target::{Process, open_regular, page_bytes, restrictions};
@@ -74,10 +74,10 @@ fn read_file(process: &Process, mapping: &Mapping) -> Result<(File, Vec<u8>)> {
 /// Whether any gate's patches lie in `code`, for a process whose memory may not be opened.
 pub(super) fn peek_for_patches(process: &Process, code: &Range<Address>) -> Result<bool> {
     for mapping in gate_mappings(process)? {
+        let mut peeker = Peeker::load().context("cannot tell whether its gate is still in use")?;
         for patch in patches_in(&read_file(process, &mapping)?.1) {
             if code.contains(&patch.address)
-                && code_holds(process.pid(), patch.address, patch.jump())
-                    .context("cannot tell whether its gate is still in use")?
+                && peeker.finds(process.pid(), patch.address, patch.jump())?
             {
                 return Ok(true);
             }

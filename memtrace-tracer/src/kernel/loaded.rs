@@ -7,7 +7,6 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::sync::{Arc, Mutex, PoisonError, Weak};
 
 use anyhow::{Result, bail};
-use aya_obj::generated::bpf_prog_type::BPF_PROG_TYPE_TRACING;
 use memtrace_binary::Stamp;
 use memtrace_common::ledger::{StackHash, StackKey};
 use memtrace_common::probe::Site;
@@ -27,7 +26,7 @@ use super::mapping_hook::{MappingHooks, MappingLinks};
 use super::programs::Programs;
 use super::selftest::{self, Costs};
 use super::slots::{Slots, TraceSlot};
-use super::sys::{self, AttachType};
+use super::sys;
 use super::tables::Pages;
 use super::uprobes::{LinkKind, Uprobes};
 use crate::model::{DebugSwitches, KernelMember, Pid, Settings};
@@ -99,12 +98,7 @@ impl Kernel {
                 || layout.has_uretprobe_syscall && hazards::seccomp_filters_return_probes()),
             cpu_sampler: CpuSampler::load(&programs, settings.cpu_hz)?,
             mapping_hooks: MappingHooks::choose(&programs, &layout, &slots, settings.debug)?,
-            signal_stacks_program: programs.load(
-                "signal_stacks",
-                BPF_PROG_TYPE_TRACING,
-                AttachType::Iterator,
-                layout.task_iterator_type,
-            )?,
+            signal_stacks_program: programs.load_iterator("signal_stacks")?,
             crowds: Mutex::default(),
             _life_links: hook::link_all(&life_hooks)?,
             life_hooks,

@@ -28,7 +28,7 @@ pub(crate) use self::events::{Event, LifeEvent, TraceEvent};
 pub(crate) use self::loaded::{Crowd, Kernel, Skips};
 pub(crate) use self::mapping_hook::MappingLinks;
 pub(crate) use self::names::KernelNames;
-pub(crate) use self::peek::code_holds;
+pub(crate) use self::peek::Peeker;
 pub use self::process_events::ProcessEvents;
 pub(crate) use self::slots::{Counters, Totals, TraceSlot};
 pub(crate) use self::tables::{Pages, Table};

@@ -8,8 +8,8 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use anyhow::{Context, Result, anyhow};
 use aya::maps::{MapData, RingBuf};
-use aya_obj::Object;
 use aya_obj::generated::bpf_prog_type;
+use aya_obj::{Object, ProgramSection};
 use bytemuck::{Pod, Zeroable};
 use memtrace_common::kernel::Settings;
 
@@ -29,6 +29,7 @@ const RETURN_CONSTANT: [[u64; 2]; 2] = [[0xb7, 0x95], [0xb7 | 1 << 32, 0x95]];
 pub(super) struct Programs {
     object: Object,
     btf: OwnedFd,
+    task_iterator_type: u32,
     /// Programs that are loaded later still refer to these maps by descriptor.
     maps: Mutex<aya::Ebpf>,
 }
@@ -59,7 +60,12 @@ impl Programs {
         let text_sections = object.functions.keys().map(|&(section, _)| section).collect();
         object.relocate_maps(maps, &text_sections)?;
         object.relocate_calls(&text_sections)?;
-        Ok(Self { object, btf, maps: Mutex::new(ebpf) })
+        Ok(Self {
+            object,
+            btf,
+            task_iterator_type: layout.task_iterator_type,
+            maps: Mutex::new(ebpf),
+        })
     }
 
     fn maps(&self) -> MutexGuard<'_, aya::Ebpf> {
@@ -105,6 +111,7 @@ impl Programs {
             program_type: program_type as u32,
             attach_type,
             attach_btf_id,
+            may_sleep: matches!(program.section, ProgramSection::Iter { sleepable: true }),
             instructions: &function.instructions,
             license: &program.license,
             btf: self.btf.as_fd(),
@@ -127,6 +134,12 @@ impl Programs {
         })
     }
 
+    /// Loads a program for [`sys::iterate_threads`].
+    pub(super) fn load_iterator(&self, name: &str) -> Result<OwnedFd> {
+        let kind = bpf_prog_type::BPF_PROG_TYPE_TRACING;
+        self.load(name, kind, AttachType::Iterator, self.task_iterator_type)
+    }
+
     /// Loads a uprobe program that does nothing, with which the benchmark measures the traps alone.
     pub(super) fn load_empty(&self, attach_type: AttachType) -> Result<OwnedFd> {
         let code = RETURN_CONSTANT[usize::from(attach_type == AttachType::UprobeSession)];
@@ -135,6 +148,7 @@ impl Programs {
             program_type: bpf_prog_type::BPF_PROG_TYPE_KPROBE as u32,
             attach_type,
             attach_btf_id: 0,
+            may_sleep: false,
             instructions: &aya_obj::copy_instructions(bytemuck::bytes_of(&code))?,
             license: &self.object.license,
             btf: self.btf.as_fd(),

@@ -7,7 +7,8 @@ use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
 
 use aya_obj::generated::{
-    BPF_F_UPROBE_MULTI_RETURN, bpf_attr, bpf_cmd, bpf_insn, bpf_map_type, bpf_prog_info,
+    BPF_F_SLEEPABLE, BPF_F_UPROBE_MULTI_RETURN, bpf_attr, bpf_cmd, bpf_insn, bpf_map_type,
+    bpf_prog_info,
 };
 use memtrace_common::address::FileOffset;
 
@@ -71,6 +72,7 @@ pub(super) struct ProgramImage<'a> {
     pub(super) program_type: u32,
     pub(super) attach_type: AttachType,
     pub(super) attach_btf_id: u32,
+    pub(super) may_sleep: bool,
     pub(super) instructions: &'a [bpf_insn],
     pub(super) license: &'a CStr,
     pub(super) btf: BorrowedFd<'a>,
@@ -84,6 +86,7 @@ pub(super) fn load_program(image: &ProgramImage<'_>, log: &mut [u8]) -> io::Resu
     // SAFETY: zeros are a valid value of every member of the union.
     let load = unsafe { &mut attributes.__bindgen_anon_3 };
     load.prog_type = image.program_type;
+    load.prog_flags = if image.may_sleep { BPF_F_SLEEPABLE } else { 0 };
     load.prog_name[..15].iter_mut().zip(image.name.bytes()).for_each(|(to, byte)| *to = byte as _);
     (load.insns, load.insn_cnt) = (address(image.instructions), image.instructions.len() as u32);
     load.license = address(image.license.as_ptr());
@@ -166,23 +169,6 @@ pub(super) fn link_uprobes(
     uprobes.flags = if on_return { BPF_F_UPROBE_MULTI_RETURN } else { 0 };
     // SAFETY: the path is a C string, and both arrays have the length given.
     unsafe { bpf_new_fd(bpf_cmd::BPF_LINK_CREATE, &mut attributes) }
-}
-
-/// Loads an iterator's program that uses no map, and may wait for a page to be read in.
-pub(super) fn load_sleepable_iterator(
-    instructions: &[bpf_insn],
-    attach_btf_id: u32,
-) -> io::Result<OwnedFd> {
-    let mut attributes = blank();
-    // SAFETY: zeros are a valid value of every member of the union.
-    let load = unsafe { &mut attributes.__bindgen_anon_3 };
-    load.prog_type = aya_obj::generated::bpf_prog_type::BPF_PROG_TYPE_TRACING as u32;
-    load.prog_flags = aya_obj::generated::BPF_F_SLEEPABLE;
-    (load.insns, load.insn_cnt) = (address(instructions), instructions.len() as u32);
-    load.license = address(c"Dual MIT/GPL".as_ptr());
-    (load.expected_attach_type, load.attach_btf_id) = (AttachType::Iterator as u32, attach_btf_id);
-    // SAFETY: the one buffer comes with its length, and the license is a C string.
-    unsafe { bpf_new_fd(bpf_cmd::BPF_PROG_LOAD, &mut attributes) }
 }
 
 /// Runs an iterator's program on each thread of a process. The result reads what the program writes.
