@@ -136,13 +136,8 @@ fn window(
 
 fn snap(window: Window, stored: &StoredTrace) -> Window {
     let grid = stored.grid();
-    // A tracer that is late in ending a tick files a trace's first blocks before the trace's own start.
-    let since = match window.since <= tick_of(stored.trace.started_ms) {
-        true => window.since.min(stored.totals.start),
-        false => window.since,
-    };
     Window {
-        since: grid.floor(since),
+        since: grid.floor(window.since),
         until: grid.ceiling(window.until),
         at: grid.ceiling(window.at),
     }

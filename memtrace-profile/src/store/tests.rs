@@ -282,7 +282,7 @@ fn a_view_does_not_see_what_is_written_between_its_queries() {
 }
 
 #[test]
-fn a_window_from_a_traces_printed_start_holds_all_of_it() {
+fn a_window_from_a_traces_printed_start_holds_all_of_it_and_the_next_only_its_own() {
     let file = NamedTempFile::new().unwrap();
     let mut writer = Writer::open(file.path(), Purpose::Recording).unwrap();
     for (stack, tick) in [(0, START), (1, START + 1)] {
@@ -290,8 +290,10 @@ fn a_window_from_a_traces_printed_start_holds_all_of_it() {
         update.trace.started_ms = start_of(START + 1) + 5;
         writer.append(&[update]).unwrap();
     }
-    let query = Query { since: at(START + 1), ..Query::default() };
-    assert_eq!(Reader::beside_writer(file.path()).unwrap().profile(&query).unwrap().total(), 200);
+    let reader = Reader::beside_writer(file.path()).unwrap();
+    let total = |since| reader.profile(&Query { since, ..Query::default() }).unwrap().total();
+    let started = reader.status(&Filter::default()).unwrap()[0].trace.started_ms;
+    assert_eq!([total(Some(Time::Absolute(started))), total(at(START + 1))], [200, 100]);
 }
 
 #[test]

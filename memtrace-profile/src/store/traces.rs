@@ -62,12 +62,12 @@ impl StoredTrace {
         );
         let mut select = db.prepare(&sql)?;
         let rows = select.query_and_then([], |row| {
-            Ok(Self {
-                trace: serde_json::from_str(&row.get::<_, String>(0)?)?,
-                totals: serde_json::from_str(&row.get::<_, String>(1)?)?,
-                horizon: row.get(2)?,
-                aged_to: row.get(3)?,
-            })
+            let mut trace: Trace = serde_json::from_str(&row.get::<_, String>(0)?)?;
+            let totals: Point = serde_json::from_str(&row.get::<_, String>(1)?)?;
+            // A tracer that is late in ending a tick files a trace's first blocks in the second before
+            // its start. A window from the start that is printed must hold them.
+            trace.started_ms = trace.started_ms.min(start_of(totals.start + 1) - 1);
+            Ok(Self { trace, totals, horizon: row.get(2)?, aged_to: row.get(3)? })
         })?;
         rows.collect()
     }
