@@ -105,7 +105,9 @@ int main(int count, char **arguments) {
     /* Each heap is likely to get the address of the one before. The first hands its blocks on. */
     heap = mi_heap_new(); IN_HEAP(KEPT) mi_heap_delete(heap);
     heap = mi_heap_new(); IN_HEAP(DESTROYED) mi_heap_destroy(heap);
-    heap = mi_heap_new(); IN_HEAP(KEPT)
-    if (mi_heap_theap) { theap = mi_heap_theap(heap); IN_THEAP(KEPT) }
+    void *kept = heap = mi_heap_new(); IN_HEAP(KEPT)
+    /* No later block takes the address of one of these, which would hide a free that was missed. */
+    heap = mi_heap_new(); IN_HEAP(DESTROYED) mi_heap_destroy(heap);
+    if (mi_heap_theap) { theap = mi_heap_theap(kept); IN_THEAP(KEPT) }
     done();
 }

@@ -131,11 +131,10 @@ const MIMALLOC_HEAPS: Functions = &[
     (DESTROY_HEAP, "heap_destroy"),
     (DELETE_HEAP, "heap_delete"),
     (SHARE_HEAP, "heap_set_default heap_theap"),
-    // A theap is one thread's part of a heap, and is never destroyed by itself.
-    (MALLOC.in_heap(), "theap_malloc theap_malloc_small theap_malloc_aligned"),
-    (MALLOC.in_heap(), "theap_umalloc theap_zalloc theap_zalloc_small"),
-    (CALLOC.in_heap(), "theap_calloc"),
-    (REALLOC.in_heap(), "theap_realloc"),
+    (MALLOC.in_theap(), "theap_malloc theap_malloc_small theap_malloc_aligned"),
+    (MALLOC.in_theap(), "theap_umalloc theap_zalloc theap_zalloc_small"),
+    (CALLOC.in_theap(), "theap_calloc"),
+    (REALLOC.in_theap(), "theap_realloc"),
 ];
 
 /// What the names of an allocator's own functions begin with.

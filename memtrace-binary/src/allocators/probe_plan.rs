@@ -49,14 +49,14 @@ impl EntryPoint {
     /// `None` if the function has no code. An allocator that `is_known` does nothing behind our back.
     fn new(elf: &Elf<'_>, entry: &Entry, is_known: bool) -> Option<Self> {
         let (Entry { address, body, .. }, signature) = (entry, entry.function.signature);
-        let Signature { role, pointer, size, count, is_in_heap, .. } = signature;
+        let Signature { role, pointer, size, count, is_in_heap, needs_mark, .. } = signature;
         let (code, wanted) = (elf.bytes_from(*address), [pointer, size, count]);
         let choices = site::choose(code, *address, wanted, is_in_heap, &body.jump_targets)?;
         let [site, site_apart] = choices.map(|choice| {
             let mut probe = Probe::new(role, Flags::empty());
             probe.flags.set(Flags::STEPPED, choice.is_stepped);
             probe.flags.set(Flags::LEAF, is_known && signature.is_plain() && !entry.nests());
-            probe.flags.set(Flags::IN_HEAP, is_in_heap);
+            probe.flags.set(Flags::IN_HEAP, needs_mark);
             [probe.pointer, probe.size, probe.count] = choice.arguments;
             probe.pushed = choice.pushed;
             Some(Site { offset: elf.file_offset(choice.address)?, probe })

@@ -14,6 +14,8 @@ pub(super) struct Signature {
     pub(super) is_aligned: bool,
     /// The first argument is a private heap, and the others follow it.
     pub(super) is_in_heap: bool,
+    /// That heap can be destroyed, so the block must be marked with it.
+    pub(super) needs_mark: bool,
     /// The function does more on failure than `realloc` does, so it is better seen by the calls that it makes.
     pub(super) is_wrapper: bool,
 }
@@ -26,6 +28,7 @@ pub(super) const MALLOC: Signature = Signature {
     may_throw: false,
     is_aligned: false,
     is_in_heap: false,
+    needs_mark: false,
     is_wrapper: false,
 };
 pub(super) const CALLOC: Signature = Signature { size: Some(1), count: Some(0), ..MALLOC };
@@ -60,7 +63,15 @@ impl Signature {
             if let Some(position) = position { Some(position + 1) } else { None }
         }
         let (pointer, size, count) = (next(self.pointer), next(self.size), next(self.count));
-        Self { pointer, size, count, is_in_heap: true, ..self }
+        Self { pointer, size, count, is_in_heap: true, needs_mark: true, ..self }
+    }
+
+    /// The same with a theap, which is one thread's part of a heap and is never destroyed by itself.
+    ///
+    /// A heap's function may end by jumping to a theap's. If their probes were alike, that would look
+    /// like a new call, and the block would lose the heap's mark.
+    pub(super) const fn in_theap(self) -> Self {
+        Self { needs_mark: false, ..self.in_heap() }
     }
 
     /// Whether it takes a size and nothing else of interest, as the functions that matter for speed do.
