@@ -107,7 +107,10 @@ impl ChangeKey {
 #[inline(always)]
 pub fn round_birth(born: u32, now: u32) -> u32 {
     let age = now.saturating_sub(born);
-    let mut mask = (age.saturating_sub(300).min(age / 9) / 2).min((1 << 24) - 1);
+    // A period ends before the last 300 seconds begin, so it spans only the bits below the highest
+    // in which the birth differs from that second.
+    let differing = born ^ now.saturating_sub(300).max(born);
+    let mut mask = (differing.min(age / 9) / 2).min((1 << 24) - 1);
     // BPF has no instruction that finds the highest bit, so that bit is smeared downward.
     for shift in [1, 2, 4, 8, 16] {
         mask |= mask >> shift;

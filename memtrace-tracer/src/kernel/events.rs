@@ -160,16 +160,29 @@ mod tests {
 
     use super::*;
 
+    fn assert_rounds_with_the_store(born: u32, now: u32) {
+        let (start, width) = period_of(Tick(born), Tick(now));
+        let rounded = round_birth(born, now);
+        assert_eq!(period_of(Tick(rounded), Tick(now)), (start, width), "{born} at {now}");
+        assert!(rounded.is_multiple_of((width / 2).max(1)), "{born} at {now}");
+    }
+
+    #[test]
+    fn the_kernel_rounds_every_birth_around_the_first_wide_periods_with_the_store() {
+        for now in 1_800_000_000..1_800_000_256 {
+            for age in 0..1200 {
+                assert_rounds_with_the_store(now - age, now);
+            }
+        }
+    }
+
     proptest! {
         #[test]
         fn the_kernel_rounds_a_birth_within_the_stores_period_and_to_half_its_width_at_least(
             now in 1_700_000_000..2_000_000_000_u32,
             age in (0..28_u32).prop_flat_map(|bits| 0..1_u32 << bits),
         ) {
-            let (start, width) = period_of(Tick(now - age), Tick(now));
-            let rounded = round_birth(now - age, now);
-            prop_assert_eq!(period_of(Tick(rounded), Tick(now)), (start, width));
-            prop_assert!(rounded.is_multiple_of((width / 2).max(1)));
+            assert_rounds_with_the_store(now - age, now);
         }
     }
 }
