@@ -70,7 +70,8 @@ pub(super) fn check(db: &Connection, path: &Path) -> Result<()> {
         }
         _ => {
             return Err(Error::Unavailable(format!(
-                "{path} is not a memtrace recording. Make one with `memtrace record`"
+                "{path} is not a memtrace recording. If it is compressed or in an archive, unpack \
+                 it first. Otherwise make one with `memtrace record`"
             )));
         }
     }

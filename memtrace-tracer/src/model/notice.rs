@@ -305,7 +305,7 @@ impl fmt::Display for Notice {
             Self::WatchedInBursts(overrun) => write!(
                 f,
                 "{overrun}. The probes come off, and it is watched in bursts while it is this busy. \
-                 For continuous figures use --gate, or raise --max-overhead"
+                 For continuous figures raise --max-overhead, or use --gate and not --sample exact"
             ),
             Self::ClockStepped { milliseconds } => write!(
                 f,
