@@ -20,6 +20,7 @@ pub struct Code(Vec<Mapping>);
 #[derive(PartialEq)]
 struct Mapping {
     path: String,
+    start: u64,
     file_offset: u64,
     bytes: Vec<u8>,
 }
@@ -45,7 +46,7 @@ impl Code {
                 [start, end, fields[2]].map(|number| u64::from_str_radix(number, 16).unwrap());
             let mut bytes = vec![0; (end - start) as usize];
             memory.read_exact_at(&mut bytes, start).unwrap();
-            Mapping { path: line[line.find('/').unwrap()..].to_owned(), file_offset, bytes }
+            Mapping { path: line[line.find('/').unwrap()..].to_owned(), start, file_offset, bytes }
         };
         // Patching splits a mapping where the changed pages begin and end.
         let mut mappings: Vec<Mapping> = Vec::new();
@@ -56,6 +57,19 @@ impl Code {
             }
         }
         Self(mappings)
+    }
+
+    /// Leaves out one second mapping of a file that was mapped `before`. A memtrace that is killed as it
+    /// swaps pages leaves that behind, and nothing runs it.
+    pub fn without_spare_copy(mut self, before: &Self) -> Self {
+        let is_spare = |new: &Mapping| {
+            before.0.iter().any(|old| old.path == new.path)
+                && before.0.iter().all(|old| old.start != new.start)
+        };
+        if let Some(index) = self.0.iter().position(is_spare) {
+            self.0.remove(index);
+        }
+        self
     }
 
     /// The bytes in which `later` differs, in code that the program may run.
@@ -72,7 +86,9 @@ impl Code {
 
 impl Mapping {
     fn leads_to(&self, next: &Self) -> bool {
-        self.path == next.path && self.file_offset + self.bytes.len() as u64 == next.file_offset
+        let length = self.bytes.len() as u64;
+        (&self.path, self.start + length, self.file_offset + length)
+            == (&next.path, next.start, next.file_offset)
     }
 
     fn live_changes(&self, later: &[u8]) -> Vec<Change> {

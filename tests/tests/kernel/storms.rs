@@ -56,10 +56,12 @@ impl Storms {
     }
 
     /// Every byte is as it was, but for jumps in padding and a detour after the end of the code.
-    fn assert_unharmed(self) {
+    fn assert_unharmed(self, was_killed: bool) {
         stdout_of(&mut memtrace(&["detach", "--pid", &self.pids]));
         for (mut target, before) in self.targets.into_iter().zip(self.code) {
-            let changes = before.live_changes(&target.code());
+            let now = target.code();
+            let now = if was_killed { now.without_spare_copy(&before) } else { now };
+            let changes = before.live_changes(&now);
             assert!(changes.is_empty(), "{changes:#x?}");
             target.step();
             assert!(target.finish().success(), "{:?}", target.lines);
@@ -78,7 +80,7 @@ fn cycle(targets: usize, rounds: u32) {
             assert!(before.live_changes(&target.code()).is_empty(), "{log}");
         }
     }
-    storms.assert_unharmed();
+    storms.assert_unharmed(false);
 }
 
 /// How long the daemon takes to put a gate into each of so many targets.
@@ -111,7 +113,7 @@ fn kill(targets: usize, kills: u32) {
             storms.check_gates(&daemon);
         }
         drop(daemon);
-        storms.assert_unharmed();
+        storms.assert_unharmed(true);
     }
 }
 
