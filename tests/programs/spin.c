@@ -1,7 +1,8 @@
 /* Spends a known CPU time in each function, and reports it in nanoseconds: `spin [restless] SECONDS`.
- * A restless one gives up its CPU thousands of times a second until then. */
+ * A restless one switches between two threads as fast as it can until then. */
 #include <fcntl.h>
-#include <sys/prctl.h>
+#include <sched.h>
+#include <semaphore.h>
 #include <time.h>
 
 #include "truth.h"
@@ -37,21 +38,35 @@ static void *wait_then_spin(void *unused) {
 }
 
 static volatile int is_restless;
+static sem_t turns[2];
+static cpu_set_t one_cpu;
 
-static void *nap(void *unused) {
-    prctl(PR_SET_TIMERSLACK, 1);
-    while (is_restless) usleep(5);
-    return unused;
+/* Two threads on one CPU must switch to take turns. A short sleep would not do, since its timer may
+ * expire before the thread has left its CPU. */
+static void *take_turns(void *side) {
+    CHECK(!sched_setaffinity(0, sizeof one_cpu, &one_cpu));
+    for (;;) {
+        sem_post(&turns[!side]);
+        if (!is_restless) return NULL;
+        sem_wait(&turns[!!side]);
+    }
+}
+
+static void become_restless(void) {
+    pthread_t thread;
+    is_restless = 1;
+    CPU_SET(sched_getcpu(), &one_cpu);
+    for (int side = 0; side < 2; side++) sem_init(&turns[side], 0, 0);
+    for (long side = 0; side < 2; side++) pthread_create(&thread, NULL, take_turns, (void *)side);
 }
 
 int main(int count, char **arguments) {
-    pthread_t old, napping;
+    pthread_t old;
     seconds = atof(arguments[count - 1]);
     zeros = open("/dev/zero", O_RDONLY);
     pthread_barrier_init(&start, NULL, 2);
     pthread_create(&old, NULL, wait_then_spin, NULL);
-    is_restless = !strcmp(arguments[1], "restless");
-    if (is_restless) pthread_create(&napping, NULL, nap, NULL);
+    if (!strcmp(arguments[1], "restless")) become_restless();
     ready();
     is_restless = 0;
     pthread_barrier_wait(&start);

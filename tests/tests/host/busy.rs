@@ -112,7 +112,8 @@ fn the_budget_is_a_share_of_the_quota_of_a_cgroup_above() {
 
 #[test]
 fn cpu_samples_that_cost_too_much_get_fewer_and_still_add_up() {
-    let mut target = Running::target(&[&program("spin-glibc"), "2"]);
+    // If other tests preempted it all the time, its timers would cost so much that sampling would pause.
+    let mut target = Running::target(&["nice", "-n", "-20", &program("spin-glibc"), "2"]);
     let options = ["--gate", "--cpu-hz", "10000", "--max-overhead", "1"];
     let mut daemon = Daemon::start(&target.pid(), &options);
     let (truth, stolen) = with_stolen_time(&target.pid(), || target.step());
