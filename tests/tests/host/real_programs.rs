@@ -118,7 +118,8 @@ mod slow {
     fn mongodb_8_grows_as_much_as_it_says_it_does() {
         for option in ["--no-gate", "--gate"] {
             let scratch = Scratch::default();
-            let (socket, data) = (scratch.path("mongodb.sock"), scratch.path("data/."));
+            let (socket, data) = (scratch.path("mongodb.sock"), scratch.path("data"));
+            std::fs::create_dir(&data).unwrap();
             let server = program("mongodb-8/bin/mongod");
             let mut mongod = Running::start(command(&[
                 &server,
