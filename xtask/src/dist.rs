@@ -32,22 +32,16 @@ pub(crate) fn run(options: &Options) -> Result<()> {
     let copy = r#"mkdir "$0" && git archive HEAD | tar -x -C "$0" && cd "$0" && git init -q && git add -Af &&
         git -c user.name=check -c user.email=check@localhost commit -qm check"#;
     Command::new("sh").args(["-c", copy]).arg(&source).current_dir(root()).run()?;
-    // Unoptimized, and beside the tests' build, since a release build would double the time of CI.
-    let mut install = cargo();
-    install.args([
-        "install",
-        "--locked",
-        "--debug",
-        "--git",
-        &format!("file://{}", source.display()),
-    ]);
-    install
+    // The build is unoptimized, since a real release build would double the time of CI. It adjusts the
+    // release profile, because the other one optimizes some dependencies whatever the environment says.
+    cargo()
+        .args(["install", "--locked", "--git", &format!("file://{}", source.display())])
         .args(["memtrace-cli", "memtrace-daemon", "--target-dir"])
-        .arg(target_dir().join("install"));
-    install
+        .arg(target_dir().join("install"))
         .arg("--root")
         .arg(&installed)
-        .env("CARGO_PROFILE_DEV_OPT_LEVEL", "0")
+        .env("CARGO_PROFILE_RELEASE_OPT_LEVEL", "0")
+        .env("CARGO_PROFILE_RELEASE_CODEGEN_UNITS", "16")
         .current_dir(&scratch)
         .run()?;
     demo::show(&installed.join("bin"), &scratch.path().join("demo"))?;

@@ -88,10 +88,12 @@ const VARIANTS: &[&str] = &[
     "sampling::exact_",
     "sampling::through_",
 ];
-/// The host's kernel is about as new as the newest guest's, but need not be preempted. So only `--slow` runs
-/// more there than these tests, in which threads meet inside the programs, or code is written to.
-const PREEMPTED: &[&str] =
-    &["heap_glibc", "mappings::", "preforking", "in_any_descendant", "storms::cycles"];
+/// Emulation is slow, so unless a filter or `--slow` asks for more, a guest runs only these tests. They cover
+/// the probes, the hooks for mappings, also when preempted, and writing to code.
+const SHORT_TIER: &[&str] = &["heap_glibc", "mappings::", "before_the_move"];
+/// The oldest guest differs most from the host, so its short tier has these too.
+const ALSO_ON_OLDEST: &[&str] =
+    &["cpu::", "rets_serve_where", "preforking", "exec_ends", "into_a_cgroup", "through_glibc"];
 /// The suites that have tasks of their own.
 const APART: [&str; 2] = [NODE, SOAK];
 pub(crate) const SOAK: &str = "soak::";
@@ -147,8 +149,10 @@ pub(crate) fn run(options: &Options) -> Result<()> {
                 .iter()
                 .filter(|_| !options.slow)
                 .flat_map(|word| ["--skip", word].map(str::to_owned));
-            let is_short = kernel == vm::NEWEST && options.filters.is_empty() && !options.slow;
-            let filters = PREEMPTED.iter().filter(|_| is_short).map(|&it| it.to_owned());
+            let is_short = options.filters.is_empty() && !options.slow;
+            let tier =
+                SHORT_TIER.iter().chain(ALSO_ON_OLDEST.iter().filter(|_| kernel == vm::OLDEST));
+            let filters = tier.filter(|_| is_short).map(|&it| it.to_owned());
             let arguments: Vec<_> = filters.chain(arguments.clone()).chain(variants).collect();
             vm::run_tests(kernel, &kernel_tests()?, &arguments)?;
         }

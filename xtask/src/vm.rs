@@ -15,8 +15,9 @@ use crate::shell::{Run, quoted, target_dir};
 pub(crate) const PACKAGES: &[&str] = &["busybox-static", "cpio", "qemu-system-x86"];
 /// QEMU crashes about one boot in a hundred this way, even with only busybox in the guest.
 const EMULATOR_FAULT: &str = "Oops: int3";
+pub(crate) const OLDEST: &str = "6.1";
 /// Debian keeps only its latest kernels of this series. They preempt lazily, and inside a tracepoint too.
-pub(crate) const NEWEST: &str = "7";
+const NEWEST: &str = "7";
 const PASSED: &str = "the tests passed in the guest";
 /// Runs the tests that change the guest for good, after all others. See tests/tests/kernel/hardened.rs.
 const HARDENED: &str = "MEMTRACE_TEST_GUEST=1 \"$@\" --ignored --test-threads=1";

@@ -19,7 +19,7 @@ fn assert_in_guest() {
     let is_guest = std::env::var_os("MEMTRACE_TEST_GUEST").is_some();
     assert!(
         is_guest,
-        "this test changes the machine. Run it with `cargo xtask test --kernels 6.12`"
+        "this test changes the machine. Run it with `cargo xtask test --kernels 6.12 hardened::`"
     );
 }
 
