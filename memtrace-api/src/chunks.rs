@@ -1,6 +1,7 @@
 //! Splits large answers into messages that any client accepts.
 
 use memtrace_profile::profile::{Profile, Sample};
+use memtrace_profile::survey::Series;
 use prost::Message;
 
 use crate::v1;
@@ -51,6 +52,27 @@ pub fn tick_chunks(tick: v1::Tick) -> impl Iterator<Item = v1::Tick> {
         fill(&mut chunk.changes, &mut changes, &mut bytes);
         (is_first || bytes > 0).then_some(chunk)
     })
+}
+
+/// One message for each survey. The first of each series has its subject.
+pub fn survey_messages(series: Vec<Series>) -> impl Iterator<Item = v1::SurveyMessage> {
+    series.into_iter().flat_map(|Series { subject, surveys }| {
+        let mut subject = Some(subject.into());
+        surveys.into_iter().map(move |survey| v1::SurveyMessage {
+            subject: subject.take(),
+            survey: Some(survey.into()),
+        })
+    })
+}
+
+/// Adds one of those messages to the series that have come so far.
+pub(crate) fn merge_survey(series: &mut Vec<Series>, message: v1::SurveyMessage) {
+    series.extend(
+        message.subject.map(|subject| Series { subject: subject.into(), surveys: Vec::new() }),
+    );
+    if let Some(last) = series.last_mut() {
+        last.surveys.extend(message.survey.map(Into::into));
+    }
 }
 
 /// Adds a chunk to the profile that it is part of.

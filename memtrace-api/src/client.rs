@@ -5,7 +5,8 @@ use std::io::{self, Seek, Write};
 use std::time::Duration;
 
 use memtrace_profile::profile::{Metric, Profile};
-use memtrace_profile::query::{Filter, Query};
+use memtrace_profile::query::{Filter, Query, SurveyQuery};
+use memtrace_profile::survey::Series;
 use memtrace_profile::trace::{Summary, Timeline};
 use memtrace_profile::{Error, Result, Source};
 use tokio::runtime::{self, Runtime};
@@ -40,6 +41,15 @@ impl Interceptor for Bearer {
         }
         Ok(request)
     }
+}
+
+/// A daemon's answer to a request for fresh surveys.
+pub enum Fresh {
+    Taken(Vec<Series>),
+    /// The client may only read, or has asked too often. This says which.
+    Refused(String),
+    /// The daemon is older than surveys.
+    Unknown,
 }
 
 pub struct Client {
@@ -83,6 +93,34 @@ impl Client {
 
     pub fn stop_trace(&self, pid: u32) -> Result<Vec<Summary>> {
         self.summaries(self.stub.clone().stop_trace(v1::Target { pid, gate: false }))
+    }
+
+    /// Has the daemon survey a cgroup, or what `filter` selects, now.
+    pub fn take_surveys(&self, filter: &Filter, cgroup: Option<&str>) -> Result<Fresh> {
+        let request = v1::SurveyRequest {
+            filter: Some(filter.clone().into()),
+            cgroup: cgroup.map(str::to_owned),
+        };
+        match self.runtime.block_on(self.stub.clone().take_surveys(request)) {
+            Err(status) if status.code() == Code::Unimplemented => Ok(Fresh::Unknown),
+            Err(status)
+                if matches!(status.code(), Code::PermissionDenied | Code::ResourceExhausted) =>
+            {
+                Ok(Fresh::Refused(status.message().to_owned()))
+            }
+            answer => self.series(answer).map(Fresh::Taken),
+        }
+    }
+
+    fn series(
+        &self,
+        answer: Result<Response<Streaming<v1::SurveyMessage>>, Status>,
+    ) -> Result<Vec<Series>> {
+        let mut series = Vec::new();
+        self.read_all(std::future::ready(answer), |message| {
+            chunks::merge_survey(&mut series, message)
+        })?;
+        Ok(series)
     }
 
     fn summaries(
@@ -180,6 +218,16 @@ impl Source for Client {
             timelines.push(timeline.into())
         })?;
         Ok(timelines)
+    }
+
+    fn surveys(&self, question: &SurveyQuery) -> Result<Vec<Series>> {
+        match self
+            .runtime
+            .block_on(self.stub.clone().get_surveys(v1::SurveyQuery::from(question.clone())))
+        {
+            Err(status) if status.code() == Code::Unimplemented => Ok(Vec::new()),
+            answer => self.series(answer),
+        }
     }
 
     fn recording(&self, query: &Query) -> Result<File> {

@@ -3,8 +3,9 @@
 use std::collections::BTreeMap;
 
 use memtrace_profile::profile::{Frame, Metric, Profile, Sample, Slice, Window};
-use memtrace_profile::query::{At, Filter, Query};
+use memtrace_profile::query::{At, Filter, Query, Scope, SurveyQuery};
 use memtrace_profile::record::{Account, Change, CodeKind, Cut, StackId, Weight};
+use memtrace_profile::survey::{Kind, Part, Row, Subject, Survey, Usage};
 use memtrace_profile::time::{Tick, Time};
 use memtrace_profile::trace::{
     End, EndReason, Flows, Levels, Losses, Pod, Point, Summary, Timeline, Trace, TraceId,
@@ -51,6 +52,20 @@ macro_rules! nested {
 
             fn decode(form: Self::Form) -> Self {
                 form.unwrap_or_default().into()
+            }
+        }
+    )*};
+}
+
+macro_rules! optional {
+    ($($name:ident),*) => {$(
+        impl Wire for Option<$name> {
+            type Form = Option<v1::$name>;
+            fn encode(self) -> Self::Form {
+                self.map(Into::into)
+            }
+            fn decode(form: Self::Form) -> Self {
+                form.map(Into::into)
             }
         }
     )*};
@@ -126,8 +141,17 @@ message!(Timeline { ; trace, points });
 message!(Frame { function, file, line, inlined, library, build_id, offset; kind });
 message!(Sample { frames, value, variance; trace, cut, history });
 message!(Slice { seconds, held, kept, kept_variance, freed_at_this_age; });
-nested!(Filter, Levels, Flows, Point, Trace);
-repeated!(Point, Slice);
+message!(Subject { pid, name, executable, cgroup, container, started_ms; trace, pod, end });
+message!(Survey { at_ms, share_bytes, notices; root, usage });
+message!(Usage { bytes, working_set_bytes, unreclaimable_bytes, limit_bytes; });
+message!(Part {
+    name, pid, bytes, size_bytes, swapped_bytes, huge_bytes, reclaimable_bytes, returnable_bytes, traced_bytes, count;
+    kind, arenas, sizes, pools, parts
+});
+message!(Row { name, blocks, in_use_bytes, free_bytes, returnable_bytes; });
+nested!(Filter, Levels, Flows, Point, Trace, Part);
+optional!(Pod, Usage);
+repeated!(Point, Slice, Part, Row);
 unwrapped!(Tick, TraceId);
 
 numbered!(Metric as v1::Metric {
@@ -157,6 +181,12 @@ numbered!(Account as v1::change::Account {
     [Account::Cpu] => CpuTime
 } else Account::Cpu);
 
+numbered!(Scope as v1::survey_query::Scope {
+    [Scope::Roots] => Roots,
+    [Scope::Traces] => Traces,
+    [Scope::Everything] => Everything
+} else Scope::Roots);
+
 impl Wire for Option<TraceId> {
     type Form = Option<u32>;
     fn encode(self) -> Self::Form {
@@ -177,13 +207,13 @@ impl Wire for Losses {
     }
 }
 
-impl Wire for Option<Pod> {
-    type Form = Option<v1::Pod>;
-    fn encode(self) -> Self::Form {
-        self.map(Into::into)
+impl Wire for Kind {
+    type Form = String;
+    fn encode(self) -> String {
+        self.name().to_owned()
     }
-    fn decode(form: Self::Form) -> Self {
-        form.map(Into::into)
+    fn decode(form: String) -> Self {
+        Self::named(&form)
     }
 }
 
@@ -254,6 +284,24 @@ impl From<Query> for v1::Query {
             moment,
             with_history,
         }
+    }
+}
+
+impl From<SurveyQuery> for v1::SurveyQuery {
+    fn from(SurveyQuery { query, cgroup, scope }: SurveyQuery) -> Self {
+        Self { query: Some(query.into()), cgroup, scope: scope.encode() }
+    }
+}
+
+impl TryFrom<v1::SurveyQuery> for SurveyQuery {
+    type Error = Error;
+
+    fn try_from(v1::SurveyQuery { query, cgroup, scope }: v1::SurveyQuery) -> Result<Self> {
+        Ok(Self {
+            query: query.unwrap_or_default().try_into()?,
+            cgroup,
+            scope: Scope::decode(scope),
+        })
     }
 }
 

@@ -8,8 +8,8 @@ mod token;
 pub mod v1;
 
 pub use address::Address;
-pub use chunks::{profile_chunks, tick_chunks};
-pub use client::{Client, Credentials};
+pub use chunks::{profile_chunks, survey_messages, tick_chunks};
+pub use client::{Client, Credentials, Fresh};
 pub use convert::status_of;
 pub use token::Token;
 

@@ -117,9 +117,7 @@ impl Binary {
         // Go switches stacks in ways that its instructions do not show, and keeps frame pointers.
         let table = eh_frame::compile(&elf, &functions, !is_go);
         let plan = ProbePlan::new(&elf, &name, &functions, &table.boundaries, declarations);
-        // memtrace's own programs hold every allocator's marks, and none of their code.
-        let constants = elf.section(".rodata").filter(|_| !name.starts_with("memtrace"));
-        let unnamed = || unnamed_allocator(constants?, &functions, plan.allocators());
+        let unnamed = || unnamed_allocator(&elf, &name, &functions, plan.allocators());
         let blind_spot =
             if is_go { Some(BlindSpot::Go) } else { plan.blind_spot().or_else(unnamed) };
         let is_wanted = |name: &[u8]| {

@@ -163,6 +163,20 @@ impl<'a> Elf<'a> {
             .filter(|segment| segment.address.max(segment.offset).max(segment.size) < MAX_ADDRESS)
     }
 
+    /// The addresses of the first few writable segments, as large as they are in memory.
+    pub(crate) fn data(&self) -> Vec<Range<u64>> {
+        const MAX_SEGMENTS: usize = 8;
+        let headers = self.0.elf_program_headers().iter();
+        headers
+            .filter(|it| it.p_type(LittleEndian) == elf::PT_LOAD)
+            .filter(|it| it.p_flags(LittleEndian) & elf::PF_W != 0)
+            .map(|it| (it.p_vaddr(LittleEndian), it.p_memsz(LittleEndian)))
+            .filter(|&(address, size)| address.max(size) < MAX_ADDRESS)
+            .map(|(address, size)| address..address + size)
+            .take(MAX_SEGMENTS)
+            .collect()
+    }
+
     pub(crate) fn code_segments(&self) -> Vec<Segment> {
         self.segments(elf::PT_LOAD, elf::PF_X).collect()
     }

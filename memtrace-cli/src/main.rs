@@ -26,12 +26,15 @@ use clap::{CommandFactory, Parser};
     version,
     after_help = "\
 Examples:
+  sudo memtrace explain --pid 1234           where its memory is, now
   sudo memtraced --pid 1234                  trace a running process
   memtrace flame --since 10m > out.svg       what it allocated in the last 10 minutes and still holds
   memtrace leaks                             what keeps growing, and is never freed
   sudo memtrace record -- ./server           trace a command from its start, into a file"
 )]
 enum Command {
+    /// Show where the memory of a process or a container is, and what to do about it
+    Explain(report::Explain),
     /// Trace a process or a command into a file
     #[cfg(all(target_os = "linux", target_arch = "x86_64"))]
     Record(record::Record),
@@ -74,6 +77,7 @@ fn main() -> ExitCode {
     let reported = match Command::parse() {
         #[cfg(all(target_os = "linux", target_arch = "x86_64"))]
         Command::Record(record) => return record.run(),
+        Command::Explain(explain) => explain.run(),
         Command::Flame(flame) => flame.run(),
         Command::Leaks(leaks) => leaks.run(),
         Command::Top(top) => top.run(),

@@ -54,6 +54,29 @@ impl Origin {
         self.connect().map_err(|error| self.explain(error))
     }
 
+    /// The daemon, or `None` if none was named and the local one is not there to be asked.
+    pub(crate) fn daemon_if_any(&self) -> Result<Option<Client>> {
+        match self.connect() {
+            Ok(client) => Ok(Some(client)),
+            Err(error)
+                if self.server.is_none()
+                    && (is_absent(&error) || error.kind() == ErrorKind::PermissionDenied) =>
+            {
+                Ok(None)
+            }
+            Err(error) => Err(self.explain(error)),
+        }
+    }
+
+    pub(crate) fn is_file(&self) -> bool {
+        self.input.is_some()
+    }
+
+    /// Whether the daemon is on this machine.
+    pub(crate) fn is_local(&self) -> bool {
+        matches!(self.address(), Address::Unix(_))
+    }
+
     fn address(&self) -> Address {
         self.server.clone().unwrap_or_default()
     }

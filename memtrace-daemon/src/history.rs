@@ -38,12 +38,13 @@ pub(crate) struct History {
 }
 
 fn parts(tick: &NamedTick) -> usize {
-    // An update by itself weighs about as much as ten changes.
-    (tick.updates.iter())
-        .map(|update| {
-            10 + update.changes.len() + 4 * (update.stacks.len() + update.locations.len())
-        })
-        .sum()
+    // An update by itself weighs about as much as ten changes, and a survey as much as a hundred.
+    100 * tick.surveys.len()
+        + (tick.updates.iter())
+            .map(|update| {
+                10 + update.changes.len() + 4 * (update.stacks.len() + update.locations.len())
+            })
+            .sum::<usize>()
 }
 
 impl History {
@@ -82,7 +83,8 @@ impl History {
         self.waiting.push_back(tick);
         let mut stored = Vec::new();
         while let Some(tick) = self.waiting.front() {
-            match self.writer.append(&tick.updates) {
+            let surveys = self.writer.append_surveys(&tick.surveys);
+            match surveys.and_then(|()| self.writer.append(&tick.updates)) {
                 Ok(()) => {
                     self.waiting_parts -= parts(tick);
                     self.stored_until.store(tick.complete_before.0, SeqCst);

@@ -18,7 +18,7 @@ use memtrace_tracer::{Budget, Policy, Process, Tracer};
 use crate::config::Config;
 use crate::history::History;
 use crate::select::Rules;
-use crate::serve::{Backend, Failure, Metrics, Publisher, Server};
+use crate::serve::{Backend, Failure, FreshSurveys, Metrics, Publisher, Server};
 
 fn main() -> ExitCode {
     keep_little_free_memory();
@@ -60,7 +60,9 @@ fn run(mut config: Config) -> Result<()> {
     let (publisher, metrics) = (Publisher::new(), Arc::new(Metrics::default()));
     push::start(config.push, &history, Arc::clone(&metrics))?;
     let is_store_behind = Arc::new(AtomicBool::new(false));
+    let pods = config.select.watch_pods()?;
     let backend = Backend {
+        fresh: FreshSurveys::new(tracer.surveyor(), pods.clone()),
         store,
         is_store_behind: Arc::clone(&is_store_behind),
         tracer: tracer.handle(),
@@ -72,16 +74,18 @@ fn run(mut config: Config) -> Result<()> {
     let begin = || {
         if has_rules || !waiting.is_empty() {
             select::start(
-                Rules::new(config.select, &config.tracing)?,
+                Rules::new(config.select, pods, &config.tracing)?,
                 waiting,
                 tracer.process_events()?,
                 tracer.handle(),
+                tracer.surveyor(),
             )?;
         }
         follow(&mut tracer, targets, &config.tracing.pid_policy())
     };
     let traced = begin().and_then(|()| {
         tracer.run(|tick| {
+            metrics.observe_surveys(&tick.surveys);
             metrics.observe(&tick.updates);
             history.store(tick)?.into_iter().for_each(|updates| publisher.publish(updates));
             is_store_behind.store(history.is_behind(), SeqCst);

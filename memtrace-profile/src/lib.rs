@@ -13,6 +13,7 @@ pub mod query;
 pub mod record;
 pub mod render;
 pub mod store;
+pub mod survey;
 pub mod text;
 pub mod time;
 pub mod trace;

@@ -4,6 +4,7 @@ use std::ops::AddAssign;
 
 use serde::{Deserialize, Serialize};
 
+use crate::survey::{Subject, Survey};
 use crate::time::Tick;
 use crate::trace::{Point, Trace};
 
@@ -25,6 +26,14 @@ pub struct Update {
     pub locations: Vec<(LocationId, Location)>,
     pub stacks: Vec<(StackId, Stack)>,
     pub changes: Vec<(Account, Change)>,
+}
+
+/// News of one subject of surveys.
+#[derive(Clone, Debug, Default)]
+pub struct SurveyUpdate {
+    pub subject: Subject,
+    /// `None` if the update only says that the subject has ended.
+    pub survey: Option<Survey>,
 }
 
 /// One address in the code.

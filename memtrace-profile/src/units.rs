@@ -71,6 +71,11 @@ pub fn signed_bytes(count: i64) -> String {
     format!("{}{}", if count < 0 { '-' } else { '+' }, bytes(count.unsigned_abs()))
 }
 
+/// `1 block`, `2 blocks`.
+pub fn counted(count: u64, noun: &str) -> String {
+    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
+}
+
 /// The two largest units: `1h5m`, `42s`, `350ms`.
 pub fn duration(milliseconds: u64) -> String {
     let pair = |large: u64, unit: &str, small: u64, subunit: &str| match small {

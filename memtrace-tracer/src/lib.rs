@@ -3,7 +3,8 @@
 //! A pure core decides, and a thin edge acts. `family` decides which processes are traced, and
 //! `govern` what a trace may cost. The `engine` drains the `kernel`'s events, and lets each `trace`
 //! handle its own on a worker. A trace reads its `target`, loads its `modules`, may install a `gate`,
-//! and asks a `runtime` for the frames of JIT code. `naming` gives all other frames their names.
+//! and asks a `runtime` for the frames of JIT code. `naming` gives all other frames their names. A `survey`
+//! reads from outside where all of a process's memory is, whether or not it is traced.
 //!
 //! A module imports only those that are listed before it in docs/architecture.md.
 
@@ -24,6 +25,7 @@ mod model;
 mod modules;
 mod naming;
 mod runtime;
+mod survey;
 mod target;
 mod trace;
 
@@ -35,6 +37,8 @@ pub use model::{
     AttachError, Budget, DebugSwitches, GateUse, NamedTick, Pid, Policy, ReleaseScope, Sampling,
     Settings,
 };
+pub use survey::{Acquaintance, Surveyor, Traced, Watch, survey_now};
 pub use target::{
     Cgroup, Command, Footprint, Launched, OnExit, Process, all_processes, descendants, ptrace_ban,
+    unescape_mount,
 };

@@ -37,6 +37,7 @@ PROGRAMS = $(ALLOCATORS:%=heap-%) $(ALLOCATORS:%=mappings-%) $(ALLOCATORS:%=volu
 	stall.so clock.so nonsense.so leaky workloads i386 rust-system java/libleak.so
 PROGRAMS += mapper batches denying fibers fibers-static wordy
 PROGRAMS += mimalloc-api mimalloc-api-static hidden pool oldest preempted spike
+PROGRAMS += $(addprefix census-,glibc glibc-static any-glibc jemalloc jemalloc-static tcmalloc musl mimalloc)
 compiler = $(if $(findstring musl,$1),musl-gcc,$(CC))
 
 all: $(PROGRAMS)
@@ -47,7 +48,7 @@ $1-%: $1.c truth.h Makefile
 	$$(call compiler,$$*) $(FLAGS) -o $$@ $$< $$($$*)
 endef
 $(foreach program,heap mappings volume life spin storm grow flood overflow libraries neighbours \
-	blocked surge fragile,\
+	blocked surge fragile census,\
 	$(eval $(call on_each_allocator,$(program))))
 
 operators-%: operators.cpp truth.h Makefile
@@ -80,6 +81,9 @@ mimalloc-api-static: mimalloc-api.c truth.h rust-system
 
 oldest: oldest.c truth.h
 	$(CC) $(FLAGS) -nostartfiles -o $@ $<
+
+census-any-glibc: census.c truth.h
+	$(CC) $(FLAGS) -DGLIBC -DANY_GLIBC -nostartfiles -o $@ $< -Wl,--no-as-needed -l:libpthread.so.0
 
 pool: pool.cpp truth.h
 	$(CXX) $(FLAGS) -o $@ $<

@@ -7,7 +7,7 @@ use super::catalog;
 use super::entry::Entry;
 use super::inlined::Host;
 use super::recognize::Allocator;
-use crate::elf::FunctionSymbol;
+use crate::elf::{Elf, FunctionSymbol};
 
 /// A notice names this many functions at most.
 const MAX_NAMED: usize = 8;
@@ -34,10 +34,13 @@ pub enum BlindSpot {
 
 /// An allocator that left its mark in a file's constants, and is not among those `found` there.
 pub(crate) fn unnamed_allocator(
-    constants: &[u8],
+    elf: &Elf<'_>,
+    file_name: &str,
     functions: &[FunctionSymbol<'_>],
     found: &[&str],
 ) -> Option<BlindSpot> {
+    // memtrace's own programs hold every allocator's marks, and none of their code.
+    let constants = elf.section(".rodata").filter(|_| !file_name.starts_with("memtrace"))?;
     let is_marked = |text: &str| memchr::memmem::find(constants, text.as_bytes()).is_some();
     // From 3.13 on CPython has a mimalloc inside, which few builds use. What that maps is seen as mappings.
     let is_python = || functions.iter().any(|function| function.name == b"PyMem_RawMalloc");

@@ -15,3 +15,4 @@ pub(crate) use self::blind_spot::unnamed_allocator;
 pub use self::declaration::{Declaration, DeclarationError};
 pub use self::gate_plan::GateObstacle;
 pub use self::probe_plan::ProbePlan;
+pub(crate) use self::recognize::allocator_names;

@@ -2,11 +2,12 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
+use super::blind_spot::{BlindSpot, unnamed_allocator};
 use super::catalog::{self, OPERATORS, Prefix, Row};
 use super::declaration::{Declaration, check_roles};
 use super::signature::Signature;
 use crate::demangle::plain_name;
-use crate::elf::FunctionSymbol;
+use crate::elf::{Elf, FunctionSymbol};
 
 /// A file with more jemallocs than this has only so many probed. No real one comes near.
 const MAX_PREFIXES: usize = 8;
@@ -185,6 +186,17 @@ impl Recognized {
             is_dedicated: false,
         });
     }
+}
+
+/// The allocators in the file so named, with one that has left only its mark there.
+pub(crate) fn allocator_names(elf: &Elf<'_>, file_name: &str) -> Vec<&'static str> {
+    let functions: Vec<_> = elf.functions().collect();
+    let found = Recognized::new(file_name, &functions, &[]);
+    let mut names: Vec<_> = found.allocators.iter().map(|allocator| allocator.name).collect();
+    if let Some(BlindSpot::Unnamed(name)) = unnamed_allocator(elf, file_name, &functions, &names) {
+        names.push(name);
+    }
+    names
 }
 
 #[cfg(test)]

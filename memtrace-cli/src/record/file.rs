@@ -39,14 +39,17 @@ impl Recording {
     /// An older file is replaced only when there is something to put in its place.
     pub(super) fn fill(self, tracer: Tracer) -> Result<()> {
         let (mut writer, mut progress) = (None, Progress::new());
-        tracer.run(|NamedTick { updates, .. }| {
+        tracer.run(|NamedTick { updates, surveys, .. }| {
             progress.show(&updates);
             if writer.is_none() && !updates.is_empty() {
                 writer = Some(
                     self.create().with_context(|| format!("cannot write {}", self.0.display()))?,
                 );
             }
-            writer.iter_mut().try_for_each(|writer| Ok(writer.append(&updates)?))
+            writer.iter_mut().try_for_each(|writer| {
+                writer.append_surveys(&surveys)?;
+                Ok(writer.append(&updates)?)
+            })
         })?;
         progress.clear();
         if let Some(writer) = writer {

@@ -1,5 +1,6 @@
 //! The commands that ask a question and write the answer.
 
+mod explain;
 mod export;
 mod leaks;
 mod output;
@@ -7,6 +8,7 @@ mod pictures;
 mod status;
 mod tables;
 
+pub(crate) use self::explain::Explain;
 pub(crate) use self::export::Export;
 pub(crate) use self::leaks::Leaks;
 pub(crate) use self::pictures::{Flame, Graph};

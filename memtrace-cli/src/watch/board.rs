@@ -254,6 +254,12 @@ mod tests {
         fn timelines(&self, _: &Query) -> Result<Vec<Timeline>> {
             nothing()
         }
+        fn surveys(
+            &self,
+            _: &memtrace_profile::query::SurveyQuery,
+        ) -> Result<Vec<memtrace_profile::survey::Series>> {
+            nothing()
+        }
         fn recording(&self, _: &Query) -> Result<File> {
             nothing()
         }

@@ -2,6 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
+use memtrace_tracer::unescape_mount;
 use procfs_core::process::MountInfo;
 
 /// One cgroup, with all that lie below it.
@@ -36,20 +37,13 @@ impl Hierarchy {
     }
 }
 
-/// Undoes the octal escapes that the kernel puts into the paths of `mountinfo`, which `procfs-core`
-/// leaves as they are. The backslash comes last, so that what it yields is not read as an escape.
-fn unescape(path: &str) -> PathBuf {
-    let escapes = [(r"\040", " "), (r"\011", "\t"), (r"\012", "\n"), (r"\134", r"\")];
-    escapes.iter().fold(path.to_owned(), |path, (code, plain)| path.replace(code, plain)).into()
-}
-
 impl Subtree {
     /// Finds the cgroup that the user means by `name`. `mounts` is the text of `/proc/self/mountinfo`.
     pub(super) fn new(name: &Path, mounts: &str) -> Self {
         let inside = mounts.lines().filter_map(|line| {
             let mount = MountInfo::from_line(line).ok()?;
-            let point = unescape(mount.mount_point.to_str()?);
-            let path = unescape(&mount.root).join(name.strip_prefix(&point).ok()?);
+            let point = unescape_mount(mount.mount_point.to_str()?);
+            let path = unescape_mount(&mount.root).join(name.strip_prefix(&point).ok()?);
             Some((point.as_os_str().len(), Self { hierarchy: Hierarchy::of(&mount)?, path }))
         });
         match inside.max_by_key(|(length, _)| *length) {

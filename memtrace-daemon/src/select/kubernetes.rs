@@ -25,7 +25,7 @@ pub(super) struct Container {
 type Containers = HashMap<String, (Option<String>, Container)>;
 
 #[derive(Clone, Default)]
-pub(super) struct Pods {
+pub(crate) struct Pods {
     containers: Arc<Mutex<Containers>>,
     has_changed: Arc<AtomicBool>,
 }
@@ -51,6 +51,11 @@ impl Pods {
 
     pub(super) fn container(&self, id: &str) -> Option<Container> {
         self.lock().get(id).map(|(_, container)| container.clone())
+    }
+
+    /// The pod of the container with this ID.
+    pub(crate) fn pod(&self, id: &str) -> Option<Pod> {
+        self.container(id).map(|container| container.pod)
     }
 
     pub(super) fn take_change(&self) -> bool {

@@ -2,7 +2,7 @@
 
 use std::time::Instant;
 
-use memtrace_tracer::{Footprint, Process};
+use memtrace_tracer::{Footprint, Process, Watch};
 
 use super::growth::Growth;
 use super::rules::Identity;
@@ -32,10 +32,18 @@ impl Meter {
     }
 
     /// Returns false if there is nothing to read.
-    pub(super) fn read(&mut self, now: Instant, process: &Process, identity: &Identity) -> bool {
+    pub(super) fn read(
+        &mut self,
+        now: Instant,
+        process: &Process,
+        identity: &Identity,
+        watch: Option<&Watch>,
+    ) -> bool {
         let Some(bytes) = self.footprint.read(process) else { return false };
-        self.bytes = bytes;
-        if self.growth.observe(bytes, now) {
+        // The kernel does not say which process filled a tmpfs or a socket, so that counts for each in the cgroup.
+        self.bytes = bytes
+            + watch.map_or(0, Watch::beside_bytes).saturating_sub(self.footprint.shared_bytes());
+        if self.growth.observe(self.bytes, now) {
             self.check_limit(process, identity);
         }
         true

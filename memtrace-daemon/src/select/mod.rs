@@ -8,6 +8,7 @@ mod options;
 mod rules;
 mod selector;
 
+pub(crate) use self::kubernetes::Pods;
 pub(crate) use self::options::Options;
 pub(crate) use self::rules::Rules;
 pub(crate) use self::selector::start;

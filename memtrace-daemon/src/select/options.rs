@@ -4,6 +4,8 @@ use std::path::PathBuf;
 
 use memtrace_tracer::Pid;
 
+use super::kubernetes::Pods;
+
 #[derive(clap::Args)]
 #[command(next_help_heading = "What to trace")]
 #[group(id = "select")]
@@ -44,6 +46,11 @@ impl Options {
     /// Whether processes are chosen by something other than their IDs.
     pub(crate) fn has_rules(&self) -> bool {
         self.all || self.kubernetes || !self.name.is_empty() || !self.cgroup.is_empty()
+    }
+
+    /// With `--kubernetes`, begins to follow this node's pods.
+    pub(crate) fn watch_pods(&self) -> anyhow::Result<Option<Pods>> {
+        self.kubernetes.then(|| Pods::watch(self.node_name.clone())).transpose()
     }
 
     pub(crate) fn check(&self) -> Result<(), String> {

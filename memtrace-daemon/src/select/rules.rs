@@ -63,7 +63,11 @@ impl Identity {
 }
 
 impl Rules {
-    pub(crate) fn new(options: Options, tracing: &memtrace_setup::TracingOptions) -> Result<Self> {
+    pub(crate) fn new(
+        options: Options,
+        pods: Option<Pods>,
+        tracing: &memtrace_setup::TracingOptions,
+    ) -> Result<Self> {
         // Any mount of the host may have a name that is not UTF-8.
         let mounts = String::from_utf8_lossy(&fs::read("/proc/self/mountinfo")?).into_owned();
         let subtrees = |paths: &[PathBuf]| {
@@ -89,7 +93,7 @@ impl Rules {
             excluded_names: globs("--exclude-name", &excluded)?,
             cgroups: subtrees(&options.cgroup),
             excluded_cgroups: subtrees(&options.exclude_cgroup),
-            pods: options.kubernetes.then(|| Pods::watch(options.node_name.clone())).transpose()?,
+            pods,
             takes_children: !tracing.no_children && options.when_growing && !options.pid.is_empty(),
             for_pid: Policy { is_selected: true, ..tracing.pid_policy() },
             for_others: Policy { is_selected: true, ..tracing.policy(Budget::FOR_SELECTORS) },

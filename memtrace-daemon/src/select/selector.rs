@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use memtrace_tracer::{
-    Pid, Policy, Process, ProcessEvents, ReleaseScope, TracerHandle, all_processes,
+    Pid, Policy, Process, ProcessEvents, ReleaseScope, Surveyor, TracerHandle, Watch, all_processes,
 };
 
 use super::meter::Meter;
@@ -31,6 +31,8 @@ struct Candidate {
     seen: Instant,
     verdict: Verdict,
     meter: Option<Meter>,
+    /// Has the cgroup of a process that waits to be traced surveyed meanwhile.
+    watch: Option<Watch>,
     request: Request,
 }
 
@@ -55,6 +57,7 @@ impl Request {
 struct Selector {
     rules: Rules,
     tracer: TracerHandle,
+    surveyor: Surveyor,
     candidates: HashMap<Pid, Candidate>,
     young: VecDeque<(Instant, Pid)>,
 }
@@ -65,10 +68,11 @@ pub(crate) fn start(
     named: Vec<Process>,
     mut events: ProcessEvents,
     tracer: TracerHandle,
+    surveyor: Surveyor,
 ) -> Result<()> {
     let present = all_processes()?;
     let mut selector =
-        Selector { rules, tracer, candidates: HashMap::new(), young: VecDeque::new() };
+        Selector { rules, tracer, surveyor, candidates: HashMap::new(), young: VecDeque::new() };
     thread::Builder::new().name("selector".into()).spawn(move || {
         named.into_iter().for_each(|process| selector.admit(process, true));
         present.into_iter().for_each(|pid| selector.look_at(pid));
@@ -100,13 +104,18 @@ impl Selector {
         let now = Instant::now();
         self.candidates.retain(|pid, candidate| {
             if have_pods_changed || candidate.verdict == Verdict::Unsure {
-                candidate.judge(&self.rules);
+                candidate.judge(&self.rules, &self.surveyor);
             }
             if let Some(meter) = &mut candidate.meter {
                 let every =
                     if meter.growth.has_moved_lately(now) { READ_MOVING_EVERY } else { READ_EVERY };
                 if (round + pid.0).is_multiple_of(every)
-                    && !meter.read(now, &candidate.process, &candidate.identity)
+                    && !meter.read(
+                        now,
+                        &candidate.process,
+                        &candidate.identity,
+                        candidate.watch.as_ref(),
+                    )
                     && candidate.process.has_exited()
                 {
                     return false;
@@ -143,10 +152,11 @@ impl Selector {
             Some(mut candidate) => {
                 candidate.identity = Identity::of(&candidate.process);
                 // Its cgroup may have changed, and after an exec its trace has ended.
+                candidate.watch = None;
                 if let Some(meter) = &mut candidate.meter {
                     meter.check_limit(&candidate.process, &candidate.identity);
                 }
-                candidate.judge(&self.rules);
+                candidate.judge(&self.rules, &self.surveyor);
                 if candidate.wanted().is_some() {
                     candidate.request = Request::None;
                 }
@@ -178,9 +188,10 @@ impl Selector {
             seen,
             verdict: Verdict::Never,
             meter: None,
+            watch: None,
             request: Request::None,
         };
-        candidate.judge(&self.rules);
+        candidate.judge(&self.rules, &self.surveyor);
         candidate.act(&self.tracer);
         self.candidates.insert(candidate.process.pid(), candidate);
     }
@@ -213,7 +224,7 @@ fn arrivals(
 }
 
 impl Candidate {
-    fn judge(&mut self, rules: &Rules) {
+    fn judge(&mut self, rules: &Rules, surveyor: &Surveyor) {
         self.verdict =
             rules.verdict(&mut self.identity, self.is_named, self.seen.elapsed() < POD_PATIENCE);
         match self.verdict {
@@ -223,6 +234,16 @@ impl Candidate {
                     self.meter.take().or_else(|| Meter::new(&self.process, &self.identity));
             }
         }
+        self.watch = match (&self.verdict, self.watch.take()) {
+            (Verdict::WhenGrowing(policy), Some(watch)) if watch.pod() == policy.pod.as_ref() => {
+                Some(watch)
+            }
+            (Verdict::WhenGrowing(policy), _) => {
+                surveyor.watch(&self.process, &self.identity.cgroup, policy.pod.clone())
+            }
+            // The surveyor learns of a traced process by itself.
+            (Verdict::Never | Verdict::Unsure | Verdict::Always(_), _) => None,
+        };
     }
 
     fn wanted(&self) -> Option<&Policy> {

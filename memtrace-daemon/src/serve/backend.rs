@@ -10,6 +10,7 @@ use memtrace_profile::{Error, Result};
 use memtrace_tracer::{Freshness, Policy, TracerHandle};
 use tokio::sync::Semaphore;
 
+use super::fresh::FreshSurveys;
 use super::metrics::Metrics;
 use super::room::{ROOM, Share};
 use super::watch::Feed;
@@ -27,6 +28,7 @@ pub(crate) struct Backend {
     /// Whether ticks are waiting in memory because the disk would not take them.
     pub(crate) is_store_behind: Arc<AtomicBool>,
     pub(crate) tracer: TracerHandle,
+    pub(crate) fresh: FreshSurveys,
     pub(crate) feed: Feed,
     pub(crate) metrics: Arc<Metrics>,
     /// How a process is traced when a client asks for it with `StartTrace`.

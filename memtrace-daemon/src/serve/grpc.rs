@@ -5,8 +5,8 @@ use std::io::Read;
 use std::sync::Arc;
 
 use memtrace_api::v1::memtrace_server::{Memtrace, MemtraceServer};
-use memtrace_api::{profile_chunks, status_of, v1};
-use memtrace_profile::query::{Filter, PackedProfile, Query, View};
+use memtrace_api::{profile_chunks, status_of, survey_messages, v1};
+use memtrace_profile::query::{Filter, PackedProfile, Query, SurveyQuery, View};
 use memtrace_profile::store::Reader;
 use memtrace_profile::{Result, Source};
 use memtrace_tracer::{GateUse, Pid, Process, ReleaseScope};
@@ -18,6 +18,7 @@ use tonic::{Request, Response, Status};
 use super::auth::Right;
 use super::backend::Backend;
 use super::delivery::Delivery;
+use super::room::ROOM;
 
 const PIECE_BYTES: u64 = 256 << 10;
 
@@ -66,16 +67,21 @@ impl Service {
         request: Request<v1::Target>,
         act: fn(&Backend, v1::Target) -> anyhow::Result<()>,
     ) -> Answer<v1::Status> {
-        if request.extensions().get() != Some(&Right::Control) {
-            return Err(Status::permission_denied(
-                "starting or stopping a trace takes root on the Unix socket, or the control token",
-            ));
-        }
+        require_control(&request, "starting or stopping a trace")?;
         let (backend, target) = (Arc::clone(&self.0), request.into_inner());
         let done = tokio::task::spawn_blocking(move || act(&backend, target)).await;
         done.unwrap_or_else(|error| Err(error.into()))
             .map_err(|error| Status::failed_precondition(format!("{error:#}")))?;
         self.status(Filter { pids: vec![target.pid], ..Filter::default() }).await
+    }
+}
+
+fn require_control<T>(request: &Request<T>, action: &str) -> Result<(), Status> {
+    match request.extensions().get() {
+        Some(Right::Control) => Ok(()),
+        Some(Right::Read) | None => Err(Status::permission_denied(format!(
+            "{action} takes root on the Unix socket, or the control token"
+        ))),
     }
 }
 
@@ -107,6 +113,8 @@ impl Memtrace for Service {
     type GetHeapProfilesStream = Delivery<v1::Profile>;
     type GetTimelineStream = Delivery<v1::Timeline>;
     type GetRecordingStream = Delivery<v1::Piece>;
+    type GetSurveysStream = Delivery<v1::SurveyMessage>;
+    type TakeSurveysStream = Delivery<v1::SurveyMessage>;
     type WatchStream = ReceiverStream<Result<v1::Tick, Status>>;
 
     async fn get_status(&self, filter: Request<v1::Filter>) -> Answer<v1::Status> {
@@ -164,6 +172,33 @@ impl Memtrace for Service {
             Ok(pieces(file))
         })
         .await
+    }
+
+    async fn get_surveys(
+        &self,
+        question: Request<v1::SurveyQuery>,
+    ) -> Answer<Self::GetSurveysStream> {
+        let question = SurveyQuery::try_from(question.into_inner()).map_err(status_of)?;
+        let (series, share) =
+            self.0.ask(move |store| store.surveys(&question)).await.map_err(status_of)?;
+        Ok(Response::new(Delivery::new(survey_messages(series).map(Ok), share)))
+    }
+
+    async fn take_surveys(
+        &self,
+        request: Request<v1::SurveyRequest>,
+    ) -> Answer<Self::TakeSurveysStream> {
+        require_control(&request, "a fresh survey")?;
+        let (backend, v1::SurveyRequest { filter, cgroup }) =
+            (Arc::clone(&self.0), request.into_inner());
+        let take =
+            move || backend.fresh.take(&filter.unwrap_or_default().into(), cgroup.as_deref());
+        let series = tokio::task::spawn_blocking(take)
+            .await
+            .map_err(|error| Status::internal(error.to_string()))??;
+        // The answer waits for its client like any other, so it takes its place among those.
+        let ((), share) = ROOM.admit(|_| std::future::ready(Ok(()))).await.map_err(status_of)?;
+        Ok(Response::new(Delivery::new(survey_messages(series).map(Ok), share)))
     }
 
     async fn watch(&self, filter: Request<v1::Filter>) -> Answer<Self::WatchStream> {

@@ -4,12 +4,13 @@ use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
-use memtrace_profile::record::Update;
+use memtrace_profile::record::{SurveyUpdate, Update};
 use memtrace_profile::text::printable;
 use memtrace_profile::time::Tick;
 use memtrace_profile::trace::{EndReason, Flows, Levels, Loss, Trace, TraceId};
 
 use super::exposition::{self, Family, Kind, Labels};
+use super::part_metrics::PartMetrics;
 
 /// Workloads beyond this many are summed as the workload `(other)`.
 const MAX_WORKLOADS: usize = 200;
@@ -19,7 +20,7 @@ const GROWTH_SECONDS: u32 = 300;
 const STALL: Duration = Duration::from_secs(120);
 
 /// The namespace, the workload and the container; outside Kubernetes, only the process's name.
-type Workload = [String; 3];
+pub(super) type Workload = [String; 3];
 
 /// Something that the daemon failed to do, as counted by `memtrace_failures_total`.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -56,6 +57,7 @@ struct State {
     live: HashMap<TraceId, Live>,
     /// For each workload, when it last had a trace and how many of its processes were OOM-killed.
     workloads: BTreeMap<Workload, (Option<Instant>, u64)>,
+    parts: PartMetrics,
     flows: Flows,
     failures: BTreeMap<Failure, u64>,
     last_tick: Option<Instant>,
@@ -103,12 +105,7 @@ impl Metrics {
             updates.iter().filter_map(|update| Some((&update.trace, update.point.as_ref()?)))
         {
             state.flows.add(&point.flows);
-            let mut workload = workload(trace);
-            if state.workloads.len() >= MAX_WORKLOADS && !state.workloads.contains_key(&workload) {
-                workload = ["", "(other)", ""].map(str::to_owned);
-            }
-            let (seen, kills) = state.workloads.entry(workload.clone()).or_default();
-            *seen = now;
+            let (workload, kills) = state.note(trace);
             *kills += u64::from(trace.end.is_some_and(|end| end.reason == EndReason::OomKilled));
             let mut held = state.live.remove(&trace.id).map(|live| live.held).unwrap_or_default();
             if held.len() > 1 {
@@ -121,18 +118,42 @@ impl Metrics {
             held.pop_front_if(|(tick, _)| *tick + GROWTH_SECONDS < point.end);
             if trace.is_live() {
                 state.live.insert(trace.id, Live { workload, levels: point.levels.clone(), held });
+            } else {
+                state.parts.forget(trace.id);
             }
+        }
+    }
+
+    /// Call this before [`Self::observe`] with the same tick, which may end a surveyed trace.
+    pub(crate) fn observe_surveys(&self, updates: &[SurveyUpdate]) {
+        let state = &mut *self.lock();
+        for update in updates {
+            let (workload, _) = state.note(&update.subject.as_trace());
+            state.parts.observe(update, workload);
         }
     }
 
     /// All the metrics, in Prometheus's text format.
     pub(super) fn render(&self) -> String {
         let state = self.lock();
-        exposition::text(state.gauges().into_iter().chain(state.counters()))
+        exposition::text(
+            state.gauges().into_iter().chain(state.parts.families()).chain(state.counters()),
+        )
     }
 }
 
 impl State {
+    /// Notes that a workload is alive. Returns the one that it counts as, and that one's OOM kills.
+    fn note(&mut self, trace: &Trace) -> (Workload, &mut u64) {
+        let mut workload = workload(trace);
+        if self.workloads.len() >= MAX_WORKLOADS && !self.workloads.contains_key(&workload) {
+            workload = ["", "(other)", ""].map(str::to_owned);
+        }
+        let (seen, kills) = self.workloads.entry(workload.clone()).or_default();
+        *seen = Some(Instant::now());
+        (workload, kills)
+    }
+
     fn gauges(&self) -> [Family; GAUGES.len()] {
         GAUGES.map(|(name, help, combine, value)| {
             let mut values: BTreeMap<&Workload, f64> = BTreeMap::new();
@@ -217,7 +238,7 @@ const GAUGES: [Gauge; 7] = [
     ),
 ];
 
-fn labels(workload: &Workload) -> Labels {
+pub(super) fn labels(workload: &Workload) -> Labels {
     let values = workload.iter().map(|text| printable(text).into_owned());
     ["namespace", "workload", "container"].into_iter().zip(values).collect()
 }

@@ -1,6 +1,7 @@
 //! Conclusions from profiles. Each is a pure function, and a renderer shows it.
 
 pub mod diff;
+pub mod explain;
 pub mod graph;
 mod labels;
 pub mod leaks;

@@ -6,14 +6,15 @@ use super::estimate;
 use super::filter::Filter;
 use super::packed::PackedProfile;
 use super::plan::Plan;
-use super::question::Query;
+use super::question::{Query, Scope, SurveyQuery};
 use super::source::Source;
-use super::sum;
-use crate::Result;
+use super::{sum, surveys};
 use crate::profile::{Metric, Profile};
 use crate::store::{Excerpt, Reader, Snapshot};
+use crate::survey::Series;
 use crate::time::{self, UnixMs};
 use crate::trace::{Summary, Timeline};
+use crate::{Error, Result};
 
 /// A store held still, so that the answers to several queries agree with each other.
 ///
@@ -76,10 +77,21 @@ impl Source for View<'_> {
             .collect()
     }
 
+    fn surveys(&self, question: &SurveyQuery) -> Result<Vec<Series>> {
+        surveys::answer(&self.store, question, self.now)
+    }
+
     fn recording(&self, query: &Query) -> Result<File> {
-        let plan = self.plan(query)?;
+        let question = SurveyQuery { query: query.clone(), cgroup: None, scope: Scope::Everything };
+        let series = self.surveys(&question)?;
+        let parts = match self.plan(query) {
+            // A cgroup that was only watched has surveys, and no trace.
+            Err(Error::NotCovered(_)) if !series.is_empty() => Vec::new(),
+            plan => plan?.parts,
+        };
         let excerpt = Excerpt::new()?;
-        for (stored, window) in &plan.parts {
+        series.into_iter().try_for_each(|series| excerpt.add_surveys(series))?;
+        for (stored, window) in &parts {
             let bytes = estimate::recording_bytes(&self.store, stored, *window)?;
             let _charge = self.store.charge(bytes)?;
             excerpt.add(&self.store, stored, window.since..window.until, window.at)?;
@@ -104,6 +116,10 @@ impl Source for Reader {
 
     fn timelines(&self, query: &Query) -> Result<Vec<Timeline>> {
         View::new(self)?.timelines(query)
+    }
+
+    fn surveys(&self, question: &SurveyQuery) -> Result<Vec<Series>> {
+        View::new(self)?.surveys(question)
     }
 
     fn recording(&self, query: &Query) -> Result<File> {

@@ -15,13 +15,14 @@ mod rows;
 mod selection;
 mod source;
 mod sum;
+mod surveys;
 
 pub use filter::{Filter, globs};
 pub use frames::{NamedStack, Names};
 pub use local::View;
 pub use meter::{Charge, Meter};
 pub use packed::PackedProfile;
-pub use question::{At, Query};
+pub use question::{At, Query, Scope, SurveyQuery};
 pub use selection::Selection;
 pub use source::Source;
 

@@ -34,3 +34,24 @@ pub struct Query {
     /// Give each sample its history.
     pub with_history: bool,
 }
+
+/// A question about stored surveys. Its query chooses the subjects and the window.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct SurveyQuery {
+    pub query: Query,
+    /// Only cgroups at or below this one.
+    pub cgroup: Option<String>,
+    pub scope: Scope,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Scope {
+    /// The selected processes if any are named, and otherwise the cgroups and the processes outside
+    /// those. Each has its last survey, its last with a census, and with `since` its first.
+    #[default]
+    Roots,
+    /// The covered traces and their cgroups, each with all its surveys in the window.
+    Traces,
+    /// The same, and the selected cgroups that have no such trace.
+    Everything,
+}

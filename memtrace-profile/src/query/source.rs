@@ -3,9 +3,10 @@
 use std::fs::File;
 
 use super::filter::Filter;
-use super::question::Query;
+use super::question::{Query, SurveyQuery};
 use crate::Result;
 use crate::profile::Profile;
+use crate::survey::Series;
 use crate::trace::{Summary, Timeline};
 
 /// Anything that holds history: a store on this machine, or a daemon at the other end of a socket.
@@ -23,6 +24,9 @@ pub trait Source {
 
     /// Each covered trace's points from `since` to `until`.
     fn timelines(&self, query: &Query) -> Result<Vec<Timeline>>;
+
+    /// The surveys that answer the question. There are none in what an older memtrace stored.
+    fn surveys(&self, question: &SurveyQuery) -> Result<Vec<Series>>;
 
     /// A recording of what the query covers, in a file that has no name.
     fn recording(&self, query: &Query) -> Result<File>;

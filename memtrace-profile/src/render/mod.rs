@@ -2,6 +2,7 @@
 
 pub mod caption;
 pub mod diff;
+pub mod explain;
 pub mod flame;
 pub mod folded;
 pub mod graph;

@@ -9,8 +9,9 @@ use tempfile::NamedTempFile;
 
 use super::reader::Snapshot;
 use super::traces::StoredTrace;
-use super::{names, schema};
-use crate::record::{Account, Update};
+use super::{names, schema, surveys};
+use crate::record::{Account, SurveyUpdate, Update};
+use crate::survey::Series;
 use crate::time::{Tick, start_of};
 use crate::trace::{End, EndReason, Point};
 use crate::{Error, Result};
@@ -35,6 +36,13 @@ impl Excerpt {
     pub(crate) fn finish(self) -> Result<File> {
         self.db.execute_batch("COMMIT")?;
         Ok(self.file.into_file())
+    }
+
+    pub(crate) fn add_surveys(&self, Series { subject, surveys }: Series) -> Result<()> {
+        let update = |survey| SurveyUpdate { subject: subject.clone(), survey: Some(survey) };
+        surveys
+            .into_iter()
+            .try_for_each(|survey| surveys::save(&self.db, &update(survey)).map(drop))
     }
 
     /// Copies what one trace allocated during `born`, and all that became of that memory before `at`.

@@ -11,6 +11,7 @@ mod open;
 mod reader;
 mod retention;
 mod schema;
+mod surveys;
 mod traces;
 mod writer;
 
@@ -19,6 +20,7 @@ pub use reader::Reader;
 pub(crate) use reader::Snapshot;
 pub use retention::Retention;
 pub use schema::{DEFAULT_DATA_DIR, FILE_NAME, is_store};
+pub(crate) use surveys::{Entry, StoredSubject};
 pub(crate) use traces::StoredTrace;
 pub use writer::{Purpose, Writer};
 

@@ -8,12 +8,14 @@ use rusqlite::{Connection, Transaction};
 
 use super::names;
 use super::open::{self, Opened};
-use super::schema::FILE_NAME;
+use super::schema::{self, FILE_NAME};
+use super::surveys::{Entry, StoredSubject};
 use super::traces::StoredTrace;
 use crate::Result;
 use crate::query::{Charge, Meter};
 use crate::record::{Account, Change, Location, LocationId, Stack, StackId};
-use crate::time::Tick;
+use crate::survey::Survey;
+use crate::time::{Tick, UnixMs};
 use crate::trace::{Point, TraceId};
 
 /// A row of JSON takes about this many times its length once it has been parsed and copied.
@@ -115,6 +117,25 @@ impl Snapshot<'_> {
             stored.trace.notices.splice(..0, self.reader.caveat.clone());
         }
         Ok(traces)
+    }
+
+    /// The subjects of surveys, oldest first.
+    pub(crate) fn subjects(&self) -> Result<Vec<StoredSubject>> {
+        if !schema::has_surveys(&self.db)? {
+            return Ok(Vec::new());
+        }
+        self.charge(self.json_bytes("octet_length(description)", "subjects")?)?.keep();
+        StoredSubject::load(&self.db, self.reader.has_writer)
+    }
+
+    pub(crate) fn survey_entries(&self, subject: &StoredSubject) -> Result<Vec<Entry>> {
+        subject.entries(&self.db)
+    }
+
+    pub(crate) fn survey(&self, subject: &StoredSubject, at_ms: UnixMs) -> Result<Survey> {
+        let (survey, bytes) = subject.survey(&self.db, at_ms)?;
+        self.charge(bytes)?.keep();
+        Ok(survey)
     }
 
     pub(crate) fn points(&self, trace: &StoredTrace, ticks: Range<Tick>) -> Result<Vec<Point>> {

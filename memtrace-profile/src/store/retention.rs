@@ -6,6 +6,7 @@ use std::time::Duration;
 use rusqlite::Connection;
 
 use super::compact::fold_before;
+use super::surveys;
 use super::traces::{self, OOM_KILLED, StoredTrace};
 use crate::Result;
 use crate::record::Account;
@@ -18,10 +19,13 @@ const GRACE_SECONDS: u32 = 60;
 const AMPLE_SECONDS: u32 = 300;
 const SCANT_SECONDS: u32 = 30;
 
+/// This many surveys of a subject make a good verdict.
+const AMPLE_SURVEYS: usize = 32;
+
 /// One way to make room.
 #[derive(Clone, Copy)]
 enum Step {
-    /// Deletes the oldest trace that has ended, and not by an OOM kill.
+    /// Deletes the oldest trace and the oldest cgroup that have ended, and not by an OOM kill.
     DeleteEnded,
     /// Deletes the oldest OOM kill that the same process has since had again.
     DeleteRepeatedKill,
@@ -33,18 +37,22 @@ enum Step {
     FoldEnded(u32),
     /// The same for OOM kills. Folding keeps what a process held at its end.
     FoldKills(u32),
+    /// Drops every other survey of each subject that has more than so many.
+    ThinSurveys(usize),
 }
 
 /// Each step is repeated until the store fits, or until it has nothing more to take. So what the user
 /// is likeliest to want goes last: a leak verdict, and what each process held at its newest OOM kill.
-const STEPS: [Step; 11] = [
+const STEPS: [Step; 13] = [
     Step::DeleteEnded,
+    Step::ThinSurveys(AMPLE_SURVEYS),
     Step::FoldLive(AMPLE_SECONDS),
     Step::FoldEnded(AMPLE_SECONDS),
     Step::DeleteRepeatedKill,
     Step::FoldEnded(SCANT_SECONDS),
     Step::FoldLive(SCANT_SECONDS),
     Step::FoldKills(SCANT_SECONDS),
+    Step::ThinSurveys(1),
     Step::FoldEnded(0),
     Step::FoldKills(0),
     Step::FoldLive(0),
@@ -75,6 +83,7 @@ impl Retention {
         let retained = u32::try_from(self.retain.as_secs()).unwrap_or(u32::MAX);
         let oldest = now - retained;
         while delete(db, traces::first_ended(db, start_of(oldest), false)?)? {}
+        while surveys::delete_first_ended(db, start_of(oldest), false)? {}
         // Folding rewrites the baseline, so a little is let pile up first.
         for trace in live.values_mut() {
             if oldest.since(trace.horizon.max(trace.totals.start)) > retained / 16 {
@@ -106,10 +115,15 @@ impl Step {
     ) -> Result<bool> {
         let ended = || StoredTrace::load(db, &format!("ended_ms IS NOT NULL AND NOT {OOM_KILLED}"));
         let kills = || StoredTrace::load(db, OOM_KILLED);
+        let delete_first = |spare_killed| {
+            let trace = traces::first_ended(db, start_of(grace), spare_killed)?;
+            Ok(delete(db, trace)? | surveys::delete_first_ended(db, start_of(grace), spare_killed)?)
+        };
         match self {
-            Self::DeleteEnded => delete(db, traces::first_ended(db, start_of(grace), true)?),
+            Self::DeleteEnded => delete_first(true),
             Self::DeleteRepeatedKill => delete(db, first_repeated(kills()?, grace)),
-            Self::DeleteKill => delete(db, traces::first_ended(db, start_of(grace), false)?),
+            Self::DeleteKill => delete_first(false),
+            Self::ThinSurveys(kept) => surveys::halve(db, kept),
             Self::FoldLive(kept) => halve(db, live.values_mut(), kept),
             Self::FoldEnded(kept) => halve(db, &mut ended()?, kept),
             Self::FoldKills(kept) => halve(db, &mut kills()?, kept),

@@ -15,7 +15,9 @@ pub const FILE_NAME: &str = "history.memtrace";
 
 /// "MTRC", in SQLite's header.
 const APPLICATION_ID: i32 = 0x4d54_5243;
-const FORMAT_VERSION: i32 = 1;
+const FORMAT_VERSION: i32 = 2;
+/// This format is the same, but has no surveys.
+const FIRST_VERSION: i32 = 1;
 
 const TABLES: &str = "
     CREATE TABLE store (is_recording INTEGER NOT NULL, last_trace INTEGER NOT NULL);
@@ -40,6 +42,17 @@ const TABLES: &str = "
         UNIQUE (trace, account, tick));
 ";
 
+/// What format 2 adds.
+const SURVEY_TABLES: &str = "
+    CREATE TABLE subjects (
+        id INTEGER PRIMARY KEY, key TEXT NOT NULL UNIQUE, trace INTEGER, ended_ms INTEGER,
+        last_ms INTEGER NOT NULL, description TEXT NOT NULL);
+    CREATE INDEX subjects_by_end ON subjects (ended_ms);
+    CREATE TABLE surveys (
+        subject INTEGER, at_ms INTEGER, has_census INTEGER NOT NULL, survey BLOB NOT NULL,
+        UNIQUE (subject, at_ms));
+";
+
 /// The tables that have a `trace` column.
 pub(super) const PER_TRACE: [&str; 5] = ["locations", "stacks", "points", "buckets", "checkpoints"];
 
@@ -55,9 +68,25 @@ pub(super) fn create(db: &Connection, is_recording: bool) -> Result<()> {
          PRAGMA application_id = {APPLICATION_ID};
          PRAGMA user_version = {FORMAT_VERSION};
          {TABLES}
+         {SURVEY_TABLES}
          INSERT INTO store VALUES ({is_recording}, 0);
          COMMIT;"
     ))?)
+}
+
+/// Whether the store's format has the tables for surveys.
+pub(super) fn has_surveys(db: &Connection) -> Result<bool> {
+    Ok(db.pragma_query_value(None, "user_version", |row| row.get::<_, i32>(0))? != FIRST_VERSION)
+}
+
+/// Brings a store to the present format. That is one transaction, which rewrites nothing that is stored.
+pub(super) fn migrate(db: &Connection) -> Result<()> {
+    if !has_surveys(db)? {
+        db.execute_batch(&format!(
+            "BEGIN; {SURVEY_TABLES} PRAGMA user_version = {FORMAT_VERSION}; COMMIT;"
+        ))?;
+    }
+    Ok(())
 }
 
 pub(super) fn check(db: &Connection, path: &Path) -> Result<()> {
@@ -76,9 +105,9 @@ pub(super) fn check(db: &Connection, path: &Path) -> Result<()> {
         }
     }
     match pragma("user_version")? {
-        FORMAT_VERSION => Ok(()),
+        FIRST_VERSION..=FORMAT_VERSION => Ok(()),
         version => Err(Error::Unavailable(format!(
-            "{path} has format version {version}, and this memtrace reads version \
+            "{path} has format version {version}, and this memtrace reads up to version \
              {FORMAT_VERSION}. Use a newer memtrace"
         ))),
     }

@@ -6,7 +6,7 @@ use rusqlite::{Connection, OptionalExtension, params};
 
 use super::grid::Grid;
 use super::ledger::Ledger;
-use super::schema;
+use super::{schema, surveys};
 use crate::Result;
 use crate::record::Account;
 use crate::time::{Tick, UnixMs, start_of};
@@ -156,6 +156,7 @@ pub(super) fn delete(db: &Connection, trace: TraceId) -> Result<()> {
     for table in schema::PER_TRACE {
         db.prepare_cached(&format!("DELETE FROM {table} WHERE trace = ?"))?.execute([trace])?;
     }
+    surveys::delete_of_trace(db, trace)?;
     db.prepare_cached("DELETE FROM traces WHERE id = ?")?.execute([trace])?;
     Ok(())
 }

@@ -11,8 +11,8 @@ use rusqlite::Connection;
 use super::files::Files;
 use super::retention::Retention;
 use super::traces::StoredTrace;
-use super::{compact, names, schema};
-use crate::record::{Account, Update};
+use super::{compact, names, schema, surveys};
+use crate::record::{Account, SurveyUpdate, Update};
 use crate::time::{self, Tick};
 use crate::trace::{Point, TraceId};
 use crate::{Error, Result};
@@ -62,6 +62,8 @@ impl Writer {
             db.pragma_update(None, "wal_autocheckpoint", (retention.log_bytes() / 4096).max(1))?;
             db.pragma_update(None, "journal_size_limit", retention.log_bytes())?;
         }
+        schema::migrate(&db)?;
+        surveys::end_open_cgroups(&db)?;
         for mut trace in StoredTrace::load(&db, "ended_ms IS NULL")? {
             trace.abandon();
             trace.save(&db)?;
@@ -83,6 +85,21 @@ impl Writer {
     pub fn append(&mut self, updates: &[Update]) -> Result<()> {
         // What is known of a trace has run ahead of the file, and is read from there again.
         self.try_append(updates).inspect_err(|_| self.live.clear())
+    }
+
+    /// Stores the surveys, all or none. Storing one again does no harm.
+    pub fn append_surveys(&mut self, updates: &[SurveyUpdate]) -> Result<()> {
+        let oldest = match self.purpose {
+            Purpose::History(retention) => {
+                time::now().saturating_sub(retention.retain.as_millis() as u64)
+            }
+            Purpose::Recording => 0,
+        };
+        let db = self.db.transaction()?;
+        for update in updates {
+            surveys::age(&db, surveys::save(&db, update)?, oldest)?;
+        }
+        Ok(db.commit()?)
     }
 
     fn try_append(&mut self, updates: &[Update]) -> Result<()> {

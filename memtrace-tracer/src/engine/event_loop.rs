@@ -274,6 +274,7 @@ impl EventLoop {
             Message::AllocatorStacks(id, stacks) => {
                 self.seats.post(id, Input::AllocatorStacks(stacks))
             }
+            Message::Survey(id, answer) => self.seats.post(id, Input::Survey(answer)),
             Message::Returned(visit) => self.on_return(visit, ticks),
             Message::Tidied(freed) => {
                 self.housekeeping.on_finished(freed.context("cannot sweep the kernel's maps")?)

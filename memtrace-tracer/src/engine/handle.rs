@@ -3,9 +3,11 @@
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
 use std::time::Duration;
 
+use memtrace_profile::trace::TraceId;
+
 use super::message::{Mailbox, Message};
 use crate::family::{Answer, Event};
-use crate::model::{AttachError, AttachFailure, Pid, Policy, ReleaseScope};
+use crate::model::{AttachError, AttachFailure, Pid, Policy, ReleaseScope, TraceFacts};
 use crate::target::Process;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -58,6 +60,13 @@ impl TracerHandle {
             false => self.mailbox.send(Message::Trace(pid, policy, reply)),
         }
         answer
+    }
+
+    /// What a survey needs of a trace. It is `None` if the trace has ended, or is too far behind.
+    pub(super) fn facts(&self, id: TraceId) -> Option<TraceFacts> {
+        let (reply, answer) = mpsc::channel();
+        self.mailbox.send(Message::Survey(id, reply));
+        answer.recv_timeout(Duration::from_secs(1)).ok()
     }
 
     /// Stops tracing a process, and leaves it as it was found. Returns whether it was traced.

@@ -10,7 +10,7 @@ use nix::sys::eventfd::{EfdFlags, EventFd};
 
 use super::inbox::Batch;
 use crate::family::{self, Answer};
-use crate::model::{Pid, Policy, ReleaseScope};
+use crate::model::{Pid, Policy, ReleaseScope, TraceFacts};
 use crate::target::Hold;
 use crate::trace::{Report, Trace};
 
@@ -21,6 +21,7 @@ pub(super) enum Message {
     /// Something has happened that only the family needs to know.
     Family(family::Event),
     AllocatorStacks(TraceId, Vec<StackHash>),
+    Survey(TraceId, Sender<TraceFacts>),
     Returned(Visit),
     /// Housekeeping has finished, and has freed this many entries of the table of blocks.
     Tidied(std::io::Result<u64>),

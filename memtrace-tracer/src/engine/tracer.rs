@@ -18,6 +18,7 @@ use super::ticks::Ticks;
 use crate::govern::STEP;
 use crate::kernel::{Kernel, KernelNames, LinkKind, ProcessEvents};
 use crate::model::{NamedTick, Pid, Policy, Settings};
+use crate::survey::Surveyor;
 use crate::target::{Launched, NotAlone, OnExit, Process, Supervisor};
 use crate::trace::Input;
 use crate::{gate, naming};
@@ -40,6 +41,7 @@ pub struct Tracer {
     event_loop: Option<EventLoop>,
     supervisor: Option<Supervisor>,
     handle: TracerHandle,
+    surveyor: Surveyor,
     queries: Receiver<Sender<()>>,
     duration: Option<Duration>,
     follows_children: bool,
@@ -60,7 +62,9 @@ impl Tracer {
         let (event_loop, (asker, queries)) =
             (EventLoop::new(Arc::clone(&kernel), settings)?, mpsc::channel());
         let handle = TracerHandle::new(event_loop.mailbox().clone(), asker);
+        let asker = handle.clone();
         Ok(Self {
+            surveyor: Surveyor::start(Box::new(move |id| asker.facts(id)))?,
             event_loop: Some(event_loop),
             supervisor: None,
             handle,
@@ -78,6 +82,10 @@ impl Tracer {
 
     pub fn handle(&self) -> TracerHandle {
         self.handle.clone()
+    }
+
+    pub fn surveyor(&self) -> Surveyor {
+        self.surveyor.clone()
     }
 
     pub fn number_traces_from(&mut self, first: TraceId) {
@@ -143,13 +151,18 @@ impl Tracer {
 
     /// Traces until every process has ended, the duration has passed, or it is told to stop. `store`
     /// is called on another thread, with each tick.
-    pub fn run(mut self, store: impl FnMut(NamedTick) -> Result<()> + Send) -> Result<()> {
+    pub fn run(mut self, mut store: impl FnMut(NamedTick) -> Result<()> + Send) -> Result<()> {
         naming::return_free_memory();
         let ((ticks, backlog), kernel_names) = (Ticks::new(), KernelNames::load(&self.kernel)?);
         let deadline = self.duration.and_then(|duration| Instant::now().checked_add(duration));
         let mailbox = self.event_loop().mailbox().clone();
         let on_allocator_stacks =
             move |id, stacks| mailbox.send_quietly(Message::AllocatorStacks(id, stacks));
+        let surveyor = self.surveyor();
+        let store = move |mut tick| {
+            surveyor.exchange(&mut tick);
+            store(tick)
+        };
         // `self` outlives the naming, so a query that comes after the last turn waits for the store.
         thread::scope(|scope| {
             let cache = self.debug_cache.clone();

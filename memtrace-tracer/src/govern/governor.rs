@@ -96,6 +96,10 @@ impl Governor {
         }
     }
 
+    pub(crate) fn budget(&self) -> Budget {
+        self.budget
+    }
+
     pub(crate) fn set_budget(&mut self, budget: Budget) {
         self.budget = budget;
     }

@@ -5,6 +5,14 @@ use std::path::PathBuf;
 
 use memtrace_common::address::{Address, FileOffset};
 
+/// Anonymous memory whose mapping a trace has seen.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct TracedMapping {
+    pub(crate) range: Range<Address>,
+    /// Whether an allocator mapped it, and not the program itself.
+    pub(crate) is_allocators: bool,
+}
+
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct Mapping {
     pub(crate) range: Range<Address>,

@@ -11,11 +11,11 @@ mod tick;
 
 pub use self::error::AttachError;
 pub(crate) use self::error::AttachFailure;
-pub(crate) use self::mapping::Mapping;
+pub(crate) use self::mapping::{Mapping, TracedMapping};
 pub(crate) use self::notice::{Notice, Overrun};
 pub use self::pid::Pid;
 pub use self::policy::{Budget, GateUse, Policy, ReleaseScope};
-pub(crate) use self::policy::{KernelMember, Start};
+pub(crate) use self::policy::{KernelMember, Start, TraceFacts};
 pub(crate) use self::range_map::RangeMap;
 pub use self::settings::{DebugSwitches, Sampling, Settings};
 pub use self::tick::NamedTick;

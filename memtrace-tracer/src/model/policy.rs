@@ -5,6 +5,7 @@ use std::time::Instant;
 
 use memtrace_profile::trace::Pod;
 
+use super::mapping::TracedMapping;
 use super::pid::Pid;
 
 /// How one process is to be traced. Its children inherit this.
@@ -64,6 +65,13 @@ impl FromStr for Budget {
             _ => Err("expected a percentage above zero, such as 25%, or none".to_owned()),
         }
     }
+}
+
+/// What a survey needs to know of a trace.
+pub(crate) struct TraceFacts {
+    /// The budget, as a share of one core.
+    pub(crate) allowance: f64,
+    pub(crate) mappings: Vec<TracedMapping>,
 }
 
 /// Which processes a request to stop tracing applies to.

@@ -8,7 +8,7 @@ use memtrace_binary::Binary;
 use memtrace_common::frame::{Frame, ModuleId};
 use memtrace_common::ledger::StackHash;
 use memtrace_common::memory::Outcome;
-use memtrace_profile::record::{Account, Cut, Location, Update, Weight};
+use memtrace_profile::record::{Account, Cut, Location, SurveyUpdate, Update, Weight};
 use memtrace_profile::time::Tick;
 use memtrace_profile::trace::{Point, Trace};
 
@@ -92,6 +92,8 @@ pub(crate) struct RawTick {
 pub struct NamedTick {
     /// A trace that is behind may be missing here, and have several updates in a later tick.
     pub updates: Vec<Update>,
+    /// The surveys that have been taken since the last tick.
+    pub surveys: Vec<SurveyUpdate>,
     /// With these updates, every trace is complete up to the start of this tick.
     pub complete_before: Tick,
 }

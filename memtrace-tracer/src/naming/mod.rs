@@ -62,7 +62,7 @@ pub(crate) fn run(
                 }
             }
         }
-        store(NamedTick { updates: named, complete_before })?;
+        store(NamedTick { updates: named, surveys: Vec::new(), complete_before })?;
         drop(queries);
         last_complete = complete_before;
         traces.retain(|_, names| names.is_live() || names.awaits_debug_files());
@@ -74,7 +74,7 @@ pub(crate) fn run(
     {
         let updates = rename(&mut symbols, &mut traces, patience.min(RETRY_CHECK));
         if !updates.is_empty() {
-            store(NamedTick { updates, complete_before: last_complete })?;
+            store(NamedTick { updates, surveys: Vec::new(), complete_before: last_complete })?;
         }
     }
     Ok(())

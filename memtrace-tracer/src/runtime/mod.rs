@@ -10,6 +10,7 @@ mod perf_map;
 mod registry;
 mod runtimes;
 
+pub(crate) use self::hotspot::JvmAreas;
 pub(crate) use self::registry::variable_prefixes;
 pub(crate) use self::runtimes::Runtimes;
 

@@ -6,11 +6,12 @@ use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
 use super::cgroup_mounts::{self, MOUNTS};
+use super::memory_cgroup::MemoryCgroup;
 use super::process::Process;
 use crate::model::Pid;
 
 /// Version 1 writes "no limit" as a number just under 2^63.
-const NO_LIMIT: u64 = 1 << 62;
+pub(super) const NO_LIMIT: u64 = 1 << 62;
 
 #[derive(Default)]
 pub struct Cgroup {
@@ -52,6 +53,16 @@ impl Cgroup {
     pub fn own_memory_limit() -> Option<u64> {
         let own = Process::open(Pid::own()).ok()?;
         Self::of(&own).limit(&own).bytes()
+    }
+
+    /// The cgroup to which the process's memory is charged, if it can be seen and is not the root.
+    pub(crate) fn of_memory(&self, process: &Process) -> Option<MemoryCgroup> {
+        let (is_unified, path) = cgroup_of(&self.membership, "memory")?;
+        let mount = if is_unified { "" } else { "memory" };
+        // A container has its own cgroup mounted, though none of those above it.
+        let own_mount = || vec![process.path(&format!("root{MOUNTS}")).join(mount)];
+        let directories = cgroup_mounts::directories(mount, path, self.container.is_some());
+        MemoryCgroup::innermost(&directories.unwrap_or_else(own_mount), is_unified)
     }
 
     pub(crate) fn limit(&self, process: &Process) -> MemoryLimit {

@@ -19,7 +19,7 @@ const MAX_READS: u32 = 30_000_000;
 type Piece = Box<[u8; PIECE_BYTES as usize]>;
 
 pub(crate) struct TargetMemory {
-    file: File,
+    source: Box<dyn Fn(&mut [u8], u64) -> Option<()> + Send>,
     /// Memory is cached in pieces, because most reads are small and near the last one.
     pieces: RefCell<HashMap<u64, Option<Piece>>>,
     reads: Cell<u32>,
@@ -31,7 +31,12 @@ impl TargetMemory {
     }
 
     pub(crate) fn of(file: File) -> Self {
-        Self { file, pieces: RefCell::default(), reads: Cell::new(0) }
+        Self::through(move |bytes, address| file.read_exact_at(bytes, address).ok())
+    }
+
+    /// Reads through `source`, which fills its buffer from an address. No buffer crosses a page's end.
+    pub(crate) fn through(source: impl Fn(&mut [u8], u64) -> Option<()> + Send + 'static) -> Self {
+        Self { source: Box::new(source), pieces: RefCell::default(), reads: Cell::new(0) }
     }
 
     /// What has been read so far is read anew from here on.
@@ -57,7 +62,7 @@ impl TargetMemory {
             let piece =
                 pieces.entry(address - address % PIECE_BYTES).or_insert_with_key(|&start| {
                     let mut piece = Box::new([0; _]);
-                    self.file.read_exact_at(&mut *piece, start).ok().map(|()| piece)
+                    (self.source)(&mut *piece, start).map(|()| piece)
                 });
             let available = &piece.as_ref()?[(address % PIECE_BYTES) as usize..];
             let part = bytes.split_off_mut(..available.len().min(bytes.len()))?;
@@ -87,8 +92,12 @@ impl TargetMemory {
 
     /// The C string that the pointer at `address` leads to.
     pub(crate) fn string_at(&self, address: u64) -> Option<String> {
+        self.string(self.read(address)?)
+    }
+
+    /// The C string that begins at `start`.
+    pub(crate) fn string(&self, start: u64) -> Option<String> {
         const MAX_BYTES: usize = 256;
-        let start = self.read(address)?;
         self.text(start, self.bytes(start).take(MAX_BYTES).position(|byte| byte == 0)?)
     }
 }

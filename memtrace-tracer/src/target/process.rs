@@ -115,6 +115,29 @@ impl Process {
         self.has_exited() || !threads().any(|thread| self.has_live_thread(thread))
     }
 
+    /// Whether the process has been killed or has exited, so that its memory may be going.
+    pub(crate) fn is_dying(&self) -> bool {
+        let is_killed = |status: Status| {
+            let pending = status.text("ShdPnd").and_then(|mask| u64::from_str_radix(mask, 16).ok());
+            pending.is_some_and(|mask| mask >> (libc::SIGKILL - 1) & 1 == 1)
+        };
+        self.status().is_ok_and(is_killed) || self.is_gone()
+    }
+
+    /// An address in the descriptor of each thread that has told the kernel one. glibc does that for
+    /// every thread, when it registers the list of its robust mutexes.
+    pub(crate) fn thread_descriptors(&self) -> Vec<u64> {
+        let descriptor = |thread: Pid| {
+            let (mut head, mut length) = (0_u64, 0_usize);
+            // SAFETY: the call writes one pointer and one length, and both have a place here.
+            let result = unsafe {
+                libc::syscall(libc::SYS_get_robust_list, thread.0, &raw mut head, &raw mut length)
+            };
+            (result == 0 && head != 0).then_some(head)
+        };
+        self.threads().unwrap_or_default().into_iter().filter_map(descriptor).collect()
+    }
+
     pub(crate) fn path(&self, entry: &str) -> PathBuf {
         format!("/proc/{}/{entry}", self.thread).into()
     }

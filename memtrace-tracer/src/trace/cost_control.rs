@@ -62,6 +62,12 @@ impl CostControl {
         self.governor.set_budget(budget);
     }
 
+    /// The budget in cores, which is less for a process that cannot get a whole one. Even a trace
+    /// without a budget has that of `--pid` here.
+    pub(super) fn allowance(&self) -> f64 {
+        self.governor.budget().0.min(Budget::FOR_PID.0) * self.meter.cores().clamp(0.05, 1.0)
+    }
+
     pub(super) fn overhead(&self) -> f64 {
         self.governor.overhead()
     }

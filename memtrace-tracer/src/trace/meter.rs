@@ -154,6 +154,11 @@ impl CostMeter {
         self.usage
     }
 
+    /// How many cores the process can get.
+    pub(super) fn cores(&self) -> f64 {
+        self.supply.cores()
+    }
+
     pub(super) fn set_cpu_timers(&mut self, are_on: bool) {
         self.has_cpu_timers = are_on;
     }

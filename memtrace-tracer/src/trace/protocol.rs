@@ -12,7 +12,7 @@ use memtrace_profile::trace::End;
 use super::library::Library;
 use crate::govern::BlockCapacity;
 use crate::kernel::{Counters, Skips, TraceEvent, TraceSlot};
-use crate::model::{AttachFailure, Notice, Pid, Policy, RawChange, RawUpdate, Start};
+use crate::model::{AttachFailure, Notice, Pid, Policy, RawChange, RawUpdate, Start, TraceFacts};
 use crate::target::Hold;
 
 /// What a new trace is to be.
@@ -38,6 +38,7 @@ pub(crate) enum Input {
     AllocatorStacks(Vec<StackHash>),
     Warn(Notice),
     Examine(Sender<Findings>),
+    Survey(Sender<TraceFacts>),
     /// The trace ends. The engine stopped its recording just after the instant given.
     End(End, Instant),
 }

@@ -25,7 +25,9 @@ use super::snapshot;
 use super::stacks::StackBuffer;
 use crate::govern::Watching;
 use crate::kernel::{Kernel, TraceEvent, TraceSlot};
-use crate::model::{AttachFailure, Extras, Notice, RawStack, RawUpdate, Settings, Start};
+use crate::model::{
+    AttachFailure, Extras, Notice, RawStack, RawUpdate, Settings, Start, TraceFacts,
+};
 use crate::modules::{Loader, ModuleCache};
 use crate::runtime::Runtimes;
 use crate::target::{Cgroup, Hold, HoldCause, Process};
@@ -191,6 +193,7 @@ impl Trace {
                 Input::Warn(notice) => self.description.warn(notice),
                 // The asker may have stopped waiting.
                 Input::Examine(answer) => _ = answer.send(self.findings()),
+                Input::Survey(answer) => _ = answer.send(self.facts()),
                 Input::End(end, stopped) => self.end(end, stopped),
             }
         }
@@ -328,6 +331,10 @@ impl Trace {
             self.sync_code(None);
         }
         unseen.into_iter().for_each(|file| self.description.warn(Notice::CodeMoved { file }));
+    }
+
+    fn facts(&self) -> TraceFacts {
+        TraceFacts { allowance: self.control.allowance(), mappings: self.space.traced() }
     }
 
     fn findings(&mut self) -> Findings {

@@ -15,7 +15,7 @@ use memtrace_profile::record::{Account, VARIANCE_UNIT, Weight};
 use memtrace_profile::time::Tick;
 
 use self::audit::Audit;
-use crate::model::{Mapping, RangeMap, RawChange};
+use crate::model::{Mapping, RangeMap, RawChange, TracedMapping};
 use crate::target::page_bytes;
 
 /// Who made some memory accessible, and when.
@@ -106,6 +106,20 @@ impl AddressSpace {
             space.ahead.insert(mapping.range.clone(), ());
         }
         space
+    }
+
+    /// The anonymous memory whose mapping has been seen.
+    pub(super) fn traced(&self) -> Vec<TracedMapping> {
+        let traced = self.regions.iter().filter_map(|(range, region)| match region {
+            Region::Anonymous(Some(owner)) => Some(TracedMapping {
+                range,
+                is_allocators: self.allocators.contains(&owner.origin),
+            }),
+            Region::Anonymous(None) | Region::File | Region::Exempt | Region::Reserved { .. } => {
+                None
+            }
+        });
+        traced.collect()
     }
 
     /// Drops what the process no longer has, by the `mappings` that `/proc` has just shown. Without

@@ -1,0 +1,117 @@
+//! `memtrace explain`.
+
+use anyhow::{Result, anyhow};
+use memtrace_api::Fresh;
+use memtrace_profile::analysis::explain::Explanation;
+use memtrace_profile::query::{At, Filter, Query, Scope, SurveyQuery};
+use memtrace_profile::render::explain::{self, Detail};
+use memtrace_profile::survey::Series;
+use memtrace_profile::text::printable;
+use memtrace_profile::time::Time;
+use memtrace_profile::{Error, Source};
+
+use super::output::{Format, Output};
+use crate::origin::Origin;
+use crate::selection::Traces;
+
+#[derive(clap::Args)]
+#[command(after_help = "\
+Examples:
+  sudo memtrace explain                      rank this machine's containers and services
+  sudo memtrace explain --pid 1234           where one process's memory is, now
+  sudo memtrace explain --cgroup /system.slice/nginx.service
+  memtrace explain --since 1h                how each part has changed, from a daemon's history
+  memtrace explain --previous                what filled it before the OOM kill")]
+pub(crate) struct Explain {
+    /// Show every part, and each allocator's memory by arena and by size
+    #[arg(long)]
+    full: bool,
+    #[arg(long, default_value = "text")]
+    format: Format,
+    #[command(flatten)]
+    output: Output,
+    /// This cgroup: its directory, or its path as /proc shows it
+    #[arg(long, value_name = "PATH", help_heading = "Selection")]
+    #[arg(conflicts_with_all = ["pid", "name", "container", "pod", "namespace", "trace"])]
+    cgroup: Option<String>,
+    /// Show how each part has changed since this time: 10m, 14:05, RFC 3339 or @UNIX_SECONDS
+    #[arg(long, value_name = "TIME", help_heading = "Selection")]
+    since: Option<Time>,
+    /// As things stood at this time [default: now, or the end]
+    #[arg(long, value_name = "TIME|peak", help_heading = "Selection")]
+    at: Option<At>,
+    /// Take the last process or container to end, even if a successor lives
+    #[arg(long, help_heading = "Selection")]
+    previous: bool,
+    #[command(flatten)]
+    traces: Traces,
+    #[command(flatten)]
+    origin: Origin,
+}
+
+impl Explain {
+    pub(crate) fn run(self) -> Result<()> {
+        let Self { since, at, previous, .. } = self;
+        let query = Query { filter: self.traces.filter(), since, at, previous, ..Query::default() };
+        let is_past = since.is_some() || at.is_some() || previous || query.filter.trace.is_some();
+        let question = SurveyQuery { query, cgroup: self.cgroup.clone(), scope: Scope::Roots };
+        let explanation = match is_past || self.origin.is_file() {
+            true => Explanation::stored(&question, &*self.origin.open()?)?,
+            false => self.now(&question)?,
+        };
+        explanation.notices.iter().for_each(|notice| eprintln!("note: {}", printable(notice)));
+        let detail = if self.full { Detail::Full } else { Detail::Brief };
+        self.output.write(|out| match self.format {
+            Format::Text => explain::write_text(&explanation, detail, out),
+            Format::Json => writeln!(out, "{}", explain::json(&explanation)),
+        })
+    }
+
+    /// Has the daemon look, or looks without one. Where neither can, the stored surveys answer.
+    fn now(&self, question: &SurveyQuery) -> Result<Explanation> {
+        let (filter, cgroup) = (&question.query.filter, question.cgroup.as_deref());
+        let fresh = |series| Ok(Explanation::new(series, false));
+        let Some(daemon) = self.origin.daemon_if_any()? else {
+            return match look(filter, cgroup) {
+                Ok(series) => fresh(series),
+                Err(error) => self.origin.open().map_or(Err(anyhow!("{error:#}")), |source| {
+                    stored_instead(question, &*source, error)
+                }),
+            };
+        };
+        let refusal = match daemon.take_surveys(filter, cgroup) {
+            Ok(Fresh::Taken(series)) => return fresh(series),
+            Ok(Fresh::Refused(reason)) => anyhow!(reason),
+            Ok(Fresh::Unknown) if self.origin.is_local() => return fresh(look(filter, cgroup)?),
+            Ok(Fresh::Unknown) => anyhow!("the daemon is too old to take surveys. Upgrade it"),
+            Err(error @ Error::NotCovered(_)) => error.into(),
+            Err(error) => return Err(error.into()),
+        };
+        stored_instead(question, &daemon, refusal)
+    }
+}
+
+/// The latest stored surveys, with the `reason` that there is no fresh one.
+fn stored_instead(
+    question: &SurveyQuery,
+    source: &dyn Source,
+    reason: anyhow::Error,
+) -> Result<Explanation> {
+    let Ok(mut explanation) = Explanation::stored(question, source) else { return Err(reason) };
+    explanation
+        .notices
+        .insert(0, format!("this is the last stored survey, and no fresh one: {reason:#}"));
+    Ok(explanation)
+}
+
+#[cfg(all(target_os = "linux", target_arch = "x86_64"))]
+fn look(filter: &Filter, cgroup: Option<&str>) -> Result<Vec<Series>> {
+    memtrace_tracer::survey_now(filter, cgroup, &())
+}
+
+#[cfg(not(all(target_os = "linux", target_arch = "x86_64")))]
+fn look(_: &Filter, _: Option<&str>) -> Result<Vec<Series>> {
+    Err(anyhow!(
+        "memtrace can survey only on x86-64 Linux. Ask a daemon with --server, or read a recording with -i"
+    ))
+}

@@ -1,0 +1,362 @@
+//! What to say about one part of a survey, and what to do about it. `explain` asks because the part is
+//! large, and `leaks` because it grows.
+
+use serde::Serialize;
+
+use super::free_memory;
+use crate::survey::{Kind, Part, Subject};
+use crate::units::bytes;
+
+#[derive(Clone, Debug, PartialEq, Serialize)]
+pub struct Finding {
+    /// The kind of the part that it is about.
+    pub kind: Kind,
+    pub cause: Cause,
+    /// The name of that part, or of the file or the process that it comes down to.
+    pub name: String,
+    pub pid: Option<u32>,
+    /// In `explain` the size of the part, and in `leaks` its growth.
+    pub bytes: u64,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub bytes_per_second: Option<f64>,
+    /// What the remedy is expected to give back.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub returnable_bytes: Option<u64>,
+    /// The number of threads, arenas or processes.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub count: Option<u64>,
+    pub text: String,
+    pub remedy: String,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Cause {
+    /// Free memory is spread over many arenas.
+    Arenas,
+    /// Free memory lies in small holes between blocks that are in use.
+    Holes,
+    /// Free memory is left from a time when more was in use.
+    PastPeak,
+    /// The program, or its runtime, holds the memory.
+    Held,
+    SharedFile,
+    /// The kernel can reclaim the memory.
+    Cache,
+    Workers,
+    Threads,
+    Kernel,
+    Swap,
+    Unknown,
+}
+
+/// A part, and what it lies in.
+#[derive(Clone, Copy)]
+pub(in crate::analysis) struct Place<'a> {
+    pub(in crate::analysis) subject: &'a Subject,
+    pub(in crate::analysis) process: Option<&'a Part>,
+    /// The allocator, if this is one of its parts.
+    pub(in crate::analysis) heap: Option<&'a Part>,
+    pub(in crate::analysis) part: &'a Part,
+}
+
+impl<'a> Place<'a> {
+    /// The parts of a tree that a finding can be about. None of them lies in another.
+    pub(in crate::analysis) fn all(root: &'a Part, subject: &'a Subject) -> Vec<Self> {
+        let (mut pending, mut places) =
+            (vec![Self { subject, process: None, heap: None, part: root }], Vec::new());
+        while let Some(place) = pending.pop() {
+            let outer = match place.part.kind {
+                Kind::Cgroup => place,
+                Kind::Process => Self { process: Some(place.part), ..place },
+                Kind::Malloc if !place.part.parts.is_empty() => {
+                    Self { heap: Some(place.part), ..place }
+                }
+                _ => {
+                    places.push(place);
+                    continue;
+                }
+            };
+            pending.extend(place.part.parts.iter().map(|part| Self { part, ..outer }));
+        }
+        places
+    }
+
+    pub(super) fn pid(&self) -> Option<u32> {
+        self.process?.pid
+    }
+
+    /// The process's ID, as it is to be typed.
+    pub(super) fn typed_pid(&self) -> String {
+        self.pid().map_or("PID".to_owned(), |pid| pid.to_string())
+    }
+
+    /// Whose the part is: a process, or else the cgroup.
+    pub(in crate::analysis) fn owner(&self) -> String {
+        match (self.process, self.pid()) {
+            (Some(process), Some(pid)) => format!("{} (pid {pid})", process.name),
+            (Some(process), None) => process.name.clone(),
+            (None, _) => self.subject.name.clone(),
+        }
+    }
+
+    /// Whether the process has a part of this kind, as a JVM has a Java heap.
+    pub(super) fn process_has(&self, kind: Kind) -> bool {
+        self.process.is_some_and(|process| process.part(kind).is_some())
+    }
+
+    pub(super) fn finding(&self, cause: Cause, text: String, remedy: String) -> Finding {
+        Finding {
+            kind: self.part.kind,
+            cause,
+            name: self.part.name.clone(),
+            pid: self.pid(),
+            bytes: if self.part.kind == Kind::PageCache {
+                self.part.bytes
+            } else {
+                self.part.held_bytes()
+            },
+            bytes_per_second: None,
+            returnable_bytes: None,
+            count: None,
+            text,
+            remedy,
+        }
+    }
+
+    /// How to see the stacks behind the heap or the mappings.
+    fn tracing_remedy(&self) -> String {
+        match self.heap.unwrap_or(self.part).traced_bytes.is_some() || self.subject.trace.is_some()
+        {
+            true => {
+                "`memtrace leaks` names the code that keeps adding to it, if any does.".to_owned()
+            }
+            false => format!(
+                "If it keeps growing, run `sudo memtraced --pid {}`, and a minute later `memtrace leaks`.",
+                self.typed_pid()
+            ),
+        }
+    }
+}
+
+impl Finding {
+    /// Says that `count` processes of one name have such a part, and that those are `all` bytes together.
+    pub(super) fn add_the_like(&mut self, count: usize, all: u64) {
+        self.text +=
+            &format!(" In all {count} processes of that name, it comes to {}.", bytes(all));
+        self.bytes = all;
+    }
+}
+
+pub(in crate::analysis) fn on(place: &Place<'_>) -> Finding {
+    let (part, owner, pid) = (place.part, place.owner(), place.typed_pid());
+    let size = bytes(part.held_bytes());
+    let held = |text, remedy| place.finding(Cause::Held, text, remedy);
+    match part.kind {
+        Kind::MallocFree => free_memory::advise(place),
+        Kind::MallocInUse => held(in_use(place), place.tracing_remedy()),
+        Kind::Malloc => {
+            let traced = part.traced_bytes.map(|it| format!(" The trace has seen {} allocated and not freed.", bytes(it)));
+            let text = format!("{owner} has {size} in {}, in use or free.{}", part.name, traced.unwrap_or_default());
+            held(text, place.tracing_remedy())
+        }
+        Kind::JavaHeap => held(
+            format!("The Java heap of {owner} takes {size}. A JVM may fill all that -Xmx allows, with or without a leak."),
+            format!(
+                "See how much is live with `jcmd {pid} GC.class_histogram`. If that is much less, lower -Xmx. \
+                 If it keeps rising, take a heap dump."
+            ),
+        ),
+        Kind::PythonArenas => held(
+            format!("Python's objects of up to 512 bytes take {size} in {owner}."),
+            "Look for a list, dict or cache that only grows; Python's tracemalloc names the line. An arena \
+             goes back to the kernel only when all of its objects have died."
+                .to_owned(),
+        ),
+        Kind::ThreadStacks => threads(place),
+        Kind::Mapped => {
+            let largest = part.parts.first().map(|it| format!(", of which {} in {}", bytes(it.held_bytes()), it.name));
+            let remedy = match place.process_has(Kind::JavaHeap) && part.name != Part::TRACED_MAPPINGS {
+                true => format!(
+                    "Class metadata grows while class loaders leak: see `jcmd {pid} VM.classloader_stats`. The \
+                     collector's tables grow with -Xmx, and the code cache up to -XX:ReservedCodeCacheSize."
+                ),
+                false => "`memtrace top --metric mapped_space` shows who has mapped memory while it was traced.".to_owned(),
+            };
+            held(format!("{owner} has {size} in {}{}.", part.name, largest.unwrap_or_default()), remedy)
+        }
+        Kind::Files => {
+            let largest = part.parts.iter().max_by_key(|it| it.held_bytes()).map_or("its files", |it| &it.name);
+            held(
+                format!("{owner} has written to {size} of variables and private copies of files, most in {largest}."),
+                "Look for a large global array, or a private mapping of a file that is written to.".to_owned(),
+            )
+        }
+        Kind::SharedMemory => shared_file(place, part.parts.iter().max_by_key(|it| it.held_bytes()).unwrap_or(part)),
+        Kind::PageCache => Finding {
+            returnable_bytes: Some(part.bytes),
+            ..place.finding(
+                Cause::Cache,
+                format!(
+                    "This is not a leak: {} of {owner} is page cache, which the kernel reclaims before it kills anything.",
+                    bytes(part.bytes)
+                ),
+                "Nothing needs doing. Alert on the memory that cannot be reclaimed. To drop the cache anyway, \
+                 write its size to the cgroup's memory.reclaim, or under cgroups v1 write 0 to memory.force_empty."
+                    .to_owned(),
+            )
+        },
+        Kind::Sockets => place.finding(
+            Cause::Kernel,
+            format!("The buffers of sockets take {size} in {owner}."),
+            "Look with `ss -tuanm` for connections whose data nobody reads, or that are never closed.".to_owned(),
+        ),
+        Kind::Kernel => {
+            let largest = part.parts.iter().max_by_key(|it| it.held_bytes()).unwrap_or(part);
+            place.finding(
+                Cause::Kernel,
+                format!("The kernel holds {size} for {owner}: {} for {}.", bytes(largest.held_bytes()), largest.name),
+                "Count the open files, pipes, threads and mappings of its processes. `slabtop` shows which of \
+                 the kernel's objects are many; it can reclaim those named dentry and inode."
+                    .to_owned(),
+            )
+        }
+        Kind::Unexplained | Kind::Cgroup | Kind::Process => {
+            let text = match (place.heap, place.process) {
+                (Some(heap), _) => format!("{size} of {} in {owner} is {}.", heap.name, part.name),
+                (None, Some(_)) if part.name == Part::UNSURVEYED => format!("{owner} has {size} of anonymous memory."),
+                (None, Some(_)) => format!(
+                    "{size} of {owner} is anonymous memory with no known owner. The program, or a runtime \
+                     or an allocator that memtrace cannot read, has mapped it."
+                ),
+                (None, None) => format!("{size} is charged to {owner}, and none of its processes accounts for that."),
+            };
+            let remedy = match place.process {
+                Some(_) => place.tracing_remedy(),
+                None => "It may belong to processes that have left the cgroup, or that are outside memtrace's \
+                    PID namespace. Look again from the host."
+                    .to_owned(),
+            };
+            place.finding(Cause::Unknown, text, remedy)
+        }
+    }
+}
+
+fn in_use(place: &Place<'_>) -> String {
+    let mut text = format!(
+        "{} holds {} that it has allocated and not freed.",
+        place.owner(),
+        bytes(place.part.held_bytes())
+    );
+    let Some(heap) = place.heap else { return text };
+    if let Some(row) = heap.sizes.iter().max_by_key(|row| row.in_use_bytes) {
+        text += &format!(
+            " The most is in blocks of {}: {} in {}.",
+            row.name,
+            bytes(row.in_use_bytes),
+            crate::units::counted(row.blocks, "block")
+        );
+    }
+    if let Some(pool) = heap.pools.first() {
+        text += &format!(" Its largest pool is {}, with {}.", pool.name, bytes(pool.in_use_bytes));
+    }
+    text
+}
+
+fn threads(place: &Place<'_>) -> Finding {
+    let count = place.part.count.unwrap_or(0);
+    let remedy = match place.process_has(Kind::JavaHeap) {
+        true => format!("See what they are with `jcmd {} Thread.print`, and shut down each executor that is done with.", place.typed_pid()),
+        false => "Join or detach each thread, since one that has ended keeps its stack until then. Put a bound on thread pools.".to_owned(),
+    };
+    let text = format!(
+        "{} has the stacks of {}, which take {}.",
+        place.owner(),
+        crate::units::counted(count, "thread"),
+        bytes(place.part.held_bytes())
+    );
+    Finding { count: Some(count), ..place.finding(Cause::Threads, text, remedy) }
+}
+
+/// `file` is the part of the shared memory that matters most.
+pub(in crate::analysis) fn shared_file(place: &Place<'_>, file: &Part) -> Finding {
+    let (name, size) = (&file.name, bytes(file.held_bytes()));
+    let is_named = name.starts_with('/') && !name.ends_with(" (deleted)");
+    let is_open = name.starts_with("memfd:") || name.ends_with(" (deleted)");
+    let what = match file.count {
+        Some(count) if is_named || is_open => format!("{count} files, {name}, take {size}"),
+        _ if is_named || is_open => format!("The file {name} takes {size}"),
+        _ => format!("Shared memory takes {size} ({name})"),
+    };
+    let remedy = match (is_named, is_open) {
+        (true, _) => format!(
+            "Delete or truncate {name} to get {size} back; a deleted file stays for as long as it is open. To keep \
+             it down, write to a disk, or give the tmpfs a size (in Kubernetes, the emptyDir's sizeLimit)."
+        ),
+        (_, true) => format!(
+            "It has no name on any file system, so it goes only when the program closes and unmaps it. Truncating \
+             it through /proc/{}/fd gives {size} back now, and destroys its contents.",
+            place.typed_pid()
+        ),
+        _ => "Lower the setting that sizes it, such as a database's shared buffers. `ipcs -m` lists the System V \
+            segments, and `df -t tmpfs` the file systems."
+            .to_owned(),
+    };
+    let text = format!(
+        "{what} in {}. That is memory and not disk, so the kernel cannot drop it.",
+        place.owner()
+    );
+    Finding {
+        name: name.clone(),
+        returnable_bytes: (is_named || is_open).then_some(file.held_bytes()),
+        ..place.finding(Cause::SharedFile, text, remedy)
+    }
+}
+
+fn apart(cause: Cause, name: &str, size: u64, text: String, remedy: String) -> Finding {
+    let (kind, name) = (Kind::Process, name.to_owned());
+    Finding {
+        kind,
+        cause,
+        name,
+        pid: None,
+        bytes: size,
+        bytes_per_second: None,
+        returnable_bytes: None,
+        count: None,
+        text,
+        remedy,
+    }
+}
+
+pub(in crate::analysis) fn on_workers(name: &str, count: u64, size: u64) -> Finding {
+    let each = size / count.max(1);
+    let text = format!(
+        "{count} processes named {name} take {} together, and about {} each.",
+        bytes(size),
+        bytes(each)
+    );
+    let remedy = format!(
+        "Run fewer workers, or end those that are idle. Half as many would give back about {}.",
+        bytes(each * (count / 2))
+    );
+    Finding {
+        count: Some(count),
+        returnable_bytes: Some(each * (count / 2)),
+        ..apart(Cause::Workers, name, size, text, remedy)
+    }
+}
+
+pub(super) fn on_swap(root: &Part) -> Finding {
+    let text = format!(
+        "Another {} of {} is in swap, and is no part of the sum.",
+        bytes(root.swapped_bytes),
+        root.name
+    );
+    let remedy = "Count it when you choose a limit. Memory that has leaked is never touched, so it goes to swap first.";
+    Finding {
+        kind: root.kind,
+        pid: root.pid,
+        ..apart(Cause::Swap, &root.name, root.swapped_bytes, text, remedy.to_owned())
+    }
+}

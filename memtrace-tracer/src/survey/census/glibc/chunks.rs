@@ -1,0 +1,177 @@
+//! Walks an arena's chunks from one header to the next.
+//!
+//! A header is two words: the size of the chunk before, if that is free, and this chunk's own size and
+//! flags. A chunk is in a bin if the next header lacks `PREV_INUSE`, so no bin need be followed.
+
+use std::ops::Range;
+
+use super::arena::{Arena, Stretch};
+use super::fastbins::Fastbins;
+use crate::survey::census::Census;
+use crate::survey::pages::Pages;
+use crate::target::page_bytes;
+
+const PREV_INUSE: u64 = 1;
+const IS_MMAPPED: u64 = 2;
+const FLAGS: u64 = 7;
+const MIN_CHUNK_BYTES: u64 = 32;
+const MAX_FAST_BYTES: u64 = 176;
+/// `malloc_trim` leaves this much of a free chunk alone, for its header and its links.
+const LINKS_BYTES: u64 = 48;
+/// After a chunk of this size the next is likely to be large too, so only its header is read.
+const LARGE_BYTES: u64 = 16 << 10;
+const WINDOW_BYTES: u64 = 128 << 10;
+/// A walk that has lost its way goes on where this many headers in a row agree with each other.
+const SURE_HEADERS: usize = 6;
+
+struct Walk<'a> {
+    pages: &'a Pages,
+    census: &'a mut Census,
+    fastbins: Fastbins,
+    arena: usize,
+    /// The words that were read last, and their address.
+    window: Vec<u64>,
+    window_start: u64,
+    /// The free chunks that lie just behind the walk. A trim would first join them into one.
+    free_run: Range<u64>,
+}
+
+/// Adds the chunks of the arena with this `index` to the census.
+pub(super) fn count(
+    pages: &Pages,
+    arena: &Arena,
+    index: usize,
+    stretches: &[Stretch],
+    census: &mut Census,
+) {
+    let fastbins = Fastbins::of(arena, pages);
+    let mut walk = Walk {
+        pages,
+        census,
+        fastbins,
+        arena: index,
+        window: Vec::new(),
+        window_start: 0,
+        free_run: 0..0,
+    };
+    stretches.iter().for_each(|stretch| walk.through(stretch, arena.is_main()));
+}
+
+/// The size in a header, if a chunk at `chunk` can have that and still end by `end`.
+#[inline]
+fn size_of(chunk: u64, field: u64, end: u64) -> Option<u64> {
+    let size = field & !FLAGS;
+    let is_sound = size >= MIN_CHUNK_BYTES && size.is_multiple_of(16) && field & IS_MMAPPED == 0;
+    (is_sound && size <= end - chunk).then_some(size)
+}
+
+impl Walk<'_> {
+    #[inline]
+    fn header(&mut self, chunk: u64, ahead: u64) -> [u64; 2] {
+        let index = (chunk.wrapping_sub(self.window_start) / 8) as usize;
+        if let Some(&[before, own]) = self.window.get(index..index + 2) {
+            return [before, own];
+        }
+        self.window.resize(ahead.clamp(16, WINDOW_BYTES) as usize / 8, 0);
+        self.pages.fill(chunk, &mut self.window);
+        self.window_start = chunk;
+        [self.window[0], self.window[1]]
+    }
+
+    fn through(&mut self, stretch: &Stretch, is_main: bool) {
+        let end = stretch.used.end;
+        // A heap that is not the last ends in one or two headers that only mark its end.
+        let last = stretch.top.unwrap_or(end.saturating_sub(MIN_CHUNK_BYTES + 15)).min(end);
+        let mut chunk = stretch.first_chunk.min(end);
+        self.census.add_overhead(self.arena, chunk.saturating_sub(stretch.used.start));
+        let mut field = self.header(chunk, end - chunk)[1];
+        while chunk < last && !self.pages.fuel().is_spent() {
+            // The top chunk has taken in this one since the arena was read.
+            if stretch.top.is_some()
+                && field & !FLAGS >= end - chunk
+                && field & !FLAGS <= stretch.reserved.end - chunk
+            {
+                break;
+            }
+            let Some((size, next_field)) = self.step(chunk, field, end) else {
+                let found = self.find_the_way(chunk + 16..last, end);
+                self.census.add_unknown(self.pages.map().resident_bytes(chunk..found));
+                (chunk, field) = (found, self.header(found, end - found)[1]);
+                continue;
+            };
+            if next_field & PREV_INUSE == 0
+                || size <= MAX_FAST_BYTES && self.fastbins.contains(chunk)
+            {
+                self.add_free(chunk..chunk + size);
+            } else {
+                self.census.add_in_use(self.arena, size, 1);
+            }
+            (chunk, field) = (chunk + size, next_field);
+        }
+        match stretch.top {
+            Some(_) => self.add_free(chunk..end),
+            None => self.census.add_overhead(self.arena, end - chunk),
+        }
+        // `malloc_trim` shortens the main arena's top, and leaves that of a thread's arena alone.
+        self.end_free_run(is_main || stretch.top.is_none());
+    }
+
+    /// The size of a chunk and the size field of the next, if the two headers agree.
+    #[inline]
+    fn step(&mut self, chunk: u64, field: u64, end: u64) -> Option<(u64, u64)> {
+        let size = size_of(chunk, field, end)?;
+        let next = chunk + size;
+        let [before, next_field] =
+            self.header(next, if size >= LARGE_BYTES { 16 } else { end - next });
+        (next_field & PREV_INUSE != 0 || before == size).then_some((size, next_field))
+    }
+
+    fn add_free(&mut self, chunk: Range<u64>) {
+        if self.free_run.end != chunk.start {
+            self.end_free_run(true);
+            self.free_run.start = chunk.start;
+        }
+        self.free_run.end = chunk.end;
+    }
+
+    fn end_free_run(&mut self, is_trimmed: bool) {
+        let (run, page) = (std::mem::take(&mut self.free_run), page_bytes());
+        let size = run.end - run.start;
+        self.census.add_free(self.arena, size, size, self.pages.map().resident_bytes(run.clone()));
+        if is_trimmed && size > page {
+            let whole_pages =
+                (run.start + LINKS_BYTES).next_multiple_of(page)..run.end / page * page;
+            let resident = self.pages.map().resident_bytes(whole_pages);
+            self.census.add_returnable(self.arena, size, resident);
+        }
+    }
+
+    /// The first address in `range` that is surely a chunk's, or else the end of the range.
+    fn find_the_way(&mut self, range: Range<u64>, end: u64) -> u64 {
+        let mut chunk = range.start;
+        while let Some(present) = self.pages.map().first_present(chunk..range.end) {
+            chunk = present;
+            let field = self.header(chunk, end - chunk)[1];
+            if size_of(chunk, field, end).is_some() && self.is_sure(chunk, range.end, end) {
+                return chunk;
+            }
+            chunk += 16;
+        }
+        range.end
+    }
+
+    fn is_sure(&self, mut chunk: u64, last: u64, end: u64) -> bool {
+        for _ in 0..SURE_HEADERS {
+            let Some(size) = size_of(chunk, self.pages.word(chunk + 8), end) else { return false };
+            chunk += size;
+            let [before, field] = self.pages.words(chunk);
+            if field & PREV_INUSE == 0 && before != size || chunk > last + MIN_CHUNK_BYTES {
+                return false;
+            }
+            if chunk >= last {
+                break;
+            }
+        }
+        true
+    }
+}

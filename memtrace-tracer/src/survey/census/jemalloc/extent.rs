@@ -1,0 +1,69 @@
+//! One `edata_t`, which jemalloc 5.2 calls `extent_t`.
+
+use std::ops::Range;
+
+use crate::survey::pages::{MAX_ADDRESS, Pages};
+
+pub(super) const PAGE_BYTES: u64 = 4096;
+
+pub(super) struct Extent {
+    /// The tree's entry, which has the size class above the record's address.
+    entry: u64,
+    bits: u64,
+    range: Range<u64>,
+}
+
+pub(super) enum State {
+    /// It is cut into blocks of one `class` of size, of which so many are `free`.
+    Slab { class: u64, free: u64 },
+    /// It is one block.
+    Large { usable: u64 },
+    /// It is free, and waits to be given back. jemalloc calls that dirty or muzzy.
+    Unpurged,
+    /// It is free, and only its addresses are kept.
+    Retained,
+}
+
+/// The low bits of an entry are flags.
+pub(super) fn record_of(entry: u64) -> u64 {
+    entry & ((1 << 48) - 64)
+}
+
+impl Extent {
+    pub(super) fn read(pages: &Pages, start: u64, entry: u64) -> Option<Self> {
+        let [bits, _, size_and_serial] = pages.words(record_of(entry));
+        let size = size_and_serial & !(PAGE_BYTES - 1);
+        (1..MAX_ADDRESS).contains(&size).then(|| Self { entry, bits, range: start..start + size })
+    }
+
+    pub(super) fn record(&self) -> u64 {
+        record_of(self.entry)
+    }
+
+    pub(super) fn range(&self) -> Range<u64> {
+        self.range.clone()
+    }
+
+    pub(super) fn size(&self) -> u64 {
+        self.range.end - self.range.start
+    }
+
+    /// `width` bits of the record's first word, from bit `first` up.
+    pub(super) fn field(&self, first: u32, width: u32) -> u64 {
+        self.bits >> first & ((1 << width) - 1)
+    }
+
+    pub(super) fn arena(&self) -> usize {
+        self.field(0, 12) as usize
+    }
+
+    /// Whether it is a slab, or was one before it was freed.
+    pub(super) fn is_slab(&self) -> bool {
+        self.entry & 1 == 1
+    }
+
+    /// The index of its size class, as the tree has it.
+    pub(super) fn class_index(&self) -> u64 {
+        self.entry >> 48
+    }
+}

@@ -1,0 +1,103 @@
+//! jemalloc 5. Its radix tree leads to a record for each extent, which is a run of pages, so the
+//! blocks themselves are never read. The threads' caches count as in use, as in `stats.allocated`.
+
+mod extent;
+mod layout;
+
+use std::collections::BTreeSet;
+use std::ops::Range;
+
+use self::extent::{Extent, PAGE_BYTES, State, record_of};
+use self::layout::Layout;
+use super::radix::{LEAF_BYTES, Shape, Tree};
+use super::{Census, Heap, Search};
+use crate::survey::claims::Owner;
+use crate::survey::pages::Pages;
+
+/// jemalloc takes the memory for its tables in blocks that are aligned to a huge page.
+const BASE_ALIGNMENT: u64 = 2 << 20;
+/// A table lies at most this many huge pages into its block.
+const MAX_BASE_STEPS: u64 = 256;
+
+pub(super) fn read(search: &mut Search<'_, '_>, data: Range<u64>) {
+    let pages = search.pages;
+    let start_of = |pages: &Pages, entry: u64| pages.word(record_of(entry) + 8);
+    let shape = Shape { root_bytes: LEAF_BYTES, page_bytes: PAGE_BYTES, start_of };
+    let Some(tree) = Tree::find(shape, pages, search.claims, data) else { return };
+    let extents =
+        || tree.records(pages).filter_map(|(start, entry)| Extent::read(pages, start, entry));
+    let (layout, mut census) = (Layout::choose(extents()), Census::default());
+    let (owner, tables_owner) = search.next_owners();
+    let mut tables: BTreeSet<u64> =
+        tree.leaves(pages).map(|(leaf, _)| leaf / BASE_ALIGNMENT).collect();
+    let mut run = 0..0;
+    for extent in extents() {
+        // A record that changed while it was read may reach into the next.
+        if extent.range().start < run.end {
+            continue;
+        }
+        if extent.range().start > run.end {
+            search.claims.claim(run, &owner);
+            run = extent.range();
+        }
+        run.end = extent.range().end;
+        tables.insert(extent.record() / BASE_ALIGNMENT);
+        if let Some(layout) = &layout {
+            count(&extent, layout, pages, &mut census);
+        }
+    }
+    search.claims.claim(run, &owner);
+    tables.into_iter().for_each(|table| claim_base(search, table * BASE_ALIGNMENT, &tables_owner));
+    search.add(Heap {
+        allocator: "jemalloc",
+        arenas: layout.is_some().then(|| census.arena_count()),
+        census: Some(
+            layout.map(|_| census).ok_or("its records have a layout that memtrace does not know"),
+        ),
+    });
+}
+
+fn count(extent: &Extent, layout: &Layout, pages: &Pages, census: &mut Census) {
+    let (arena, size) = (extent.arena(), extent.size());
+    let resident = pages.map().resident_bytes(extent.range());
+    match layout.state(extent) {
+        Some(State::Slab { class, free }) => {
+            let used = (size / class).saturating_sub(free);
+            census.add_in_use(arena, class, used);
+            census.add_free(
+                arena,
+                class,
+                size - used * class,
+                resident.saturating_sub(used * class),
+            );
+        }
+        Some(State::Large { usable }) => census.add_in_use(arena, usable, 1),
+        Some(State::Unpurged) => {
+            census.add_free(arena, size, size, resident);
+            census.add_returnable(arena, size, resident);
+        }
+        // Huge pages can make memory resident again that jemalloc believes it has given back.
+        Some(State::Retained) => census.add_free(arena, size, 0, resident),
+        None => census.add_unknown(resident),
+    }
+}
+
+/// Claims the `base_block_t` that holds the huge page at `table`, and the older blocks that it links to.
+fn claim_base(search: &mut Search<'_, '_>, table: u64, owner: &Owner) {
+    let pages = search.pages;
+    // A block begins with its size, its link, and a record of the part that is still unused.
+    let block_at = |start: u64| {
+        let [size, next, _, unused] = pages.words(start);
+        let end =
+            start.checked_add(size).filter(|_| size > 0 && size.is_multiple_of(BASE_ALIGNMENT))?;
+        (start < unused && unused <= end).then_some((start..end, next))
+    };
+    let mut starts = (0..MAX_BASE_STEPS).map_while(|step| table.checked_sub(step * BASE_ALIGNMENT));
+    let mut block = starts.find_map(block_at).filter(|(range, _)| range.contains(&table));
+    while let Some((range, next)) = block
+        .filter(|(it, _)| search.claims.unclaimed_from(it.start).is_some() && pages.fuel().spend(1))
+    {
+        search.claims.claim(range, owner);
+        block = block_at(next);
+    }
+}

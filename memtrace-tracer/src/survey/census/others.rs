@@ -1,0 +1,37 @@
+//! The memory of an allocator that has no census. Only its total can be told.
+
+use std::ops::Range;
+
+use super::{Heap, Search};
+use crate::survey::images::Image;
+use crate::survey::pointers::claim_reached;
+
+/// mimalloc asks the kernel for addresses in this range, where the kernel itself puts nothing.
+const MIMALLOC_HINTS: Range<u64> = 2 << 40..32 << 40;
+/// How far the pointers in an allocator's own library are followed.
+const DEPTH: usize = 2;
+
+pub(super) fn read(search: &mut Search<'_, '_>, image: &Image) {
+    for &allocator in image.allocators() {
+        let has_census = ["glibc", "musl"].contains(&allocator);
+        if has_census || search.heaps.iter().any(|heap| heap.allocator == allocator) {
+            continue;
+        }
+        let (owner, _) = search.next_owners();
+        for region in search.claims.regions().iter().filter(|region| region.is_anonymous()) {
+            // Newer releases name their mappings, where the kernel allows that.
+            let is_named = region.mapping.path.to_string_lossy().contains("malloc");
+            if is_named || allocator == "mimalloc" && MIMALLOC_HINTS.contains(&region.range().start)
+            {
+                search.claims.claim(region.range(), &owner);
+            }
+        }
+        // A program's variables point to much else, but those of the allocator's own library do not.
+        if !image.is_program {
+            claim_reached(search.pages, search.claims, &image.data, DEPTH, &owner);
+        }
+        // If no other allocator uses the `brk` heap, it is this one's.
+        search.claims.claim(search.claims.program_break(), &owner);
+        search.heaps.push(Heap { allocator, arenas: None, census: None });
+    }
+}

@@ -1,0 +1,192 @@
+//! One watched cgroup, from one survey to the next.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
+use std::time::{Duration, Instant};
+
+use memtrace_profile::record::SurveyUpdate;
+use memtrace_profile::survey::Subject;
+use memtrace_profile::time;
+use memtrace_profile::trace::{End, EndReason};
+
+use super::handle::{Desk, Watcher};
+use super::pace::{Alarm, Pace, differ};
+use super::process::{TracedProcess, cpu_time};
+use crate::model::Pid;
+use crate::survey::group::Group;
+use crate::survey::process::Depth;
+use crate::survey::unit::Unit;
+use crate::target::{Charge, Process};
+
+/// The share of one core that a cgroup's own surveys may take.
+const SHARE: f64 = 0.004;
+/// A cgroup that has come this much closer to its limit is surveyed at once, for the sake of a post-mortem.
+const STEP_OF_LIMIT: u64 = 20;
+
+pub(super) struct WatchedCgroup {
+    unit: Unit,
+    /// This is `None` until a survey has been handed in.
+    subject: Option<Subject>,
+    pace: Pace,
+    alarm: Alarm,
+    /// The charge at the last look, and at the last survey.
+    charge: Charge,
+    surveyed: Charge,
+    /// The OOM kills so far, in it and in the cgroup above.
+    oom_kills: [Option<u64>; 2],
+}
+
+/// What a look at a cgroup's charge calls for.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Need {
+    Nothing,
+    Survey,
+    /// It has just come near its limit, so its processes get a census too.
+    Census,
+}
+
+impl WatchedCgroup {
+    pub(super) fn new(unit: Unit, now: Instant) -> Self {
+        let oom_kills = [unit.cgroup.oom_kills(), unit.cgroup.oom_kills_above()];
+        let (alarm, charge, surveyed) = Default::default();
+        Self {
+            unit,
+            subject: None,
+            pace: Pace::new(SHARE, now),
+            alarm,
+            charge,
+            surveyed,
+            oom_kills,
+        }
+    }
+
+    /// Whether it could reach its limit within a second or so.
+    pub(super) fn is_racing(&self) -> bool {
+        let (now, then) =
+            (self.charge.usage().unreclaimable_bytes, self.surveyed.usage().unreclaimable_bytes);
+        self.subject.is_some()
+            && self
+                .charge
+                .limit
+                .is_some_and(|limit| now > limit / 2 && now >= then && !self.pace.is_calm())
+    }
+
+    /// Reads the charge, which is cheap, and says what else is due.
+    pub(super) fn look(&mut self, desk: &Desk, now: Instant) -> Need {
+        let Ok(total) = self.unit.cgroup.total() else {
+            self.end(desk);
+            return Need::Nothing;
+        };
+        // At the limit the total stands still, while the page cache gives way to what cannot be reclaimed.
+        let is_full = self.charge.limit.is_some_and(|limit| total >= limit - limit / STEP_OF_LIMIT);
+        if differ(total, self.charge.total) || is_full {
+            self.charge = self.unit.cgroup.charge().unwrap_or_default();
+            self.check_for_kills(desk);
+        }
+        let (bytes, before) =
+            (self.charge.usage().unreclaimable_bytes, self.surveyed.usage().unreclaimable_bytes);
+        match self.charge.limit {
+            Some(limit) if self.alarm.rings(bytes as f64 / limit.max(1) as f64) => Need::Census,
+            Some(limit) if bytes >= before + limit / STEP_OF_LIMIT && bytes > limit / 2 => {
+                Need::Survey
+            }
+            _ if self.pace.is_outline_due(bytes, now) => Need::Survey,
+            _ => Need::Nothing,
+        }
+    }
+
+    /// Whether the cgroup's figures are those of the watched processes, and not of strangers or of memtrace.
+    pub(super) fn is_theirs(&self, members: &[Pid], watchers: &[Arc<Watcher>]) -> bool {
+        let is_watched = |pid: &Pid| watchers.iter().any(|watcher| watcher.pid == *pid);
+        !members.is_empty()
+            && !members.contains(&Pid::own())
+            && (self.subject.is_some()
+                || self.unit.is_dedicated()
+                || members.iter().all(is_watched))
+    }
+
+    pub(super) fn members(&self) -> Vec<Pid> {
+        self.unit.cgroup.members()
+    }
+
+    /// Notes that the cgroup was due, and is not to be surveyed.
+    pub(super) fn pass_over(&mut self, now: Instant) {
+        self.surveyed = self.charge.clone();
+        self.pace.note(
+            Depth::Outline,
+            Duration::from_millis(10),
+            self.charge.usage().unreclaimable_bytes,
+            false,
+            now,
+        );
+    }
+
+    pub(super) fn survey(
+        &mut self,
+        members: &[Pid],
+        traced: &[&TracedProcess],
+        watchers: &[Arc<Watcher>],
+        desk: &Desk,
+    ) {
+        let began = cpu_time();
+        let Ok(charge) = self.unit.cgroup.charge() else { return };
+        let (mut group, mut oldest) = (Group::new(charge.clone()), None::<Process>);
+        for process in members.iter().filter_map(|&pid| Process::open(pid).ok()) {
+            match traced.iter().find(|it| it.pid() == process.pid()).and_then(|it| it.inventory()) {
+                Some(inventory) => group.add_surveyed(inventory),
+                None => group.add_measured(&process),
+            }
+            oldest = oldest.into_iter().chain([process]).max_by_key(Process::age);
+        }
+        oldest.inspect(|oldest| group.search_mounts(oldest, self.unit.container.is_some()));
+        // A survey that met a kill shows the cgroup half emptied, and the one before it is the last word.
+        if self.check_for_kills(desk) {
+            return;
+        }
+        watchers
+            .iter()
+            .for_each(|watcher| watcher.beside_bytes.store(charge.beside_processes(), SeqCst));
+        self.unit.pod =
+            watchers.iter().find_map(|watcher| watcher.unit.pod.clone()).or(self.unit.pod.take());
+        let named = self.unit.subject();
+        let subject =
+            Subject { started_ms: self.subject.as_ref().unwrap_or(&named).started_ms, ..named };
+        let survey = Some(group.finish(&subject.name));
+        let bytes = charge.usage().unreclaimable_bytes;
+        let has_changed = differ(bytes, self.surveyed.usage().unreclaimable_bytes);
+        self.pace.note(Depth::Outline, cpu_time() - began, bytes, has_changed, Instant::now());
+        (self.charge, self.surveyed, self.subject) =
+            (charge.clone(), charge, Some(subject.clone()));
+        desk.hand_in(SurveyUpdate { subject, survey }, Duration::ZERO);
+    }
+
+    /// Ends the subject if the OOM killer has struck, so that `--previous` finds the time before that.
+    fn check_for_kills(&mut self, desk: &Desk) -> bool {
+        let counts = [self.unit.cgroup.oom_kills(), self.unit.cgroup.oom_kills_above()];
+        let has_struck = match counts {
+            [Some(_), _] => counts[0] > self.oom_kills[0],
+            [None, above] => self.oom_kills[0].is_some() && above > self.oom_kills[1],
+        };
+        self.oom_kills = counts;
+        if has_struck {
+            self.close(EndReason::OomKilled, desk);
+        }
+        has_struck
+    }
+
+    /// Ends the subject, since the cgroup has gone or nobody watches it any more.
+    pub(super) fn end(&mut self, desk: &Desk) {
+        self.check_for_kills(desk);
+        self.close(
+            if self.members().is_empty() { EndReason::Lost } else { EndReason::Detached },
+            desk,
+        );
+    }
+
+    fn close(&mut self, reason: EndReason, desk: &Desk) {
+        if let Some(subject) = self.subject.take() {
+            let subject = Subject { end: Some(End { at_ms: time::now(), reason }), ..subject };
+            desk.hand_in(SurveyUpdate { subject, survey: None }, Duration::ZERO);
+        }
+    }
+}

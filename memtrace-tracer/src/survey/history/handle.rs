@@ -1,0 +1,155 @@
+//! What other threads tell the surveyor, and what they get from it.
+
+use std::collections::{BTreeMap, HashMap};
+use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::time::Duration;
+use std::{io, thread};
+
+use memtrace_profile::record::SurveyUpdate;
+use memtrace_profile::trace::{EndReason, Levels, Pod, Trace, TraceId};
+
+use super::rounds::Rounds;
+use crate::model::{NamedTick, Pid, TraceFacts};
+use crate::survey::live::Traced;
+use crate::survey::unit::Unit;
+use crate::target::{Cgroup, MemoryCgroup, Process};
+
+/// Asks a trace for what a survey needs of it. There is no answer once the trace has ended.
+pub(crate) type AskTrace = dyn Fn(TraceId) -> Option<TraceFacts> + Send + Sync;
+
+#[derive(Clone)]
+pub struct Surveyor(Arc<Desk>);
+
+/// Keeps the cgroup of one process surveyed, for as long as this is kept.
+pub struct Watch(Arc<Watcher>);
+
+pub(super) struct Watcher {
+    pub(super) pid: Pid,
+    pub(super) unit: Unit,
+    pub(super) beside_bytes: AtomicU64,
+}
+
+/// What the threads share.
+pub(super) struct Desk {
+    ask_trace: Box<AskTrace>,
+    papers: Mutex<Papers>,
+}
+
+#[derive(Default)]
+struct Papers {
+    /// Each live trace, as of its last tick.
+    traces: BTreeMap<TraceId, (Trace, Levels)>,
+    watchers: Vec<Weak<Watcher>>,
+    /// The surveys that wait for the next tick, and what they have cost each trace.
+    finished: Vec<SurveyUpdate>,
+    costs: HashMap<TraceId, Duration>,
+}
+
+impl Surveyor {
+    pub(crate) fn start(ask_trace: Box<AskTrace>) -> io::Result<Self> {
+        let desk = Arc::new(Desk { ask_trace, papers: Mutex::default() });
+        let (shared, mut rounds) = (Arc::downgrade(&desk), Rounds::default());
+        // Nobody waits for this thread, since a process that is stuck can hold up a read of its mappings.
+        thread::Builder::new().name("surveyor".into()).spawn(move || {
+            while let Some(pause) = shared.upgrade().map(|desk| rounds.run(&desk)) {
+                thread::sleep(pause);
+            }
+        })?;
+        Ok(Self(desk))
+    }
+
+    /// Learns of the traces from a tick, and adds the surveys that have been taken since the last.
+    pub(crate) fn exchange(&self, tick: &mut NamedTick) {
+        let papers = &mut *self.0.lock();
+        tick.surveys = std::mem::take(&mut papers.finished);
+        for update in &mut tick.updates {
+            let (trace, Some(point)) = (&update.trace, &mut update.point) else { continue };
+            point.flows.overhead_ns +=
+                papers.costs.remove(&trace.id).unwrap_or_default().as_nanos() as u64;
+            match trace.end {
+                None => _ = papers.traces.insert(trace.id, (trace.clone(), point.levels.clone())),
+                Some(end) => {
+                    papers.traces.remove(&trace.id);
+                    // A survey that came as late as an exec may be of the new program.
+                    if end.reason == EndReason::Exec {
+                        tick.surveys.retain(|update| update.subject.trace != Some(trace.id));
+                    }
+                }
+            }
+        }
+    }
+
+    /// Has the container or the service of a process surveyed, whether or not the process is traced.
+    pub fn watch(&self, process: &Process, cgroup: &Cgroup, pod: Option<Pod>) -> Option<Watch> {
+        self.0.watch(process, cgroup, pod)
+    }
+
+    /// What the trace of a process, if it has one, adds to a survey.
+    pub fn traced(&self, pid: Pid) -> Option<Traced> {
+        let (trace, levels) =
+            self.0.traces().into_values().find(|(trace, _)| trace.pid == pid.0)?;
+        let mappings = self.0.ask_trace(trace.id)?.mappings;
+        Some(Traced { id: trace.id, heap_bytes: levels.heap_bytes, mappings })
+    }
+}
+
+impl Watch {
+    /// What the cgroup holds that the kernel cannot reclaim, and that is no process's own memory. This
+    /// stays 0 for a cgroup that the process shares with strangers.
+    pub fn beside_bytes(&self) -> u64 {
+        self.0.beside_bytes.load(SeqCst)
+    }
+
+    pub fn pod(&self) -> Option<&Pod> {
+        self.0.unit.pod.as_ref()
+    }
+
+    pub(super) fn cgroup(&self) -> &MemoryCgroup {
+        &self.0.unit.cgroup
+    }
+}
+
+impl Desk {
+    fn lock(&self) -> MutexGuard<'_, Papers> {
+        self.papers.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub(super) fn watch(
+        &self,
+        process: &Process,
+        cgroup: &Cgroup,
+        pod: Option<Pod>,
+    ) -> Option<Watch> {
+        let unit = Unit { pod, ..Unit::of(process, cgroup)? };
+        let watcher =
+            Arc::new(Watcher { pid: process.pid(), unit, beside_bytes: AtomicU64::new(0) });
+        self.lock().watchers.push(Arc::downgrade(&watcher));
+        Some(Watch(watcher))
+    }
+
+    pub(super) fn traces(&self) -> BTreeMap<TraceId, (Trace, Levels)> {
+        self.lock().traces.clone()
+    }
+
+    pub(super) fn ask_trace(&self, id: TraceId) -> Option<TraceFacts> {
+        (self.ask_trace)(id)
+    }
+
+    pub(super) fn watchers(&self) -> Vec<Arc<Watcher>> {
+        let watchers = &mut self.lock().watchers;
+        watchers.retain(|watcher| watcher.strong_count() > 0);
+        watchers.iter().filter_map(Weak::upgrade).collect()
+    }
+
+    pub(super) fn hand_in(&self, update: SurveyUpdate, cost: Duration) {
+        let papers = &mut *self.lock();
+        if let Some(id) = update.subject.trace {
+            if !papers.traces.contains_key(&id) {
+                return;
+            }
+            *papers.costs.entry(id).or_default() += cost;
+        }
+        papers.finished.push(update);
+    }
+}

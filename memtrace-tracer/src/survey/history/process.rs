@@ -1,0 +1,107 @@
+//! One traced process, from one survey to the next.
+
+use std::time::{Duration, Instant};
+
+use memtrace_profile::record::SurveyUpdate;
+use memtrace_profile::survey::Subject;
+use memtrace_profile::time;
+use memtrace_profile::trace::{Levels, Trace};
+use nix::time::ClockId;
+
+use super::handle::{Desk, Watch};
+use super::pace::{Pace, differ};
+use crate::model::Pid;
+use crate::survey::images::Outlines;
+use crate::survey::inventory::Inventory;
+use crate::survey::live::of_process;
+use crate::survey::process::{self, Depth, Request};
+use crate::target::{Cgroup, MemoryCgroup, Process};
+
+/// Surveys may take this much of a trace's budget. The governor keeps all else under 0.8 of it.
+const BUDGET_SHARE: f64 = 0.1;
+
+pub(super) struct TracedProcess {
+    process: Process,
+    trace: Trace,
+    levels: Levels,
+    watch: Option<Watch>,
+    pace: Pace,
+    /// The last survey, with the bytes that the trace had counted then, and those that the survey found.
+    last: Option<(Inventory, u64, u64)>,
+}
+
+/// The CPU time of the calling thread.
+pub(super) fn cpu_time() -> Duration {
+    ClockId::CLOCK_THREAD_CPUTIME_ID.now().map(Duration::from).unwrap_or_default()
+}
+
+impl TracedProcess {
+    pub(super) fn open(trace: &Trace, levels: &Levels, desk: &Desk) -> Option<Self> {
+        let process = Process::open(Pid(trace.pid)).ok()?;
+        // A trace that still answers proves that the ID has not gone to a stranger.
+        let pace = Pace::new(BUDGET_SHARE * desk.ask_trace(trace.id)?.allowance, Instant::now());
+        let watch = desk.watch(&process, &Cgroup::of(&process), trace.pod.clone());
+        Some(Self {
+            process,
+            trace: trace.clone(),
+            levels: levels.clone(),
+            watch,
+            pace,
+            last: None,
+        })
+    }
+
+    pub(super) fn update(&mut self, trace: Trace, levels: Levels, desk: &Desk) {
+        // A new limit is the sign that the process has been moved to another cgroup.
+        if trace.pod != self.trace.pod || levels.limit_bytes != self.levels.limit_bytes {
+            self.watch = desk.watch(&self.process, &Cgroup::of(&self.process), trace.pod.clone());
+        }
+        (self.trace, self.levels) = (trace, levels);
+    }
+
+    pub(super) fn pid(&self) -> Pid {
+        self.process.pid()
+    }
+
+    pub(super) fn cgroup(&self) -> Option<&MemoryCgroup> {
+        self.watch.as_ref().map(Watch::cgroup)
+    }
+
+    fn bytes(&self) -> u64 {
+        self.levels.anonymous_bytes + self.levels.shared_bytes + self.levels.swapped_bytes
+    }
+
+    pub(super) fn due(&self, now: Instant) -> Option<Depth> {
+        self.pace.due(self.bytes(), now)
+    }
+
+    /// The last survey, if the process has hardly changed since.
+    pub(super) fn inventory(&self) -> Option<&Inventory> {
+        let (inventory, bytes, _) = self.last.as_ref()?;
+        (bytes.abs_diff(self.bytes()) <= bytes / 50).then_some(inventory)
+    }
+
+    pub(super) fn survey(&mut self, depth: Depth, outlines: &mut Outlines, desk: &Desk) {
+        let Some(facts) = desk.ask_trace(self.trace.id) else { return };
+        let (began, at_ms) = (cpu_time(), time::now());
+        // The thread through which the process was read may have exited.
+        let _ = self.process.choose_thread(&Default::default());
+        let traced_bytes = Some(self.levels.heap_bytes);
+        let request = Request { depth, mappings: &facts.mappings, traced_bytes, frames: None };
+        let inventory = process::survey(&self.process, request, outlines).ok();
+        let survey = inventory.as_ref().map(|it| of_process(it, self.cgroup(), at_ms));
+        let held = survey.as_ref().map_or(0, |survey| survey.root.held_bytes());
+        let has_changed = self.last.as_ref().is_none_or(|&(.., before)| differ(held, before));
+        self.last = inventory.map(|inventory| (inventory, self.bytes(), held));
+        let cost = cpu_time() - began;
+        self.pace.set_share(BUDGET_SHARE * facts.allowance);
+        self.pace.note(depth, cost, self.bytes(), has_changed, Instant::now());
+        if survey.is_some() {
+            let subject = Subject {
+                cgroup: self.cgroup().map(MemoryCgroup::path),
+                ..Subject::of_trace(&self.trace)
+            };
+            desk.hand_in(SurveyUpdate { subject, survey }, cost);
+        }
+    }
+}

@@ -1,0 +1,98 @@
+//! The surveyor's loop: in each round it looks at every subject, and surveys those that are due.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use memtrace_profile::time;
+use memtrace_profile::trace::TraceId;
+
+use super::cgroup::{Need, WatchedCgroup};
+use super::handle::{Desk, Watcher};
+use super::process::{TracedProcess, cpu_time};
+use crate::survey::images::Outlines;
+use crate::survey::process::Depth;
+use crate::target::MemoryCgroup;
+
+/// The pause between rounds, and the same while a cgroup races toward its limit.
+const PAUSE: Duration = Duration::from_secs(1);
+const SHORT_PAUSE: Duration = Duration::from_millis(200);
+/// All surveys together take at most this share of one core, however many subjects there are.
+const SHARE: f64 = 0.1;
+/// A process is not surveyed before it has been traced for this long, since most end sooner.
+const MIN_AGE_MS: u64 = 500;
+
+#[derive(Default)]
+pub(super) struct Rounds {
+    processes: BTreeMap<TraceId, TracedProcess>,
+    cgroups: BTreeMap<MemoryCgroup, WatchedCgroup>,
+    outlines: Outlines,
+    /// The CPU time that has been spent beyond [`SHARE`], and when that was worked out.
+    debt: Option<(f64, Instant)>,
+}
+
+impl Rounds {
+    /// Runs one round, and returns how long to wait before the next.
+    pub(super) fn run(&mut self, desk: &Desk) -> Duration {
+        let (began, now) = (cpu_time(), Instant::now());
+        let debt =
+            self.debt.map_or(0.0, |(debt, at)| (debt - (now - at).as_secs_f64() * SHARE).max(0.0));
+        self.follow_traces(desk);
+        // A round may run up one second of debt. Past that, only the cgroups are looked after.
+        if debt < 1.0 {
+            for traced in self.processes.values_mut() {
+                traced.due(now).inspect(|&depth| traced.survey(depth, &mut self.outlines, desk));
+            }
+        }
+        let mut watchers: BTreeMap<MemoryCgroup, Vec<Arc<Watcher>>> = BTreeMap::new();
+        for watcher in desk.watchers() {
+            watchers.entry(watcher.unit.cgroup.clone()).or_default().push(watcher);
+        }
+        let unwatched = self.cgroups.extract_if(.., |cgroup, _| !watchers.contains_key(cgroup));
+        unwatched.for_each(|(_, mut watched)| watched.end(desk));
+        watchers.into_iter().for_each(|(cgroup, watchers)| self.tend(cgroup, &watchers, desk));
+        self.debt = Some((debt + (cpu_time() - began).as_secs_f64(), now));
+        if self.cgroups.values().any(WatchedCgroup::is_racing) { SHORT_PAUSE } else { PAUSE }
+    }
+
+    fn follow_traces(&mut self, desk: &Desk) {
+        let traces = desk.traces();
+        self.processes.retain(|id, _| traces.contains_key(id));
+        for (id, (trace, levels)) in traces {
+            match self.processes.get_mut(&id) {
+                Some(traced) => traced.update(trace, levels, desk),
+                None if time::now() < trace.started_ms + MIN_AGE_MS => {}
+                None => self
+                    .processes
+                    .extend(TracedProcess::open(&trace, &levels, desk).map(|it| (id, it))),
+            }
+        }
+    }
+
+    fn tend(&mut self, cgroup: MemoryCgroup, watchers: &[Arc<Watcher>], desk: &Desk) {
+        let now = Instant::now();
+        let new = || WatchedCgroup::new(watchers[0].unit.clone(), now);
+        let watched = self.cgroups.entry(cgroup.clone()).or_insert_with(new);
+        let need = watched.look(desk, now);
+        if need == Need::Nothing {
+            return;
+        }
+        let members = watched.members();
+        let is_theirs = watched.is_theirs(&members, watchers);
+        let is_inside = |traced: &TracedProcess| traced.cgroup() == Some(&cgroup);
+        if need == Need::Census {
+            // The kill may come before the census ends, so the cgroup's own parts are saved first.
+            if is_theirs {
+                watched.survey(&members, &[], watchers, desk);
+            }
+            let inside = self.processes.values_mut().filter(|traced| is_inside(traced));
+            inside.for_each(|traced| traced.survey(Depth::Census, &mut self.outlines, desk));
+        }
+        let traced: Vec<&TracedProcess> =
+            self.processes.values().filter(|it| is_inside(it)).collect();
+        match is_theirs {
+            true => watched.survey(&members, &traced, watchers, desk),
+            false => watched.pass_over(now),
+        }
+    }
+}

@@ -1,0 +1,63 @@
+//! Finds the stacks of threads, also of those that have ended and were never joined.
+//!
+//! glibc and musl keep a thread's descriptor at the top of its stack. Two neighbouring words in it hold
+//! the start and the size of the stack's mapping, and so describe the very page that they lie in.
+
+use std::collections::BTreeSet;
+use std::ops::Range;
+
+use memtrace_profile::survey::Kind;
+
+use crate::survey::claims::{Claims, Owner};
+use crate::survey::pages::Pages;
+use crate::target::page_bytes;
+
+const MAX_SIZES: usize = 8;
+const SIZES: Range<u64> = 16 << 10..64 << 30;
+
+pub(in crate::survey) fn owner() -> Owner {
+    Owner::alone(Kind::ThreadStacks, "thread stacks")
+}
+
+/// Claims the stacks, and returns how many there are. `descriptors` are addresses in the descriptors of
+/// live threads, for a stack that the kernel lists as one with the mapping above it.
+pub(in crate::survey) fn claim(pages: &Pages, claims: &mut Claims<'_>, descriptors: &[u64]) -> u64 {
+    let (owner, page, mut count) = (owner(), page_bytes(), 0);
+    for region in claims.regions().iter().filter(|it| it.mapping.path.as_os_str() == "[stack]") {
+        claims.claim(region.range(), &owner);
+        count = 1;
+    }
+    let mut tops: Vec<u64> = claims.unclaimed().iter().map(|gap| gap.end - page).collect();
+    tops.extend(descriptors.iter().map(|address| address - address % page));
+    let mut sizes = BTreeSet::new();
+    while let Some(top) = tops.pop() {
+        if claims.unclaimed_from(top).is_some()
+            && pages.fuel().spend(1)
+            && let Some(stack) = described_at(pages, claims, top)
+        {
+            // Without a guard page of its own, another stack may lie just below in the same mapping.
+            tops.extend(stack.start.checked_sub(page));
+            // Other stacks are likely to have this size too, counted from their guard pages.
+            let size = stack.end - stack.start;
+            if sizes.len() < MAX_SIZES && sizes.insert(size) {
+                let guards = claims.regions().iter().filter(|it| !it.mapping.is_accessible);
+                tops.extend(guards.map(|guard| (guard.range().start + size - 1) / page * page));
+            }
+            claims.claim(stack, &owner);
+            count += 1;
+        }
+    }
+    count
+}
+
+fn described_at(pages: &Pages, claims: &Claims<'_>, top: u64) -> Option<Range<u64>> {
+    let page = page_bytes();
+    let (_, words) = pages.each_page(top..top + page).next()?;
+    // The descriptor points at itself, which rules out most data that happens to look like a range.
+    let points_at_itself = (top..).step_by(8).zip(&words).any(|(place, &word)| word == place);
+    words.array_windows().filter(|_| points_at_itself).find_map(|&[start, size]| {
+        let end = start.checked_add(size).filter(|_| SIZES.contains(&size))?;
+        let is_here = start.is_multiple_of(page) && top < end && end <= top + page;
+        (is_here && claims.region_at(start).is_some()).then_some(start..end)
+    })
+}

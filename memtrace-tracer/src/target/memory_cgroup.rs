@@ -1,0 +1,162 @@
+//! One cgroup of the memory controller, by its directory: its charge, its members and its OOM kills.
+
+use std::fs;
+use std::io;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+
+use super::cgroup::NO_LIMIT;
+use super::cgroup_mounts::{self, MOUNTS};
+use super::charge::{Charge, figure};
+use crate::model::Pid;
+
+/// A cgroup's descendants past this many are not looked into.
+const MAX_DESCENDANTS: usize = 4096;
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub(crate) struct MemoryCgroup {
+    directory: PathBuf,
+    /// The top of the hierarchy, as far as it can be seen.
+    top: PathBuf,
+    is_unified: bool,
+}
+
+fn number(path: &Path) -> io::Result<u64> {
+    fs::read_to_string(path)?.trim().parse().map_err(io::Error::other)
+}
+
+impl MemoryCgroup {
+    /// The innermost of these cgroups that has a charge of its own. The root of a hierarchy has none.
+    pub(super) fn innermost(directories: &[PathBuf], is_unified: bool) -> Option<Self> {
+        let top = directories.last()?;
+        let cgroup = |it: &PathBuf| Self { directory: it.clone(), top: top.clone(), is_unified };
+        let is_root = |it: &Self| !is_unified && it.directory.join("release_agent").exists();
+        directories.iter().map(cgroup).find(|it| it.total().is_ok() && !is_root(it))
+    }
+
+    /// The cgroup that a user has named, by its directory or by its path as `/proc` shows that.
+    pub(crate) fn named(name: &Path) -> Option<Self> {
+        let real = name.canonicalize().unwrap_or_else(|_| name.to_owned());
+        // On a host with several hierarchies, the same path in the memory controller's is meant.
+        let below_mounts = real.strip_prefix(MOUNTS).into_iter();
+        let paths = below_mounts.flat_map(|path| [path.to_owned(), path.iter().skip(1).collect()]);
+        let found = paths.chain([name.to_owned()]).find_map(|path| {
+            [("memory", false), ("", true)].into_iter().find_map(|(mount, is_unified)| {
+                let directories = cgroup_mounts::directories(mount, path.to_str()?, true)?;
+                Self::innermost(&directories, is_unified)
+                    .filter(|it| it.directory == directories[0])
+            })
+        });
+        found.or_else(|| {
+            // The hierarchy may be mounted anywhere.
+            let is_cgroup = |directory: &&Path| directory.join("cgroup.procs").exists();
+            let directories: Vec<_> =
+                real.ancestors().take_while(is_cgroup).map(Path::to_owned).collect();
+            let is_unified = real.join("cgroup.controllers").exists();
+            Self::innermost(&directories, is_unified).filter(|it| it.directory == real)
+        })
+    }
+
+    /// Its path from the top of the hierarchy.
+    pub(crate) fn path(&self) -> String {
+        let path = self.directory.strip_prefix(&self.top).unwrap_or(&self.directory);
+        Path::new("/").join(path).to_string_lossy().into_owned()
+    }
+
+    pub(crate) fn name(&self) -> String {
+        self.directory.file_name().unwrap_or_default().to_string_lossy().into_owned()
+    }
+
+    pub(crate) fn contains(&self, other: &Self) -> bool {
+        other.directory.starts_with(&self.directory)
+    }
+
+    /// This cgroup, and each above it.
+    fn lineage(&self) -> impl Iterator<Item = Self> {
+        let directories = self.directory.ancestors().take_while(|it| it.starts_with(&self.top));
+        directories.map(|directory| Self { directory: directory.to_owned(), ..self.clone() })
+    }
+
+    /// The cgroup of the whole container or systemd unit that this one is a part of, or else this one.
+    pub(crate) fn unit(&self, container: Option<&str>) -> Self {
+        let is_unit = |it: &Self| match container {
+            Some(id) => it.name().contains(id),
+            None => {
+                it.own_limit().is_some()
+                    || [".service", ".scope"].iter().any(|end| it.name().ends_with(end))
+            }
+        };
+        self.lineage().find(is_unit).unwrap_or_else(|| self.clone())
+    }
+
+    fn file(&self, [legacy, unified]: [&str; 2]) -> PathBuf {
+        self.directory.join(if self.is_unified { unified } else { legacy })
+    }
+
+    /// The whole charge, which costs much less to read than its parts do.
+    pub(crate) fn total(&self) -> io::Result<u64> {
+        number(&self.file(["memory.usage_in_bytes", "memory.current"]))
+    }
+
+    pub(crate) fn own_limit(&self) -> Option<u64> {
+        number(&self.file(["memory.limit_in_bytes", "memory.max"])).ok().filter(|&it| it < NO_LIMIT)
+    }
+
+    pub(crate) fn charge(&self) -> io::Result<Charge> {
+        let (stat, total) =
+            (fs::read_to_string(self.directory.join("memory.stat"))?, self.total()?);
+        let other =
+            number(&self.file(["memory.kmem.usage_in_bytes", "memory.swap.current"])).unwrap_or(0);
+        let parse = if self.is_unified { Charge::unified } else { Charge::legacy };
+        let limit = self.lineage().filter_map(|it| it.own_limit()).min();
+        Ok(Charge { limit, ..parse(total, &stat, other) })
+    }
+
+    /// How many processes the OOM killer has ended in it.
+    pub(crate) fn oom_kills(&self) -> Option<u64> {
+        let events = fs::read_to_string(self.file(["memory.oom_control", "memory.events"]));
+        Some(figure(&events.ok()?, "oom_kill"))
+    }
+
+    /// The same for the cgroup above, which under version 2 remembers those of one that has been removed.
+    pub(crate) fn oom_kills_above(&self) -> Option<u64> {
+        self.lineage().nth(1).filter(|_| self.is_unified)?.oom_kills()
+    }
+
+    /// The directories of this cgroup and of those below it.
+    fn subtree(&self) -> Vec<PathBuf> {
+        let (mut found, mut next) = (vec![self.directory.clone()], 0);
+        while let Some(directory) = found.get(next).filter(|_| next < MAX_DESCENDANTS) {
+            // A directory has two links, and one more for each that it holds.
+            if directory.metadata().is_ok_and(|it| it.nlink() > 2) {
+                let entries = fs::read_dir(directory).into_iter().flatten().flatten();
+                found.extend(
+                    entries
+                        .filter(|it| it.file_type().is_ok_and(|it| it.is_dir()))
+                        .map(|it| it.path()),
+                );
+            }
+            next += 1;
+        }
+        found
+    }
+
+    /// The processes in it and below it that our PID namespace can see.
+    pub(crate) fn members(&self) -> Vec<Pid> {
+        let lists =
+            self.subtree().into_iter().flat_map(|it| fs::read_to_string(it.join("cgroup.procs")));
+        let mut members: Vec<Pid> =
+            lists.collect::<String>().lines().flat_map(str::parse).collect();
+        members.sort_unstable();
+        members.dedup();
+        members
+    }
+
+    /// The numbers by which `/proc/kpagecgroup` names it and those below it.
+    pub(crate) fn inodes(&self) -> Vec<u64> {
+        self.subtree()
+            .iter()
+            .filter_map(|directory| Some(directory.metadata().ok()?.ino()))
+            .collect()
+    }
+}
