@@ -52,9 +52,9 @@ impl Traces {
 #[derive(clap::Args)]
 #[command(next_help_heading = "Selection")]
 pub(crate) struct Selection {
-    /// What to measure
-    #[arg(long, default_value = Metric::default().name(), value_parser = metrics())]
-    metric: Metric,
+    /// What to measure [default: inuse_space, and for `leaks` everything]
+    #[arg(long, value_parser = metrics())]
+    metric: Option<Metric>,
     /// Only what was allocated from this time on: 10m, 14:05, RFC 3339 or @UNIX_SECONDS
     #[arg(long, value_name = "TIME")]
     since: Option<Time>,
@@ -86,9 +86,13 @@ fn metrics() -> impl TypedValueParser<Value = Metric> {
 impl Selection {
     pub(crate) fn chosen(&self) -> query::Selection {
         let Self { metric, since, until, at, previous, .. } = *self;
-        let filter = self.traces.filter();
+        let (metric, filter) = (metric.unwrap_or_default(), self.traces.filter());
         let query = Query { metric, filter, previous, since, until, at, with_history: false };
         query::Selection { query, focus: self.focus.clone(), ignore: self.ignore.clone() }
+    }
+
+    pub(crate) fn has_metric(&self) -> bool {
+        self.metric.is_some()
     }
 
     pub(crate) fn open(&self) -> Result<(query::Selection, Box<dyn Source>)> {

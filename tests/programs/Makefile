@@ -36,7 +36,7 @@ PROGRAMS = $(ALLOCATORS:%=heap-%) $(ALLOCATORS:%=mappings-%) $(ALLOCATORS:%=volu
 	blocked-glibc surge-glibc surge-jemalloc fragile-glibc fragile-jemalloc-static \
 	stall.so clock.so nonsense.so leaky workloads i386 rust-system java/libleak.so
 PROGRAMS += mapper batches denying fibers fibers-static wordy
-PROGRAMS += mimalloc-api mimalloc-api-static hidden pool oldest preempted spike
+PROGRAMS += mimalloc-api mimalloc-api-static hidden pool oldest preempted spike growing
 PROGRAMS += $(addprefix census-,glibc glibc-static any-glibc jemalloc jemalloc-static tcmalloc musl mimalloc)
 compiler = $(if $(findstring musl,$1),musl-gcc,$(CC))
 
@@ -84,6 +84,9 @@ oldest: oldest.c truth.h
 
 census-any-glibc: census.c truth.h
 	$(CC) $(FLAGS) -DGLIBC -DANY_GLIBC -nostartfiles -o $@ $< -Wl,--no-as-needed -l:libpthread.so.0
+
+growing: growing.cpp truth.h
+	$(CXX) $(FLAGS) -g -I/usr/include/apr-1.0 -o $@ $< -lapr-1 -lprotobuf-lite
 
 pool: pool.cpp truth.h
 	$(CXX) $(FLAGS) -o $@ $<

@@ -13,6 +13,8 @@ use crate::shell::{Run, cargo, root, target_dir};
 /// What `tests/programs/Makefile` needs to build everything.
 pub(crate) const PACKAGES: &[&str] = &[
     "musl-tools",
+    "libapr1-dev",
+    "libprotobuf-dev",
     "libboost-context-dev",
     "libjemalloc-dev",
     "libgoogle-perftools-dev",

@@ -2,7 +2,9 @@
 
 use anyhow::{Result, ensure};
 use memtrace_profile::analysis;
+use memtrace_profile::analysis::leaks::Extent;
 use memtrace_profile::render::leaks;
+use memtrace_profile::text::printable;
 use memtrace_profile::units::{parse_rate, rate};
 
 use super::output::{Format, Output, describe};
@@ -14,10 +16,10 @@ Examples:
   memtrace leaks
   memtrace leaks -i soak.memtrace --fail-above 1MiB/h")]
 pub(crate) struct Leaks {
-    /// Exit with 1 if the suspects together grow faster than this, or if there is no verdict
+    /// Exit with 1 if the suspects and findings together grow faster than this, or if there is no verdict
     #[arg(long, value_name = "RATE", value_parser = parse_rate)]
     fail_above: Option<f64>,
-    /// How many suspects to show as text
+    /// How many suspects and findings to show as text
     #[arg(short = 'n', long, value_name = "N", default_value_t = 10)]
     suspects: usize,
     #[arg(long, default_value = "text")]
@@ -31,9 +33,10 @@ pub(crate) struct Leaks {
 impl Leaks {
     pub(crate) fn run(self) -> Result<()> {
         let (selection, source) = self.selection.open()?;
-        let found = analysis::leaks::Leaks::find(&selection, &*source)?;
+        let extent = if self.selection.has_metric() { Extent::Metric } else { Extent::Everything };
+        let found = analysis::leaks::Leaks::find(&selection, extent, &*source)?;
         describe(&found.profile);
-        found.notices.iter().for_each(|notice| eprintln!("note: {notice}"));
+        found.notices.iter().for_each(|notice| eprintln!("note: {}", printable(notice)));
         self.output.write(|out| match self.format {
             Format::Text => leaks::write_text(&found, self.suspects, out),
             Format::Json => writeln!(out, "{}", leaks::json(&found)),
@@ -43,10 +46,10 @@ impl Leaks {
                 found.has_verdict && !found.has_gaps,
                 "a process has no verdict, so --fail-above cannot pass"
             );
-            let total = found.bytes_per_second();
+            let total = found.bytes_per_second;
             ensure!(
                 total <= most,
-                "the suspects grow by {}, and --fail-above is {}",
+                "the suspects and findings grow by {}, and --fail-above is {}",
                 rate(total),
                 rate(most)
             );

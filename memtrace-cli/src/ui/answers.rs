@@ -1,7 +1,7 @@
 //! What the page asks for, as JSON. Only the page reads these, so they may change freely.
 
 use anyhow::{Result, bail};
-use memtrace_profile::analysis::leaks::Leaks;
+use memtrace_profile::analysis::leaks::{Extent, Leaks};
 use memtrace_profile::analysis::top::{self, By, Row};
 use memtrace_profile::analysis::tree::Tree;
 use memtrace_profile::profile::Metric;
@@ -44,7 +44,7 @@ pub(super) fn to(
             if selection.query.metric != Metric::MappedSpace {
                 selection.query.metric = Metric::InuseSpace;
             }
-            leaks::json(&Leaks::find(&selection, &*source)?)
+            leaks::json(&Leaks::find(&selection, Extent::Metric, &*source)?)
         }
         "profile" => {
             let profile = selection.profile(&*source)?;

@@ -78,6 +78,9 @@ impl Part {
     /// The name of processes that were only counted.
     pub const UNNAMED_PROCESSES: &str = "processes";
 
+    /// The name of the kernel's memory under cgroups v1, which does not say what that is used for.
+    pub const UNDIVIDED_KERNEL: &str = "all uses, which cgroups v1 does not tell apart";
+
     pub fn new(kind: Kind, name: impl Into<String>, bytes: u64) -> Self {
         Self { kind, name: name.into(), bytes, ..Self::default() }
     }

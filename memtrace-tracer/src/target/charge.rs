@@ -1,6 +1,6 @@
 //! What the kernel charges to a cgroup, in the same terms for both versions of cgroups.
 
-use memtrace_profile::survey::Usage;
+use memtrace_profile::survey::{Part, Usage};
 
 /// The figures are bytes, and cover the cgroups below too.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -26,9 +26,6 @@ pub(super) fn figure(text: &str, name: &str) -> u64 {
 }
 
 impl Charge {
-    /// The name of the kernel's memory under version 1, which does not say what that is used for.
-    pub(crate) const UNDIVIDED: &str = "all uses, which cgroups v1 does not tell apart";
-
     /// From version 2's `memory.current`, `memory.stat` and `memory.swap.current`.
     pub(super) fn unified(total: u64, stat: &str, swapped: u64) -> Self {
         let figure = |name| figure(stat, name);
@@ -71,7 +68,7 @@ impl Charge {
             cache: figure("total_cache").saturating_sub(figure("total_shmem")),
             inactive_cache: figure("total_inactive_file"),
             sockets: 0,
-            kernel: vec![(Self::UNDIVIDED, kernel, false)],
+            kernel: vec![(Part::UNDIVIDED_KERNEL, kernel, false)],
             swapped: figure("total_swap"),
             limit: None,
         }

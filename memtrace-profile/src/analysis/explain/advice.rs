@@ -347,6 +347,14 @@ pub(in crate::analysis) fn on_workers(name: &str, count: u64, size: u64) -> Find
     }
 }
 
+/// About the processes of one name in a cgroup, none of which is traced.
+pub(in crate::analysis) fn on_untraced(name: &str, cgroup: &Subject, growth: u64) -> Finding {
+    let text = format!("{name} is in {}, and is not traced.", cgroup.name);
+    let remedy =
+        "Look at it with `memtrace explain --pid`, and trace it with `memtrace start --pid`.";
+    apart(Cause::Unknown, name, growth, text, remedy.to_owned())
+}
+
 pub(super) fn on_swap(root: &Part) -> Finding {
     let text = format!(
         "Another {} of {} is in swap, and is no part of the sum.",

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use super::doubling;
 use super::verdict::{Growth, could_contribute, judge};
 use crate::analysis::labels::Labels;
 use crate::profile::{Sample, Slice};
@@ -67,10 +68,15 @@ pub(super) fn is_telling(name: &str) -> bool {
         && !name.to_lowercase().contains("alloc")
 }
 
-pub(super) fn find<'a>(samples: &[&'a Sample], labels: &Labels) -> Vec<Finding<'a>> {
+/// `is_filling` says that the process's resident memory grows steadily.
+pub(super) fn find<'a>(
+    samples: &[&'a Sample],
+    labels: &Labels,
+    is_filling: bool,
+) -> Vec<Finding<'a>> {
     let mut telling = vec![None; labels.all.len()];
     let candidates = samples.iter().filter_map(|&sample| {
-        let alone = judge(&sample.history);
+        let alone = judge(&sample.history).or_else(|| doubling::judge(&sample.history, is_filling));
         (alone.is_some() || could_contribute(&sample.history)).then(|| {
             let functions = labels.of(sample).rev();
             let functions = functions.filter(|&label| {
@@ -176,7 +182,7 @@ mod tests {
             });
         }
         let labels = Labels::by_function(&profile);
-        let found = find(&profile.samples.iter().collect::<Vec<_>>(), &labels);
+        let found = find(&profile.samples.iter().collect::<Vec<_>>(), &labels, false);
         found
             .iter()
             .map(|finding| (labels.text(finding.function).to_owned(), finding.samples.len()))

@@ -30,8 +30,16 @@ pub(super) struct Growth {
     pub(super) seconds: u32,
     /// The age up to which the same code does free blocks.
     pub(super) lifetime_seconds: u32,
-    /// It is one block, which is replaced by ever larger ones.
-    pub(super) is_buffer: bool,
+    pub(super) shape: Shape,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Shape {
+    Blocks,
+    /// It is one block, which is replaced by a slightly larger one again and again.
+    Buffer,
+    /// It is one block, which is replaced by one about twice as large.
+    Doubling,
 }
 
 fn seconds(slices: &[Slice]) -> f64 {
@@ -60,7 +68,7 @@ pub(super) fn judge(history: &[Slice]) -> Option<Growth> {
     if history.iter().filter(|slice| slice.kept > 0).count() >= 3 {
         earliest(history)
     } else if is_growing_buffer(history) {
-        earliest(&by_increase(history)).map(|growth| Growth { is_buffer: true, ..growth })
+        earliest(&by_increase(history)).map(|growth| Growth { shape: Shape::Buffer, ..growth })
     } else {
         None
     }
@@ -85,9 +93,8 @@ pub(super) fn could_contribute(history: &[Slice]) -> bool {
     kept > 0.0 && freed <= kept * MAX_FREED_SHARE
 }
 
-/// Whether it is one buffer that is replaced by a larger one, again and again. Doubling pauses for ever
-/// longer, so nobody can tell whether it has stopped.
-pub(super) fn is_growing_buffer(history: &[Slice]) -> bool {
+/// Whether it is one buffer that is replaced by a larger one, again and again.
+fn is_growing_buffer(history: &[Slice]) -> bool {
     let held = || history.array_windows().map(|[before, after]| (before.held, after.held));
     let last = history.last().map_or(0, |slice| slice.held);
     history.iter().any(|slice| slice.kept == last)
@@ -132,7 +139,7 @@ fn from_onset(history: &[Slice], onset: usize) -> Option<Growth> {
         bytes_per_second: rate,
         seconds: duration as u32,
         lifetime_seconds: seconds(young) as u32,
-        is_buffer: false,
+        shape: Shape::Blocks,
     })
 }
 

@@ -1,7 +1,7 @@
 //! What is left for a leak verdict when the disk is full, and when frees were lost.
 
 use super::*;
-use crate::analysis::leaks::Leaks;
+use crate::analysis::leaks::{Extent, Leaks};
 use crate::record::Function;
 use crate::trace::{Loss, Pod};
 
@@ -29,7 +29,8 @@ fn leaking(second: u32, busy_stacks: u32) -> Update {
 }
 
 fn leaks(file: &NamedTempFile) -> Leaks {
-    Leaks::find(&Selection::default(), &Reader::beside_writer(file.path()).unwrap()).unwrap()
+    Leaks::find(&Selection::default(), Extent::Metric, &Reader::beside_writer(file.path()).unwrap())
+        .unwrap()
 }
 
 #[test]

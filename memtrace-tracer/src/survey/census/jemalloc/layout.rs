@@ -39,7 +39,9 @@ impl Layout {
                 }
             }
             // Small classes are often alike under both quanta, so the vote goes on while there is a tie.
-            if votes.iter().filter(|&&(_, ayes, noes)| ayes >= JURY && noes <= ayes / 100).count() == 1 {
+            if votes.iter().filter(|&&(_, ayes, noes)| ayes >= JURY && noes <= ayes / 100).count()
+                == 1
+            {
                 break;
             }
         }

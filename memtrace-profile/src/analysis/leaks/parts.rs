@@ -1,0 +1,353 @@
+//! Judges the parts of the surveys, and sets the suspects against them. Growth that no suspect explains
+//! becomes a finding.
+
+use super::account::Account;
+use super::levels::Level;
+use super::suspect::Suspect;
+use super::tracks::Track;
+use super::verdict::Growth;
+use crate::analysis::explain::advice::{self, Finding, Place};
+use crate::survey::{Kind, Part, Series};
+use crate::time::start_of;
+use crate::trace::Point;
+use crate::units::{bytes, duration, rate};
+
+/// Less growth than this is not even mentioned, since warming up does that much.
+const NOISE_BYTES: u64 = 128 << 10;
+/// Suspects explain a part if they hold this much of its growth. The rest is sampling and rounding.
+const EXPLAINED: f64 = 0.7;
+/// What an allocator adds to a block, at most, for its header and for rounding.
+const BLOCK_OVERHEAD: u64 = 24;
+/// So many more threads are growth, whatever their stacks take.
+const MIN_THREADS: i64 = 8;
+
+#[derive(Default)]
+pub(super) struct Judged {
+    pub(super) account: Account,
+    pub(super) findings: Vec<Finding>,
+    /// Growth that is too small to judge.
+    pub(super) doubts: Vec<String>,
+    /// Growth that is too large to pass over, and too new to judge.
+    pub(super) gaps: Vec<String>,
+}
+
+/// The least growth of a part that is a finding, in a subject of this size.
+fn min_bytes(kind: Kind, whole: u64) -> u64 {
+    match kind {
+        // The size of a file is exact, and warming up does not change it.
+        Kind::SharedMemory => NOISE_BYTES,
+        _ => (whole / 200).clamp(512 << 10, 4 << 20),
+    }
+}
+
+/// A part, or a share of an allocator's, and what is known of its growth.
+struct Case<'a> {
+    place: Place<'a>,
+    change: i64,
+    growth: Option<Growth>,
+    late_rise: u64,
+    /// The suspects hold this much that could lie in it.
+    explained: u64,
+}
+
+impl<'a> Case<'a> {
+    fn of(track: &Track<'a>) -> Self {
+        let level = track.level();
+        let late_rise = if level.is_long_enough() { level.late_rise() } else { 0 };
+        Self {
+            place: track.place(),
+            change: level.change(),
+            growth: level.judge(),
+            late_rise,
+            explained: 0,
+        }
+    }
+
+    /// The case of one of the heap's own parts, which has this `share` of its growth.
+    fn within(&self, heap: &'a Part, part: &'a Part, share: f64) -> Self {
+        let growth = self.growth.map(|it| Growth {
+            bytes: (it.bytes as f64 * share) as u64,
+            bytes_per_second: it.bytes_per_second * share,
+            ..it
+        });
+        let (change, late_rise) =
+            ((self.change as f64 * share) as i64, (self.late_rise as f64 * share) as u64);
+        Self {
+            place: Place { heap: Some(heap), part, ..self.place },
+            change,
+            growth,
+            late_rise,
+            explained: 0,
+        }
+    }
+}
+
+impl Judged {
+    /// Judges one process, with its trace's `points` and its `suspects`.
+    pub(super) fn add_process(
+        &mut self,
+        series: &Series,
+        points: &[Point],
+        suspects: &mut Vec<Suspect>,
+        has_cgroup: bool,
+    ) {
+        let tracks = Track::all(series);
+        let whole: u64 =
+            tracks.iter().map(|track| track.level().last()).fold(0, u64::saturating_add);
+        let is_surveyed = tracks.iter().all(|track| track.part().name != Part::UNSURVEYED);
+        tracks.iter().for_each(|track| adjust_suspects(track, suspects));
+        let held = |wanted: fn(&Suspect) -> bool| {
+            suspects
+                .iter()
+                .filter(|it| wanted(it))
+                .map(Suspect::held_bytes)
+                .fold(0, u64::saturating_add)
+        };
+        let heap_bytes = with_overhead(held(|it| !it.is_mapped), points);
+        let (stack_bytes, mut mapped_bytes) =
+            (held(Suspect::starts_threads), held(|it| it.is_mapped && !it.starts_threads()));
+        let ledger: Level =
+            points.iter().map(|point| (start_of(point.end), point.levels.heap_bytes)).collect();
+        for track in &tracks {
+            let mut case = Case::of(track);
+            match track.part().kind {
+                Kind::Malloc => {
+                    self.add_heap(track, case, heap_bytes, &ledger, whole);
+                    continue;
+                }
+                // The cgroup has the same files, and those that nobody holds open too.
+                Kind::SharedMemory if has_cgroup => continue,
+                Kind::ThreadStacks => {
+                    case.explained = stack_bytes;
+                    if self.add_threads(track, &case) {
+                        continue;
+                    }
+                }
+                Kind::Unexplained if !is_surveyed => {
+                    case.explained =
+                        heap_bytes.saturating_add(mapped_bytes).saturating_add(stack_bytes);
+                    clear_if_ledger_does(&mut case, track.level(), &ledger);
+                }
+                Kind::Mapped | Kind::Unexplained | Kind::SharedMemory => {
+                    case.explained = mapped_bytes.min(case.change.max(0) as u64);
+                    mapped_bytes -= case.explained;
+                }
+                _ => {}
+            }
+            self.add(track, &case, whole);
+        }
+    }
+
+    /// Judges what a cgroup holds beside its processes. Its `suspects` may have mapped shared memory.
+    pub(super) fn add_cgroup(&mut self, series: &Series, suspects: &[Suspect]) {
+        let tracks = Track::all(series);
+        let whole = series.surveys.last().map_or(0, |survey| survey.root.held_bytes());
+        let cache = tracks.iter().find(|track| track.part().kind == Kind::PageCache);
+        let cache_change = cache.map_or(0, |track| track.level_by(|part| part.bytes).change());
+        self.account.cache_bytes = self.account.cache_bytes.saturating_add(cache_change);
+        for track in &tracks {
+            let mut case = Case::of(track);
+            let largest = track.fastest_part().map_or("", |part| &part.name);
+            match track.part().kind {
+                Kind::SharedMemory
+                    if !largest.starts_with(['/']) && !largest.starts_with("memfd:") =>
+                {
+                    case.explained =
+                        suspects.iter().filter(|it| it.is_mapped).map(Suspect::held_bytes).sum();
+                }
+                // Version 1 counts the inodes and buffers of cached files here, and the kernel can reclaim those.
+                Kind::Kernel
+                    if largest == Part::UNDIVIDED_KERNEL
+                        && cache.is_some_and(|it| {
+                            it.part().bytes / 16 >= case.change.max(0) as u64 && cache_change > 0
+                        }) =>
+                {
+                    self.account.cache_bytes = self.account.cache_bytes.saturating_add(case.change);
+                    continue;
+                }
+                _ => {}
+            }
+            self.add(track, &case, whole);
+        }
+    }
+
+    /// Divides an allocator's growth into what is in use and what is free, as its censuses do.
+    fn add_heap<'a>(
+        &mut self,
+        track: &Track<'a>,
+        case: Case<'a>,
+        explained: u64,
+        ledger: &Level,
+        whole: u64,
+    ) {
+        let divided = track.ends().and_then(|[first, last]| {
+            let rise = |kind| {
+                last.part(kind)
+                    .map_or(0, Part::held_bytes)
+                    .saturating_sub(first.part(kind).map_or(0, Part::held_bytes))
+            };
+            let (used, free) = (rise(Kind::MallocInUse) as f64, rise(Kind::MallocFree) as f64);
+            let share = if used + free > 0.0 { free / (used + free) } else { 0.0 };
+            Some((
+                case.within(last, last.part(Kind::MallocInUse)?, 1.0 - share),
+                case.within(last, last.part(Kind::MallocFree)?, share),
+            ))
+        });
+        let (mut used, free) = divided.map_or((case, None), |(used, free)| (used, Some(free)));
+        used.explained = explained;
+        clear_if_ledger_does(&mut used, track.level(), ledger);
+        self.add(track, &used, whole);
+        if let Some(mut free) = free {
+            // Leaked blocks pin free memory around them, which is no second fault.
+            if free.change <= explained as i64 {
+                (free.growth, free.late_rise) = (None, 0);
+            }
+            self.add(track, &free, whole);
+        }
+    }
+
+    /// Makes a finding of threads whose stacks are too small to be one. Returns whether it did.
+    fn add_threads(&mut self, track: &Track<'_>, case: &Case<'_>) -> bool {
+        let count = track.level_by(|part| part.count.unwrap_or(0));
+        let Some(growth) =
+            count.judge().filter(|_| count.change() >= MIN_THREADS && case.explained == 0)
+        else {
+            return false;
+        };
+        let mut finding = advice::on(&case.place);
+        let each = finding.bytes as f64 / count.last().max(1) as f64;
+        finding.text = format!(
+            "{} That is {} more than {} ago.",
+            finding.text,
+            count.change(),
+            duration(count.milliseconds())
+        );
+        (finding.bytes, finding.bytes_per_second) =
+            (case.change.max(0) as u64, Some(growth.bytes_per_second * each));
+        self.account.add(Kind::ThreadStacks, &track.part().name, case.change, 0, finding.bytes);
+        self.findings.push(finding);
+        true
+    }
+
+    fn add(&mut self, track: &Track<'_>, case: &Case<'_>, whole: u64) {
+        let Case { place, change, explained, .. } = case;
+        let name = match place.heap {
+            Some(heap) => format!("{}, {}", heap.name, place.part.name),
+            None => place.part.name.clone(),
+        };
+        let is_explained = |bytes: u64| *explained as f64 >= EXPLAINED * bytes as f64;
+        let (least, mut found) = (min_bytes(place.part.kind, whole), 0);
+        self.account.seconds = self.account.seconds.max(track.level().milliseconds() / 1000);
+        match case.growth {
+            Some(growth) if is_explained(growth.bytes) => {}
+            Some(growth) if growth.bytes - explained >= least => {
+                found = growth.bytes - explained;
+                let speed = growth.bytes_per_second * found as f64 / growth.bytes as f64;
+                let advice = match (place.part.kind, track.fastest_part()) {
+                    (Kind::SharedMemory, Some(file)) => advice::shared_file(place, file),
+                    _ => advice::on(place),
+                };
+                let time = duration(u64::from(growth.seconds) * 1000);
+                let text = format!("{} It has grown by {} for {time}.", advice.text, rate(speed));
+                self.findings.push(Finding {
+                    bytes: found,
+                    bytes_per_second: Some(speed),
+                    text,
+                    ..advice
+                });
+                found = u64::MAX;
+            }
+            Some(growth) if growth.bytes >= NOISE_BYTES && *explained == 0 => {
+                self.doubts.push(format!(
+                    "in {}, {name} has grown by {}, which is too little to judge yet",
+                    place.owner(),
+                    bytes(growth.bytes)
+                ));
+            }
+            None if case.late_rise >= (whole / 10).max(8 << 20)
+                && !is_explained(case.late_rise) =>
+            {
+                self.gaps.push(format!(
+                    "no verdict on {}: {name} has just grown by {}, and it is too soon to tell whether that goes on",
+                    place.owner(),
+                    bytes(case.late_rise)
+                ));
+            }
+            Some(_) | None => {}
+        }
+        let all = (*change).max(0) as u64;
+        self.account.add(
+            place.part.kind,
+            &name,
+            *change,
+            if is_explained(all) { all } else { *explained },
+            found,
+        );
+    }
+}
+
+/// What suspects that hold these `bytes` take of the heap, given how small the trace's blocks are.
+fn with_overhead(bytes: u64, points: &[Point]) -> u64 {
+    let levels = points.last().map(|point| &point.levels);
+    let overhead = levels.map_or(0.0, |it| {
+        it.heap_objects as f64 * BLOCK_OVERHEAD as f64 / it.heap_bytes.max(1) as f64
+    });
+    (bytes as f64 * (1.0 + overhead.min(4.0))) as u64
+}
+
+/// If the ledger has seen this growth and named no suspect, it has seen the old blocks being freed. Then
+/// the growth counts only if it shows no sign of levelling off, as with a queue that falls ever further behind.
+fn clear_if_ledger_does(case: &mut Case<'_>, level: &Level, ledger: &Level) {
+    if ledger.change() >= case.change / 2 {
+        let goes_on = level.keeps_its_pace() && ledger.keeps_its_pace() && ledger.judge().is_some();
+        (case.growth, case.late_rise) = (case.growth.filter(|_| goes_on), 0);
+    }
+}
+
+/// Brings to the suspects what only the surveys know.
+fn adjust_suspects(track: &Track<'_>, suspects: &mut Vec<Suspect>) {
+    let growth = track.level().change().max(0) as f64;
+    match track.part().kind {
+        // Only a little of a thread's stack is ever touched.
+        Kind::ThreadStacks => {
+            let threads = track.level_by(|part| part.count.unwrap_or(0)).change().max(0) as f64;
+            let mapped: f64 = suspects
+                .iter()
+                .filter(|it| it.starts_threads())
+                .map(|it| it.held_bytes() as f64)
+                .sum();
+            for suspect in suspects.iter_mut().filter(|it| it.starts_threads() && threads > 0.0) {
+                suspect
+                    .count_threads((threads * suspect.held_bytes() as f64 / mapped).round() as u64);
+                suspect.count_only((growth / mapped).min(1.0));
+            }
+        }
+        // An arena is mapped for whichever line needs one more object, so its stack blames the wrong line.
+        Kind::PythonArenas if growth > 0.0 => {
+            let is_arena = |it: &Suspect| {
+                let mut callers =
+                    it.frames.iter().rev().filter(|frame| !frame.library.starts_with("libc"));
+                it.is_mapped
+                    && it.held_bytes() as f64 <= 2.0 * growth + (4 << 20) as f64
+                    && callers.next().is_some_and(|frame| {
+                        frame.library.contains("python") && !frame.library.contains(".cpython-")
+                    })
+            };
+            suspects.retain(|suspect| !is_arena(suspect));
+        }
+        Kind::Malloc => {
+            let fastest = track.ends().and_then(|[first, last]| {
+                let before = |name: &str| {
+                    first.pools.iter().find(|it| it.name == name).map_or(0, |it| it.in_use_bytes)
+                };
+                last.pools
+                    .iter()
+                    .max_by_key(|pool| pool.in_use_bytes.saturating_sub(before(&pool.name)))
+            });
+            fastest.inspect(|pool| {
+                suspects.iter_mut().for_each(|suspect| suspect.name_pool(&pool.name))
+            });
+        }
+        _ => {}
+    }
+}
