@@ -8,7 +8,7 @@ use memtrace_binary::{Binary, DebugSearch, Inspection, Interests, memory_file, p
 use memtrace_common::address::{Address, Bias};
 use memtrace_gate::{GateImage, layout, patches_in};
 
-use crate::{runtime, target};
+use crate::{runtime, survey, target};
 
 fn file_of(bytes: &[u8]) -> File {
     let mut file = memory_file().expect("there is memory");
@@ -44,4 +44,9 @@ pub fn process(bytes: &[u8]) {
 /// The bytes are the JVM's memory, from address 0.
 pub fn jvm(bytes: &[u8]) {
     runtime::fuzz_jvm(file_of(&[bytes, &[0; 2048]].concat()));
+}
+
+/// The bytes are edits to the memory of a process that has every allocator.
+pub fn heap(bytes: &[u8]) {
+    survey::fuzz::run(bytes);
 }

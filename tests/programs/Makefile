@@ -11,6 +11,7 @@ FLAGS = -O2 -Wall -Wextra -Werror -D_GNU_SOURCE -pthread -fomit-frame-pointer -f
 	-fno-optimize-sibling-calls
 LIBRARIES = /usr/lib/x86_64-linux-gnu
 JDK = /usr/lib/jvm/java-17-openjdk-amd64
+NETTY = /usr/share/java/netty-buffer.jar:/usr/share/java/netty-common.jar
 RUST = $(RUST_TARGET)/release
 
 # How to compile and link against each allocator.
@@ -35,7 +36,7 @@ PROGRAMS = $(ALLOCATORS:%=heap-%) $(ALLOCATORS:%=mappings-%) $(ALLOCATORS:%=volu
 	overflow-glibc libraries-glibc neighbours-glibc small-copy.so large-copy.so \
 	blocked-glibc surge-glibc surge-jemalloc fragile-glibc fragile-jemalloc-static \
 	stall.so clock.so nonsense.so leaky workloads i386 rust-system java/libleak.so
-PROGRAMS += mapper batches denying fibers fibers-static wordy
+PROGRAMS += holder mapper batches denying fibers fibers-static wordy
 PROGRAMS += mimalloc-api mimalloc-api-static hidden pool oldest preempted spike growing
 PROGRAMS += $(addprefix census-,glibc glibc-static any-glibc jemalloc jemalloc-static tcmalloc musl mimalloc)
 compiler = $(if $(findstring musl,$1),musl-gcc,$(CC))
@@ -67,13 +68,13 @@ small-copy.so large-copy.so: plugin.c truth.h
 large-copy.so: large-table.s
 
 java/libleak.so: $(wildcard source/java/*) truth.h
-	$(JDK)/bin/javac -nowarn -Xlint:-options -XDignore.symbol.file -source 8 -target 8 -d $(@D) source/java/*.java
+	$(JDK)/bin/javac -nowarn -Xlint:-options -XDignore.symbol.file -source 8 -target 8 -cp $(NETTY) -d $(@D) source/java/*.java
 	$(CC) $(FLAGS) -shared -fPIC -I$(JDK)/include -I$(JDK)/include/linux -o $@ source/java/leak.c
 
 workloads: workloads.c truth.h
 	$(CC) $(FLAGS) -o $@ $< -lm
 
-mapper batches denying preempted spike mimalloc-api: %: %.c truth.h
+holder mapper batches denying preempted spike mimalloc-api: %: %.c truth.h
 	$(CC) $(FLAGS) -o $@ $<
 
 mimalloc-api-static: mimalloc-api.c truth.h rust-system

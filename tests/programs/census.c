@@ -4,7 +4,11 @@
  *   peak    blocks that are all freed but for a few
  *   arenas  eight threads that take turns at such a peak
  *   mixed   all of those, with blocks in fastbins and large blocks
- *   full    blocks of one size, of which none is freed
+ *   full    blocks of one size, of which none is freed; full-of-pages makes them a page each
+ *   fastbins     the smallest blocks, of which every other one is freed
+ *   spoiled      blocks of which one in a thousand has had its header overwritten
+ *   scattered    blocks that were allocated after a mapping had got in the way of `brk`
+ *   own-mapping  no heap, but one mapping of the program's own, in huge pages if the kernel has them
  *
  * Before "ready" it tells the allocator's own figures. Its one step has the allocator give back what it can. */
 #include <malloc.h>
@@ -18,6 +22,8 @@
 #ifdef JEMALLOC
 #include <jemalloc/jemalloc.h>
 #endif
+/* conda-forge builds a mimalloc that does not replace `malloc`. */
+void *mi_malloc(size_t) __attribute__((weak));
 int MallocExtension_GetNumericProperty(const char *, size_t *) __attribute__((weak));
 void MallocExtension_ReleaseFreeMemory(void) __attribute__((weak));
 
@@ -38,7 +44,7 @@ static void churn(size_t bytes, size_t smallest, size_t largest, size_t kept) {
     void **last = NULL;
     for (size_t used = 0; used < bytes;) {
         size_t size = between(smallest, largest);
-        void **block = memset(malloc(size), 1, size);
+        void **block = memset((mi_malloc ? mi_malloc : malloc)(size), 1, size);
         block[0] = last, block[1] = (void *)size, last = block, used += size;
     }
     for (size_t index = 0; last; index++) {
@@ -63,6 +69,18 @@ static void arenas(size_t bytes) {
     pthread_t thread;
     for (int i = 0; i < THREADS; i++) CHECK(pthread_create(&thread, NULL, take_a_turn, (void *)(bytes / THREADS)) == 0);
     while (__atomic_load_n(&finished, __ATOMIC_SEQ_CST) < THREADS) usleep(1000);
+}
+
+static void spoil(size_t bytes) {
+    for (size_t i = 0; i < bytes / 208; i++) {
+        size_t *block = keep(memset(malloc(200), 1, 200));
+        if (i % 1000 == 500) block[-1] = between(0, 1 << 20) * 8 + 3;
+    }
+}
+
+static void map(char *near, size_t bytes) {
+    void *pages = mmap((void *)((size_t)near & ~4095ul), bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    madvise(pages, bytes, MADV_HUGEPAGE), memset(pages, 1, bytes);
 }
 
 static void tell_figures(void) {
@@ -106,6 +124,11 @@ int main(int count, char **arguments) {
     if (!strcmp(shape, "peak")) churn(total, 2000, 30000, 100);
     if (!strcmp(shape, "arenas")) arenas(total);
     if (!strcmp(shape, "full")) churn(total, atoi(arguments[3]), atoi(arguments[3]), 1);
+    if (!strcmp(shape, "fastbins")) churn(total, 24, 24, 2);
+    if (!strcmp(shape, "full-of-pages")) churn(total, 4096, 4096, 1);
+    if (!strcmp(shape, "spoiled")) spoil(total);
+    if (!strcmp(shape, "scattered")) map((char *)sbrk(0) + 4096, 4096), churn(total, 4096, 4096, 1);
+    if (!strcmp(shape, "own-mapping")) map(NULL, total);
     if (!strcmp(shape, "mixed")) {
         churn(total / 8, 200000, 900000, 1);
         churn(total / 8, 130, 400, 6);

@@ -12,6 +12,7 @@ mod report;
 mod running;
 mod sandbox;
 mod steal;
+mod tree;
 
 use std::path::{Path, PathBuf};
 use std::process::{Command, Output, Stdio};
@@ -28,6 +29,7 @@ pub use running::{Running, Truth, descriptor_count, status_bytes, wait_until};
 pub use sandbox::{Cgroup, Sandbox};
 pub use steal::with_stolen_time;
 use tempfile::TempDir;
+pub use tree::{Tree, assert_near};
 
 /// Cargo's `target/debug`.
 fn profile_dir() -> PathBuf {

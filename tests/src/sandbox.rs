@@ -4,7 +4,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use crate::{Running, command, wait_until};
+use crate::{Running, Tree, command, memtrace, wait_until};
 
 /// Everything in it dies with it.
 pub struct Sandbox {
@@ -77,6 +77,27 @@ impl Cgroup {
     pub fn child(&self) -> Self {
         fs::create_dir(self.0.join("child")).unwrap();
         Self(self.0.join("child"))
+    }
+
+    /// The words of a command that joins the cgroup before it runs, so that all its memory is charged there.
+    pub fn joining<'a>(&'a self, words: &[&'a str]) -> Vec<&'a str> {
+        let join = r#"echo $$ > "$0/cgroup.procs" && exec "$@""#;
+        [&["sh", "-c", join, self.0.to_str().unwrap()], words].concat()
+    }
+
+    /// All that the kernel charges to it.
+    pub fn charge(&self) -> u64 {
+        let read = |name| fs::read_to_string(self.0.join(name));
+        read("memory.current")
+            .or_else(|_| read("memory.usage_in_bytes"))
+            .unwrap()
+            .trim()
+            .parse()
+            .unwrap()
+    }
+
+    pub fn explain(&self) -> Tree {
+        Tree::from(&mut memtrace(&["explain", "--cgroup", self.0.to_str().unwrap()]))
     }
 
     pub fn add(&self, pid: &str) {

@@ -11,7 +11,8 @@ use crate::{install, programs};
 const CARGO_FUZZ: &str = "0.13.2";
 
 /// Each target, with inputs to start from.
-const TARGETS: [(&str, &[&[u8]]); 5] = [
+const TARGETS: [(&str, &[&[u8]]); 6] = [
+    ("heap", &[&[0; 11]]),
     (
         "typed",
         &[

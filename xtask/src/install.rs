@@ -91,22 +91,28 @@ fn unpacked(name: &str, download: impl FnOnce(&Path) -> Result<()>) -> Result<Pa
     Ok(prefix)
 }
 
-/// Unpacks the package that `choose` picks, by the names that match `pattern` in the backports of the next
-/// Debian release. The system's own sources are left alone.
-pub(crate) fn backported_package(
+/// Unpacks the package that `choose` picks, by the names that match `pattern` in another `suite` of
+/// Debian. The system's own sources are left alone.
+pub(crate) fn package_of(
+    suite: &str,
     name: &str,
     pattern: &str,
     choose: impl FnOnce(&str) -> Result<String>,
 ) -> Result<PathBuf> {
-    const SOURCE: &str = "deb [signed-by=/usr/share/keyrings/debian-archive-keyring.gpg] \
-                          http://deb.debian.org/debian trixie-backports main";
+    let source = format!(
+        "deb [signed-by=/usr/share/keyrings/debian-archive-keyring.gpg] \
+         http://deb.debian.org/debian {suite} main"
+    );
     unpacked(name, |scratch| {
         fs::create_dir_all(scratch.join("lists/partial"))?;
-        fs::write(scratch.join("sources.list"), SOURCE)?;
+        fs::write(scratch.join("sources.list"), source)?;
+        // apt would not download a package that is installed in a newer version.
+        fs::write(scratch.join("status"), "")?;
         let apt = |program: &str| {
             let mut apt = Command::new(program);
             for (key, entry) in [
                 ("State::lists", "lists"),
+                ("State::status", "status"),
                 ("Cache", "."),
                 ("Etc::SourceList", "sources.list"),
                 ("Etc::SourceParts", "none"),

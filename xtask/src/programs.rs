@@ -14,6 +14,7 @@ use crate::shell::{Run, cargo, root, target_dir};
 pub(crate) const PACKAGES: &[&str] = &[
     "musl-tools",
     "libapr1-dev",
+    "libnetty-java",
     "libprotobuf-dev",
     "libboost-context-dev",
     "libjemalloc-dev",

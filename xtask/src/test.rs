@@ -41,6 +41,8 @@ const TOOLS: &[(&str, &str)] = &[
     ("python=3.13", "python_3_13"),
     ("redis-server=8", "redis_8"),
     ("sysroot_linux-64=2.17", "glibc_2_17"),
+    ("sysroot_linux-64=2.28", "glibc_2_28"),
+    ("postgresql", "postgresql"),
     ("go-nocgo", "go_pprof"),
     ("grpcurl", "grpcurl"),
     ("openjdk=8", "jdk_8"),
@@ -52,6 +54,9 @@ const SLOW_TOOLS: &[(&str, &str)] = &[
     ("mongodb=8", "mongodb"),
     ("pymongo", "mongodb"),
 ];
+/// The releases of Debian whose glibc the census is tested on, beside the host's.
+const GLIBC_SUITES: [&str; 2] = ["trixie", "forky"];
+const SLOW_GLIBC_SUITE: &str = "bullseye";
 const RUST_PROGRAMS: [&str; 2] = ["--manifest-path", "tests/programs/rust/Cargo.toml"];
 
 #[derive(clap::Args)]
@@ -89,8 +94,8 @@ const VARIANTS: &[&str] = &[
     "sampling::through_",
 ];
 /// Emulation is slow, so unless a filter or `--slow` asks for more, a guest runs only these tests. They cover
-/// the probes, the hooks for mappings, also when preempted, and writing to code.
-const SHORT_TIER: &[&str] = &["heap_glibc", "mappings::", "before_the_move"];
+/// the probes, the hooks for mappings, also when preempted, writing to code, and version 2 of cgroups.
+const SHORT_TIER: &[&str] = &["heap_glibc", "mappings::", "before_the_move", "parts_add_up"];
 /// The oldest guest differs most from the host, so its short tier has these too.
 const ALSO_ON_OLDEST: &[&str] =
     &["cpu::", "rets_serve_where", "preforking", "exec_ends", "into_a_cgroup", "through_glibc"];
@@ -111,7 +116,13 @@ pub(crate) fn run_apart(suite: &str) -> Result<()> {
 pub(crate) fn run(options: &Options) -> Result<()> {
     install::debian_packages(&[programs::PACKAGES, PACKAGES].concat())?;
     programs::build(&[])?;
-    programs::link(&install::unpacked_package("prometheus", || Ok("prometheus".to_owned()))?)?;
+    for service in ["prometheus", "nginx"] {
+        programs::link(&install::unpacked_package(service, || Ok(service.to_owned()))?)?;
+    }
+    for suite in GLIBC_SUITES.into_iter().chain(options.slow.then_some(SLOW_GLIBC_SUITE)) {
+        let choose = |_: &str| Ok("libc6".to_owned());
+        programs::link(&install::package_of(suite, &format!("libc6-{suite}"), "^libc6$", choose)?)?;
+    }
     let mut arguments = options.filters.clone();
     arguments.extend(["--skip", "slow::"].into_iter().filter(|_| !options.slow).map(str::to_owned));
     for suite in

@@ -94,7 +94,7 @@ pub(crate) fn kernel_package(series: &str) -> Result<PathBuf> {
         |kind| format!(r"^linux-{kind}-{}\.[0-9].*-cloud-amd64$", series.replace('.', r"\."));
     let name = format!("linux-{series}");
     if series == NEWEST {
-        return install::backported_package(&name, &pattern("binary"), newest);
+        return install::package_of("trixie-backports", &name, &pattern("binary"), newest);
     }
     install::unpacked_package(&name, || {
         newest(

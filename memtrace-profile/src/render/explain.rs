@@ -101,9 +101,11 @@ fn remarks(part: &Part) -> Vec<String> {
         part.size_bytes.filter(|&size| is_leaf && size > part.bytes + part.bytes / 20 + (1 << 20));
     let remarks = [
         part.count.filter(|_| part.kind == Kind::MallocInUse).map(|count| counted(count, "block")),
-        size.filter(|_| part.kind != Kind::MallocFree).map(|size| match part.kind {
-            Kind::SharedMemory => format!("the whole file takes {}", bytes(size)),
-            _ => format!("{} allocated", bytes(size)),
+        size.filter(|_| !matches!(part.kind, Kind::MallocFree | Kind::ThreadStacks)).map(|size| {
+            match part.kind {
+                Kind::SharedMemory => format!("the whole file takes {}", bytes(size)),
+                _ => format!("{} allocated", bytes(size)),
+            }
         }),
         part.returnable_bytes.map(|it| format!("{} can be given back", bytes(it))),
         part.traced_bytes.map(|it| format!("the trace has seen {} of it", bytes(it))),

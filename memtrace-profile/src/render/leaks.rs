@@ -104,10 +104,15 @@ fn write_account(account: &Account, out: &mut dyn Write) -> io::Result<()> {
 }
 
 fn write_finding(finding: &Finding, out: &mut dyn Write) -> io::Result<()> {
+    let place = if finding.owner.is_empty() {
+        String::new()
+    } else {
+        format!(" in {}", printable(&finding.owner))
+    };
     let speed = rate(finding.bytes_per_second.unwrap_or(0.0));
     writeln!(
         out,
-        "{}: {} more, growing by {speed}",
+        "{}{place}\n   {} more, growing by {speed}",
         printable(&finding.name),
         bytes(finding.bytes)
     )?;
@@ -121,7 +126,12 @@ fn write_suspect(suspect: &Suspect, out: &mut dyn Write) -> io::Result<()> {
     } else {
         String::new()
     };
-    writeln!(out, "{} in {} (pid {pid}){spread}", printable(function), printable(process))?;
+    writeln!(
+        out,
+        "{} in {} (pid {pid}){spread}",
+        printable(suspect.pool.as_ref().map_or(function, |pool| pool.kind)),
+        printable(process)
+    )?;
     writeln!(
         out,
         "   {}  {}, growing by {}",

@@ -53,14 +53,22 @@ fn write_deaths(summaries: &[Summary], out: &mut dyn Write) -> io::Result<()> {
     if !deaths.is_empty() {
         writeln!(out, "\nRecent deaths:")?;
     }
-    deaths.iter().take(MAX_DEATHS).try_for_each(|(end, Summary { trace, totals })| {
-        let (when, held) = (time::describe(end.at_ms), bytes(totals.levels.heap_bytes));
+    for (end, Summary { trace, totals }) in deaths.iter().take(MAX_DEATHS) {
+        let [held, traced] = [totals.levels.resident_bytes, totals.levels.heap_bytes].map(bytes);
+        let (when, reason) = (time::describe(end.at_ms), end.reason);
         writeln!(
             out,
-            "  {when}  {trace} {}, holding {held}: memtrace flame --trace {}",
-            end.reason, trace.id
-        )
-    })
+            "  {when}  {trace} {reason}, holding {held}, with {traced} of traced heap: memtrace flame --trace {}",
+            trace.id
+        )?;
+    }
+    if deaths.first().is_some_and(|(end, _)| end.reason == EndReason::OomKilled) {
+        writeln!(
+            out,
+            "A limit counts more than processes do. To see what filled it: memtrace explain --previous"
+        )?;
+    }
+    Ok(())
 }
 
 fn details(Summary { trace, totals }: &Summary) -> Vec<(&'static str, String)> {

@@ -81,6 +81,9 @@ impl Part {
     /// The name of the kernel's memory under cgroups v1, which does not say what that is used for.
     pub const UNDIVIDED_KERNEL: &str = "all uses, which cgroups v1 does not tell apart";
 
+    /// The name of the memory that memtrace itself has put into a process.
+    pub const GATE: &str = "memtrace's gate";
+
     pub fn new(kind: Kind, name: impl Into<String>, bytes: u64) -> Self {
         Self { kind, name: name.into(), bytes, ..Self::default() }
     }

@@ -151,7 +151,7 @@ impl Tracer {
 
     /// Traces until every process has ended, the duration has passed, or it is told to stop. `store`
     /// is called on another thread, with each tick.
-    pub fn run(mut self, mut store: impl FnMut(NamedTick) -> Result<()> + Send) -> Result<()> {
+    pub fn run(mut self, store: impl FnMut(NamedTick) -> Result<()> + Send) -> Result<()> {
         naming::return_free_memory();
         let ((ticks, backlog), kernel_names) = (Ticks::new(), KernelNames::load(&self.kernel)?);
         let deadline = self.duration.and_then(|duration| Instant::now().checked_add(duration));
@@ -159,14 +159,11 @@ impl Tracer {
         let on_allocator_stacks =
             move |id, stacks| mailbox.send_quietly(Message::AllocatorStacks(id, stacks));
         let surveyor = self.surveyor();
-        let store = move |mut tick| {
-            surveyor.exchange(&mut tick);
-            store(tick)
-        };
         // `self` outlives the naming, so a query that comes after the last turn waits for the store.
         thread::scope(|scope| {
             let cache = self.debug_cache.clone();
-            let name = || naming::run(backlog, kernel_names, cache, on_allocator_stacks, store);
+            let name =
+                || naming::run(backlog, kernel_names, cache, &surveyor, on_allocator_stacks, store);
             let naming = thread::Builder::new().name("naming".into()).spawn_scoped(scope, name)?;
             let traced = self
                 .event_loop

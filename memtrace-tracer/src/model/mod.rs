@@ -19,4 +19,4 @@ pub(crate) use self::policy::{KernelMember, Start, TraceFacts};
 pub(crate) use self::range_map::RangeMap;
 pub use self::settings::{DebugSwitches, Sampling, Settings};
 pub use self::tick::NamedTick;
-pub(crate) use self::tick::{Extras, RawChange, RawStack, RawTick, RawUpdate};
+pub(crate) use self::tick::{Extras, RawChange, RawStack, RawTick, RawUpdate, Surveyed};

@@ -79,6 +79,15 @@ pub(crate) struct Extras {
     pub(crate) anonymous_growth: u64,
     /// The most that a runtime's own heap has grown since then.
     pub(crate) managed_growth: u64,
+    pub(crate) surveyed: Surveyed,
+}
+
+/// How a process's memory has grown from its first census to its last.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Surveyed {
+    pub(crate) growth: u64,
+    /// The part of that which is no block in use: free memory, stacks, and a runtime's own areas.
+    pub(crate) elsewhere: u64,
 }
 
 pub(crate) struct RawTick {

@@ -4,7 +4,7 @@
 
 use memtrace_profile::trace::{Flows, Loss};
 
-use crate::model::{Extras, Notice};
+use crate::model::{Extras, Notice, Surveyed};
 
 /// Stacks, static data and an allocator's own tables grow by up to this much unseen.
 const SLACK_BYTES: u64 = 16 << 20;
@@ -17,17 +17,24 @@ const MISSED_INTERVALS: u64 = 8;
 pub(super) struct Coverage {
     /// The flows of the whole trace so far.
     flows: Flows,
+    /// The first growth that the trace could not explain, and how much it had seen then.
+    gap: Option<(u64, u64)>,
 }
 
 impl Coverage {
-    /// Takes in a tick, and returns a notice if the growth so far is well beyond what has been seen.
-    pub(super) fn check(&mut self, tick: &Flows, extras: Extras) -> Option<Notice> {
+    /// Says so if the growth has been well beyond what was seen, and no survey has explained that since.
+    pub(super) fn notice(&self) -> Option<Notice> {
+        self.gap.map(|(growth, seen)| Notice::UnexplainedGrowth { growth, seen })
+    }
+
+    /// Takes in a tick, and returns whether that has opened a gap.
+    pub(super) fn check(&mut self, tick: &Flows, extras: Extras) -> bool {
         self.flows.add(tick);
         let (flows, growth) = (&self.flows, extras.anonymous_growth);
         // Reports say already that these leave memory out.
         let lost = flows.losses.get(Loss::Allocations) + flows.losses.get(Loss::MappingCalls);
         if flows.skipped_ms > 0 || lost > 0 {
-            return None;
+            return false;
         }
         // Peaks count, because an allocator keeps what is freed. It may waste as much again.
         let sum = |parts: &[u64]| parts.iter().copied().fold(0, u64::saturating_add);
@@ -36,7 +43,15 @@ impl Coverage {
         let doubt = (flows.sample_interval + flows.mapping_interval) * MISSED_INTERVALS;
         let explained = sum(&[used, used, flows.peak_mapped_bytes, doubt, SLACK_BYTES]);
         let seen = sum(&[heaps, flows.peak_mapped_bytes]);
-        (growth > explained).then_some(Notice::UnexplainedGrowth { growth, seen })
+        // The last census is some seconds old, so the growth since is taken to be of the same kind.
+        let Surveyed { growth: surveyed, elsewhere } = extras.surveyed;
+        let share =
+            if surveyed >= SLACK_BYTES / 2 { elsewhere as f64 / surveyed as f64 } else { 0.0 };
+        let is_gap = |growth: u64| growth as f64 * (1.0 - share) > explained as f64;
+        self.gap.take_if(|&mut (then, _)| surveyed >= then / 2 && !is_gap(then));
+        let is_new = self.gap.is_none() && is_gap(growth);
+        self.gap = self.gap.or(is_new.then_some((growth, seen)));
+        is_new
     }
 }
 
@@ -58,9 +73,23 @@ mod tests {
             (none(), 80 << 20, false),
         ] {
             let mut coverage = Coverage::default();
-            assert_eq!(coverage.check(&seen, Extras::default()), None);
+            assert!(!coverage.check(&seen, Extras::default()));
             let grown = Extras { anonymous_growth: 100 << 20, managed_growth, ..Extras::default() };
-            assert_eq!(coverage.check(&none(), grown).is_some(), is_gap, "{seen:?}");
+            assert_eq!(coverage.check(&none(), grown), is_gap, "{seen:?}");
+        }
+    }
+
+    #[test]
+    fn a_gap_closes_when_a_census_finds_the_growth_free_and_stays_when_it_does_not() {
+        for (elsewhere, stays) in [(95 << 20, false), (5 << 20, true)] {
+            let (mut coverage, none) = (Coverage::default(), Flows::default());
+            let grown = Extras { anonymous_growth: 100 << 20, ..Extras::default() };
+            assert!(coverage.check(&none, grown));
+            coverage.check(
+                &none,
+                Extras { surveyed: Surveyed { growth: 100 << 20, elsewhere }, ..grown },
+            );
+            assert_eq!(coverage.notice().is_some(), stays);
         }
     }
 }

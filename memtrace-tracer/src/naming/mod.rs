@@ -28,6 +28,7 @@ use self::stacks::TraceNames;
 use self::symbols::Symbols;
 use crate::kernel::KernelNames;
 use crate::model::{NamedTick, RawTick};
+use crate::survey::Surveyor;
 
 /// How long the end of tracing waits for debug files that are on their way.
 const PATIENCE: Duration = Duration::from_secs(15);
@@ -40,6 +41,7 @@ pub(crate) fn run(
     ticks: Receiver<RawTick>,
     kernel: KernelNames,
     debug_cache: DebugCache,
+    surveyor: &Surveyor,
     on_allocator_stacks: impl Fn(TraceId, Vec<StackHash>),
     mut store: impl FnMut(NamedTick) -> Result<()>,
 ) -> Result<()> {
@@ -48,8 +50,9 @@ pub(crate) fn run(
     let mut last_complete = Tick::default();
     for RawTick { updates, complete_before, queries } in ticks {
         let mut named = rename(&mut symbols, &mut traces, Duration::ZERO);
-        for update in updates {
+        for mut update in updates {
             let id = update.trace.id;
+            update.extras.surveyed = surveyor.growth_of(id);
             // A forked child that only went on to exec is not worth a trace.
             let is_fleeting = update.trace.end.is_some_and(|end| end.reason == EndReason::Exec)
                 && update.changes.is_empty()
@@ -62,7 +65,8 @@ pub(crate) fn run(
                 }
             }
         }
-        store(NamedTick { updates: named, surveys: Vec::new(), complete_before })?;
+        let surveys = surveyor.exchange(&mut named);
+        store(NamedTick { updates: named, surveys, complete_before })?;
         drop(queries);
         last_complete = complete_before;
         traces.retain(|_, names| names.is_live() || names.awaits_debug_files());

@@ -12,7 +12,7 @@ use super::coverage::Coverage;
 use super::locations::{Locations, Part};
 use super::symbols::Symbols;
 use super::totals::Totals;
-use crate::model::{Notice, RawChange, RawStack, RawUpdate};
+use crate::model::{RawChange, RawStack, RawUpdate};
 
 /// Every sampled instruction makes a stack of its own, without end. Past this many, they count as lost.
 const MAX_CPU_STACKS: u64 = 200_000;
@@ -43,8 +43,6 @@ pub(super) struct TraceNames {
     cpu_stacks: u64,
     totals: Totals,
     coverage: Coverage,
-    /// The first growth that the trace could not explain.
-    gap: Option<Notice>,
 }
 
 impl TraceNames {
@@ -92,11 +90,9 @@ impl TraceNames {
             }
         }
         self.totals.add(&update.changes, extras.rise, &mut point);
-        let gap = self.coverage.check(&point.flows, extras);
         // A trace that is known to be blind has a better reason to give.
-        if let Some(gap) = gap.filter(|_| self.gap.is_none() && !self.trace.blind) {
-            tracing::warn!("{}: {gap}", self.trace);
-            self.gap = Some(gap);
+        if !self.trace.blind && self.coverage.check(&point.flows, extras) {
+            self.coverage.notice().inspect(|gap| tracing::warn!("{}: {gap}", self.trace));
         }
         let locations = self.locations.take_new(symbols);
         (Update { trace: self.describe(), point: Some(point), locations, ..update }, allocators)
@@ -118,9 +114,9 @@ impl TraceNames {
         }
         self.notices.truncate(MAX_NOTICES);
         let mut trace = self.trace.clone();
-        trace.notices.splice(..0, self.gap.iter().map(Notice::to_string));
+        trace.notices.splice(..0, self.coverage.notice().map(|gap| gap.to_string()));
         trace.notices.extend_from_slice(&self.notices);
-        trace.blind |= self.gap.is_some();
+        trace.blind |= self.coverage.notice().is_some();
         trace
     }
 

@@ -8,6 +8,7 @@ use memtrace_profile::{time, units};
 use super::amounts::Measure;
 use super::inventory::Inventory;
 use super::listing;
+use super::unit::Unit;
 use crate::model::Pid;
 use crate::target::{Charge, MemoryMounts, Process, Resident, SharedFile, page_bytes};
 
@@ -22,6 +23,8 @@ const MAX_SEARCHED: usize = 64;
 /// A cgroup's survey, while its processes are being added.
 pub(super) struct Group {
     charge: Charge,
+    /// The shared memory that is charged to its pod, and to none of that pod's live containers.
+    left_behind: u64,
     at_ms: time::UnixMs,
     /// The processes that have been looked into, and then those that have only a total.
     surveyed: Vec<Part>,
@@ -36,7 +39,16 @@ pub(super) struct Group {
 impl Group {
     pub(super) fn new(charge: Charge) -> Self {
         let (surveyed, measured, files, listed, notices) = Default::default();
-        Self { charge, at_ms: time::now(), surveyed, measured, files, listed, notices }
+        Self {
+            charge,
+            left_behind: 0,
+            at_ms: time::now(),
+            surveyed,
+            measured,
+            files,
+            listed,
+            notices,
+        }
     }
 
     /// Whether the `members` have more anonymous memory than the cgroup is charged for. That is so if
@@ -79,10 +91,15 @@ impl Group {
     ///
     /// The kernel does not say which cgroup a file is charged to. A container's mounts are its own. A
     /// service shares them with the host, so there only files count that were written in its lifetime.
-    pub(super) fn search_mounts(&mut self, oldest: &Process, is_container: bool) {
+    pub(super) fn search_mounts(&mut self, oldest: &Process, unit: &Unit) {
+        self.left_behind = Some(unit.cgroup.left_in_pod()).filter(|&it| it >= slack()).unwrap_or(0);
+        if self.left_behind > 0 {
+            let bytes = units::bytes(self.left_behind);
+            self.notices.push(format!("an earlier container has left {bytes} of shared memory, which counts against the pod's limit"));
+        }
         let open: u64 = self.files.values().map(|(file, _)| file.bytes).sum();
-        if self.charge.shared.saturating_sub(open) >= MIN_SHARED_BYTES {
-            let age = oldest.age().filter(|_| !is_container);
+        if (self.charge.shared + self.left_behind).saturating_sub(open) >= MIN_SHARED_BYTES {
+            let age = oldest.age().filter(|_| unit.container.is_none());
             let since = age.map_or(0, |age| (time::now() / 1000).saturating_sub(age.as_secs() + 2));
             self.listed = MemoryMounts::of(oldest).listed_files(oldest);
             self.listed.retain(|file| file.modified >= since as i64);
@@ -149,14 +166,15 @@ impl Group {
         let (mut parts, mut left) = (Vec::new(), bytes);
         let mut seen: HashSet<(u64, u64)> = self.files.keys().copied().collect();
         // A file that is being written has grown since the charge was read.
-        let margin = slack() + bytes / 8 + self.charge.swapped;
+        let margin = slack() + bytes / 8 + self.charge.swapped + self.left_behind;
         for file in open.into_iter().chain(self.listed.iter().filter(|file| seen.insert(file.id))) {
             if file.bytes <= left + margin || self.files.contains_key(&file.id) {
-                parts.push(part(&file.name, file.bytes.min(left)));
+                let size_bytes = (self.left_behind > 0).then_some(file.bytes);
+                parts.push(Part { size_bytes, ..part(&file.name, file.bytes.min(left)) });
                 left -= file.bytes.min(left);
             }
         }
-        parts.retain(|part| part.bytes > 0);
+        parts.retain(|part| part.held_bytes() > 0);
         if parts.is_empty() {
             return part("shared memory and tmpfs", bytes);
         }

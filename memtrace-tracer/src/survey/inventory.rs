@@ -17,7 +17,8 @@ pub(super) struct Inventory {
     pub(super) amounts: BTreeMap<Owner, Amount>,
     pub(super) heaps: Vec<Heap>,
     pub(super) files: Vec<SharedFile>,
-    pub(super) stacks: u64,
+    /// The number of stacks, and their size.
+    pub(super) stacks: (u64, u64),
     pub(super) has_jvm: bool,
     pub(super) pools: Vec<Row>,
     pub(super) traced_bytes: Option<u64>,
@@ -57,8 +58,9 @@ impl Inventory {
         for (owner, amount) in &self.amounts {
             match owner {
                 Owner::Alone(kind, name) => {
-                    let count = (*owner == stacks::owner()).then_some(self.stacks);
-                    parts.push(Part { count, ..amount.part(*kind, name, measure) });
+                    let (count, size_bytes) =
+                        (*owner == stacks::owner()).then_some(self.stacks).unzip();
+                    parts.push(Part { count, size_bytes, ..amount.part(*kind, name, measure) });
                 }
                 Owner::Within(kind, group, name) => groups
                     .entry((*kind, group))

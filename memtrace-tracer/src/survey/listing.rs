@@ -60,7 +60,8 @@ mod tests {
 
     #[test]
     fn many_small_files_are_summed_by_their_directory() {
-        let file = |index| Part::new(Kind::SharedMemory, format!("/dev/shm/{index}"), 1000 + index);
+        let file =
+            |index: u64| Part::new(Kind::SharedMemory, format!("/dev/shm/{index}"), 1000 + index);
         let group = largest(Kind::SharedMemory, "", (0..100).map(file).collect());
         assert_eq!((group.bytes, group.parts.len()), (104_950, MAX_FILES + 1));
         assert_eq!((&*group.parts[0].name, group.parts[0].count), ("/dev/shm/*", Some(92)));

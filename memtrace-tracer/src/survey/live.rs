@@ -229,9 +229,7 @@ impl Visit<'_> {
                     Err(_) => group.add_measured(&process),
                 }
             }
-            open()
-                .max_by_key(Process::age)
-                .inspect(|oldest| group.search_mounts(oldest, unit.container.is_some()));
+            open().max_by_key(Process::age).inspect(|oldest| group.search_mounts(oldest, unit));
         }
         Ok(Series { surveys: vec![group.finish(&subject.name)], subject })
     }

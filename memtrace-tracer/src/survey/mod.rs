@@ -10,7 +10,7 @@ mod census;
 mod claims;
 mod frames;
 mod fuel;
-#[cfg(feature = "fuzz")]
+#[cfg(any(test, feature = "fuzz"))]
 pub(crate) mod fuzz;
 mod group;
 mod history;

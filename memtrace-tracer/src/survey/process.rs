@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::io;
 use std::ops::Range;
 
+use memtrace_gate::layout;
 use memtrace_profile::survey::{Kind, Part, Row};
 use memtrace_profile::units;
 
@@ -17,6 +18,7 @@ use super::inventory::Inventory;
 use super::owners::{hotspot, postgres, python, stacks};
 use super::pages::Pages;
 use super::pointers::claim_reached;
+use crate::gate::is_gate;
 use crate::model::TracedMapping;
 use crate::runtime::JvmAreas;
 use crate::target::{MemoryMounts, Process, Region, SharedFile};
@@ -75,7 +77,7 @@ pub(super) fn survey(
     let mut files = SharedFiles::default();
     pages.fuel().refill();
     let amounts = amounts::by_owner(&claims, pages.map(), request.frames, |region| {
-        match mounts.has_device(region.device) {
+        match mounts.has_device(region.device) && !is_gate(&region.mapping) {
             true => (Owner::Shared(files.index_of_mapped(process, region)), true),
             false => (plain_owner(region), false),
         }
@@ -121,14 +123,24 @@ impl<'a> Inquiry<'a> {
         outcome
     }
 
-    /// Returns the number of stacks, and whether the process is a JVM.
-    fn claim_all(&mut self, request: Request<'_>) -> (u64, bool) {
+    /// Returns the number and the size of the stacks, and whether the process is a JVM.
+    fn claim_all(&mut self, request: Request<'_>) -> ((u64, u64), bool) {
         let (pages, images) = (self.pages, self.images);
         for image in images {
             image
                 .data
                 .iter()
                 .for_each(|data| self.claims.claim(data.clone(), &file_owner(&image.name)));
+        }
+        for gate in self
+            .claims
+            .regions()
+            .iter()
+            .filter(|it| is_gate(&it.mapping) && it.mapping.offset.0 == 0)
+        {
+            let start = gate.range().start;
+            self.claims
+                .claim(start..start + layout::TOTAL_BYTES, &Owner::alone(Kind::Mapped, Part::GATE));
         }
         let jvm = self.jvm();
         jvm.iter().for_each(|(areas, _)| hotspot::claim_stated(areas, &mut self.claims));

@@ -112,6 +112,25 @@ impl MemoryCgroup {
         Ok(Charge { limit, ..parse(total, &stat, other) })
     }
 
+    /// The shared memory that ended containers have left in this one's pod. A file in an emptyDir outlives
+    /// the container that wrote it, and goes on counting against the pod's limit.
+    pub(crate) fn left_in_pod(&self) -> u64 {
+        let is_pod = |it: &Self| it.name().starts_with("pod") || it.name().contains("-pod");
+        let Some(pod) = self.lineage().nth(1).filter(is_pod) else { return 0 };
+        let shared = |directory: &Path| {
+            let stat = fs::read_to_string(directory.join("memory.stat")).unwrap_or_default();
+            figure(&stat, if self.is_unified { "shmem" } else { "total_shmem" })
+        };
+        match shared(&pod.directory) {
+            0 => 0,
+            all => {
+                let containers =
+                    pod.subtree().into_iter().filter(|it| it.parent() == Some(&pod.directory));
+                all.saturating_sub(containers.map(|it| shared(&it)).sum())
+            }
+        }
+    }
+
     /// How many processes the OOM killer has ended in it.
     pub(crate) fn oom_kills(&self) -> Option<u64> {
         let events = fs::read_to_string(self.file(["memory.oom_control", "memory.events"]));

@@ -412,7 +412,7 @@ impl Trace {
         let (anonymous_growth, managed_growth) =
             self.growth.follow(&levels, &self.process, &self.runtimes);
         let update = RawUpdate {
-            extras: Extras { rise, anonymous_growth, managed_growth },
+            extras: Extras { rise, anonymous_growth, managed_growth, ..Extras::default() },
             trace: self.description.stored(self.is_finished()),
             point: Point { start: turn.tick, end: turn.tick + 1, levels, flows },
             names: self.runtimes.take_names(),

@@ -12,6 +12,7 @@ mod daemon;
 mod debuginfod;
 mod dwarf;
 mod errors;
+mod explain;
 mod faults;
 mod fibers;
 mod fleet;

@@ -2,6 +2,7 @@
 
 mod allocators;
 mod blocked_calls;
+mod charges;
 mod cpu;
 mod fragile;
 mod hardened;

@@ -5,6 +5,7 @@
 
 mod attach;
 mod chart;
+mod explain;
 mod history;
 mod host;
 mod micro;
@@ -22,7 +23,7 @@ use crate::install;
 use crate::shell::{Run, as_root, is_root, target_dir};
 
 const PACKAGES: &[&str] =
-    &["bpftrace", "heaptrack", "libjemalloc2", "python3", "redis-server", "sqlite3"];
+    &["bpftrace", "heaptrack", "libjemalloc2", "python3", "redis-server", "sqlite3", "time"];
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 enum Suite {
@@ -34,6 +35,8 @@ enum Suite {
     Attach,
     /// Real programs, under memtrace and its peers
     Programs,
+    /// `memtrace explain` on heaps of up to 8 GiB
+    Explain,
     /// Reports on a day of history
     History,
     /// Watching and tracing many processes
@@ -60,7 +63,7 @@ pub(crate) struct Options {
 pub(crate) fn run(options: &Options) -> Result<()> {
     if options.built.is_none() {
         install::debian_packages(PACKAGES)?;
-        crate::programs::build(&["grow-glibc", "volume-glibc"])?;
+        crate::programs::build(&["grow-glibc", "volume-glibc", "census-glibc", "census-jemalloc"])?;
         if options.suites.is_empty() || options.suites.contains(&Suite::Services) {
             services::prepare()?;
         }
@@ -79,6 +82,7 @@ pub(crate) fn run(options: &Options) -> Result<()> {
             Suite::Bystander => micro::bystander(&lab)?,
             Suite::Micro => micro::run(&lab)?,
             Suite::Attach => attach::run(&lab)?,
+            Suite::Explain => explain::run(&lab)?,
             Suite::History => history::run(&lab)?,
             Suite::Host => host::run(&lab)?,
             Suite::Programs => programs::run(&lab, &options.only)?,

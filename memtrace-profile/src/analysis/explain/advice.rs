@@ -14,6 +14,8 @@ pub struct Finding {
     pub cause: Cause,
     /// The name of that part, or of the file or the process that it comes down to.
     pub name: String,
+    /// The process or the cgroup that it is in.
+    pub owner: String,
     pub pid: Option<u32>,
     /// In `explain` the size of the part, and in `leaks` its growth.
     pub bytes: u64,
@@ -91,6 +93,14 @@ impl<'a> Place<'a> {
         self.pid().map_or("PID".to_owned(), |pid| pid.to_string())
     }
 
+    /// The part's name, in a form that is clear outside the tree.
+    pub(in crate::analysis) fn title(&self) -> String {
+        match self.heap {
+            Some(heap) => format!("{}: {}", heap.name, self.part.name),
+            None => self.part.name.clone(),
+        }
+    }
+
     /// Whose the part is: a process, or else the cgroup.
     pub(in crate::analysis) fn owner(&self) -> String {
         match (self.process, self.pid()) {
@@ -109,7 +119,8 @@ impl<'a> Place<'a> {
         Finding {
             kind: self.part.kind,
             cause,
-            name: self.part.name.clone(),
+            name: self.title(),
+            owner: self.owner(),
             pid: self.pid(),
             bytes: if self.part.kind == Kind::PageCache {
                 self.part.bytes
@@ -319,6 +330,7 @@ fn apart(cause: Cause, name: &str, size: u64, text: String, remedy: String) -> F
         kind,
         cause,
         name,
+        owner: String::new(),
         pid: None,
         bytes: size,
         bytes_per_second: None,

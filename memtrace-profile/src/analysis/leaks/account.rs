@@ -28,13 +28,12 @@ pub struct PartGrowth {
 }
 
 impl Account {
-    /// Adds the change of one part, of which suspects explain up to `explained` and a finding up to `found`.
-    pub(super) fn add(&mut self, kind: Kind, name: &str, bytes: i64, explained: u64, found: u64) {
+    /// Adds the change of one part, of which suspects explain up to `explained`.
+    pub(super) fn add(&mut self, kind: Kind, name: &str, bytes: i64, explained: u64) {
         let growth = bytes.max(0) as u64;
         let explained_bytes = explained.min(growth);
         self.bytes = self.bytes.saturating_add(bytes);
         self.explained_bytes = self.explained_bytes.saturating_add(explained_bytes);
-        self.found_bytes = self.found_bytes.saturating_add(found.min(growth - explained_bytes));
         match self.parts.iter_mut().find(|part| part.kind == kind && part.name == name) {
             Some(part) => {
                 part.bytes = part.bytes.saturating_add(bytes);
@@ -46,12 +45,13 @@ impl Account {
         }
     }
 
-    pub(super) fn finish(&mut self) {
+    /// Closes the account, given the growth of the findings.
+    pub(super) fn finish(&mut self, found: u64) {
         self.parts.retain(|part| part.bytes != 0);
         self.parts.sort_by_key(|part| std::cmp::Reverse(part.bytes));
         // Parts that have shrunk leave less to explain than the others have grown.
         let growth = self.bytes.max(0) as u64;
         self.explained_bytes = self.explained_bytes.min(growth);
-        self.found_bytes = self.found_bytes.min(growth - self.explained_bytes);
+        self.found_bytes = found.min(growth - self.explained_bytes);
     }
 }

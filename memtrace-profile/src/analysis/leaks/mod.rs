@@ -5,6 +5,7 @@ mod account;
 mod detail;
 mod doubling;
 mod group;
+mod hints;
 mod levels;
 mod missed;
 mod origin;
@@ -95,9 +96,9 @@ impl Leaks {
             has_gaps |= !gaps.is_empty();
             notices.extend(gaps.into_iter().chain(doubts));
         } else {
-            (findings, account.found_bytes) = (Vec::new(), 0);
+            findings.clear();
         }
-        account.finish();
+        findings.iter_mut().for_each(|finding| hints::add_stack(finding, &profile));
 
         let mut suspects = sift::merge(suspects);
         let speed = |finding: &Finding| finding.bytes_per_second.unwrap_or(0.0);
@@ -105,9 +106,10 @@ impl Leaks {
         let bytes_per_second =
             suspects.iter().map(|it| it.bytes_per_second).chain(findings.iter().map(speed)).sum();
         let trifles = sift::drop_trifles(&mut suspects, &mut findings, account.bytes.max(0) as u64);
+        account.finish(findings.iter().map(|it| it.bytes).fold(0, u64::saturating_add));
         if trifles.count > 0 {
             let (count, speed) = (trifles.count, rate(trifles.bytes_per_second));
-            notices.push(format!("{count} more are trivial beside the growth, with {speed} together, and are not listed"));
+            notices.push(format!("what is trivial beside the growth is not listed: {count} more, with {speed} together"));
         }
         for suspect in &mut suspects {
             let room = room(suspect, &summaries, &series);

@@ -128,6 +128,8 @@ impl Judged {
                         heap_bytes.saturating_add(mapped_bytes).saturating_add(stack_bytes);
                     clear_if_ledger_does(&mut case, track.level(), &ledger);
                 }
+                // The gate's tables fill up as it samples, to a size that is fixed.
+                Kind::Mapped if track.part().name == Part::GATE => case.growth = None,
                 Kind::Mapped | Kind::Unexplained | Kind::SharedMemory => {
                     case.explained = mapped_bytes.min(case.change.max(0) as u64);
                     mapped_bytes -= case.explained;
@@ -224,24 +226,21 @@ impl Judged {
         );
         (finding.bytes, finding.bytes_per_second) =
             (case.change.max(0) as u64, Some(growth.bytes_per_second * each));
-        self.account.add(Kind::ThreadStacks, &track.part().name, case.change, 0, finding.bytes);
+        self.account.add(Kind::ThreadStacks, &track.part().name, case.change, 0);
         self.findings.push(finding);
         true
     }
 
     fn add(&mut self, track: &Track<'_>, case: &Case<'_>, whole: u64) {
         let Case { place, change, explained, .. } = case;
-        let name = match place.heap {
-            Some(heap) => format!("{}, {}", heap.name, place.part.name),
-            None => place.part.name.clone(),
-        };
+        let name = place.title();
         let is_explained = |bytes: u64| *explained as f64 >= EXPLAINED * bytes as f64;
-        let (least, mut found) = (min_bytes(place.part.kind, whole), 0);
+        let least = min_bytes(place.part.kind, whole);
         self.account.seconds = self.account.seconds.max(track.level().milliseconds() / 1000);
         match case.growth {
             Some(growth) if is_explained(growth.bytes) => {}
             Some(growth) if growth.bytes - explained >= least => {
-                found = growth.bytes - explained;
+                let found = growth.bytes - explained;
                 let speed = growth.bytes_per_second * found as f64 / growth.bytes as f64;
                 let advice = match (place.part.kind, track.fastest_part()) {
                     (Kind::SharedMemory, Some(file)) => advice::shared_file(place, file),
@@ -255,7 +254,6 @@ impl Judged {
                     text,
                     ..advice
                 });
-                found = u64::MAX;
             }
             Some(growth) if growth.bytes >= NOISE_BYTES && *explained == 0 => {
                 self.doubts.push(format!(
@@ -281,7 +279,6 @@ impl Judged {
             &name,
             *change,
             if is_explained(all) { all } else { *explained },
-            found,
         );
     }
 }
@@ -310,13 +307,11 @@ fn adjust_suspects(track: &Track<'_>, suspects: &mut Vec<Suspect>) {
     match track.part().kind {
         // Only a little of a thread's stack is ever touched.
         Kind::ThreadStacks => {
-            let threads = track.level_by(|part| part.count.unwrap_or(0)).change().max(0) as f64;
-            let mapped: f64 = suspects
-                .iter()
-                .filter(|it| it.starts_threads())
-                .map(|it| it.held_bytes() as f64)
-                .sum();
-            for suspect in suspects.iter_mut().filter(|it| it.starts_threads() && threads > 0.0) {
+            let threads = track.level_by(|part| part.count.unwrap_or(0)).change() as f64;
+            let mapped = track.level_by(|part| part.size_bytes.unwrap_or(0)).change() as f64;
+            for suspect in
+                suspects.iter_mut().filter(|it| it.starts_threads() && threads.min(mapped) > 0.0)
+            {
                 suspect
                     .count_threads((threads * suspect.held_bytes() as f64 / mapped).round() as u64);
                 suspect.count_only((growth / mapped).min(1.0));

@@ -114,7 +114,6 @@ pub(super) fn judge_traces(
 }
 
 fn add(name: &str, change: i64, finding: Option<Finding>, judged: &mut Judged) {
-    let found = if finding.is_some() { u64::MAX } else { 0 };
-    judged.account.add(Kind::Process, &format!("processes named {name}"), change, 0, found);
+    judged.account.add(Kind::Process, &format!("processes named {name}"), change, 0);
     judged.findings.extend(finding);
 }

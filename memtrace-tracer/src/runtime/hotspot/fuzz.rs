@@ -4,6 +4,7 @@ use memtrace_common::arch::Registers;
 use memtrace_common::frame::Frame;
 use memtrace_common::memory::Memory;
 
+use super::areas::JvmAreas;
 use super::jvm::HotSpot;
 use super::structs::{Structs, VARIABLE_PREFIX};
 use crate::runtime::kind::Runtime;
@@ -25,12 +26,14 @@ pub(in crate::runtime) fn run(memory: &TargetMemory) -> Option<()> {
         include_str!("code_cache.rs"),
         include_str!("compiled.rs"),
         include_str!("methods.rs"),
+        include_str!("areas.rs"),
     ];
     let quoted = sources
         .into_iter()
         .flat_map(|source| source.split('"'))
         .filter(|text| text.len() < 50 && !text.contains(' '));
     let structs = Structs::invented(quoted.zip(memory.bytes(128)));
+    let _ = JvmAreas::with_layout(&structs, memory);
     let mut runtime = HotSpot::with_layout(&structs, memory).ok()?;
     runtime.refresh(memory);
     let walker = *runtime.walker()?.as_hotspot()?;

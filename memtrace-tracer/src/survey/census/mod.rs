@@ -76,6 +76,6 @@ impl Search<'_, '_> {
 
     /// Finds the memory of any other allocator. The evidence is weaker, so this comes after other owners.
     pub(super) fn find_others(&mut self, images: &[Image]) {
-        images.iter().for_each(|image| others::read(self, image));
+        images.iter().for_each(|image| others::read(self, image, images));
     }
 }

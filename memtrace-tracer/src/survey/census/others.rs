@@ -11,7 +11,8 @@ const MIMALLOC_HINTS: Range<u64> = 2 << 40..32 << 40;
 /// How far the pointers in an allocator's own library are followed.
 const DEPTH: usize = 2;
 
-pub(super) fn read(search: &mut Search<'_, '_>, image: &Image) {
+/// Looks for the allocators of `image`, which is one of `images`.
+pub(super) fn read(search: &mut Search<'_, '_>, image: &Image, images: &[Image]) {
     for &allocator in image.allocators() {
         let has_census = ["glibc", "musl"].contains(&allocator);
         if has_census || search.heaps.iter().any(|heap| heap.allocator == allocator) {
@@ -27,8 +28,12 @@ pub(super) fn read(search: &mut Search<'_, '_>, image: &Image) {
             }
         }
         // A program's variables point to much else, but those of the allocator's own library do not.
-        if !image.is_program {
-            claim_reached(search.pages, search.claims, &image.data, DEPTH, &owner);
+        // The library that exports `malloc` may only pass its calls on to another, as TBB's does.
+        for library in images
+            .iter()
+            .filter(|it| !it.is_program && !image.is_program && it.name.contains("alloc"))
+        {
+            claim_reached(search.pages, search.claims, &library.data, DEPTH, &owner);
         }
         // If no other allocator uses the `brk` heap, it is this one's.
         search.claims.claim(search.claims.program_break(), &owner);

@@ -138,7 +138,7 @@ impl WatchedCgroup {
             }
             oldest = oldest.into_iter().chain([process]).max_by_key(Process::age);
         }
-        oldest.inspect(|oldest| group.search_mounts(oldest, self.unit.container.is_some()));
+        oldest.inspect(|oldest| group.search_mounts(oldest, &self.unit));
         // A survey that met a kill shows the cgroup half emptied, and the one before it is the last word.
         if self.check_for_kills(desk) {
             return;

@@ -6,11 +6,12 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 use std::time::Duration;
 use std::{io, thread};
 
-use memtrace_profile::record::SurveyUpdate;
+use memtrace_profile::record::{SurveyUpdate, Update};
+use memtrace_profile::survey::{Kind, Part, Survey};
 use memtrace_profile::trace::{EndReason, Levels, Pod, Trace, TraceId};
 
 use super::rounds::Rounds;
-use crate::model::{NamedTick, Pid, TraceFacts};
+use crate::model::{Pid, Surveyed, TraceFacts};
 use crate::survey::live::Traced;
 use crate::survey::unit::Unit;
 use crate::target::{Cgroup, MemoryCgroup, Process};
@@ -19,7 +20,10 @@ use crate::target::{Cgroup, MemoryCgroup, Process};
 pub(crate) type AskTrace = dyn Fn(TraceId) -> Option<TraceFacts> + Send + Sync;
 
 #[derive(Clone)]
-pub struct Surveyor(Arc<Desk>);
+pub struct Surveyor {
+    desk: Arc<Desk>,
+    thread: thread::Thread,
+}
 
 /// Keeps the cgroup of one process surveyed, for as long as this is kept.
 pub struct Watch(Arc<Watcher>);
@@ -44,6 +48,8 @@ struct Papers {
     /// The surveys that wait for the next tick, and what they have cost each trace.
     finished: Vec<SurveyUpdate>,
     costs: HashMap<TraceId, Duration>,
+    /// The totals of each trace's first census, and of its last.
+    growths: HashMap<TraceId, [Surveyed; 2]>,
 }
 
 impl Surveyor {
@@ -51,19 +57,19 @@ impl Surveyor {
         let desk = Arc::new(Desk { ask_trace, papers: Mutex::default() });
         let (shared, mut rounds) = (Arc::downgrade(&desk), Rounds::default());
         // Nobody waits for this thread, since a process that is stuck can hold up a read of its mappings.
-        thread::Builder::new().name("surveyor".into()).spawn(move || {
+        let spawned = thread::Builder::new().name("surveyor".into()).spawn(move || {
             while let Some(pause) = shared.upgrade().map(|desk| rounds.run(&desk)) {
-                thread::sleep(pause);
+                thread::park_timeout(pause);
             }
         })?;
-        Ok(Self(desk))
+        Ok(Self { desk, thread: spawned.thread().clone() })
     }
 
-    /// Learns of the traces from a tick, and adds the surveys that have been taken since the last.
-    pub(crate) fn exchange(&self, tick: &mut NamedTick) {
-        let papers = &mut *self.0.lock();
-        tick.surveys = std::mem::take(&mut papers.finished);
-        for update in &mut tick.updates {
+    /// Learns of the traces from a tick, and returns the surveys that have been taken since the last.
+    pub(crate) fn exchange(&self, updates: &mut [Update]) -> Vec<SurveyUpdate> {
+        let papers = &mut *self.desk.lock();
+        let mut surveys = std::mem::take(&mut papers.finished);
+        for update in updates {
             let (trace, Some(point)) = (&update.trace, &mut update.point) else { continue };
             point.flows.overhead_ns +=
                 papers.costs.remove(&trace.id).unwrap_or_default().as_nanos() as u64;
@@ -71,26 +77,57 @@ impl Surveyor {
                 None => _ = papers.traces.insert(trace.id, (trace.clone(), point.levels.clone())),
                 Some(end) => {
                     papers.traces.remove(&trace.id);
+                    papers.growths.remove(&trace.id);
                     // A survey that came as late as an exec may be of the new program.
                     if end.reason == EndReason::Exec {
-                        tick.surveys.retain(|update| update.subject.trace != Some(trace.id));
+                        surveys.retain(|update| update.subject.trace != Some(trace.id));
                     }
                 }
             }
         }
+        // A round that follows a tick finds its figures fresh, and a new trace at once.
+        self.thread.unpark();
+        surveys
+    }
+
+    pub(crate) fn growth_of(&self, id: TraceId) -> Surveyed {
+        let Some(&[first, last]) = self.desk.lock().growths.get(&id) else {
+            return Surveyed::default();
+        };
+        let growth = last.growth.saturating_sub(first.growth);
+        Surveyed { growth, elsewhere: last.elsewhere.saturating_sub(first.elsewhere).min(growth) }
     }
 
     /// Has the container or the service of a process surveyed, whether or not the process is traced.
     pub fn watch(&self, process: &Process, cgroup: &Cgroup, pod: Option<Pod>) -> Option<Watch> {
-        self.0.watch(process, cgroup, pod)
+        self.desk.watch(process, cgroup, pod)
     }
 
     /// What the trace of a process, if it has one, adds to a survey.
     pub fn traced(&self, pid: Pid) -> Option<Traced> {
         let (trace, levels) =
-            self.0.traces().into_values().find(|(trace, _)| trace.pid == pid.0)?;
-        let mappings = self.0.ask_trace(trace.id)?.mappings;
+            self.desk.traces().into_values().find(|(trace, _)| trace.pid == pid.0)?;
+        let mappings = self.desk.ask_trace(trace.id)?.mappings;
         Some(Traced { id: trace.id, heap_bytes: levels.heap_bytes, mappings })
+    }
+}
+
+fn totals(survey: &Survey) -> Surveyed {
+    let is_elsewhere = |part: &&Part| match part.kind {
+        Kind::MallocFree
+        | Kind::ThreadStacks
+        | Kind::PythonArenas
+        | Kind::JavaHeap
+        | Kind::Files => true,
+        Kind::Mapped => part.name != Part::TRACED_MAPPINGS,
+        _ => false,
+    };
+    let leaves = || {
+        survey.root.all().filter(|part| part.parts.is_empty() && part.kind != Kind::SharedMemory)
+    };
+    Surveyed {
+        growth: leaves().map(Part::held_bytes).sum(),
+        elsewhere: leaves().filter(is_elsewhere).map(Part::held_bytes).sum(),
     }
 }
 
@@ -149,6 +186,9 @@ impl Desk {
                 return;
             }
             *papers.costs.entry(id).or_default() += cost;
+            if let Some(totals) = update.survey.as_ref().filter(|it| it.has_census()).map(totals) {
+                papers.growths.entry(id).or_insert([totals; 2])[1] = totals;
+            }
         }
         papers.finished.push(update);
     }

@@ -14,13 +14,14 @@ use crate::survey::images::Outlines;
 use crate::survey::process::Depth;
 use crate::target::MemoryCgroup;
 
-/// The pause between rounds, and the same while a cgroup races toward its limit.
-const PAUSE: Duration = Duration::from_secs(1);
+/// A round follows each tick. It also comes after this pause, or after the shorter one while a cgroup
+/// races toward its limit.
+const PAUSE: Duration = Duration::from_millis(1200);
 const SHORT_PAUSE: Duration = Duration::from_millis(200);
 /// All surveys together take at most this share of one core, however many subjects there are.
 const SHARE: f64 = 0.1;
 /// A process is not surveyed before it has been traced for this long, since most end sooner.
-const MIN_AGE_MS: u64 = 500;
+const MIN_AGE_MS: u64 = 300;
 
 #[derive(Default)]
 pub(super) struct Rounds {

@@ -1,6 +1,6 @@
 //! The chart on a real node, in QEMU. `cargo xtask kubernetes` builds what this needs, and runs it.
 
-use memtrace_tests::{Running, command, http, program, stdout_of, wait_until};
+use memtrace_tests::{Running, Tree, command, http, program, stdout_of, wait_until};
 use serde_json::json;
 
 use super::cluster::{Cluster, NODE, SERVICE_ADDRESS, server, start, words};
@@ -57,24 +57,51 @@ fn the_flamegraphs_of_oom_killed_pods_are_waiting() {
         ("quiet", "leak_quietly", json!({}), "/usr/bin/grow 700 600"),
         ("busy", "leak_busily", json!({ "memtrace/gate": "true" }), "/usr/bin/grow 700 600 busy"),
     ];
-    for (name, _, annotations, line) in &pods {
+    let spill = ("spill", "", json!({}), "/usr/bin/grow 700 600 /cache/spill");
+    for (name, _, annotations, line) in pods.iter().chain([&spill]) {
         let container = json!({
             "name": "app", "image": "grow:1", "imagePullPolicy": "Never", "command": words(line),
             "resources": { "limits": { "memory": "48Mi" } }, "securityContext": { "runAsUser": 1000 },
+            "volumeMounts": [{ "name": "cache", "mountPath": "/cache" }],
         });
         cluster.apply(&json!({
             "apiVersion": "v1", "kind": "Pod",
             "metadata": { "name": name, "namespace": "shop", "annotations": annotations },
-            "spec": { "containers": [container] },
+            "spec": { "containers": [container], "volumes": [{ "name": "cache", "emptyDir": { "medium": "Memory" } }] },
         }));
     }
-    for (name, function, ..) in pods {
+    let await_restart = |name: &str| {
         let restarts = format!(
             "kubectl -n shop get pod {name} -o 'jsonpath={{.status.containerStatuses[0].restartCount}}'"
         );
         wait_until("the pod has been restarted", || {
             cluster.run(&restarts).parse().is_ok_and(|count: u32| count > 0)
         });
+    };
+    wait_until("a live pod is explained", || {
+        let output = cluster.client("kubectl memtrace explain quiet -n shop").output().unwrap();
+        let text = memtrace_tests::text(&output.stdout);
+        text.contains("container app in shop/quiet")
+            && text.contains("working set")
+            && text.contains("malloc (glibc")
+    });
+    await_restart("spill");
+    eprintln!("{}", cluster.run("kubectl memtrace explain spill -n shop --previous"));
+    let tree = Tree::parse(
+        &cluster.run("kubectl memtrace explain spill -n shop --previous --format json"),
+    );
+    assert!(
+        tree.subject["end"]["reason"] == "oom_killed" && tree.limit_bytes == Some(48 << 20),
+        "{tree:#?}"
+    );
+    let finding = tree.finding("shared_file");
+    assert!(
+        finding["name"] == "/cache/spill" && finding["bytes"].as_u64() > Some(40 << 20),
+        "{tree:#?}"
+    );
+
+    for (name, function, ..) in pods {
+        await_restart(name);
         let status = cluster.run(&format!("kubectl memtrace status {name} -n shop"));
         eprintln!("{status}");
         assert!(status.contains(&format!("on node {NODE}")) && status.contains("limit 48.0 MiB"));

@@ -71,7 +71,11 @@ fn count(extent: &Extent, layout: &Layout, pages: &Pages, census: &mut Census) {
                 resident.saturating_sub(used * class),
             );
         }
-        Some(State::Large { usable }) => census.add_in_use(arena, usable, 1),
+        Some(State::Large { usable }) => {
+            census.add_in_use(arena, usable, 1);
+            // Its padding is active and not allocated, as the holes in a slab are.
+            census.add_free(arena, usable, size - usable, 0);
+        }
         Some(State::Unpurged) => {
             census.add_free(arena, size, size, resident);
             census.add_returnable(arena, size, resident);
