@@ -22,7 +22,9 @@ pub(crate) fn show(binaries: &Path, directory: &Path) -> Result<()> {
     let mut service = Session::start(Command::new(leaky))?;
     service.read_until("ready")?;
     let pid = service.pid().to_string();
-    eprintln!("\nA leaking service is running, as pid {pid}. Tracing it for five seconds.\n");
+    eprintln!("\nA leaking service is running, as pid {pid}. This is where its memory is.\n");
+    as_root(&[], binaries.join("memtrace")).args(["explain", "--pid", &pid]).run()?;
+    eprintln!("\nTracing it for five seconds.\n");
 
     let (data, svg) = (directory.join("data"), directory.join("flame.svg"));
     std::fs::create_dir_all(directory)?;
