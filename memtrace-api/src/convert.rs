@@ -143,7 +143,7 @@ message!(Sample { frames, value, variance; trace, cut, history });
 message!(Slice { seconds, held, kept, kept_variance, freed_at_this_age; });
 message!(Subject { pid, name, executable, cgroup, container, started_ms; trace, pod, end });
 message!(Survey { at_ms, share_bytes, notices; root, usage });
-message!(Usage { bytes, working_set_bytes, unreclaimable_bytes, limit_bytes; });
+message!(Usage { bytes, working_set_bytes, unreclaimable_bytes, limit_bytes, room_bytes; });
 message!(Part {
     name, pid, bytes, size_bytes, swapped_bytes, huge_bytes, reclaimable_bytes, returnable_bytes, traced_bytes, count;
     kind, arenas, sizes, pools, parts

@@ -1,6 +1,6 @@
 //! Files that belong to someone else: telling when one has changed, and mapping it.
 
-use std::fs::File;
+use std::fs::{File, Metadata};
 use std::io;
 use std::os::fd::{AsFd, AsRawFd};
 use std::os::unix::fs::MetadataExt;
@@ -19,9 +19,14 @@ pub struct Stamp {
 
 impl Stamp {
     pub fn of(file: &File) -> io::Result<Self> {
-        let metadata = file.metadata()?;
+        Ok(Self::from(&file.metadata()?))
+    }
+}
+
+impl From<&Metadata> for Stamp {
+    fn from(metadata: &Metadata) -> Self {
         let modified = (metadata.mtime(), metadata.mtime_nsec());
-        Ok(Self { device: metadata.dev(), inode: metadata.ino(), size: metadata.size(), modified })
+        Self { device: metadata.dev(), inode: metadata.ino(), size: metadata.size(), modified }
     }
 }
 

@@ -136,11 +136,7 @@ impl PartMetrics {
                 "unreclaimable_limit_ratio",
                 "The largest share of its limit that a cgroup holds and the kernel cannot reclaim.",
                 f64::max,
-                |it| {
-                    Some(
-                        it.usage?.unreclaimable_bytes as f64 / it.usage?.limit_bytes?.max(1) as f64,
-                    )
-                },
+                |it| it.usage?.fullness(),
             ),
         ]
     }

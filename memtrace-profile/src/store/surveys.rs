@@ -15,8 +15,9 @@ use crate::{Error, Result};
 
 /// Of the surveys that are at least this many times as old as they are far apart, only one is kept.
 const AGE_PER_GAP: u64 = 8;
-/// No survey that memtrace writes comes near this size.
+/// No survey that memtrace writes comes near this size, or has this many parts and rows.
 const MAX_SURVEY_BYTES: u64 = 16 << 20;
+const MAX_OBJECTS: usize = 100_000;
 
 #[derive(Clone, Debug)]
 pub(crate) struct StoredSubject {
@@ -59,6 +60,9 @@ impl StoredSubject {
         let mut text = Vec::new();
         let mut decoder = DeflateDecoder::new(&packed[..]).take(MAX_SURVEY_BYTES);
         decoder.read_to_end(&mut text).map_err(Error::damaged)?;
+        if text.iter().filter(|&&byte| byte == b'{').count() > MAX_OBJECTS {
+            return Err(Error::damaged("a survey has too many parts"));
+        }
         Ok((serde_json::from_slice(&text)?, 4 * text.len()))
     }
 }

@@ -27,6 +27,7 @@ pub enum Kind {
     Sockets,
     Kernel,
     #[default]
+    #[serde(other)]
     Unexplained,
 }
 

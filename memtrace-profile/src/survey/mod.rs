@@ -40,6 +40,8 @@ pub struct Usage {
     pub unreclaimable_bytes: u64,
     /// The tightest limit of the cgroup and those above it.
     pub limit_bytes: Option<u64>,
+    /// What is left of that limit once the kernel has reclaimed all it can. Other cgroups may share the limit.
+    pub room_bytes: Option<u64>,
 }
 
 /// Some surveys of one subject, oldest first.
@@ -47,6 +49,13 @@ pub struct Usage {
 pub struct Series {
     pub subject: Subject,
     pub surveys: Vec<Survey>,
+}
+
+impl Usage {
+    /// The share of the limit that the kernel cannot reclaim.
+    pub fn fullness(self) -> Option<f64> {
+        Some(1.0 - self.room_bytes? as f64 / self.limit_bytes?.max(1) as f64)
+    }
 }
 
 impl Survey {

@@ -71,18 +71,16 @@ fn add_optional(sum: &mut Option<u64>, more: Option<u64>) {
 impl Part {
     /// The name of anonymous memory that nobody has looked into.
     pub const UNSURVEYED: &str = "anonymous memory";
-
     /// The name of the mappings whose stacks the ledger has.
     pub const TRACED_MAPPINGS: &str = "mappings made while tracing";
-
     /// The name of processes that were only counted.
     pub const UNNAMED_PROCESSES: &str = "processes";
-
     /// The name of the kernel's memory under cgroups v1, which does not say what that is used for.
     pub const UNDIVIDED_KERNEL: &str = "all uses, which cgroups v1 does not tell apart";
-
     /// The name of the memory that memtrace itself has put into a process.
     pub const GATE: &str = "memtrace's gate";
+    /// The name of what a process has grown by since its own last survey, in the survey of its cgroup.
+    pub const ADDED: &str = "added since its last survey";
 
     pub fn new(kind: Kind, name: impl Into<String>, bytes: u64) -> Self {
         Self { kind, name: name.into(), bytes, ..Self::default() }

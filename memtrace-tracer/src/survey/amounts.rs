@@ -83,11 +83,16 @@ pub(super) fn by_owner(
 ) -> BTreeMap<Owner, Amount> {
     let mut amounts: BTreeMap<Owner, Amount> = BTreeMap::new();
     for region in claims.regions().iter().filter(|region| region.has_pages()) {
-        let ((default, is_in_memory), pieces) = (unclaimed(region), claims.pieces(region.range()));
-        let counts: Vec<PageCount> = match &pieces[..] {
+        let ((default, is_in_memory), mut pieces) =
+            (unclaimed(region), claims.pieces(region.range()));
+        let mut counts: Vec<PageCount> = match &pieces[..] {
             [_] => vec![PageCount::default()],
             _ => pieces.iter().map(|(range, _)| map.count(range.clone())).collect(),
         };
+        // A mapping whose pages could not all be counted is not divided by guesswork.
+        if pieces.len() > 1 && map.fuel().is_spent() {
+            (pieces, counts) = (vec![(region.range(), None)], vec![PageCount::default()]);
+        }
         let (resident, charged) =
             (by_pages(region.resident, &counts), by_pages(region.proportional, &counts));
         let weights: Vec<f64> = resident.iter().map(|&bytes| bytes as f64).collect();

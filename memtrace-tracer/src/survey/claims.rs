@@ -11,6 +11,8 @@ use crate::target::{Region, page_bytes};
 
 /// Claims take memory, and a target could scatter its own without end.
 const MAX_CLAIMS: usize = 1 << 19;
+/// A claim takes time for each earlier one that it overlaps. An honest process has few such overlaps.
+const MAX_OVERLAPS: usize = 8 * MAX_CLAIMS;
 
 /// Something that owns memory. It becomes one part of the survey.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -38,11 +40,12 @@ pub(super) struct Claims<'a> {
     owners: Vec<Owner>,
     /// The end and the owner of each claim, by its start.
     taken: BTreeMap<u64, (u64, usize)>,
+    overlaps: usize,
 }
 
 impl<'a> Claims<'a> {
     pub(super) fn new(regions: &'a [Region]) -> Self {
-        Self { regions, owners: Vec::new(), taken: BTreeMap::new() }
+        Self { regions, owners: Vec::new(), taken: BTreeMap::new(), overlaps: 0 }
     }
 
     pub(super) fn regions(&self) -> &'a [Region] {
@@ -68,13 +71,14 @@ impl<'a> Claims<'a> {
 
     /// Gives `owner` the pages of `range` that nobody has yet.
     pub(super) fn claim(&mut self, range: Range<u64>, owner: &Owner) {
-        if range.is_empty() || range.end > MAX_ADDRESS {
+        if range.is_empty() || range.end > MAX_ADDRESS || self.overlaps > MAX_OVERLAPS {
             return;
         }
         let index = self.owners.iter().rposition(|known| known == owner).unwrap_or_else(|| {
             self.owners.push(owner.clone());
             self.owners.len() - 1
         });
+        self.overlaps += self.taken.range(range.clone()).count();
         let page = page_bytes();
         for gap in self.gaps(range.start / page * page..range.end.next_multiple_of(page)) {
             let is_full = self.taken.len() >= MAX_CLAIMS;

@@ -58,8 +58,17 @@ impl Group {
         anonymous > self.charge.anonymous + self.charge.anonymous / 100 + slack()
     }
 
-    pub(super) fn add_surveyed(&mut self, inventory: &Inventory) {
-        let tree = inventory.tree(Measure::Charged);
+    /// Adds a process whose anonymous memory has changed by `change` since it was looked into.
+    pub(super) fn add_surveyed(&mut self, inventory: &Inventory, change: i64) {
+        let mut tree = inventory.tree(Measure::Charged);
+        match u64::try_from(change) {
+            Ok(0) => {}
+            Ok(growth) => {
+                let added = tree.parts.push_mut(Part::new(Kind::Unexplained, Part::ADDED, growth));
+                tree.bytes += added.bytes;
+            }
+            Err(_) => tree.scale_to(tree.bytes.saturating_add_signed(change)),
+        }
         let named = |notice| format!("{} (pid {}): {notice}", tree.name, tree.pid.unwrap_or(0));
         self.notices.extend(inventory.notices().into_iter().map(named));
         self.files.extend(
@@ -113,6 +122,7 @@ impl Group {
         let mut parts = vec![
             self.shared_memory(charge.shared.saturating_sub(counted)),
             Part { reclaimable_bytes: charge.cache, ..cache },
+            Part::new(Kind::PageCache, "locked files and ramfs", charge.locked),
             Part::new(Kind::Sockets, "sockets", charge.sockets),
         ];
         let kernel_bytes: u64 = charge.kernel.iter().map(|&(_, bytes, _)| bytes).sum();
@@ -192,7 +202,7 @@ fn slack() -> u64 {
     *PROCESSORS * BATCH_PAGES * page_bytes()
 }
 
-fn anonymous_bytes(process: &Process) -> Option<u64> {
+pub(super) fn anonymous_bytes(process: &Process) -> Option<u64> {
     Some(Resident::open(process).ok()?.read()?.1)
 }
 

@@ -69,7 +69,11 @@ impl Outlines {
             let first = &run[0].mapping;
             let name = first.path.file_name()?.to_string_lossy().into_owned();
             let is_program = first.path == program;
-            let outline = self.read(process.open_mapped(first, &root).ok()?, &name, is_program)?;
+            let stamp = std::fs::metadata(process.link_to(first)).map(|it| Stamp::from(&it));
+            let outline = match stamp.ok().and_then(|stamp| self.0.get(&stamp)) {
+                Some(known) => known.clone()?,
+                None => self.read(process.open_mapped(first, &root).ok()?, &name, is_program)?,
+            };
             let bias = outline.bias(first.range.start);
             let data = outline.data().map(|it| bias.apply(it.start).0..bias.apply(it.end).0);
             let data = data.filter(|it| !it.is_empty() && it.end < MAX_ADDRESS).collect();

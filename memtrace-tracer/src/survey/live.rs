@@ -152,16 +152,11 @@ impl Visit<'_> {
         if !filter.names.is_empty() {
             return Ok(series);
         }
-        // A cgroup that holds a container or a service would count that again.
-        let has_another = |unit: &&Unit| {
-            unit.container.is_none()
-                && units.keys().any(|it| *it != unit.cgroup && unit.cgroup.contains(it))
-        };
         let is_ranking = filter == &Filter::default();
-        let surveys = units
-            .values()
-            .filter(|unit| !has_another(unit))
-            .map(|unit| self.unit(unit, is_ranking));
+        let surveys = units.values().map(|unit| match is_ranking {
+            true => ranked(unit, &units),
+            false => self.unit(unit),
+        });
         // A container may end at any moment, and take its cgroup with it.
         let has_gone = |error: &anyhow::Error| error.downcast_ref::<io::Error>().is_some();
         surveys.filter(|survey| !survey.as_ref().is_err_and(has_gone)).collect()
@@ -208,29 +203,48 @@ impl Visit<'_> {
         let unit = first
             .and_then(|process| self.describe(&process).1)
             .filter(|unit| unit.cgroup == cgroup);
-        self.unit(&unit.unwrap_or(Unit { cgroup, container: None, pod: None }), false)
+        self.unit(&unit.unwrap_or(Unit { cgroup, container: None, pod: None }))
     }
 
-    fn unit(&mut self, unit: &Unit, is_ranking: bool) -> Result<Series> {
+    fn unit(&mut self, unit: &Unit) -> Result<Series> {
         let (subject, members) = (unit.subject(), unit.cgroup.members());
         let mut group =
             Group::new(unit.cgroup.charge().with_context(|| format!("cannot read {subject}"))?);
-        if is_ranking {
-            group.add_counted(&members);
-        } else {
-            let open = || members.iter().filter_map(|&pid| Process::open(pid).ok());
-            let frames = group.is_outweighed_by(open()).then(|| Frames::of(&unit.cgroup)).flatten();
-            for process in open() {
-                match self.inventory(&process, frames.as_ref()) {
-                    Ok((inventory, _)) => group.add_surveyed(&inventory),
-                    Err(error) if error.kind() == ErrorKind::PermissionDenied => {
-                        return Err(explain_failure(process.pid(), error));
-                    }
-                    Err(_) => group.add_measured(&process),
+        let open = || members.iter().filter_map(|&pid| Process::open(pid).ok());
+        let frames = group.is_outweighed_by(open()).then(|| Frames::of(&unit.cgroup)).flatten();
+        for process in open() {
+            match self.inventory(&process, frames.as_ref()) {
+                Ok((inventory, _)) => group.add_surveyed(&inventory, 0),
+                Err(error) if error.kind() == ErrorKind::PermissionDenied => {
+                    return Err(explain_failure(process.pid(), error));
                 }
+                Err(_) => group.add_measured(&process),
             }
-            open().max_by_key(Process::age).inspect(|oldest| group.search_mounts(oldest, unit));
         }
+        open().max_by_key(Process::age).inspect(|oldest| group.search_mounts(oldest, unit));
         Ok(Series { surveys: vec![group.finish(&subject.name)], subject })
     }
+}
+
+/// A unit's line in the ranking of `all`. It leaves out the units inside it, which have lines of their own.
+fn ranked(unit: &Unit, all: &BTreeMap<MemoryCgroup, Unit>) -> Result<Series> {
+    let (subject, mut charge, mut members) =
+        (unit.subject(), unit.cgroup.charge()?, unit.cgroup.members());
+    // A cgroup is followed by those below it, in the order of their paths.
+    let inside = all
+        .range(&unit.cgroup..)
+        .skip(1)
+        .map(|(it, _)| it)
+        .take_while(|it| unit.cgroup.contains(it));
+    let mut outermost = None::<&MemoryCgroup>;
+    for inner in inside {
+        if !outermost.is_some_and(|it| it.contains(inner)) {
+            let theirs = outermost.insert(inner).members();
+            members.retain(|pid| theirs.binary_search(pid).is_err());
+            inner.charge().into_iter().for_each(|inner| charge.subtract(&inner));
+        }
+    }
+    let mut group = Group::new(charge);
+    group.add_counted(&members);
+    Ok(Series { surveys: vec![group.finish(&subject.name)], subject })
 }

@@ -86,6 +86,12 @@ pub(super) fn survey(
         .open_files(process)
         .into_iter()
         .for_each(|(_, file)| _ = files.index_of(file.id, || file));
+    if pages.fuel().is_spent() {
+        notices.push(
+            "its mappings are too vast to be divided among their owners, so some are unexplained"
+                .to_owned(),
+        );
+    }
     let hugetlb: u64 = regions.iter().map(|region| region.hugetlb).sum();
     if hugetlb > 0 {
         let bytes = units::bytes(hugetlb);

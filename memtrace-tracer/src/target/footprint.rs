@@ -1,14 +1,13 @@
 //! The memory of a process that the kernel cannot drop to make room: its anonymous memory, in swap or
 //! not, and its shared memory. ZGC, for one, keeps the whole Java heap in shared memory.
 
-use std::os::unix::fs::MetadataExt;
+use std::io;
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
-use std::{fs, io};
 
 use super::process::Process;
 use super::resident::Resident;
-use super::shared_files::MemoryMounts;
+use super::shared_files::{MemoryMounts, SharedFile};
 
 /// A process's descriptors are looked through this often, and only its largest few files are followed.
 const SEARCH_EVERY: Duration = Duration::from_secs(120);
@@ -76,8 +75,7 @@ impl Footprint {
             self.search_at = Instant::now() + (2 * age).min(SEARCH_EVERY);
         }
         let sizes = self.files.iter().filter_map(|(link, id)| {
-            let metadata = fs::metadata(link).ok().filter(|it| (it.dev(), it.ino()) == *id)?;
-            Some(metadata.blocks() * 512)
+            Some(SharedFile::through(link, link).filter(|file| file.id == *id)?.bytes)
         });
         self.file_bytes = sizes.sum();
     }

@@ -103,13 +103,28 @@ impl MemoryCgroup {
     }
 
     pub(crate) fn charge(&self) -> io::Result<Charge> {
+        let own = self.charge_without_limit()?;
+        // Of equal limits the outermost is met first, since it has the most under it.
+        let limits = self.lineage().filter_map(|it| Some((it.own_limit()?, it)));
+        let Some((limit, owner)) = limits.min() else { return Ok(own) };
+        let held = |charge: &Charge| charge.usage().unreclaimable_bytes;
+        let all = (owner != *self).then(|| owner.charge_without_limit().ok()).flatten();
+        let neighbours = all.map_or(0, |all| held(&all).saturating_sub(held(&own)));
+        Ok(Charge { limit: Some(limit), neighbours, ..own })
+    }
+
+    /// A number that changes when the cgroup is removed, or made anew under the same name.
+    pub(crate) fn incarnation(&self) -> Option<u64> {
+        Some(self.directory.metadata().ok()?.ino())
+    }
+
+    fn charge_without_limit(&self) -> io::Result<Charge> {
         let (stat, total) =
             (fs::read_to_string(self.directory.join("memory.stat"))?, self.total()?);
         let other =
             number(&self.file(["memory.kmem.usage_in_bytes", "memory.swap.current"])).unwrap_or(0);
         let parse = if self.is_unified { Charge::unified } else { Charge::legacy };
-        let limit = self.lineage().filter_map(|it| it.own_limit()).min();
-        Ok(Charge { limit, ..parse(total, &stat, other) })
+        Ok(parse(total, &stat, other))
     }
 
     /// The shared memory that ended containers have left in this one's pod. A file in an emptyDir outlives

@@ -10,6 +10,8 @@ use crate::model::Mapping;
 
 /// The kernel allows 65,530 unless that is raised, and some distributions raise it to a million.
 const MAX_REGIONS: usize = 1 << 18;
+/// The paths of all of a process's mappings may take this much.
+const MAX_PATH_BYTES: usize = 32 << 20;
 
 /// A mapping and its figures, which are bytes.
 #[derive(Clone, Debug)]
@@ -80,21 +82,24 @@ impl Region {
 
 pub(super) fn parse(mut text: impl BufRead) -> io::Result<Vec<Region>> {
     let (mut regions, mut line) = (Vec::<Region>::new(), Vec::new());
-    let mut is_repeated = false;
+    let (mut is_repeated, mut path_bytes) = (false, 0);
     while text.read_until(b'\n', &mut line)? > 0 {
         line.pop_if(|&mut byte| byte == b'\n');
         // An address is in lower case, and the name of a figure begins with a capital.
         if line.first().is_some_and(u8::is_ascii_uppercase) {
             regions.last_mut().filter(|_| !is_repeated).and_then(|it| it.add_figure(&line));
         } else if let Some(region) = Region::begin(&line) {
+            path_bytes += region.mapping.path.as_os_str().len();
             // A mapping that grows or merges between two reads of the file is listed a second time.
             while regions.pop_if(|last| last.range().start >= region.range().start).is_some() {}
             is_repeated =
                 regions.last().is_some_and(|last| last.range().end > region.range().start);
             regions.extend((!is_repeated).then_some(region));
         }
-        if regions.len() > MAX_REGIONS {
-            return Err(io::Error::other(format!("it has more than {MAX_REGIONS} mappings")));
+        if regions.len() > MAX_REGIONS || path_bytes > MAX_PATH_BYTES {
+            return Err(io::Error::other(format!(
+                "it has more than {MAX_REGIONS} mappings, or their paths are too long"
+            )));
         }
         line.clear();
     }

@@ -1,6 +1,6 @@
 //! Opens a target's files without trusting them: never out of its root, and only regular ones.
 
-use std::fs::{self, File, ReadDir};
+use std::fs::File;
 use std::io;
 use std::os::fd::OwnedFd;
 use std::path::Path;
@@ -43,8 +43,8 @@ impl Root {
         self.open_with(path, HANDLE | OFlag::O_NOFOLLOW)
     }
 
-    /// Lists a directory, if that is on this device.
-    pub(super) fn list(&self, path: &Path, device: u64) -> io::Result<ReadDir> {
+    /// A handle on a directory, if that is on this device.
+    pub(super) fn directory(&self, path: &Path, device: u64) -> io::Result<OwnedFd> {
         let resolve = ResolveFlag::RESOLVE_IN_ROOT | ResolveFlag::RESOLVE_NO_SYMLINKS;
         let how = OpenHow::new().flags(HANDLE | OFlag::O_DIRECTORY).resolve(resolve);
         let handle = openat2(&self.0, path, how)?;
@@ -54,7 +54,7 @@ impl Root {
         if libc::makedev(status.stx_dev_major, status.stx_dev_minor) != device {
             return Err(io::Error::other("another file system is mounted there"));
         }
-        fs::read_dir(path_of(&handle))
+        Ok(handle)
     }
 
     fn open_with(&self, path: &Path, flags: OFlag) -> io::Result<File> {

@@ -1,13 +1,15 @@
 //! The files that live in memory: those on a tmpfs, memfds, and shared segments. The kernel charges
 //! their pages to a cgroup whether or not any process maps them, and cannot drop them.
 
-use std::fs::{self, Metadata};
+use std::fs;
+use std::os::fd::AsFd;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 
-use memtrace_binary::memory_file;
+use memtrace_binary::{memory_file, path_of};
 use procfs_core::process::MountInfo;
+use rustix::fs::{AtFlags, CWD, FileType, StatxFlags, statx};
 
 use super::maps::without_deleted;
 use super::process::Process;
@@ -15,6 +17,8 @@ use super::regions::Region;
 
 /// A process's descriptors past this many are not looked at, and nor are a tmpfs's entries.
 const MAX_ENTRIES: usize = 1 << 16;
+/// A longer path is cut, and a directory that has one is not entered.
+const MAX_PATH_BYTES: usize = 240;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct SharedFile {
@@ -44,27 +48,42 @@ pub fn unescape_mount(path: &str) -> PathBuf {
 }
 
 impl SharedFile {
-    fn new(path: &Path, metadata: &Metadata) -> Self {
+    /// The regular file that `link` leads to, which its process knows as `path`.
+    ///
+    /// The file may turn out to be on a server that never answers, so only what the kernel has cached is asked for.
+    fn at(directory: impl AsFd, link: &Path, path: &Path, flags: AtFlags) -> Option<Self> {
+        let status =
+            statx(directory, link, flags | AtFlags::STATX_DONT_SYNC, StatxFlags::BASIC_STATS)
+                .ok()?;
+        let device = libc::makedev(status.stx_dev_major, status.stx_dev_minor);
         let path = path.to_string_lossy();
-        let name = match &*path {
-            _ if Some(metadata.dev()) != internal_device() && metadata.nlink() == 0 => {
-                format!("{path} (deleted)")
-            }
-            _ if Some(metadata.dev()) != internal_device() => path.into_owned(),
-            "/dev/zero" => "anonymous shared memory".to_owned(),
-            segment if segment.starts_with("/SYSV") => "System V segment".to_owned(),
-            memfd => memfd.trim_start_matches('/').to_owned(),
+        let path = &path[..path.floor_char_boundary(MAX_PATH_BYTES)];
+        let name = match (path, Some(device) == internal_device()) {
+            (_, false) if status.stx_nlink == 0 => format!("{path} (deleted)"),
+            (_, false) => path.to_owned(),
+            ("/dev/zero", true) => "anonymous shared memory".to_owned(),
+            (segment, true) if segment.starts_with("/SYSV") => "System V segment".to_owned(),
+            (memfd, true) => memfd.trim_start_matches('/').to_owned(),
         };
-        let (id, bytes) = ((metadata.dev(), metadata.ino()), metadata.blocks().saturating_mul(512));
-        Self { id, name, bytes, modified: metadata.mtime() }
+        FileType::from_raw_mode(status.stx_mode.into()).is_file().then_some(Self {
+            id: (device, status.stx_ino),
+            name,
+            bytes: status.stx_blocks.saturating_mul(512),
+            modified: status.stx_mtime.tv_sec,
+        })
+    }
+
+    /// The same, for one of the links in `/proc`.
+    pub(super) fn through(link: &Path, path: &Path) -> Option<Self> {
+        Self::at(CWD, link, path, AtFlags::empty())
     }
 
     /// The file behind a mapping. Its size stays 0 if memtrace may not look at it.
     pub(crate) fn behind(process: &Process, region: &Region) -> Self {
         let (path, id) = (&region.mapping.path, (region.device, region.mapping.inode));
-        match fs::metadata(process.link_to(&region.mapping)) {
-            Ok(metadata) => Self { id, ..Self::new(path, &metadata) },
-            Err(_) => Self { id, name: path.to_string_lossy().into_owned(), bytes: 0, modified: 0 },
+        match Self::through(&process.link_to(&region.mapping), path) {
+            Some(file) => Self { id, ..file },
+            None => Self { id, name: path.to_string_lossy().into_owned(), bytes: 0, modified: 0 },
         }
     }
 }
@@ -92,12 +111,10 @@ impl MemoryMounts {
         let files = descriptors.take(MAX_ENTRIES).filter_map(|entry| {
             let (link, target) = (entry.path(), fs::read_link(entry.path()).ok()?);
             let path = Path::new(without_deleted(target.as_os_str()));
-            // Any other file may be on a server that never answers, so it is not even asked for its device.
             let may_be = path.to_string_lossy().starts_with("/memfd:")
                 || self.0.iter().any(|(_, point)| path.starts_with(point));
-            let metadata = may_be.then(|| fs::metadata(&link).ok())??;
-            (metadata.is_file() && self.has_device(metadata.dev()))
-                .then(|| (link, SharedFile::new(path, &metadata)))
+            let file = may_be.then(|| SharedFile::through(&link, path))??;
+            self.has_device(file.id.0).then_some((link, file))
         });
         files.collect()
     }
@@ -107,22 +124,17 @@ impl MemoryMounts {
         let Ok(root) = process.root() else { return Vec::new() };
         let (mut files, mut pending, mut entries) = (Vec::new(), self.0.clone(), 0..MAX_ENTRIES);
         while let Some((device, path)) = pending.pop().filter(|_| entries.next().is_some()) {
-            let Ok(listing) = root.list(&path, device) else { continue };
-            for (entry, _) in listing.flatten().zip(&mut entries) {
-                match entry.file_type() {
-                    Ok(kind) if kind.is_dir() => {
-                        pending.push((device, path.join(entry.file_name())))
-                    }
-                    Ok(kind) if kind.is_file() => {
-                        let metadata = entry
-                            .metadata()
-                            .ok()
-                            .filter(|it| it.dev() == device && it.blocks() > 0);
-                        files.extend(
-                            metadata.map(|it| SharedFile::new(&path.join(entry.file_name()), &it)),
-                        );
-                    }
-                    _ => {}
+            let Ok(directory) = root.directory(&path, device) else { continue };
+            let listing = fs::read_dir(path_of(&directory)).into_iter().flatten().flatten();
+            for (entry, _) in listing.zip(&mut entries) {
+                let (name, flags) = (entry.file_name(), AtFlags::SYMLINK_NOFOLLOW);
+                if entry.file_type().is_ok_and(|kind| kind.is_dir()) {
+                    let inner =
+                        Some(path.join(name)).filter(|it| it.as_os_str().len() < MAX_PATH_BYTES);
+                    pending.extend(inner.map(|inner| (device, inner)));
+                } else {
+                    let file = SharedFile::at(&directory, name.as_ref(), &path.join(&name), flags);
+                    files.extend(file.filter(|file| file.id.0 == device && file.bytes > 0));
                 }
             }
         }

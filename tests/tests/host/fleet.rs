@@ -65,7 +65,7 @@ fn prometheus_scrapes_it_and_promtool_accepts_the_metrics_and_rules() {
     );
     assert!(
         stdout_of(&mut command(&[&promtool, "check", "rules", &deployed("alerts.yaml")]))
-            .contains("4 rules found")
+            .contains("7 rules found")
     );
 }
 

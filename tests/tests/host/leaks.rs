@@ -22,7 +22,11 @@ fn score(sample: &str, seed: u32) -> [u32; 3] {
     let words = [&*program("workloads"), &seed.to_string(), "48", "25"];
     let recording =
         Recording::with(&["--sample", sample, "--no-gate", "--cpu-hz", "0"], &words, |_| {});
-    let (suspects, mut score) = (suspects(&recording), [0; 3]);
+    let (verdict, mut score) = (recording.json(&["leaks"]), [0; 3]);
+    assert_eq!(verdict["has_verdict"], true, "{verdict}");
+    // A finding is false too, since each leak here has a stack.
+    let suspects =
+        ["suspects", "findings"].map(|list| verdict[list].as_array().unwrap().clone()).concat();
     for line in text(&recording.output.stdout).lines() {
         let [_, pid, kind, leaked] = line.split(' ').collect::<Vec<_>>()[..] else {
             panic!("{line}")

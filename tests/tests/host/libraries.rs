@@ -67,6 +67,9 @@ fn stacks_through_a_jits_memfd_do_not_make_the_daemon_reopen_libraries() {
     let library = scratch.copy(program("first-plugin.so"), "private.so");
     let mut target = Running::target(&[&program("libraries-glibc"), "memfd", &library]);
     let daemon = Daemon::exact(&target.pid());
+    wait_until("the first survey has read the library's headers", || {
+        daemon.json(&["explain", "--trace", "1"])["notices"] == serde_json::json!([])
+    });
     // Each step makes a new stack, and each query ends a tick.
     let mut opens_after = |steps: usize| {
         let mut opens = 0;

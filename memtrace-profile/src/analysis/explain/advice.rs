@@ -70,6 +70,10 @@ impl<'a> Place<'a> {
         while let Some(place) = pending.pop() {
             let outer = match place.part.kind {
                 Kind::Cgroup => place,
+                Kind::Process if place.part.parts.is_empty() => {
+                    places.push(Self { process: Some(place.part), ..place });
+                    continue;
+                }
                 Kind::Process => Self { process: Some(place.part), ..place },
                 Kind::Malloc if !place.part.parts.is_empty() => {
                     Self { heap: Some(place.part), ..place }
@@ -204,6 +208,21 @@ pub(in crate::analysis) fn on(place: &Place<'_>) -> Finding {
             )
         }
         Kind::SharedMemory => shared_file(place, part.parts.iter().max_by_key(|it| it.held_bytes()).unwrap_or(part)),
+        Kind::PageCache if part.reclaimable_bytes == 0 => place.finding(
+            Cause::Held,
+            format!("{size} of files is locked into the memory of {owner}, so the kernel cannot reclaim it."),
+            "Look for files on a ramfs, and for a program that calls `mlock` or `mlockall`.".to_owned(),
+        ),
+        Kind::Process if part.pid.is_none() => place.finding(
+            Cause::Unknown,
+            format!("Processes hold {size} in {}.", place.subject.name),
+            format!("To look into them, run `sudo memtrace explain --cgroup {}`.", place.subject.cgroup.as_deref().unwrap_or("PATH")),
+        ),
+        Kind::Process => place.finding(
+            Cause::Unknown,
+            format!("{owner} holds {size} of anonymous memory. It was not traced, so only that total is known."),
+            "While it runs, `sudo memtrace explain --pid PID` looks into it. To have its history, trace it.".to_owned(),
+        ),
         Kind::PageCache => Finding {
             returnable_bytes: Some(part.bytes),
             ..place.finding(
@@ -232,9 +251,10 @@ pub(in crate::analysis) fn on(place: &Place<'_>) -> Finding {
                     .to_owned(),
             )
         }
-        Kind::Unexplained | Kind::Cgroup | Kind::Process => {
+        Kind::Unexplained | Kind::Cgroup => {
             let text = match (place.heap, place.process) {
                 (Some(heap), _) => format!("{size} of {} in {owner} is {}.", heap.name, part.name),
+                (None, Some(_)) if part.name == Part::ADDED => format!("{owner} has added {size} since it was last looked into."),
                 (None, Some(_)) if part.name == Part::UNSURVEYED => format!("{owner} has {size} of anonymous memory."),
                 (None, Some(_)) => format!(
                     "{size} of {owner} is anonymous memory with no known owner. The program, or a runtime \

@@ -22,7 +22,8 @@ fn min_share(kind: Kind) -> Option<f64> {
         | Kind::PythonArenas
         | Kind::Mapped
         | Kind::Files => Some(0.4),
-        Kind::Cgroup | Kind::Process => None,
+        Kind::Process => Some(0.4),
+        Kind::Cgroup => None,
     }
 }
 

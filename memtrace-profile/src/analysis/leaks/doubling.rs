@@ -31,19 +31,16 @@ pub(super) fn judge(history: &[Slice], is_filling: bool) -> Option<Growth> {
     }
     let &[.., (earlier, smaller, _), (latest, size, width)] = &steps[..] else { return None };
     let is_one_buffer = history.iter().any(|slice| slice.kept as f64 >= 0.9 * size as f64);
-    let has_doubled = size as f64 >= MIN_FACTOR * smaller as f64 && size >= MIN_BYTES;
+    if !is_one_buffer || (size as f64) < MIN_FACTOR * smaller as f64 || size < MIN_BYTES {
+        return None;
+    }
     // The buffer before last was full at the earlier step, and the last but one at the latest.
     let filled = smaller as f64 * (1.0 - smaller as f64 / size as f64);
     let (rate, slowest) = (filled / (latest - earlier), filled / (latest - earlier + width));
     let is_overdue = now - latest > PATIENCE * (size - smaller) as f64 / slowest;
     // What doubled a few times in one moment is a single step.
     let has_lasted = latest - steps[0].0 >= now / 8.0;
-    (is_one_buffer
-        && has_doubled
-        && has_lasted
-        && !is_overdue
-        && steps.len() >= 3 - usize::from(is_filling))
-    .then_some(Growth {
+    (has_lasted && !is_overdue && steps.len() >= 3 - usize::from(is_filling)).then_some(Growth {
         bytes: size,
         bytes_per_second: rate,
         seconds: (now - steps[0].0) as u32,
@@ -80,6 +77,13 @@ mod tests {
                 "{seconds}"
             );
         }
+    }
+
+    #[test]
+    fn a_heap_that_shrinks_bit_by_bit_is_none() {
+        let history =
+            [8, 9, 7, 4, 3].map(|held| Slice { seconds: 1, held: held << 20, ..Slice::default() });
+        assert_eq!(judge(&history, true), None);
     }
 
     #[test]

@@ -9,6 +9,9 @@ use crate::profile::Slice;
 use crate::time::{UnixMs, start_of};
 use crate::trace::Point;
 
+/// A level keeps its pace if it grows at least this fast at the end, against the start.
+const MIN_PACE: f64 = 0.8;
+
 /// The level at some moments, oldest first.
 pub(super) struct Level(Vec<(UnixMs, u64)>);
 
@@ -92,7 +95,7 @@ impl Level {
         (is_long || judge(&self.history(&ceiling)).is_some()).then_some(Growth { bytes, ..growth })
     }
 
-    /// Whether it grew as fast in the last third of its time as in the first, which a filling cache does not.
+    /// Whether it grew about as fast in the last third of its time as in the first, which a filling cache does not.
     pub(super) fn keeps_its_pace(&self) -> bool {
         let Some(&(start, first)) = self.0.first() else { return false };
         let at = |thirds: u64| {
@@ -107,7 +110,19 @@ impl Level {
             (to as f64 - from as f64) / to_ms.abs_diff(from_ms).max(1) as f64
         };
         let early = rate((start, first), at(1));
-        early > 0.0 && rate(at(2), at(3)) >= 0.9 * early
+        early > 0.0 && rate(at(2), at(3)) >= MIN_PACE * early
+    }
+
+    /// Whether each of its last few readings is above the one before. The very last may be of a moment only.
+    pub(super) fn is_rising(&self) -> bool {
+        self.0.len() > 4
+            && self
+                .0
+                .array_windows()
+                .rev()
+                .skip(1)
+                .take(3)
+                .all(|[before, after]| before.1 < after.1)
     }
 }
 

@@ -2,6 +2,7 @@
 //! names their stacks. The surveys say how much of the growth that explains, and where the rest is.
 
 mod account;
+mod adjust;
 mod detail;
 mod doubling;
 mod group;
@@ -30,7 +31,7 @@ use super::explain::advice::Finding;
 use crate::profile::{Metric, Profile};
 use crate::query::{At, Scope, Selection, SurveyQuery};
 use crate::survey::{Series, Subject, Survey};
-use crate::time::start_of;
+use crate::time::{UnixMs, start_of};
 use crate::trace::Summary;
 use crate::units::rate;
 use crate::{Result, Source};
@@ -38,6 +39,8 @@ use crate::{Result, Source};
 pub const MIN_HISTORY_MS: u64 = 20_000;
 /// With fewer surveys than this in a window, a process is judged by its trace's own points.
 const MIN_SURVEYS: usize = 6;
+/// So it is if its last survey is older than this, and than a quarter of the window.
+const MAX_SURVEY_AGE_MS: u64 = 10_000;
 
 /// What is to be judged.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -85,9 +88,12 @@ impl Leaks {
 
         let question =
             SurveyQuery { query: selection.query.clone(), cgroup: None, scope: Scope::Traces };
-        let series = source.surveys(&question)?;
-        let Judged { mut account, mut findings, doubts, gaps } =
+        let (series, failure) = source
+            .surveys(&question)
+            .map_or_else(|error| (Vec::new(), Some(error)), |it| (it, None));
+        let Judged { mut account, mut findings, doubts, mut gaps, .. } =
             judge_parts(&selection, &profile, &summaries, &points, &series, &mut suspects);
+        gaps.extend(failure.map(|error| format!("no verdict on what only surveys show: {error}")));
         // Growth under the stacks that the user has left out would come back as a finding.
         let judges_parts =
             extent == Extent::Everything && selection.focus.is_none() && selection.ignore.is_none();
@@ -154,6 +160,15 @@ fn add_mappings(
     Ok(())
 }
 
+/// Whether a series has enough surveys for a verdict, and has them up to the end of the window.
+fn is_enough(series: &Series, [since, at]: [UnixMs; 2]) -> bool {
+    let [first, .., last] = &series.surveys[..] else { return false };
+    let end = series.subject.end.map_or(at, |end| end.at_ms.min(at));
+    series.surveys.len() >= MIN_SURVEYS
+        && last.at_ms.saturating_sub(first.at_ms) >= MIN_HISTORY_MS * 3 / 4
+        && end.saturating_sub(last.at_ms) <= (end.saturating_sub(since) / 4).max(MAX_SURVEY_AGE_MS)
+}
+
 fn judge_parts(
     selection: &Selection,
     profile: &Profile,
@@ -163,8 +178,8 @@ fn judge_parts(
     suspects: &mut Vec<Suspect>,
 ) -> Judged {
     let mut judged = Judged::default();
-    let cgroups =
-        || series.iter().filter(|it| it.subject.is_cgroup() && it.surveys.len() >= MIN_SURVEYS);
+    let window = [profile.window.since, profile.window.at].map(start_of);
+    let cgroups = || series.iter().filter(|it| it.subject.is_cgroup() && is_enough(it, window));
     let is_held = |subject: &Subject| cgroups().any(|cgroup| cgroup.subject.holds(subject));
     for trace in &profile.traces {
         let points = points.get(&trace.id).map_or(&[][..], Vec::as_slice);
@@ -173,7 +188,7 @@ fn judge_parts(
         let surveys = points.iter().map(|point| Survey::from_point(&subject, point));
         let coarse = || Series { surveys: surveys.collect(), subject: subject.clone() };
         let series = stored
-            .filter(|it| it.surveys.len() >= MIN_SURVEYS)
+            .filter(|it| is_enough(it, window))
             .map_or_else(|| Cow::Owned(coarse()), Cow::Borrowed);
         let mut own: Vec<Suspect> = suspects.extract_if(.., |it| it.trace == trace.id).collect();
         judged.add_process(&series, points, &mut own, is_held(&subject));
@@ -182,12 +197,15 @@ fn judge_parts(
     let filter = &selection.query.filter;
     let names_processes = !filter.pids.is_empty() || filter.trace.is_some();
     for cgroup in cgroups() {
-        judged.add_cgroup(cgroup, suspects);
+        judged.add_cgroup(cgroup);
         let traced: Vec<&Series> =
             series.iter().filter(|it| cgroup.subject.holds(&it.subject)).collect();
         if !names_processes {
             workers::judge_cgroup(cgroup, &traced, &mut judged);
         }
+    }
+    for cgroup in series.iter().filter(|it| it.subject.is_cgroup() && !is_enough(it, window)) {
+        judged.add_thin_cgroup(cgroup);
     }
     let of_trace = |it: &Series| Some((it.subject.trace?, it.surveys.last()?.share_bytes));
     let shares: BTreeMap<_, _> = series.iter().filter_map(of_trace).collect();
@@ -195,7 +213,6 @@ fn judge_parts(
         let own = series.iter().find(|it| it.subject.trace == Some(summary.trace.id));
         own.map_or(cgroups().next().is_none(), |it| !is_held(&it.subject))
     };
-    let window = [profile.window.since, profile.window.at].map(start_of);
     workers::judge_traces(
         &summaries.iter().filter(is_apart).collect::<Vec<_>>(),
         &shares,
@@ -209,7 +226,7 @@ fn judge_parts(
 fn room(suspect: &Suspect, all: &[Summary], series: &[Series]) -> Option<u64> {
     let own = series.iter().find(|it| it.subject.trace == Some(suspect.trace));
     if let Some(usage) = own.and_then(|it| it.surveys.last()?.usage) {
-        return Some(usage.limit_bytes?.saturating_sub(usage.unreclaimable_bytes));
+        return usage.room_bytes;
     }
     // Without a survey, only the traced processes that share the limit are known.
     let Summary { trace, totals } = all.iter().find(|it| it.trace.id == suspect.trace)?;

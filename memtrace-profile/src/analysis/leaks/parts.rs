@@ -2,6 +2,7 @@
 //! becomes a finding.
 
 use super::account::Account;
+use super::adjust::adjust_suspects;
 use super::levels::Level;
 use super::suspect::Suspect;
 use super::tracks::Track;
@@ -16,6 +17,9 @@ use crate::units::{bytes, duration, rate};
 const NOISE_BYTES: u64 = 128 << 10;
 /// Suspects explain a part if they hold this much of its growth. The rest is sampling and rounding.
 const EXPLAINED: f64 = 0.7;
+/// Sampling errs less in a large amount, so of this much growth they must hold more.
+const LARGE_BYTES: u64 = 256 << 20;
+const EXPLAINED_OF_LARGE: f64 = 0.85;
 /// What an allocator adds to a block, at most, for its header and for rounding.
 const BLOCK_OVERHEAD: u64 = 24;
 /// So many more threads are growth, whatever their stacks take.
@@ -29,6 +33,8 @@ pub(super) struct Judged {
     pub(super) doubts: Vec<String>,
     /// Growth that is too large to pass over, and too new to judge.
     pub(super) gaps: Vec<String>,
+    /// The shared memory that suspects have mapped, in the processes whose cgroups count it.
+    mapped_shared_bytes: u64,
 }
 
 /// The least growth of a part that is a finding, in a subject of this size.
@@ -116,7 +122,12 @@ impl Judged {
                     continue;
                 }
                 // The cgroup has the same files, and those that nobody holds open too.
-                Kind::SharedMemory if has_cgroup => continue,
+                Kind::SharedMemory if has_cgroup => {
+                    let shared = mapped_bytes.min(case.change.max(0) as u64);
+                    (mapped_bytes, self.mapped_shared_bytes) =
+                        (mapped_bytes - shared, self.mapped_shared_bytes + shared);
+                    continue;
+                }
                 Kind::ThreadStacks => {
                     case.explained = stack_bytes;
                     if self.add_threads(track, &case) {
@@ -126,7 +137,7 @@ impl Judged {
                 Kind::Unexplained if !is_surveyed => {
                     case.explained =
                         heap_bytes.saturating_add(mapped_bytes).saturating_add(stack_bytes);
-                    clear_if_ledger_does(&mut case, track.level(), &ledger);
+                    self.clear_if_ledger_does(&mut case, track.level(), &ledger);
                 }
                 // The gate's tables fill up as it samples, to a size that is fixed.
                 Kind::Mapped if track.part().name == Part::GATE => case.growth = None,
@@ -140,22 +151,22 @@ impl Judged {
         }
     }
 
-    /// Judges what a cgroup holds beside its processes. Its `suspects` may have mapped shared memory.
-    pub(super) fn add_cgroup(&mut self, series: &Series, suspects: &[Suspect]) {
+    /// Judges what a cgroup holds beside its processes. Call this after [`Self::add_process`] for those.
+    pub(super) fn add_cgroup(&mut self, series: &Series) {
         let tracks = Track::all(series);
         let whole = series.surveys.last().map_or(0, |survey| survey.root.held_bytes());
-        let cache = tracks.iter().find(|track| track.part().kind == Kind::PageCache);
+        let cache = tracks.iter().find(|track| {
+            track.part().kind == Kind::PageCache && track.part().reclaimable_bytes > 0
+        });
         let cache_change = cache.map_or(0, |track| track.level_by(|part| part.bytes).change());
         self.account.cache_bytes = self.account.cache_bytes.saturating_add(cache_change);
         for track in &tracks {
             let mut case = Case::of(track);
             let largest = track.fastest_part().map_or("", |part| &part.name);
             match track.part().kind {
-                Kind::SharedMemory
-                    if !largest.starts_with(['/']) && !largest.starts_with("memfd:") =>
-                {
-                    case.explained =
-                        suspects.iter().filter(|it| it.is_mapped).map(Suspect::held_bytes).sum();
+                Kind::SharedMemory => {
+                    case.explained = self.mapped_shared_bytes.min(case.change.max(0) as u64);
+                    self.mapped_shared_bytes -= case.explained;
                 }
                 // Version 1 counts the inodes and buffers of cached files here, and the kernel can reclaim those.
                 Kind::Kernel
@@ -170,6 +181,19 @@ impl Judged {
                 _ => {}
             }
             self.add(track, &case, whole);
+        }
+    }
+
+    /// Says so if a cgroup has grown beside its processes, and has too few surveys to be judged.
+    pub(super) fn add_thin_cgroup(&mut self, series: &Series) {
+        let growth: i64 = Track::all(series).iter().map(|track| track.level().change()).sum();
+        if growth >= 8 * NOISE_BYTES as i64 {
+            self.gaps.push(format!(
+                "no verdict on {}: it has grown by {} beside its processes, and has too few surveys in this window. \
+                 Wait, or widen the window",
+                series.subject,
+                bytes(growth as u64)
+            ));
         }
     }
 
@@ -197,7 +221,7 @@ impl Judged {
         });
         let (mut used, free) = divided.map_or((case, None), |(used, free)| (used, Some(free)));
         used.explained = explained;
-        clear_if_ledger_does(&mut used, track.level(), ledger);
+        self.clear_if_ledger_does(&mut used, track.level(), ledger);
         self.add(track, &used, whole);
         if let Some(mut free) = free {
             // Leaked blocks pin free memory around them, which is no second fault.
@@ -205,6 +229,28 @@ impl Judged {
                 (free.growth, free.late_rise) = (None, 0);
             }
             self.add(track, &free, whole);
+        }
+    }
+
+    /// If the ledger has seen this growth and named no suspect, it has seen the old blocks being freed. Then
+    /// the growth counts only if it shows no sign of levelling off, as with a queue that falls ever further behind.
+    fn clear_if_ledger_does(&mut self, case: &mut Case<'_>, level: &Level, ledger: &Level) {
+        if ledger.change() < case.change / 2 {
+            return;
+        }
+        let is_rising = ledger.judge().is_some();
+        let goes_on = is_rising && level.keeps_its_pace() && ledger.keeps_its_pace();
+        if let Some(growth) = case
+            .growth
+            .take_if(|_| !goes_on)
+            .filter(|it| is_rising && case.explained == 0 && it.bytes >= NOISE_BYTES)
+        {
+            let (owner, name, size) = (case.place.owner(), case.place.title(), bytes(growth.bytes));
+            self.doubts.push(format!("in {owner}, {name} has grown by {size}, but unevenly or ever more slowly, and its old blocks are freed"));
+        }
+        // A leak that has only just begun is no suspect yet.
+        if !ledger.is_rising() {
+            case.late_rise = 0;
         }
     }
 
@@ -234,7 +280,10 @@ impl Judged {
     fn add(&mut self, track: &Track<'_>, case: &Case<'_>, whole: u64) {
         let Case { place, change, explained, .. } = case;
         let name = place.title();
-        let is_explained = |bytes: u64| *explained as f64 >= EXPLAINED * bytes as f64;
+        let is_explained = |bytes: u64| {
+            let share = if bytes >= LARGE_BYTES { EXPLAINED_OF_LARGE } else { EXPLAINED };
+            *explained as f64 >= share * bytes as f64
+        };
         let least = min_bytes(place.part.kind, whole);
         self.account.seconds = self.account.seconds.max(track.level().milliseconds() / 1000);
         match case.growth {
@@ -273,13 +322,7 @@ impl Judged {
             }
             Some(_) | None => {}
         }
-        let all = (*change).max(0) as u64;
-        self.account.add(
-            place.part.kind,
-            &name,
-            *change,
-            if is_explained(all) { all } else { *explained },
-        );
+        self.account.add(place.part.kind, &name, *change, *explained);
     }
 }
 
@@ -290,59 +333,4 @@ fn with_overhead(bytes: u64, points: &[Point]) -> u64 {
         it.heap_objects as f64 * BLOCK_OVERHEAD as f64 / it.heap_bytes.max(1) as f64
     });
     (bytes as f64 * (1.0 + overhead.min(4.0))) as u64
-}
-
-/// If the ledger has seen this growth and named no suspect, it has seen the old blocks being freed. Then
-/// the growth counts only if it shows no sign of levelling off, as with a queue that falls ever further behind.
-fn clear_if_ledger_does(case: &mut Case<'_>, level: &Level, ledger: &Level) {
-    if ledger.change() >= case.change / 2 {
-        let goes_on = level.keeps_its_pace() && ledger.keeps_its_pace() && ledger.judge().is_some();
-        (case.growth, case.late_rise) = (case.growth.filter(|_| goes_on), 0);
-    }
-}
-
-/// Brings to the suspects what only the surveys know.
-fn adjust_suspects(track: &Track<'_>, suspects: &mut Vec<Suspect>) {
-    let growth = track.level().change().max(0) as f64;
-    match track.part().kind {
-        // Only a little of a thread's stack is ever touched.
-        Kind::ThreadStacks => {
-            let threads = track.level_by(|part| part.count.unwrap_or(0)).change() as f64;
-            let mapped = track.level_by(|part| part.size_bytes.unwrap_or(0)).change() as f64;
-            for suspect in
-                suspects.iter_mut().filter(|it| it.starts_threads() && threads.min(mapped) > 0.0)
-            {
-                suspect
-                    .count_threads((threads * suspect.held_bytes() as f64 / mapped).round() as u64);
-                suspect.count_only((growth / mapped).min(1.0));
-            }
-        }
-        // An arena is mapped for whichever line needs one more object, so its stack blames the wrong line.
-        Kind::PythonArenas if growth > 0.0 => {
-            let is_arena = |it: &Suspect| {
-                let mut callers =
-                    it.frames.iter().rev().filter(|frame| !frame.library.starts_with("libc"));
-                it.is_mapped
-                    && it.held_bytes() as f64 <= 2.0 * growth + (4 << 20) as f64
-                    && callers.next().is_some_and(|frame| {
-                        frame.library.contains("python") && !frame.library.contains(".cpython-")
-                    })
-            };
-            suspects.retain(|suspect| !is_arena(suspect));
-        }
-        Kind::Malloc => {
-            let fastest = track.ends().and_then(|[first, last]| {
-                let before = |name: &str| {
-                    first.pools.iter().find(|it| it.name == name).map_or(0, |it| it.in_use_bytes)
-                };
-                last.pools
-                    .iter()
-                    .max_by_key(|pool| pool.in_use_bytes.saturating_sub(before(&pool.name)))
-            });
-            fastest.inspect(|pool| {
-                suspects.iter_mut().for_each(|suspect| suspect.name_pool(&pool.name))
-            });
-        }
-        _ => {}
-    }
 }

@@ -1,5 +1,7 @@
 //! Leaves one entry for each bug, and none for what is trivial beside the rest.
 
+use std::collections::HashMap;
+
 use super::pools::HOTSPOT;
 use super::suspect::Suspect;
 use crate::analysis::explain::advice::Finding;
@@ -18,6 +20,12 @@ const CRUMB_BYTES: u64 = 4096;
 pub(super) struct Trifles {
     pub(super) count: usize,
     pub(super) bytes_per_second: f64,
+}
+
+#[derive(PartialEq, Eq, Hash)]
+enum Owner {
+    Process(u32),
+    Cgroup(String),
 }
 
 /// Merges the suspects that have one cause. They come back fastest first.
@@ -45,28 +53,32 @@ pub(super) fn drop_trifles(
     growth_bytes: u64,
 ) -> Trifles {
     let speed = |finding: &Finding| finding.bytes_per_second.unwrap_or(0.0);
-    let speeds = suspects
-        .iter()
-        .map(|it| (Some(it.pid), it.bytes_per_second))
-        .chain(findings.iter().map(|it| (it.pid, speed(it))));
-    let speeds: Vec<(Option<u32>, f64)> = speeds.collect();
-    // A finding about a whole cgroup is weighed against everything.
-    let total = |pid: Option<u32>| -> f64 {
-        speeds.iter().filter(|it| pid.is_none() || it.0 == pid).map(|it| it.1).sum()
+    let owner =
+        |it: &Finding| it.pid.map_or_else(|| Owner::Cgroup(it.owner.clone()), Owner::Process);
+    let speeds = suspects.iter().map(|it| (Owner::Process(it.pid), it.bytes_per_second));
+    // Each owner has the sum of its speeds, and the highest.
+    let mut by_owner: HashMap<Owner, (f64, f64)> = HashMap::new();
+    for (owner, speed) in speeds.chain(findings.iter().map(|it| (owner(it), speed(it)))) {
+        let (sum, highest) = by_owner.entry(owner).or_default();
+        (*sum, *highest) = (*sum + speed, highest.max(speed));
+    }
+    let fastest = by_owner.values().map(|&(_, highest)| highest).fold(0.0, f64::max);
+    let is_lesser = |owner: Owner, speed: f64, least: f64| {
+        by_owner.get(&owner).is_some_and(|&(sum, highest)| speed < highest && speed < least * sum)
     };
     let lesser_suspects = suspects.extract_if(.., |it| {
         let is_jvms_own = it.origin.is_none() && it.passes_through("libjvm")
             || it.pool.as_ref().is_some_and(|pool| pool.kind == HOTSPOT);
         let least = if is_jvms_own { MIN_JVM_SHARE } else { MIN_SUSPECT_SHARE };
-        let is_fastest =
-            speeds.iter().all(|other| other.0 != Some(it.pid) || other.1 <= it.bytes_per_second);
-        !is_fastest && it.bytes_per_second < least * total(Some(it.pid))
+        is_lesser(Owner::Process(it.pid), it.bytes_per_second, least)
             || it.bytes < CRUMB_BYTES && it.bytes < growth_bytes / 1000
     });
     let mut dropped: Vec<f64> = lesser_suspects.map(|it| it.bytes_per_second).collect();
     let lesser_findings = findings.extract_if(.., |it| {
         let is_jvms_own = it.kind == Kind::JavaHeap || it.name.starts_with("HotSpot");
-        speed(it) < total(it.pid) * if is_jvms_own { MIN_JVM_SHARE } else { MIN_FINDING_SHARE }
+        // Each new thread, process and mapping costs the kernel a stack or page tables.
+        is_lesser(owner(it), speed(it), if is_jvms_own { MIN_JVM_SHARE } else { MIN_FINDING_SHARE })
+            || it.kind == Kind::Kernel && speed(it) < fastest / 2.0
     });
     dropped.extend(lesser_findings.map(|it| speed(&it)));
     Trifles { count: dropped.len(), bytes_per_second: dropped.iter().sum() }

@@ -7,7 +7,7 @@ use super::levels::Level;
 use super::parts::Judged;
 use crate::analysis::explain::advice::{self, Finding};
 use crate::analysis::explain::findings::workers;
-use crate::survey::{Kind, Series};
+use crate::survey::{Kind, Part, Series, Survey};
 use crate::time::{UnixMs, start_of};
 use crate::trace::{Summary, TraceId};
 use crate::units::{duration, rate};
@@ -58,21 +58,29 @@ pub(super) fn judge_cgroup(series: &Series, traced: &[&Series], judged: &mut Jud
                 .collect()
         };
         let pile = Pile { name, count: level(|it| it.0), bytes: level(|it| it.1) };
-        let is_traced = traced.iter().any(|it| it.subject.name == name);
-        let finding = pile.finding().or_else(|| {
-            let growth =
-                pile.bytes.judge().filter(|growth| !is_traced && growth.bytes >= MIN_BYTES)?;
+        // Past the first few processes, a survey has only the sum of each name.
+        let is_traced = |part: &Part| {
+            traced.iter().any(|it| {
+                part.pid.map_or(it.subject.name == name, |pid| it.subject.pid == Some(pid))
+            })
+        };
+        let is_untraced =
+            |part: &&Part| part.kind == Kind::Process && part.name == name && !is_traced(part);
+        let sum = |survey: &Survey| {
+            survey.root.parts.iter().filter(is_untraced).map(Part::held_bytes).sum()
+        };
+        let untraced: Level =
+            series.surveys.iter().map(|survey| (survey.at_ms, sum(survey))).collect();
+        let piling = pile.finding();
+        let change = piling.as_ref().map_or(untraced.change(), |it| it.bytes as i64);
+        let finding = piling.or_else(|| {
+            let growth = untraced.judge().filter(|growth| growth.bytes >= MIN_BYTES)?;
             let (speed, time) =
                 (rate(growth.bytes_per_second), duration(u64::from(growth.seconds) * 1000));
             let mut finding = advice::on_untraced(name, &series.subject, growth.bytes);
             finding.text += &format!(" It has grown by {speed} for {time}.");
             Some(Finding { bytes_per_second: Some(growth.bytes_per_second), ..finding })
         });
-        let change = if is_traced {
-            finding.as_ref().map_or(0, |it| it.bytes as i64)
-        } else {
-            pile.bytes.change()
-        };
         add(name, change, finding, judged);
     }
 }

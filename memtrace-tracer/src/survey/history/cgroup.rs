@@ -23,6 +23,9 @@ const SHARE: f64 = 0.004;
 /// A cgroup that has come this much closer to its limit is surveyed at once, for the sake of a post-mortem.
 const STEP_OF_LIMIT: u64 = 20;
 
+/// After a kill the cgroup is not surveyed for this long, so that its remains do not pass for what was killed.
+const AFTERMATH: Duration = Duration::from_secs(5);
+
 pub(super) struct WatchedCgroup {
     unit: Unit,
     /// This is `None` until a survey has been handed in.
@@ -34,6 +37,8 @@ pub(super) struct WatchedCgroup {
     surveyed: Charge,
     /// The OOM kills so far, in it and in the cgroup above.
     oom_kills: [Option<u64>; 2],
+    incarnation: Option<u64>,
+    killed_at: Option<Instant>,
 }
 
 /// What a look at a cgroup's charge calls for.
@@ -50,6 +55,8 @@ impl WatchedCgroup {
         let oom_kills = [unit.cgroup.oom_kills(), unit.cgroup.oom_kills_above()];
         let (alarm, charge, surveyed) = Default::default();
         Self {
+            incarnation: unit.cgroup.incarnation(),
+            killed_at: None,
             unit,
             subject: None,
             pace: Pace::new(SHARE, now),
@@ -62,13 +69,12 @@ impl WatchedCgroup {
 
     /// Whether it could reach its limit within a second or so.
     pub(super) fn is_racing(&self) -> bool {
-        let (now, then) =
-            (self.charge.usage().unreclaimable_bytes, self.surveyed.usage().unreclaimable_bytes);
-        self.subject.is_some()
-            && self
-                .charge
-                .limit
-                .is_some_and(|limit| now > limit / 2 && now >= then && !self.pace.is_calm())
+        let is_over_half = self.charge.usage().fullness().is_some_and(|it| it > 0.5);
+        self.subject.is_some() && is_over_half && !self.pace.is_calm()
+    }
+
+    pub(super) fn note_census(&mut self, cost: Duration) {
+        self.alarm.note(cost, Instant::now());
     }
 
     /// Reads the charge, which is cheap, and says what else is due.
@@ -79,15 +85,17 @@ impl WatchedCgroup {
         };
         // At the limit the total stands still, while the page cache gives way to what cannot be reclaimed.
         let is_full = self.charge.limit.is_some_and(|limit| total >= limit - limit / STEP_OF_LIMIT);
-        if differ(total, self.charge.total) || is_full {
+        if differ(total, self.charge.total) || is_full || self.charge.neighbours > 0 {
             self.charge = self.unit.cgroup.charge().unwrap_or_default();
             self.check_for_kills(desk);
         }
         let (bytes, before) =
             (self.charge.usage().unreclaimable_bytes, self.surveyed.usage().unreclaimable_bytes);
+        let fullness = self.charge.usage().fullness().unwrap_or(0.0);
         match self.charge.limit {
-            Some(limit) if self.alarm.rings(bytes as f64 / limit.max(1) as f64) => Need::Census,
-            Some(limit) if bytes >= before + limit / STEP_OF_LIMIT && bytes > limit / 2 => {
+            _ if self.killed_at.is_some_and(|it| now < it + AFTERMATH) => Need::Nothing,
+            Some(_) if self.alarm.rings(fullness, now) => Need::Census,
+            Some(limit) if bytes >= before + limit / STEP_OF_LIMIT && fullness > 0.5 => {
                 Need::Survey
             }
             _ if self.pace.is_outline_due(bytes, now) => Need::Survey,
@@ -133,14 +141,14 @@ impl WatchedCgroup {
         let (mut group, mut oldest) = (Group::new(charge.clone()), None::<Process>);
         for process in members.iter().filter_map(|&pid| Process::open(pid).ok()) {
             match traced.iter().find(|it| it.pid() == process.pid()).and_then(|it| it.inventory()) {
-                Some(inventory) => group.add_surveyed(inventory),
+                Some((inventory, change)) => group.add_surveyed(inventory, change),
                 None => group.add_measured(&process),
             }
             oldest = oldest.into_iter().chain([process]).max_by_key(Process::age);
         }
         oldest.inspect(|oldest| group.search_mounts(oldest, &self.unit));
         // A survey that met a kill shows the cgroup half emptied, and the one before it is the last word.
-        if self.check_for_kills(desk) {
+        if self.check_for_kills(desk) || self.killed_at.is_some_and(|it| it.elapsed() < AFTERMATH) {
             return;
         }
         watchers
@@ -162,14 +170,20 @@ impl WatchedCgroup {
 
     /// Ends the subject if the OOM killer has struck, so that `--previous` finds the time before that.
     fn check_for_kills(&mut self, desk: &Desk) -> bool {
+        // The second count stands in for the first once the cgroup has gone.
         let counts = [self.unit.cgroup.oom_kills(), self.unit.cgroup.oom_kills_above()];
-        let has_struck = match counts {
-            [Some(_), _] => counts[0] > self.oom_kills[0],
-            [None, above] => self.oom_kills[0].is_some() && above > self.oom_kills[1],
-        };
+        let incarnation = self.unit.cgroup.incarnation();
+        // systemd removes a service's cgroup at a restart, and makes another with the same name.
+        let has_gone = std::mem::replace(&mut self.incarnation, incarnation) != incarnation;
+        let counted = usize::from(has_gone);
+        let has_struck =
+            self.oom_kills[counted].is_some() && counts[counted] > self.oom_kills[counted];
         self.oom_kills = counts;
         if has_struck {
+            self.killed_at = Some(Instant::now());
             self.close(EndReason::OomKilled, desk);
+        } else if has_gone {
+            self.close(EndReason::Lost, desk);
         }
         has_struck
     }

@@ -90,18 +90,26 @@ impl Pace {
     }
 }
 
-/// Asks for one census, whatever it costs, each time that a cgroup comes near its limit.
+/// Asks for one census, beyond the pace, when a cgroup comes near its limit.
 #[derive(Default)]
 pub(super) struct Alarm {
     has_rung: bool,
+    /// A cgroup that swings toward its limit and back gets no other such census before this.
+    quiet_until: Option<Instant>,
 }
 
 impl Alarm {
     /// `fullness` is the share of the limit that the kernel cannot reclaim.
-    pub(super) fn rings(&mut self, fullness: f64) -> bool {
-        let was_ringing = self.has_rung;
-        self.has_rung = fullness >= if was_ringing { CLEAR } else { NEAR };
-        self.has_rung && !was_ringing
+    pub(super) fn rings(&mut self, fullness: f64, now: Instant) -> bool {
+        let rings =
+            !self.has_rung && fullness >= NEAR && self.quiet_until.is_none_or(|it| now >= it);
+        self.has_rung = rings || self.has_rung && fullness >= CLEAR;
+        rings
+    }
+
+    /// Notes how long the census took that the alarm asked for.
+    pub(super) fn note(&mut self, cost: Duration, now: Instant) {
+        self.quiet_until = Some(now + 200 * cost);
     }
 }
 
@@ -143,9 +151,14 @@ mod tests {
     }
 
     #[test]
-    fn the_alarm_rings_once_for_each_approach() {
-        let mut alarm = Alarm::default();
-        let rings = [0.5, 0.91, 0.99, 0.85, 0.95, 0.7, 0.95].map(|fullness| alarm.rings(fullness));
-        assert_eq!(rings, [false, true, false, false, false, false, true]);
+    fn the_alarm_rings_once_for_each_approach_and_rests_after_a_dear_census() {
+        let (mut alarm, now) = (Alarm::default(), Instant::now());
+        let rings = [0.5, 0.91, 0.99, 0.85, 0.95, 0.7, 0.95, 0.7].map(|it| alarm.rings(it, now));
+        assert_eq!(rings, [false, true, false, false, false, false, true, false]);
+        alarm.note(Duration::from_secs(1), now);
+        assert_eq!(
+            [100, 200].map(|it| alarm.rings(0.95, now + Duration::from_secs(it))),
+            [false, true]
+        );
     }
 }

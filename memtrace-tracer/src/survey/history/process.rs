@@ -10,7 +10,8 @@ use nix::time::ClockId;
 
 use super::handle::{Desk, Watch};
 use super::pace::{Pace, differ};
-use crate::model::Pid;
+use crate::model::{Budget, Pid};
+use crate::survey::group::anonymous_bytes;
 use crate::survey::images::Outlines;
 use crate::survey::inventory::Inventory;
 use crate::survey::live::of_process;
@@ -26,8 +27,16 @@ pub(super) struct TracedProcess {
     levels: Levels,
     watch: Option<Watch>,
     pace: Pace,
-    /// The last survey, with the bytes that the trace had counted then, and those that the survey found.
-    last: Option<(Inventory, u64, u64)>,
+    last: Option<Last>,
+    tried_at: Option<Instant>,
+}
+
+/// What is kept of a process's last survey.
+struct Last {
+    inventory: Inventory,
+    /// Its anonymous memory as the survey began, and all that the survey found it to hold.
+    anonymous_bytes: u64,
+    held_bytes: u64,
 }
 
 /// The CPU time of the calling thread.
@@ -38,8 +47,7 @@ pub(super) fn cpu_time() -> Duration {
 impl TracedProcess {
     pub(super) fn open(trace: &Trace, levels: &Levels, desk: &Desk) -> Option<Self> {
         let process = Process::open(Pid(trace.pid)).ok()?;
-        // A trace that still answers proves that the ID has not gone to a stranger.
-        let pace = Pace::new(BUDGET_SHARE * desk.ask_trace(trace.id)?.allowance, Instant::now());
+        let pace = Pace::new(BUDGET_SHARE * Budget::FOR_SELECTORS.0, Instant::now());
         let watch = desk.watch(&process, &Cgroup::of(&process), trace.pod.clone());
         Some(Self {
             process,
@@ -48,6 +56,7 @@ impl TracedProcess {
             watch,
             pace,
             last: None,
+            tried_at: None,
         })
     }
 
@@ -75,24 +84,34 @@ impl TracedProcess {
         self.pace.due(self.bytes(), now)
     }
 
-    /// The last survey, if the process has hardly changed since.
-    pub(super) fn inventory(&self) -> Option<&Inventory> {
-        let (inventory, bytes, _) = self.last.as_ref()?;
-        (bytes.abs_diff(self.bytes()) <= bytes / 50).then_some(inventory)
+    pub(super) fn tried_at(&self) -> Option<Instant> {
+        self.tried_at
+    }
+
+    /// The last survey, and how the process's anonymous memory has changed since.
+    pub(super) fn inventory(&self) -> Option<(&Inventory, i64)> {
+        let last = self.last.as_ref()?;
+        Some((
+            &last.inventory,
+            anonymous_bytes(&self.process)? as i64 - last.anonymous_bytes as i64,
+        ))
     }
 
     pub(super) fn survey(&mut self, depth: Depth, outlines: &mut Outlines, desk: &Desk) {
+        self.tried_at = Some(Instant::now());
+        // A trace that still answers also proves that the ID had not gone to a stranger when it was opened.
         let Some(facts) = desk.ask_trace(self.trace.id) else { return };
         let (began, at_ms) = (cpu_time(), time::now());
         // The thread through which the process was read may have exited.
         let _ = self.process.choose_thread(&Default::default());
+        let anonymous_bytes = anonymous_bytes(&self.process).unwrap_or(0);
         let traced_bytes = Some(self.levels.heap_bytes);
         let request = Request { depth, mappings: &facts.mappings, traced_bytes, frames: None };
         let inventory = process::survey(&self.process, request, outlines).ok();
         let survey = inventory.as_ref().map(|it| of_process(it, self.cgroup(), at_ms));
-        let held = survey.as_ref().map_or(0, |survey| survey.root.held_bytes());
-        let has_changed = self.last.as_ref().is_none_or(|&(.., before)| differ(held, before));
-        self.last = inventory.map(|inventory| (inventory, self.bytes(), held));
+        let held_bytes = survey.as_ref().map_or(0, |survey| survey.root.held_bytes());
+        let has_changed = self.last.as_ref().is_none_or(|last| differ(held_bytes, last.held_bytes));
+        self.last = inventory.map(|inventory| Last { inventory, anonymous_bytes, held_bytes });
         let cost = cpu_time() - began;
         self.pace.set_share(BUDGET_SHARE * facts.allowance);
         self.pace.note(depth, cost, self.bytes(), has_changed, Instant::now());

@@ -18,6 +18,8 @@ use crate::target::MemoryCgroup;
 /// races toward its limit.
 const PAUSE: Duration = Duration::from_millis(1200);
 const SHORT_PAUSE: Duration = Duration::from_millis(200);
+/// In one round, no survey of a process begins after this long.
+const PROCESSES_TURN: Duration = Duration::from_millis(700);
 /// All surveys together take at most this share of one core, however many subjects there are.
 const SHARE: f64 = 0.1;
 /// A process is not surveyed before it has been traced for this long, since most end sooner.
@@ -41,9 +43,7 @@ impl Rounds {
         self.follow_traces(desk);
         // A round may run up one second of debt. Past that, only the cgroups are looked after.
         if debt < 1.0 {
-            for traced in self.processes.values_mut() {
-                traced.due(now).inspect(|&depth| traced.survey(depth, &mut self.outlines, desk));
-            }
+            self.survey_processes(now, desk);
         }
         let mut watchers: BTreeMap<MemoryCgroup, Vec<Arc<Watcher>>> = BTreeMap::new();
         for watcher in desk.watchers() {
@@ -54,6 +54,16 @@ impl Rounds {
         watchers.into_iter().for_each(|(cgroup, watchers)| self.tend(cgroup, &watchers, desk));
         self.debt = Some((debt + (cpu_time() - began).as_secs_f64(), now));
         if self.cgroups.values().any(WatchedCgroup::is_racing) { SHORT_PAUSE } else { PAUSE }
+    }
+
+    /// Surveys those that are due, longest waiting first, until it is time to look at the cgroups again.
+    fn survey_processes(&mut self, now: Instant, desk: &Desk) {
+        let mut due: Vec<_> =
+            self.processes.values_mut().filter_map(|it| Some((it.due(now)?, it))).collect();
+        due.sort_by_key(|(_, traced)| traced.tried_at());
+        for (depth, traced) in due.into_iter().take_while(|_| now.elapsed() < PROCESSES_TURN) {
+            traced.survey(depth, &mut self.outlines, desk);
+        }
     }
 
     fn follow_traces(&mut self, desk: &Desk) {
@@ -88,6 +98,7 @@ impl Rounds {
             }
             let inside = self.processes.values_mut().filter(|traced| is_inside(traced));
             inside.for_each(|traced| traced.survey(Depth::Census, &mut self.outlines, desk));
+            watched.note_census(now.elapsed());
         }
         let traced: Vec<&TracedProcess> =
             self.processes.values().filter(|it| is_inside(it)).collect();

@@ -36,9 +36,10 @@ pub(in crate::survey) fn contexts(process: &Process, image: &Image, pages: &Page
     }
     let mut largest: Vec<_> = by_name.into_iter().collect();
     largest.sort_by_key(|&(_, (.., bytes))| std::cmp::Reverse(bytes));
+    largest.truncate(MAX_LISTED);
     let Some(reader) = image.reader(process, pages) else { return Vec::new() };
     let row = |(name, (blocks, in_use_bytes))| {
         Some(Row { name: reader.string(name)?, blocks, in_use_bytes, ..Row::default() })
     };
-    largest.into_iter().take(MAX_LISTED).filter_map(row).collect()
+    largest.into_iter().filter_map(row).collect()
 }
