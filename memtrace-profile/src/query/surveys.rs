@@ -1,13 +1,14 @@
 //! Which subjects a question about surveys covers, and which of their surveys answer it.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
+use std::path::Path;
 
 use super::plan::Plan;
 use super::question::{At, Query, Scope, SurveyQuery};
 use crate::store::{Entry, Snapshot, StoredSubject};
 use crate::survey::{Series, Subject, Survey};
 use crate::time::{UnixMs, start_of};
-use crate::trace::EndReason;
+use crate::trace::{End, EndReason};
 use crate::{Error, Result};
 
 /// A kill is noticed in a process and in its cgroup within this time of each other.
@@ -86,8 +87,11 @@ fn subjects(store: &Snapshot<'_>) -> Result<Vec<StoredSubject>> {
     for StoredSubject { subject, .. } in &mut all {
         let victim_ends = killed.iter().filter(|it| subject.holds(it)).filter_map(|it| it.end);
         let last_kill = victim_ends.max_by_key(|end| end.at_ms);
-        let is_same = |kill: &crate::trace::End| {
-            subject.end.is_some_and(|end| end.at_ms.abs_diff(kill.at_ms) < SAME_KILL_MS)
+        // A daemon that exits with its last process leaves the cgroup ended at its last survey.
+        let is_same = |kill: &End| {
+            subject.end.is_some_and(|end| {
+                end.reason != EndReason::OomKilled && end.at_ms < kill.at_ms + SAME_KILL_MS
+            })
         };
         subject.end = last_kill.filter(is_same).or(subject.end);
     }
@@ -107,8 +111,7 @@ fn processes(all: &[StoredSubject], plan: &Plan, query: &Query) -> Vec<Covered> 
 
 /// Whether a cgroup lies at or below the one that a user has named, by its directory or by its path.
 fn is_within(subject: &Subject, named: &str) -> bool {
-    let path =
-        std::path::Path::new(subject.cgroup.as_deref().unwrap_or_default().trim_start_matches('/'));
+    let path = Path::new(subject.cgroup.as_deref().unwrap_or_default().trim_start_matches('/'));
     let mounts = ["/sys/fs/cgroup/memory/", "/sys/fs/cgroup/", "/", ""];
     mounts.iter().filter_map(|mount| named.strip_prefix(mount)).any(|named| path.starts_with(named))
 }
@@ -159,7 +162,7 @@ fn last_to_end<'a>(subjects: &[&'a StoredSubject], prefers_kills: bool) -> Vec<&
         (prefers_kills && was_killed(&it.subject), it.subject.end.map(|end| end.at_ms))
     };
     // A pod's container has a new cgroup each time that it restarts, but keeps its name.
-    let mut last: std::collections::BTreeMap<&str, &StoredSubject> = Default::default();
+    let mut last: BTreeMap<&str, &StoredSubject> = Default::default();
     for &stored in subjects.iter().filter(|it| it.subject.end.is_some()) {
         let best = last.entry(&stored.subject.name).or_insert(stored);
         *best = std::cmp::max_by_key(*best, stored, |it| rank(it));

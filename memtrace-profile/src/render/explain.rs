@@ -5,7 +5,7 @@ use std::io::{self, Write};
 use serde_json::{Value, json};
 
 use crate::analysis::explain::Explanation;
-use crate::analysis::explain::advice::Finding;
+use crate::analysis::explain::Finding;
 use crate::survey::{Kind, Part, Row, Subject, Usage};
 use crate::text::printable;
 use crate::time::{self, rfc3339};

@@ -5,7 +5,7 @@ use std::io::{self, Write};
 use serde_json::json;
 
 use super::caption;
-use crate::analysis::explain::advice::Finding;
+use crate::analysis::explain::Finding;
 use crate::analysis::leaks::{Account, Leaks, MIN_HISTORY_MS, Suspect};
 use crate::text::printable;
 use crate::time::{rfc3339, start_of};

@@ -163,5 +163,5 @@ fn explain_the_rest(resident_growth: i64, trace: &Trace, levels: &Levels) -> Opt
     } else {
         "memory that the allocator keeps after free, or pages allocated before tracing and touched late"
     };
-    Some(format!("{}, likely {cause}", signed_bytes(rest)))
+    Some(format!("{}, likely {cause}. See `memtrace explain`", signed_bytes(rest)))
 }

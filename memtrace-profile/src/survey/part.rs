@@ -176,12 +176,12 @@ impl Part {
     pub fn held_bytes(&self) -> u64 {
         let own =
             self.bytes.saturating_sub(self.reclaimable_bytes).saturating_add(self.swapped_bytes);
-        match self.kind {
-            Kind::SharedMemory => own.max(self.size_bytes.unwrap_or(0)),
-            Kind::Process if !self.parts.is_empty() => {
-                self.parts.iter().map(Self::held_bytes).fold(0, u64::saturating_add)
-            }
-            _ => own,
+        if self.kind == Kind::SharedMemory {
+            own.max(self.size_bytes.unwrap_or(0))
+        } else if self.kind == Kind::Process && !self.parts.is_empty() {
+            self.parts.iter().map(Self::held_bytes).fold(0, u64::saturating_add)
+        } else {
+            own
         }
     }
 }

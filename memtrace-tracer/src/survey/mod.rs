@@ -24,6 +24,7 @@ mod pages;
 mod pointers;
 mod process;
 mod unit;
+mod window;
 
 pub use self::history::{Surveyor, Watch};
 pub use self::live::{Acquaintance, Traced, survey_now};

@@ -22,15 +22,23 @@ use crate::target::{Process, page_bytes};
 pub(super) const MAX_ADDRESS: u64 = 1 << USER_ADDRESS_BITS;
 
 /// Small reads are cached in lines of this many words, since most are near an earlier one.
-const LINE_WORDS: usize = 128;
+const LINE_WORDS: usize = 512;
 const LINE_BYTES: u64 = 8 * LINE_WORDS as u64;
-const LINES: usize = 512;
+const LINES: usize = 256;
+
+/// The words are aligned for the same reason as those of a [`Window`](super::window::Window).
+#[derive(Clone)]
+#[repr(C, align(64))]
+struct Line {
+    words: [u64; LINE_WORDS],
+    start: Option<u64>,
+}
 
 pub(super) struct Pages {
     memory: File,
     map: Pagemap,
-    /// Each line has one place here, and holds its own address.
-    lines: RefCell<Vec<Option<(u64, Box<[u64; LINE_WORDS]>)>>>,
+    /// Each line has one place here, which follows from its address.
+    lines: RefCell<Vec<Option<Box<Line>>>>,
 }
 
 impl Pages {
@@ -89,23 +97,33 @@ impl Pages {
         words
     }
 
-    /// One word, which may have been read a moment ago. It is 0 if the address is not that of a word.
-    pub(super) fn word(&self, address: u64) -> u64 {
-        if !address.is_multiple_of(8) {
-            return 0;
-        }
+    /// Calls `look` with the words from `address` to the end of its line, which may have been read a moment ago.
+    #[inline]
+    fn with_line<T>(&self, address: u64, look: impl FnOnce(&[u64]) -> T) -> T {
         let (start, mut lines) = (address - address % LINE_BYTES, self.lines.borrow_mut());
         let place = &mut lines[(start / LINE_BYTES) as usize % LINES];
-        let (held, line) = place.get_or_insert_with(|| (u64::MAX, Box::new([0; _])));
-        if *held != start {
-            self.fill(start, &mut **line);
-            *held = start;
+        let line = place.get_or_insert_with(|| Box::new(Line { words: [0; _], start: None }));
+        if line.start.replace(start) != Some(start) {
+            self.fill(start, &mut line.words);
         }
-        line[(address % LINE_BYTES / 8) as usize]
+        look(&line.words[(address % LINE_BYTES / 8) as usize..])
     }
 
+    /// One word, which may have been read a moment ago. It is 0 if the address is not that of a word.
+    #[inline]
+    pub(super) fn word(&self, address: u64) -> u64 {
+        if address.is_multiple_of(8) { self.with_line(address, |words| words[0]) } else { 0 }
+    }
+
+    /// The same for a few words in a row.
+    #[inline]
     pub(super) fn words<const N: usize>(&self, address: u64) -> [u64; N] {
-        std::array::from_fn(|index| self.word(address.wrapping_add(8 * index as u64)))
+        let in_one_line = address
+            .is_multiple_of(8)
+            .then(|| self.with_line(address, |it| it.first_chunk().copied()));
+        let one_by_one =
+            || std::array::from_fn(|index| self.word(address.wrapping_add(8 * index as u64)));
+        in_one_line.flatten().unwrap_or_else(one_by_one)
     }
 
     /// The address and the words of each resident page in `range`, cut to that range.

@@ -17,9 +17,10 @@ const MAX_PIECES: usize = 8192;
 const MAX_READS: u32 = 30_000_000;
 
 type Piece = Box<[u8; PIECE_BYTES as usize]>;
+type Source = dyn Fn(&mut [u8], u64) -> Option<()> + Send;
 
 pub(crate) struct TargetMemory {
-    source: Box<dyn Fn(&mut [u8], u64) -> Option<()> + Send>,
+    source: Box<Source>,
     /// Memory is cached in pieces, because most reads are small and near the last one.
     pieces: RefCell<HashMap<u64, Option<Piece>>>,
     reads: Cell<u32>,

@@ -1,167 +1,11 @@
 //! What to say about one part of a survey, and what to do about it. `explain` asks because the part is
 //! large, and `leaks` because it grows.
 
-use serde::Serialize;
-
+use super::finding::{Cause, Finding};
 use super::free_memory;
+use super::place::Place;
 use crate::survey::{Kind, Part, Subject};
-use crate::units::bytes;
-
-#[derive(Clone, Debug, PartialEq, Serialize)]
-pub struct Finding {
-    /// The kind of the part that it is about.
-    pub kind: Kind,
-    pub cause: Cause,
-    /// The name of that part, or of the file or the process that it comes down to.
-    pub name: String,
-    /// The process or the cgroup that it is in.
-    pub owner: String,
-    pub pid: Option<u32>,
-    /// In `explain` the size of the part, and in `leaks` its growth.
-    pub bytes: u64,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub bytes_per_second: Option<f64>,
-    /// What the remedy is expected to give back.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub returnable_bytes: Option<u64>,
-    /// The number of threads, arenas or processes.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub count: Option<u64>,
-    pub text: String,
-    pub remedy: String,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Cause {
-    /// Free memory is spread over many arenas.
-    Arenas,
-    /// Free memory lies in small holes between blocks that are in use.
-    Holes,
-    /// Free memory is left from a time when more was in use.
-    PastPeak,
-    /// The program, or its runtime, holds the memory.
-    Held,
-    SharedFile,
-    /// The kernel can reclaim the memory.
-    Cache,
-    Workers,
-    Threads,
-    Kernel,
-    Swap,
-    Unknown,
-}
-
-/// A part, and what it lies in.
-#[derive(Clone, Copy)]
-pub(in crate::analysis) struct Place<'a> {
-    pub(in crate::analysis) subject: &'a Subject,
-    pub(in crate::analysis) process: Option<&'a Part>,
-    /// The allocator, if this is one of its parts.
-    pub(in crate::analysis) heap: Option<&'a Part>,
-    pub(in crate::analysis) part: &'a Part,
-}
-
-impl<'a> Place<'a> {
-    /// The parts of a tree that a finding can be about. None of them lies in another.
-    pub(in crate::analysis) fn all(root: &'a Part, subject: &'a Subject) -> Vec<Self> {
-        let (mut pending, mut places) =
-            (vec![Self { subject, process: None, heap: None, part: root }], Vec::new());
-        while let Some(place) = pending.pop() {
-            let outer = match place.part.kind {
-                Kind::Cgroup => place,
-                Kind::Process if place.part.parts.is_empty() => {
-                    places.push(Self { process: Some(place.part), ..place });
-                    continue;
-                }
-                Kind::Process => Self { process: Some(place.part), ..place },
-                Kind::Malloc if !place.part.parts.is_empty() => {
-                    Self { heap: Some(place.part), ..place }
-                }
-                _ => {
-                    places.push(place);
-                    continue;
-                }
-            };
-            pending.extend(place.part.parts.iter().map(|part| Self { part, ..outer }));
-        }
-        places
-    }
-
-    pub(super) fn pid(&self) -> Option<u32> {
-        self.process?.pid
-    }
-
-    /// The process's ID, as it is to be typed.
-    pub(super) fn typed_pid(&self) -> String {
-        self.pid().map_or("PID".to_owned(), |pid| pid.to_string())
-    }
-
-    /// The part's name, in a form that is clear outside the tree.
-    pub(in crate::analysis) fn title(&self) -> String {
-        match self.heap {
-            Some(heap) => format!("{}: {}", heap.name, self.part.name),
-            None => self.part.name.clone(),
-        }
-    }
-
-    /// Whose the part is: a process, or else the cgroup.
-    pub(in crate::analysis) fn owner(&self) -> String {
-        match (self.process, self.pid()) {
-            (Some(process), Some(pid)) => format!("{} (pid {pid})", process.name),
-            (Some(process), None) => process.name.clone(),
-            (None, _) => self.subject.name.clone(),
-        }
-    }
-
-    /// Whether the process has a part of this kind, as a JVM has a Java heap.
-    pub(super) fn process_has(&self, kind: Kind) -> bool {
-        self.process.is_some_and(|process| process.part(kind).is_some())
-    }
-
-    pub(super) fn finding(&self, cause: Cause, text: String, remedy: String) -> Finding {
-        Finding {
-            kind: self.part.kind,
-            cause,
-            name: self.title(),
-            owner: self.owner(),
-            pid: self.pid(),
-            bytes: if self.part.kind == Kind::PageCache {
-                self.part.bytes
-            } else {
-                self.part.held_bytes()
-            },
-            bytes_per_second: None,
-            returnable_bytes: None,
-            count: None,
-            text,
-            remedy,
-        }
-    }
-
-    /// How to see the stacks behind the heap or the mappings.
-    fn tracing_remedy(&self) -> String {
-        match self.heap.unwrap_or(self.part).traced_bytes.is_some() || self.subject.trace.is_some()
-        {
-            true => {
-                "`memtrace leaks` names the code that keeps adding to it, if any does.".to_owned()
-            }
-            false => format!(
-                "If it keeps growing, run `sudo memtraced --pid {}`, and a minute later `memtrace leaks`.",
-                self.typed_pid()
-            ),
-        }
-    }
-}
-
-impl Finding {
-    /// Says that `count` processes of one name have such a part, and that those are `all` bytes together.
-    pub(super) fn add_the_like(&mut self, count: usize, all: u64) {
-        self.text +=
-            &format!(" In all {count} processes of that name, it comes to {}.", bytes(all));
-        self.bytes = all;
-    }
-}
+use crate::units::{bytes, counted};
 
 pub(in crate::analysis) fn on(place: &Place<'_>) -> Finding {
     let (part, owner, pid) = (place.part, place.owner(), place.typed_pid());
@@ -285,7 +129,7 @@ fn in_use(place: &Place<'_>) -> String {
             " The most is in blocks of {}: {} in {}.",
             row.name,
             bytes(row.in_use_bytes),
-            crate::units::counted(row.blocks, "block")
+            counted(row.blocks, "block")
         );
     }
     if let Some(pool) = heap.pools.first() {
@@ -303,7 +147,7 @@ fn threads(place: &Place<'_>) -> Finding {
     let text = format!(
         "{} has the stacks of {}, which take {}.",
         place.owner(),
-        crate::units::counted(count, "thread"),
+        counted(count, "thread"),
         bytes(place.part.held_bytes())
     );
     Finding { count: Some(count), ..place.finding(Cause::Threads, text, remedy) }

@@ -1,6 +1,6 @@
 //! Says why an allocator keeps memory that the program has freed, and how this process can get it back.
 
-use super::advice::{Cause, Finding, Place};
+use super::{Cause, Finding, Place};
 use crate::survey::{Kind, Part};
 use crate::units::bytes;
 

@@ -1,10 +1,13 @@
 //! Where the memory is: one tree made of the latest surveys, and what a reader should conclude from it.
 
-pub mod advice;
-pub(super) mod findings;
+pub(super) mod advice;
+mod finding;
 mod free_memory;
+pub(super) mod notable;
+mod place;
 
-use self::advice::Finding;
+pub use self::finding::{Cause, Finding};
+pub(super) use self::place::Place;
 use crate::query::{Scope, SurveyQuery};
 use crate::survey::{Kind, Part, Series, Subject, Survey, Usage};
 use crate::time::{self, UnixMs};
@@ -75,7 +78,7 @@ impl Explanation {
                 ));
             }
             notices.extend(survey.notices.iter().map(|notice| format!("{prefix}{notice}")));
-            findings.extend(findings::of(&survey, &it.subject));
+            findings.extend(notable::of(&survey, &it.subject));
             subjects.push((it.subject.clone(), survey.usage));
             roots.push(survey.root);
         }

@@ -1,7 +1,7 @@
 //! Says what the ledger knows of a heap that grows though it has no suspect.
 
 use super::origin;
-use crate::analysis::explain::advice::{Cause, Finding};
+use crate::analysis::explain::{Cause, Finding};
 use crate::profile::{Frame, Profile};
 use crate::survey::Kind;
 use crate::units::bytes;

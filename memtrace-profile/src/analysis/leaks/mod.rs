@@ -27,7 +27,7 @@ use self::parts::Judged;
 pub use self::pools::Pool;
 use self::stacks::{Points, Verdicts};
 pub use self::suspect::{Suspect, SuspectKind};
-use super::explain::advice::Finding;
+use super::explain::Finding;
 use crate::profile::{Metric, Profile};
 use crate::query::{At, Scope, Selection, SurveyQuery};
 use crate::survey::{Series, Subject, Survey};

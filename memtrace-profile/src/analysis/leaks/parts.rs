@@ -7,7 +7,7 @@ use super::levels::Level;
 use super::suspect::Suspect;
 use super::tracks::Track;
 use super::verdict::Growth;
-use crate::analysis::explain::advice::{self, Finding, Place};
+use crate::analysis::explain::{Finding, Place, advice};
 use crate::survey::{Kind, Part, Series};
 use crate::time::start_of;
 use crate::trace::Point;
@@ -39,11 +39,8 @@ pub(super) struct Judged {
 
 /// The least growth of a part that is a finding, in a subject of this size.
 fn min_bytes(kind: Kind, whole: u64) -> u64 {
-    match kind {
-        // The size of a file is exact, and warming up does not change it.
-        Kind::SharedMemory => NOISE_BYTES,
-        _ => (whole / 200).clamp(512 << 10, 4 << 20),
-    }
+    // The size of a file is exact, and warming up does not change it.
+    if kind == Kind::SharedMemory { NOISE_BYTES } else { (whole / 200).clamp(512 << 10, 4 << 20) }
 }
 
 /// A part, or a share of an allocator's, and what is known of its growth.
@@ -145,7 +142,17 @@ impl Judged {
                     case.explained = mapped_bytes.min(case.change.max(0) as u64);
                     mapped_bytes -= case.explained;
                 }
-                _ => {}
+                // No stack leads to these, or a process has none of them.
+                Kind::JavaHeap
+                | Kind::PythonArenas
+                | Kind::Files
+                | Kind::Cgroup
+                | Kind::Process
+                | Kind::MallocInUse
+                | Kind::MallocFree
+                | Kind::PageCache
+                | Kind::Sockets
+                | Kind::Kernel => {}
             }
             self.add(track, &case, whole);
         }
@@ -162,23 +169,17 @@ impl Judged {
         self.account.cache_bytes = self.account.cache_bytes.saturating_add(cache_change);
         for track in &tracks {
             let mut case = Case::of(track);
-            let largest = track.fastest_part().map_or("", |part| &part.name);
-            match track.part().kind {
-                Kind::SharedMemory => {
-                    case.explained = self.mapped_shared_bytes.min(case.change.max(0) as u64);
-                    self.mapped_shared_bytes -= case.explained;
-                }
-                // Version 1 counts the inodes and buffers of cached files here, and the kernel can reclaim those.
-                Kind::Kernel
-                    if largest == Part::UNDIVIDED_KERNEL
-                        && cache.is_some_and(|it| {
-                            it.part().bytes / 16 >= case.change.max(0) as u64 && cache_change > 0
-                        }) =>
-                {
-                    self.account.cache_bytes = self.account.cache_bytes.saturating_add(case.change);
-                    continue;
-                }
-                _ => {}
+            if track.part().kind == Kind::SharedMemory {
+                case.explained = self.mapped_shared_bytes.min(case.change.max(0) as u64);
+                self.mapped_shared_bytes -= case.explained;
+            }
+            // Version 1 counts the inodes and buffers of cached files as the kernel's, though it can reclaim them.
+            let is_undivided =
+                track.fastest_part().is_some_and(|it| it.name == Part::UNDIVIDED_KERNEL);
+            let cache_bytes = cache.filter(|_| cache_change > 0).map_or(0, |it| it.part().bytes);
+            if is_undivided && (1..=cache_bytes as i64 / 16).contains(&case.change) {
+                self.account.cache_bytes = self.account.cache_bytes.saturating_add(case.change);
+                continue;
             }
             self.add(track, &case, whole);
         }

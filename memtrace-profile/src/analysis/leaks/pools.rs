@@ -63,3 +63,21 @@ pub(super) fn refilled_by(frames: &[Frame]) -> Option<Pool> {
         Some(Pool { kind, name: None })
     })
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn kind(stack: &str) -> Option<&'static str> {
+        let frame = |name: &str| Frame { function: Some(name.to_owned()), ..Frame::default() };
+        Some(refilled_by(&stack.split(';').map(frame).collect::<Vec<_>>())?.kind)
+    }
+
+    #[test]
+    fn a_refill_is_known_by_a_function_near_the_allocator() {
+        assert_eq!(kind("ngx_event_accept;ngx_create_pool;ngx_memalign"), Some("nginx's pools"));
+        assert_eq!(kind("Compile::Compile;Arena::grow;os::malloc"), Some(HOTSPOT));
+        assert_eq!(kind("main;remember;xmalloc"), None);
+        assert_eq!(kind(&format!("apr_pool_create{}", ";callback".repeat(MAX_DEPTH))), None);
+    }
+}

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use super::pools::HOTSPOT;
 use super::suspect::Suspect;
-use crate::analysis::explain::advice::Finding;
+use crate::analysis::explain::Finding;
 use crate::survey::Kind;
 
 /// A suspect with less than this share of its process's growth is trivial, and so is a finding with less than this.

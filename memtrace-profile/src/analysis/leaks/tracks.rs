@@ -1,7 +1,7 @@
 //! Follows each part of a subject from one survey to the next.
 
 use super::levels::Level;
-use crate::analysis::explain::advice::Place;
+use crate::analysis::explain::Place;
 use crate::survey::{Kind, Part, Series, Subject, Survey};
 
 /// One of the parts of a series' root.

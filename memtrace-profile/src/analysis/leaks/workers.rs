@@ -5,8 +5,8 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::levels::Level;
 use super::parts::Judged;
-use crate::analysis::explain::advice::{self, Finding};
-use crate::analysis::explain::findings::workers;
+use crate::analysis::explain::notable::workers;
+use crate::analysis::explain::{Finding, advice};
 use crate::survey::{Kind, Part, Series, Survey};
 use crate::time::{UnixMs, start_of};
 use crate::trace::{Summary, TraceId};

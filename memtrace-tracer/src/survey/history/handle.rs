@@ -113,15 +113,16 @@ impl Surveyor {
 }
 
 fn totals(survey: &Survey) -> Surveyed {
-    let is_elsewhere = |part: &&Part| match part.kind {
-        Kind::MallocFree
-        | Kind::ThreadStacks
-        | Kind::PythonArenas
-        | Kind::JavaHeap
-        | Kind::Files => true,
-        Kind::Mapped => part.name != Part::TRACED_MAPPINGS,
-        _ => false,
-    };
+    const ELSEWHERE: [Kind; 6] = [
+        Kind::MallocFree,
+        Kind::ThreadStacks,
+        Kind::PythonArenas,
+        Kind::JavaHeap,
+        Kind::Files,
+        Kind::Mapped,
+    ];
+    let is_elsewhere =
+        |part: &&Part| ELSEWHERE.contains(&part.kind) && part.name != Part::TRACED_MAPPINGS;
     let leaves = || {
         survey.root.all().filter(|part| part.parts.is_empty() && part.kind != Kind::SharedMemory)
     };

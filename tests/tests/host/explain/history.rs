@@ -200,7 +200,35 @@ fn a_store_of_format_1_is_migrated_by_a_daemon_and_never_by_a_reader() {
     wait_until("there is a survey", || has_survey(&data_dir, &["--pid", &target.pid()]).is_some());
     daemon.signal(Signal::SIGKILL);
     daemon.finish();
+    // The migration is at the start of the log. A kill at any moment leaves some first part of that.
+    let log = fs::read(format!("{store}-wal")).unwrap();
+    for length in (1..log.len().min(64 << 10)).step_by(3000) {
+        let copy = scratch.copy(&store, &format!("{length}/history.memtrace"));
+        fs::write(format!("{copy}-wal"), &log[..length]).unwrap();
+        assert_eq!(copy.report(&["--trace", "1"]).total, old);
+    }
     assert_eq!(data_dir.report(&["--trace", "1"]).total, old);
     stdout_of(&mut memtrace(&["explain", "-i", &data_dir, "--pid", &target.pid()]));
     assert_eq!(version(), "2\n");
+}
+
+#[test]
+fn a_daemon_that_exits_with_its_killed_process_leaves_the_post_mortem() {
+    let cgroup = Cgroup::with_limit("sudden", 64 * MIB);
+    let script = "kept = b'x' * (30 << 20); print('ready', flush=True); input(); b'x' * (1 << 30)";
+    let mut target = Running::target(&cgroup.joining(&["/usr/bin/python3", "-c", script]));
+    let mut daemon = Daemon::start(&target.pid(), &[]);
+    wait_until("the heap is in the cgroup's survey", || {
+        has_survey(&daemon, &["--at", "0s"])
+            .is_some_and(|it| it.kind == "cgroup" && it.total("malloc_in_use") > 30 * MIB)
+    });
+    target.resume();
+    daemon.process.read_to_end();
+    let text = stdout_of(&mut daemon.data_dir.ask(&["explain", "--previous"]));
+    assert!(
+        text.contains("The OOM killer struck")
+            && text.contains("of a 64.0 MiB limit")
+            && text.contains("in use"),
+        "{text}"
+    );
 }

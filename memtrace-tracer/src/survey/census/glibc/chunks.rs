@@ -9,6 +9,7 @@ use super::arena::{Arena, Stretch};
 use super::fastbins::Fastbins;
 use crate::survey::census::Census;
 use crate::survey::pages::Pages;
+use crate::survey::window::Window;
 use crate::target::page_bytes;
 
 const PREV_INUSE: u64 = 1;
@@ -19,8 +20,9 @@ const MAX_FAST_BYTES: u64 = 176;
 /// `malloc_trim` leaves this much of a free chunk alone, for its header and its links.
 const LINKS_BYTES: u64 = 48;
 /// After a chunk of this size the next is likely to be large too, so only its header is read.
-const LARGE_BYTES: u64 = 16 << 10;
-const WINDOW_BYTES: u64 = 128 << 10;
+const LARGE_BYTES: u64 = 8 << 10;
+/// A chunk under this size lies wholly in the pages of its own header and the next, so it is resident.
+const SMALL_BYTES: u64 = 4 << 10;
 /// A walk that has lost its way goes on where this many headers in a row agree with each other.
 const SURE_HEADERS: usize = 6;
 
@@ -29,9 +31,10 @@ struct Walk<'a> {
     census: &'a mut Census,
     fastbins: Fastbins,
     arena: usize,
-    /// The words that were read last, and their address.
-    window: Vec<u64>,
-    window_start: u64,
+    window: Window<'a>,
+    /// How many small chunks of each size are in use, and how many are free. A heap can have hundreds of
+    /// millions, so they go into the census all at once.
+    small: [[u64; 2]; SMALL_BYTES as usize / 16],
     /// The free chunks that lie just behind the walk. A trim would first join them into one.
     free_run: Range<u64>,
 }
@@ -50,11 +53,15 @@ pub(super) fn count(
         census,
         fastbins,
         arena: index,
-        window: Vec::new(),
-        window_start: 0,
+        window: Window::new(pages),
+        small: [[0; 2]; _],
         free_run: 0..0,
     };
     stretches.iter().for_each(|stretch| walk.through(stretch, arena.is_main()));
+    for (size, [used, free]) in (0..).step_by(16).zip(walk.small) {
+        walk.census.add_in_use(index, size, used);
+        walk.census.add_free(index, size, size * free, size * free);
+    }
 }
 
 /// The size in a header, if a chunk at `chunk` can have that and still end by `end`.
@@ -66,25 +73,13 @@ fn size_of(chunk: u64, field: u64, end: u64) -> Option<u64> {
 }
 
 impl Walk<'_> {
-    #[inline]
-    fn header(&mut self, chunk: u64, ahead: u64) -> [u64; 2] {
-        let index = (chunk.wrapping_sub(self.window_start) / 8) as usize;
-        if let Some(&[before, own]) = self.window.get(index..index + 2) {
-            return [before, own];
-        }
-        self.window.resize(ahead.clamp(16, WINDOW_BYTES) as usize / 8, 0);
-        self.pages.fill(chunk, &mut self.window);
-        self.window_start = chunk;
-        [self.window[0], self.window[1]]
-    }
-
     fn through(&mut self, stretch: &Stretch, is_main: bool) {
         let end = stretch.used.end;
         // A heap that is not the last ends in one or two headers that only mark its end.
         let last = stretch.top.unwrap_or(end.saturating_sub(MIN_CHUNK_BYTES + 15)).min(end);
         let mut chunk = stretch.first_chunk.min(end);
         self.census.add_overhead(self.arena, chunk.saturating_sub(stretch.used.start));
-        let mut field = self.header(chunk, end - chunk)[1];
+        let mut field = self.window.pair(chunk, end - chunk)[1];
         while chunk < last && !self.pages.fuel().is_spent() {
             // The top chunk has taken in this one since the arena was read.
             if stretch.top.is_some()
@@ -96,13 +91,15 @@ impl Walk<'_> {
             let Some((size, next_field)) = self.step(chunk, field, end) else {
                 let found = self.find_the_way(chunk + 16..last, end);
                 self.census.add_unknown(self.pages.map().resident_bytes(chunk..found));
-                (chunk, field) = (found, self.header(found, end - found)[1]);
+                (chunk, field) = (found, self.window.pair(found, end - found)[1]);
                 continue;
             };
             if next_field & PREV_INUSE == 0
                 || size <= MAX_FAST_BYTES && self.fastbins.contains(chunk)
             {
                 self.add_free(chunk..chunk + size);
+            } else if size < SMALL_BYTES {
+                self.small[size as usize / 16][0] += 1;
             } else {
                 self.census.add_in_use(self.arena, size, 1);
             }
@@ -122,13 +119,17 @@ impl Walk<'_> {
         let size = size_of(chunk, field, end)?;
         let next = chunk + size;
         let [before, next_field] =
-            self.header(next, if size >= LARGE_BYTES { 16 } else { end - next });
+            self.window.pair(next, if size >= LARGE_BYTES { 16 } else { end - next });
         (next_field & PREV_INUSE != 0 || before == size).then_some((size, next_field))
     }
 
+    #[inline]
     fn add_free(&mut self, chunk: Range<u64>) {
         if self.free_run.end != chunk.start {
-            self.end_free_run(true);
+            match self.free_run.end - self.free_run.start {
+                size @ ..SMALL_BYTES => self.small[size as usize / 16][1] += 1,
+                _ => self.end_free_run(true),
+            }
             self.free_run.start = chunk.start;
         }
         self.free_run.end = chunk.end;
@@ -151,7 +152,7 @@ impl Walk<'_> {
         let mut chunk = range.start;
         while let Some(present) = self.pages.map().first_present(chunk..range.end) {
             chunk = present;
-            let field = self.header(chunk, end - chunk)[1];
+            let field = self.window.pair(chunk, end - chunk)[1];
             if size_of(chunk, field, end).is_some() && self.is_sure(chunk, range.end, end) {
                 return chunk;
             }

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use super::advice::{self, Finding, Place};
+use super::{Finding, Place, advice};
 use crate::survey::{Kind, Part, Subject, Survey};
 
 /// Less than this is nobody's problem.
