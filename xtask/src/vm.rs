@@ -12,7 +12,7 @@ use anyhow::{Context, Result, ensure};
 use crate::install;
 use crate::shell::{Run, quoted, target_dir};
 
-pub(crate) const PACKAGES: &[&str] = &["busybox-static", "cpio", "qemu-system-x86"];
+pub(crate) const PACKAGES: &[&str] = &["busybox-static", "cpio", "qemu-system-x86", "xz-utils"];
 /// QEMU crashes about one boot in a hundred this way, even with only busybox in the guest.
 const EMULATOR_FAULT: &str = "Oops: int3";
 pub(crate) const OLDEST: &str = "6.1";
@@ -34,7 +34,7 @@ pub(crate) fn run_tests(series: &str, tests: &Path, arguments: &[String]) -> Res
     install::debian_packages(PACKAGES)?;
     let kernel = kernel(series)?;
     let scratch = tempfile::tempdir()?;
-    let initramfs = initramfs(scratch.path(), tests, arguments)?;
+    let initramfs = initramfs(scratch.path(), series, tests, arguments)?;
     eprintln!("Running the kernel tests on Linux {series}");
     let preemption = if series == NEWEST { "lazy" } else { "full" };
     let mut console = boot(&kernel, &initramfs, preemption)?;
@@ -114,7 +114,7 @@ fn kernel(series: &str) -> Result<PathBuf> {
 }
 
 /// Every file keeps the path that it has here, so the tests find it as they do on the host.
-fn initramfs(scratch: &Path, tests: &Path, arguments: &[String]) -> Result<PathBuf> {
+fn initramfs(scratch: &Path, series: &str, tests: &Path, arguments: &[String]) -> Result<PathBuf> {
     let mut files: BTreeSet<PathBuf> = LOADED_LATER.map(PathBuf::from).into();
     files.extend(["memtrace", "memtraced"].map(|name| target_dir().join("debug").join(name)));
     files.extend([tests.to_owned(), "/bin/busybox".into()]);
@@ -132,6 +132,9 @@ fn initramfs(scratch: &Path, tests: &Path, arguments: &[String]) -> Result<PathB
         fs::create_dir_all(copy.parent().context("a file with no directory")?)?;
         fs::copy(file, copy).with_context(|| format!("cannot copy {}", file.display()))?;
     }
+    // The test of swap takes a disk in memory for that. Only some kernels come with their modules.
+    let unpack = r#"find "$0" -name 'brd.ko*' -exec xz -dcf {} + > "$1/brd.ko""#;
+    Command::new("sh").args(["-c", unpack]).arg(kernel_package(series)?).arg(&root).run()?;
     // QEMU can run a stale breakpoint of the kernel's own code patching, and panic it. Two idle daemons
     // keep the tracepoints and perf hooks on, so that nothing is patched as the tests' daemons come and go.
     let init = format!(

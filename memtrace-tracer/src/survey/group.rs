@@ -81,7 +81,7 @@ impl Group {
     pub(super) fn add_measured(&mut self, process: &Process) {
         let (Some(bytes), Ok(name)) = (anonymous_bytes(process), process.name()) else { return };
         if self.charge.shared >= MIN_SHARED_BYTES && self.measured.len() < MAX_SEARCHED {
-            for (_, file) in MemoryMounts::of(process).open_files(process) {
+            for (_, file) in SharedFile::open_in(process) {
                 self.files.entry(file.id).or_insert((file, false));
             }
         }

@@ -1,6 +1,6 @@
 //! Which of a process's pages are resident, from `/proc/PID/pagemap`.
 
-use std::cell::{Cell, RefCell};
+use std::cell::RefCell;
 use std::fs::File;
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
@@ -48,7 +48,6 @@ pub(super) struct Pagemap {
     blocks: RefCell<HashMap<u64, Block>>,
     last: RefCell<(Option<u64>, Block)>,
     fuel: Fuel,
-    has_met_swap: Cell<bool>,
 }
 
 fn is_set(bitmap: &Bitmap, page: u64) -> bool {
@@ -63,7 +62,6 @@ impl Pagemap {
             blocks: RefCell::default(),
             last: RefCell::default(),
             fuel,
-            has_met_swap: Cell::new(false),
         }
     }
 
@@ -121,15 +119,7 @@ impl Pagemap {
 
     pub(super) fn is_present(&self, address: u64) -> bool {
         let page = self.page_of(address);
-        self.with_block(page, |block| {
-            self.has_met_swap.update(|has_met| has_met || is_set(&block.swapped, page));
-            is_set(&block.present, page)
-        })
-    }
-
-    /// Whether [`Self::is_present`] has been asked about a page in swap since the last call of this.
-    pub(super) fn take_swap_sign(&self) -> bool {
-        self.has_met_swap.take()
+        self.with_block(page, |block| is_set(&block.present, page))
     }
 
     /// Calls `visit` with each word of the bitmaps that covers some of these pages, and their mask in it.

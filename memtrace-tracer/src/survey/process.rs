@@ -82,8 +82,7 @@ pub(super) fn survey(
             false => (plain_owner(region), false),
         }
     });
-    mounts
-        .open_files(process)
+    SharedFile::open_in(process)
         .into_iter()
         .for_each(|(_, file)| _ = files.index_of(file.id, || file));
     if pages.fuel().is_spent() {
@@ -155,9 +154,10 @@ impl<'a> Inquiry<'a> {
             self.step("its stacks", |it| stacks::claim(pages, &mut it.claims, &descriptors));
         let is_thorough = request.depth == Depth::Census;
         self.step("its heap", |it| it.search(is_thorough).find_known(images));
-        if pages.map().take_swap_sign() {
+        if self.claims.regions().iter().any(|region| region.swapped > 0) {
             self.notices.push(
-                "some of it is in swap, which is not read, so its census is incomplete".to_owned(),
+                "some of it is in swap, which is not read, so its parts may be incomplete"
+                    .to_owned(),
             );
         }
         if images.iter().any(|image| image.name.contains("python")) {

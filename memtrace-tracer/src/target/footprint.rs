@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use super::process::Process;
 use super::resident::Resident;
-use super::shared_files::{MemoryMounts, SharedFile};
+use super::shared_files::SharedFile;
 
 /// A process's descriptors are looked through this often, and only its largest few files are followed.
 const SEARCH_EVERY: Duration = Duration::from_secs(120);
@@ -65,14 +65,14 @@ impl Footprint {
     /// A file that is written without being mapped is in none of the kernel's figures for a process.
     fn read_files(&mut self, process: &Process) {
         if Instant::now() >= self.search_at {
-            let mut files = MemoryMounts::of(process).open_files(process);
+            let mut files = SharedFile::open_in(process);
             files.sort_by_key(|(_, file)| (std::cmp::Reverse(file.bytes), file.id));
             files.dedup_by_key(|(_, file)| file.id);
             self.files =
                 files.into_iter().take(MAX_FILES).map(|(link, file)| (link, file.id)).collect();
             // A young process is still opening its files.
             let age = process.age().unwrap_or(SEARCH_EVERY);
-            self.search_at = Instant::now() + (2 * age).min(SEARCH_EVERY);
+            self.search_at = Instant::now() + (8 * age).min(SEARCH_EVERY);
         }
         let sizes = self.files.iter().filter_map(|(link, id)| {
             Some(SharedFile::through(link, link).filter(|file| file.id == *id)?.bytes)

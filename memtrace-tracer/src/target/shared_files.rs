@@ -1,6 +1,7 @@
 //! The files that live in memory: those on a tmpfs, memfds, and shared segments. The kernel charges
 //! their pages to a cgroup whether or not any process maps them, and cannot drop them.
 
+use std::cell::LazyCell;
 use std::fs;
 use std::os::fd::AsFd;
 use std::os::unix::fs::MetadataExt;
@@ -78,6 +79,23 @@ impl SharedFile {
         Self::at(CWD, link, path, AtFlags::empty())
     }
 
+    /// The files in memory that the process has open, each with the link that leads to it.
+    pub(crate) fn open_in(process: &Process) -> Vec<(PathBuf, Self)> {
+        // Most processes have no such file, and their mounts are then never read.
+        let mounts = LazyCell::new(|| MemoryMounts::of(process));
+        let descriptors = fs::read_dir(process.path("fd")).into_iter().flatten().flatten();
+        let files = descriptors.take(MAX_ENTRIES).filter_map(|entry| {
+            let link = entry.path();
+            // A file system that has no disk has the major number 0.
+            let (device, _) = Self::through(&link, Path::new(""))?.id;
+            let target = (libc::major(device) == 0 && mounts.has_device(device))
+                .then(|| fs::read_link(&link))?;
+            let file = Self::through(&link, Path::new(without_deleted(target.ok()?.as_os_str())))?;
+            Some((link, file))
+        });
+        files.collect()
+    }
+
     /// The file behind a mapping. Its size stays 0 if memtrace may not look at it.
     pub(crate) fn behind(process: &Process, region: &Region) -> Self {
         let (path, id) = (&region.mapping.path, (region.device, region.mapping.inode));
@@ -103,20 +121,6 @@ impl MemoryMounts {
 
     pub(crate) fn has_device(&self, device: u64) -> bool {
         Some(device) == internal_device() || self.0.iter().any(|mount| mount.0 == device)
-    }
-
-    /// The files in memory that the process has open, each with the link that leads to it.
-    pub(crate) fn open_files(&self, process: &Process) -> Vec<(PathBuf, SharedFile)> {
-        let descriptors = fs::read_dir(process.path("fd")).into_iter().flatten().flatten();
-        let files = descriptors.take(MAX_ENTRIES).filter_map(|entry| {
-            let (link, target) = (entry.path(), fs::read_link(entry.path()).ok()?);
-            let path = Path::new(without_deleted(target.as_os_str()));
-            let may_be = path.to_string_lossy().starts_with("/memfd:")
-                || self.0.iter().any(|(_, point)| path.starts_with(point));
-            let file = may_be.then(|| SharedFile::through(&link, path))??;
-            self.has_device(file.id.0).then_some((link, file))
-        });
-        files.collect()
     }
 
     /// The files on these mounts that hold anything. No link is followed, and no other mount entered.

@@ -7,8 +7,8 @@ use std::fs;
 use std::process::Command;
 
 use memtrace_tests::{
-    Daemon, Running, Scratch, Source, assert_fails, command, memtrace, program, stdout_of, text,
-    wait_until,
+    Cgroup, Daemon, Running, Scratch, Source, Tree, assert_fails, assert_near, command, memtrace,
+    program, status_bytes, stdout_of, text, wait_until,
 };
 
 use crate::selectors::assert_limit_is_seen_from_a_pod;
@@ -39,6 +39,33 @@ fn first_a_privileged_pods_limit_is_found_through_the_charts_mount() {
 }
 
 #[test]
+#[ignore = "it gives the machine swap"]
+fn first_too_a_heap_in_swap_is_counted_and_left_there() {
+    assert_in_guest();
+    stdout_of(&mut command(&[
+        "sh",
+        "-c",
+        "insmod /brd.ko rd_size=131072 && mkswap /dev/ram0 && swapon /dev/ram0",
+    ]));
+    let cgroup = Cgroup::with_limit("swap", 200 << 20);
+    fs::write(cgroup.0.join("memory.swap.max"), "max").unwrap();
+    let target =
+        Running::target(&cgroup.joining(&[&program("census-glibc"), "full-of-pages", "32"]));
+    fs::write(cgroup.0.join("memory.reclaim"), "16M").unwrap();
+    let swapped = status_bytes(&target.pid(), "VmSwap");
+    let (own, whole) = (Tree::of_pid(&target.pid()), cgroup.explain());
+    assert!(swapped > 12 << 20 && status_bytes(&target.pid(), "VmSwap") == swapped);
+    [&own, &whole, own.part("malloc")]
+        .iter()
+        .for_each(|part| assert_near(part.swapped_bytes, swapped, 0.05));
+    assert!(
+        own.notices.concat().contains("in swap")
+            && whole.finding("swap")["bytes"] == whole.swapped_bytes,
+        "{own:#?}"
+    );
+}
+
+#[test]
 #[ignore = "it forbids ptrace until the next boot"]
 fn second_under_yama_direct_probes_work_and_the_rest_says_why_not() {
     assert_in_guest();
@@ -59,6 +86,8 @@ fn second_under_yama_direct_probes_work_and_the_rest_says_why_not() {
     let log = daemon.stop();
     assert!(log.contains("no gate for libc") && log.contains(YAMA), "{log}");
     assert!(!log.contains("keeps its"), "{log}");
+
+    assert!(Tree::of_pid(&once_gated.pid()).notices.concat().contains(YAMA));
 
     // A breakpoint on one of the gate's jumps would break that jump.
     assert_fails(&mut record(&still_gated, &scratch), 1, &["it has a gate", YAMA]);

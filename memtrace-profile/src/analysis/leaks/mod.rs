@@ -14,13 +14,11 @@ mod parts;
 mod pools;
 mod sift;
 mod stacks;
+mod subjects;
 mod suspect;
 mod tracks;
 mod verdict;
 mod workers;
-
-use std::borrow::Cow;
-use std::collections::BTreeMap;
 
 pub use self::account::{Account, PartGrowth};
 use self::parts::Judged;
@@ -30,17 +28,12 @@ pub use self::suspect::{Suspect, SuspectKind};
 use super::explain::Finding;
 use crate::profile::{Metric, Profile};
 use crate::query::{At, Scope, Selection, SurveyQuery};
-use crate::survey::{Series, Subject, Survey};
-use crate::time::{UnixMs, start_of};
+use crate::survey::Series;
 use crate::trace::Summary;
 use crate::units::rate;
 use crate::{Result, Source};
 
 pub const MIN_HISTORY_MS: u64 = 20_000;
-/// With fewer surveys than this in a window, a process is judged by its trace's own points.
-const MIN_SURVEYS: usize = 6;
-/// So it is if its last survey is older than this, and than a quarter of the window.
-const MAX_SURVEY_AGE_MS: u64 = 10_000;
 
 /// What is to be judged.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -92,7 +85,7 @@ impl Leaks {
             .surveys(&question)
             .map_or_else(|error| (Vec::new(), Some(error)), |it| (it, None));
         let Judged { mut account, mut findings, doubts, mut gaps, .. } =
-            judge_parts(&selection, &profile, &summaries, &points, &series, &mut suspects);
+            subjects::judge(&selection, &profile, &summaries, &points, &series, &mut suspects);
         gaps.extend(failure.map(|error| format!("no verdict on what only surveys show: {error}")));
         // Growth under the stacks that the user has left out would come back as a finding.
         let judges_parts =
@@ -158,68 +151,6 @@ fn add_mappings(
         mapped.notices.into_iter().filter(|it| !verdicts.notices.contains(it)).collect();
     verdicts.notices.extend(new);
     Ok(())
-}
-
-/// Whether a series has enough surveys for a verdict, and has them up to the end of the window.
-fn is_enough(series: &Series, [since, at]: [UnixMs; 2]) -> bool {
-    let [first, .., last] = &series.surveys[..] else { return false };
-    let end = series.subject.end.map_or(at, |end| end.at_ms.min(at));
-    series.surveys.len() >= MIN_SURVEYS
-        && last.at_ms.saturating_sub(first.at_ms) >= MIN_HISTORY_MS * 3 / 4
-        && end.saturating_sub(last.at_ms) <= (end.saturating_sub(since) / 4).max(MAX_SURVEY_AGE_MS)
-}
-
-fn judge_parts(
-    selection: &Selection,
-    profile: &Profile,
-    summaries: &[Summary],
-    points: &Points,
-    series: &[Series],
-    suspects: &mut Vec<Suspect>,
-) -> Judged {
-    let mut judged = Judged::default();
-    let window = [profile.window.since, profile.window.at].map(start_of);
-    let cgroups = || series.iter().filter(|it| it.subject.is_cgroup() && is_enough(it, window));
-    let is_held = |subject: &Subject| cgroups().any(|cgroup| cgroup.subject.holds(subject));
-    for trace in &profile.traces {
-        let points = points.get(&trace.id).map_or(&[][..], Vec::as_slice);
-        let stored = series.iter().find(|it| it.subject.trace == Some(trace.id));
-        let subject = stored.map_or_else(|| Subject::of_trace(trace), |it| it.subject.clone());
-        let surveys = points.iter().map(|point| Survey::from_point(&subject, point));
-        let coarse = || Series { surveys: surveys.collect(), subject: subject.clone() };
-        let series = stored
-            .filter(|it| is_enough(it, window))
-            .map_or_else(|| Cow::Owned(coarse()), Cow::Borrowed);
-        let mut own: Vec<Suspect> = suspects.extract_if(.., |it| it.trace == trace.id).collect();
-        judged.add_process(&series, points, &mut own, is_held(&subject));
-        suspects.append(&mut own);
-    }
-    let filter = &selection.query.filter;
-    let names_processes = !filter.pids.is_empty() || filter.trace.is_some();
-    for cgroup in cgroups() {
-        judged.add_cgroup(cgroup);
-        let traced: Vec<&Series> =
-            series.iter().filter(|it| cgroup.subject.holds(&it.subject)).collect();
-        if !names_processes {
-            workers::judge_cgroup(cgroup, &traced, &mut judged);
-        }
-    }
-    for cgroup in series.iter().filter(|it| it.subject.is_cgroup() && !is_enough(it, window)) {
-        judged.add_thin_cgroup(cgroup);
-    }
-    let of_trace = |it: &Series| Some((it.subject.trace?, it.surveys.last()?.share_bytes));
-    let shares: BTreeMap<_, _> = series.iter().filter_map(of_trace).collect();
-    let is_apart = |summary: &&Summary| {
-        let own = series.iter().find(|it| it.subject.trace == Some(summary.trace.id));
-        own.map_or(cgroups().next().is_none(), |it| !is_held(&it.subject))
-    };
-    workers::judge_traces(
-        &summaries.iter().filter(is_apart).collect::<Vec<_>>(),
-        &shares,
-        window,
-        &mut judged,
-    );
-    judged
 }
 
 /// What is left of the limit of a suspect's process.

@@ -12,6 +12,8 @@ mod others;
 mod radix;
 mod tally;
 
+use std::ops::Range;
+
 pub(super) use self::tally::Census;
 use super::claims::{Claims, Owner};
 use super::images::Image;
@@ -50,7 +52,7 @@ impl Search<'_, '_> {
     }
 
     /// Looks for each allocator that has a census in the variables at `data`.
-    pub(super) fn read_known(&mut self, data: &[std::ops::Range<u64>], may_be_libc: bool) {
+    pub(super) fn read_known(&mut self, data: &[Range<u64>], may_be_libc: bool) {
         for range in data {
             jemalloc::read(self, range.clone());
             gperftools::read(self, range.clone());
@@ -71,7 +73,20 @@ impl Search<'_, '_> {
         let (libcs, others): (Vec<_>, Vec<_>) =
             images.iter().partition(|image| is_libc(image) || is_static && image.is_program);
         others.into_iter().for_each(|image| self.read_known(&image.data, false));
-        libcs.into_iter().for_each(|image| self.read_known(&image.data, true));
+        for libc in libcs {
+            let found = self.heaps.len();
+            self.read_known(&libc.data, true);
+            let is_swapped = |data: &Range<u64>| self.pages.map().count(data.clone()).swapped > 0;
+            // Without its tables, all that is known of libc's heap is that it begins with the `brk` heap.
+            if self.heaps.len() == found && libc.data.iter().any(is_swapped) {
+                self.claims.claim(self.claims.program_break(), &self.next_owners().0);
+                self.add(Heap {
+                    allocator: "libc",
+                    arenas: None,
+                    census: Some(Err("its tables are in swap")),
+                });
+            }
+        }
     }
 
     /// Finds the memory of any other allocator. The evidence is weaker, so this comes after other owners.

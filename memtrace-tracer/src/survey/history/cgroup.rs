@@ -50,6 +50,11 @@ pub(super) enum Need {
     Census,
 }
 
+/// A young cgroup is surveyed often even if it is still, since a verdict on it takes several surveys.
+fn longest_interval(age: Duration) -> Duration {
+    (age / 12).min(Duration::from_secs(30))
+}
+
 impl WatchedCgroup {
     pub(super) fn new(unit: Unit, now: Instant) -> Self {
         let oom_kills = [unit.cgroup.oom_kills(), unit.cgroup.oom_kills_above()];
@@ -59,7 +64,7 @@ impl WatchedCgroup {
             killed_at: None,
             unit,
             subject: None,
-            pace: Pace::new(SHARE, now),
+            pace: Pace::new(SHARE, longest_interval, now),
             alarm,
             charge,
             surveyed,

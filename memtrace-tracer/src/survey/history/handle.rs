@@ -44,7 +44,7 @@ pub(super) struct Desk {
 struct Papers {
     /// Each live trace, as of its last tick.
     traces: BTreeMap<TraceId, (Trace, Levels)>,
-    watchers: Vec<Weak<Watcher>>,
+    watchers: BTreeMap<MemoryCgroup, Vec<Weak<Watcher>>>,
     /// The surveys that wait for the next tick, and what they have cost each trace.
     finished: Vec<SurveyUpdate>,
     costs: HashMap<TraceId, Duration>,
@@ -162,7 +162,11 @@ impl Desk {
         let unit = Unit { pod, ..Unit::of(process, cgroup)? };
         let watcher =
             Arc::new(Watcher { pid: process.pid(), unit, beside_bytes: AtomicU64::new(0) });
-        self.lock().watchers.push(Arc::downgrade(&watcher));
+        self.lock()
+            .watchers
+            .entry(watcher.unit.cgroup.clone())
+            .or_default()
+            .push(Arc::downgrade(&watcher));
         Some(Watch(watcher))
     }
 
@@ -174,10 +178,16 @@ impl Desk {
         (self.ask_trace)(id)
     }
 
-    pub(super) fn watchers(&self) -> Vec<Arc<Watcher>> {
-        let watchers = &mut self.lock().watchers;
-        watchers.retain(|watcher| watcher.strong_count() > 0);
-        watchers.iter().filter_map(Weak::upgrade).collect()
+    /// The watchers of each cgroup that has any.
+    pub(super) fn watchers(&self) -> BTreeMap<MemoryCgroup, Vec<Arc<Watcher>>> {
+        let (all, mut alive) = (&mut self.lock().watchers, BTreeMap::new());
+        all.retain(|cgroup, watchers| {
+            let kept: Vec<Arc<Watcher>> = watchers.iter().filter_map(Weak::upgrade).collect();
+            watchers.retain(|watcher| watcher.strong_count() > 0);
+            alive.extend((!kept.is_empty()).then(|| (cgroup.clone(), kept)));
+            !watchers.is_empty()
+        });
+        alive
     }
 
     pub(super) fn hand_in(&self, update: SurveyUpdate, cost: Duration) {

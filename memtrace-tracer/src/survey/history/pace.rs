@@ -6,7 +6,6 @@ use crate::survey::process::Depth;
 
 /// A subject that changes is surveyed this often, and one that does not, ever more seldom.
 const SHORTEST: Duration = Duration::from_millis(1500);
-const LONGEST: Duration = Duration::from_secs(30);
 /// A smaller change than this, or than a thousandth, is none.
 const MIN_CHANGE_BYTES: u64 = 128 << 10;
 /// A new subject may spend at once what it would earn in this time.
@@ -21,6 +20,8 @@ pub(super) struct Pace {
     /// The share of one core that the subject's surveys may take. Half is for outlines, and half for censuses.
     share: f64,
     begun: Instant,
+    /// The longest interval, for a subject of a given age.
+    longest: fn(Duration) -> Duration,
     last: Option<(Instant, u64)>,
     interval: Duration,
     /// The cost of the last survey has been earned at this time, and that of the last census at the other.
@@ -33,8 +34,16 @@ pub(super) fn differ(bytes: u64, other: u64) -> bool {
 }
 
 impl Pace {
-    pub(super) fn new(share: f64, now: Instant) -> Self {
-        Self { share, begun: now, last: None, interval: SHORTEST, outline_at: now, census_at: None }
+    pub(super) fn new(share: f64, longest: fn(Duration) -> Duration, now: Instant) -> Self {
+        Self {
+            share,
+            begun: now,
+            longest,
+            last: None,
+            interval: SHORTEST,
+            outline_at: now,
+            census_at: None,
+        }
     }
 
     pub(super) fn set_share(&mut self, share: f64) {
@@ -83,9 +92,8 @@ impl Pace {
             Depth::Outline => self.outline_at = earned_at,
             Depth::Census => self.census_at = Some(earned_at),
         }
-        // A young subject is surveyed often even if it is still, since a verdict takes several surveys.
-        let longest = ((now - self.begun) / 12).clamp(SHORTEST, LONGEST);
-        self.interval = if has_changed { SHORTEST } else { (2 * self.interval).min(longest) };
+        let longest = (self.longest)(now - self.begun).max(SHORTEST);
+        self.interval = if has_changed { SHORTEST } else { (3 * self.interval).min(longest) };
         self.last = Some((now, bytes));
     }
 }
@@ -120,7 +128,8 @@ mod tests {
     /// The outlines and the censuses of an hour, and the seconds that they took.
     fn hour(share: f64, bytes: fn(u64) -> u64) -> (u32, u32, f64) {
         let start = Instant::now();
-        let (mut pace, mut counts, mut before) = (Pace::new(share, start), (0, 0, 0.0), 0);
+        let (mut pace, mut counts, mut before) =
+            (Pace::new(share, |_| Duration::from_secs(30), start), (0, 0, 0.0), 0);
         for second in 0..3600 {
             let (now, bytes) = (start + Duration::from_secs(second), bytes(second));
             let Some(depth) = pace.due(bytes, now) else { continue };
@@ -145,9 +154,9 @@ mod tests {
     }
 
     #[test]
-    fn a_still_subject_is_surveyed_about_twice_a_minute() {
+    fn a_still_subject_soon_reaches_its_longest_interval() {
         let (outlines, censuses, _) = hour(0.025, |_| 1 << 30);
-        assert!((120..170).contains(&(outlines + censuses)), "{outlines} {censuses}");
+        assert!((120..130).contains(&(outlines + censuses)), "{outlines} {censuses}");
     }
 
     #[test]

@@ -16,10 +16,12 @@ use crate::survey::images::Outlines;
 use crate::survey::inventory::Inventory;
 use crate::survey::live::of_process;
 use crate::survey::process::{self, Depth, Request};
-use crate::target::{Cgroup, MemoryCgroup, Process};
+use crate::target::{Cgroup, Footprint, MemoryCgroup, Process};
 
 /// Surveys may take this much of a trace's budget. The governor keeps all else under 0.8 of it.
 const BUDGET_SHARE: f64 = 0.1;
+/// A process whose memory stands still needs few surveys, since its trace shows that it does.
+const LONGEST_INTERVAL: Duration = Duration::from_secs(300);
 
 pub(super) struct TracedProcess {
     process: Process,
@@ -27,6 +29,9 @@ pub(super) struct TracedProcess {
     levels: Levels,
     watch: Option<Watch>,
     pace: Pace,
+    footprint: Footprint,
+    /// The footprint at the last look.
+    bytes: u64,
     last: Option<Last>,
     tried_at: Option<Instant>,
 }
@@ -47,9 +52,12 @@ pub(super) fn cpu_time() -> Duration {
 impl TracedProcess {
     pub(super) fn open(trace: &Trace, levels: &Levels, desk: &Desk) -> Option<Self> {
         let process = Process::open(Pid(trace.pid)).ok()?;
-        let pace = Pace::new(BUDGET_SHARE * Budget::FOR_SELECTORS.0, Instant::now());
+        let pace =
+            Pace::new(BUDGET_SHARE * Budget::FOR_SELECTORS.0, |_| LONGEST_INTERVAL, Instant::now());
         let watch = desk.watch(&process, &Cgroup::of(&process), trace.pod.clone());
         Some(Self {
+            footprint: Footprint::open(&process).ok()?,
+            bytes: 0,
             process,
             trace: trace.clone(),
             levels: levels.clone(),
@@ -76,12 +84,13 @@ impl TracedProcess {
         self.watch.as_ref().map(Watch::cgroup)
     }
 
-    fn bytes(&self) -> u64 {
-        self.levels.anonymous_bytes + self.levels.shared_bytes + self.levels.swapped_bytes
-    }
-
-    pub(super) fn due(&self, now: Instant) -> Option<Depth> {
-        self.pace.due(self.bytes(), now)
+    /// Looks at the process's footprint, and says which survey is due.
+    pub(super) fn due(&mut self, now: Instant) -> Option<Depth> {
+        // The footprint cannot be read through a thread that has exited.
+        let by_trace =
+            self.levels.anonymous_bytes + self.levels.shared_bytes + self.levels.swapped_bytes;
+        self.bytes = self.footprint.read(&self.process).unwrap_or(by_trace);
+        self.pace.due(self.bytes, now)
     }
 
     pub(super) fn tried_at(&self) -> Option<Instant> {
@@ -114,7 +123,7 @@ impl TracedProcess {
         self.last = inventory.map(|inventory| Last { inventory, anonymous_bytes, held_bytes });
         let cost = cpu_time() - began;
         self.pace.set_share(BUDGET_SHARE * facts.allowance);
-        self.pace.note(depth, cost, self.bytes(), has_changed, Instant::now());
+        self.pace.note(depth, cost, self.bytes, has_changed, Instant::now());
         if survey.is_some() {
             let subject = Subject {
                 cgroup: self.cgroup().map(MemoryCgroup::path),

@@ -45,10 +45,7 @@ impl Rounds {
         if debt < 1.0 {
             self.survey_processes(now, desk);
         }
-        let mut watchers: BTreeMap<MemoryCgroup, Vec<Arc<Watcher>>> = BTreeMap::new();
-        for watcher in desk.watchers() {
-            watchers.entry(watcher.unit.cgroup.clone()).or_default().push(watcher);
-        }
+        let watchers = desk.watchers();
         let unwatched = self.cgroups.extract_if(.., |cgroup, _| !watchers.contains_key(cgroup));
         unwatched.for_each(|(_, mut watched)| watched.end(desk));
         watchers.into_iter().for_each(|(cgroup, watchers)| self.tend(cgroup, &watchers, desk));

@@ -162,8 +162,13 @@ fn main_stretch(
     let end = top.checked_add(size & !7).filter(|&end| end < MAX_ADDRESS)?;
     let start = end.checked_sub(system_bytes)?;
     let is_sound = size & 7 == 1 && end.is_multiple_of(page_bytes()) && start <= top;
-    // The first chunk has no chunk before it, and says that one is in use.
+    // The first chunk has no chunk before it, and says that one is in use. It is also the first to go to swap.
     let first_chunk = start.next_multiple_of(16);
-    (is_sound && claims.is_anonymous(start) && pages.word(first_chunk + 8) & 7 == 1)
-        .then_some(Stretch { reserved: start..end, used: start..end, first_chunk, top: Some(top) })
+    let is_first = pages.word(first_chunk + 8) & 7 == 1 || !pages.map().is_present(first_chunk);
+    (is_sound && claims.is_anonymous(start) && is_first).then_some(Stretch {
+        reserved: start..end,
+        used: start..end,
+        first_chunk,
+        top: Some(top),
+    })
 }
