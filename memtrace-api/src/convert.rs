@@ -274,7 +274,8 @@ impl From<Query> for v1::Query {
             At::Time(time) => Some(time).encode().map(v1::query::Moment::At),
             At::Peak => Some(v1::query::Moment::AtPeak(true)),
         });
-        let Query { metric, filter, previous, since, until, with_history, .. } = query;
+        let Query { metric, filter, previous, since, until, with_history, without_surveys, .. } =
+            query;
         Self {
             metric: metric.encode(),
             filter: filter.encode(),
@@ -283,6 +284,7 @@ impl From<Query> for v1::Query {
             until: until.encode(),
             moment,
             with_history,
+            with_surveys: !without_surveys,
         }
     }
 }
@@ -320,6 +322,7 @@ impl TryFrom<v1::Query> for Query {
             filter: Wire::decode(query.filter),
             previous: query.previous,
             with_history: query.with_history,
+            without_surveys: !query.with_surveys,
             since: Wire::decode(query.since),
             until: Wire::decode(query.until),
             at: query.moment.and_then(|moment| match moment {

@@ -87,7 +87,7 @@ impl Selection {
     pub(crate) fn chosen(&self) -> query::Selection {
         let Self { metric, since, until, at, previous, .. } = *self;
         let (metric, filter) = (metric.unwrap_or_default(), self.traces.filter());
-        let query = Query { metric, filter, previous, since, until, at, with_history: false };
+        let query = Query { metric, filter, previous, since, until, at, ..Query::default() };
         query::Selection { query, focus: self.focus.clone(), ignore: self.ignore.clone() }
     }
 

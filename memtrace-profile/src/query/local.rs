@@ -83,13 +83,13 @@ impl Source for View<'_> {
 
     fn recording(&self, query: &Query) -> Result<File> {
         let question = SurveyQuery { query: query.clone(), cgroup: None, scope: Scope::Everything };
-        let series = self.surveys(&question)?;
+        let series = if query.without_surveys { Vec::new() } else { self.surveys(&question)? };
         let parts = match self.plan(query) {
             // A cgroup that was only watched has surveys, and no trace.
             Err(Error::NotCovered(_)) if !series.is_empty() => Vec::new(),
             plan => plan?.parts,
         };
-        let excerpt = Excerpt::new()?;
+        let excerpt = Excerpt::new(!query.without_surveys)?;
         series.into_iter().try_for_each(|series| excerpt.add_surveys(series))?;
         for (stored, window) in &parts {
             let bytes = estimate::recording_bytes(&self.store, stored, *window)?;

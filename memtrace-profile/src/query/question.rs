@@ -33,6 +33,8 @@ pub struct Query {
     pub at: Option<At>,
     /// Give each sample its history.
     pub with_history: bool,
+    /// Make a recording of format 1, which has no surveys, for a client that reads no other.
+    pub without_surveys: bool,
 }
 
 /// A question about stored surveys. Its query chooses the subjects and the window.

@@ -23,11 +23,14 @@ pub(crate) struct Excerpt {
 }
 
 impl Excerpt {
-    /// Begins an empty recording in a temporary file.
-    pub(crate) fn new() -> Result<Self> {
+    /// Begins an empty recording in a temporary file. Without surveys, it has format 1.
+    pub(crate) fn new(with_surveys: bool) -> Result<Self> {
         let file = NamedTempFile::new().map_err(Error::no_temporary_file)?;
         let db = Connection::open(&file)?;
         schema::create(&db, true)?;
+        if with_surveys {
+            schema::migrate(&db)?;
+        }
         db.execute_batch("BEGIN")?;
         Ok(Self { db, file })
     }

@@ -61,14 +61,14 @@ pub(super) fn plain_name(path: &Path) -> PathBuf {
     Path::new(".").join(path)
 }
 
+/// Makes a store of the first format, which [`migrate`] brings up to date.
 pub(super) fn create(db: &Connection, is_recording: bool) -> Result<()> {
     Ok(db.execute_batch(&format!(
         "PRAGMA auto_vacuum = FULL;
          BEGIN;
          PRAGMA application_id = {APPLICATION_ID};
-         PRAGMA user_version = {FORMAT_VERSION};
+         PRAGMA user_version = {FIRST_VERSION};
          {TABLES}
-         {SURVEY_TABLES}
          INSERT INTO store VALUES ({is_recording}, 0);
          COMMIT;"
     ))?)

@@ -1,6 +1,6 @@
 //! The gRPC service, as another project's client sees it.
 
-use memtrace_tests::{Daemon, Running, Source, command, program, stdout_of};
+use memtrace_tests::{Daemon, Running, Scratch, Source, command, program, stdout_of};
 use nix::sys::signal::Signal;
 
 use crate::daemon::leaking;
@@ -32,6 +32,21 @@ fn grpcurl_finds_the_services_and_gets_answers() {
     ] {
         let answer = stdout_of(&mut grpcurl(&daemon, request, method)).replace(":  ", ": ");
         assert!(answer.contains(expected), "{method}: {answer}");
+    }
+}
+
+#[test]
+fn grpcurl_gets_a_recording_of_format_1_as_a_released_client_does_unless_it_asks_for_surveys() {
+    let (target, scratch) = (leaking(), Scratch::default());
+    let daemon = Daemon::exact(&target.pid());
+    for (request, version) in [("{}", "1\n"), (r#"{"with_surveys": true}"#, "2\n")] {
+        let piece = stdout_of(&mut grpcurl(&daemon, request, "memtrace.v1.Memtrace/GetRecording"));
+        let piece: serde_json::Value = serde_json::from_str(&piece).unwrap();
+        let [encoded, file] = ["encoded", "file"].map(|name| scratch.path(name));
+        std::fs::write(&encoded, piece["bytes"].as_str().unwrap()).unwrap();
+        let script = r#"base64 -d "$0" > "$1" && sqlite3 "$1" 'PRAGMA user_version'"#;
+        assert_eq!(stdout_of(&mut command(&["sh", "-c", script, &encoded, &file])), version);
+        assert_eq!(file.traces().len(), 1);
     }
 }
 
