@@ -32,6 +32,14 @@ pub(crate) fn run(options: &Options) -> Result<()> {
     let copy = r#"mkdir "$0" && git archive HEAD | tar -x -C "$0" && cd "$0" && git init -q && git add -Af &&
         git -c user.name=check -c user.email=check@localhost commit -qm check"#;
     Command::new("sh").args(["-c", copy]).arg(&source).current_dir(root()).run()?;
+    // Cargo takes a crate from git to be unchanging, and would reuse what it built of an earlier commit.
+    let built =
+        fs::read_dir(target_dir().join("install/release/.fingerprint")).into_iter().flatten();
+    for entry in
+        built.flatten().filter(|it| it.file_name().to_string_lossy().starts_with("memtrace-"))
+    {
+        fs::remove_dir_all(entry.path())?;
+    }
     // The build is unoptimized, since a real release build would double the time of CI. It adjusts the
     // release profile, because the other one optimizes some dependencies whatever the environment says.
     cargo()
