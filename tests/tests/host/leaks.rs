@@ -24,9 +24,9 @@ fn score(sample: &str, seed: u32) -> [u32; 3] {
         Recording::with(&["--sample", sample, "--no-gate", "--cpu-hz", "0"], &words, |_| {});
     let (verdict, mut score) = (recording.json(&["leaks"]), [0; 3]);
     assert_eq!(verdict["has_verdict"], true, "{verdict}");
-    // A finding is false too, since each leak here has a stack.
-    let suspects =
-        ["suspects", "findings"].map(|list| verdict[list].as_array().unwrap().clone()).concat();
+    // Each leak here has a stack, so any finding would be false.
+    assert_eq!(verdict["findings"], serde_json::json!([]), "--sample {sample}, seed {seed}");
+    let suspects = verdict["suspects"].as_array().unwrap();
     for line in text(&recording.output.stdout).lines() {
         let [_, pid, kind, leaked] = line.split(' ').collect::<Vec<_>>()[..] else {
             panic!("{line}")

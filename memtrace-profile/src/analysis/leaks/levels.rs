@@ -59,6 +59,12 @@ impl Level {
         self.last().wrapping_sub(self.0.first().map_or(0, |&(_, bytes)| bytes)) as i64
     }
 
+    /// How far it has ever been above its start.
+    pub(super) fn highest_rise(&self) -> u64 {
+        let first = self.0.first().map_or(0, |&(_, bytes)| bytes);
+        self.0.iter().map(|&(_, bytes)| bytes.saturating_sub(first)).max().unwrap_or(0)
+    }
+
     /// How far it now stands above all that it had been before the last fifth of its time.
     pub(super) fn late_rise(&self) -> u64 {
         let late = self.0.last().map_or(0, |&(at_ms, _)| at_ms - self.milliseconds() / 5);
@@ -90,7 +96,8 @@ impl Level {
             levels().scan(None, |high, it| running(high, it, u64::max)).collect();
         let growth = judge(&self.history(&floor)).filter(|_| self.is_long_enough())?;
         // A tooth cannot be twice as long as all the time before it, in which the last one must have ended.
-        let is_long = floor_has_risen_for(&self.history(&floor), self.milliseconds() * 2 / 3);
+        let is_long = u64::from(growth.seconds) * 1000 >= self.milliseconds() * 2 / 3
+            && has_risen_for(&self.history(&floor), self.milliseconds() * 2 / 3);
         let bytes = (growth.bytes_per_second * f64::from(growth.seconds)) as u64;
         (is_long || judge(&self.history(&ceiling)).is_some()).then_some(Growth { bytes, ..growth })
     }
@@ -126,9 +133,13 @@ impl Level {
     }
 }
 
-/// Whether the floor's first rise came at least this long before the end.
-fn floor_has_risen_for(history: &[Slice], milliseconds: u64) -> bool {
-    let rising = history.iter().skip_while(|slice| slice.kept == 0);
+/// Whether a hundredth of the rise had come at least this long before the end.
+fn has_risen_for(history: &[Slice], milliseconds: u64) -> bool {
+    let (all, mut so_far) = (history.iter().map(|slice| slice.kept).sum::<u64>(), 0);
+    let rising = history.iter().skip_while(|slice| {
+        so_far += slice.kept;
+        so_far <= all / 100
+    });
     rising.map(|slice| u64::from(slice.seconds) * 1000).sum::<u64>() >= milliseconds
 }
 
@@ -152,7 +163,8 @@ mod tests {
 
     #[test]
     fn a_sawtooth_a_step_and_a_cache_that_has_filled_are_not_growth() {
-        let levels: [fn(u64) -> u64; 6] = [
+        let levels: [fn(u64) -> u64; 7] = [
+            |second| 100 * second.min(2) + 100 * (second % 22),
             |second| 100 * (second % 14),
             |second| 100 * (second % 32),
             |second| 100 * ((second + 20) % 42),
@@ -160,6 +172,6 @@ mod tests {
             |second| 100 * second.min(48),
             |_| 5000,
         ];
-        assert_eq!(levels.map(rate), [None; 6]);
+        assert_eq!(levels.map(rate), [None; 7]);
     }
 }

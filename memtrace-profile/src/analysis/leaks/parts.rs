@@ -236,7 +236,8 @@ impl Judged {
     /// If the ledger has seen this growth and named no suspect, it has seen the old blocks being freed. Then
     /// the growth counts only if it shows no sign of levelling off, as with a queue that falls ever further behind.
     fn clear_if_ledger_does(&mut self, case: &mut Case<'_>, level: &Level, ledger: &Level) {
-        if ledger.change() < case.change / 2 {
+        // Its peak counts, since the pages of a batch stay resident when that has been freed.
+        if (ledger.highest_rise() as i64) < case.change / 2 {
             return;
         }
         let is_rising = ledger.judge().is_some();
