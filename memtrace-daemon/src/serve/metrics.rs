@@ -156,15 +156,8 @@ impl State {
 
     fn gauges(&self) -> [Family; GAUGES.len()] {
         GAUGES.map(|(name, help, combine, value)| {
-            let mut values: BTreeMap<&Workload, f64> = BTreeMap::new();
-            for (live, value) in self.live.values().filter_map(|live| Some((live, value(live)?))) {
-                values
-                    .entry(&live.workload)
-                    .and_modify(|so_far| *so_far = combine(*so_far, value))
-                    .or_insert(value);
-            }
-            let series = values.into_iter().map(|(workload, value)| (labels(workload), value));
-            Family { kind: Kind::Gauge, name, help, series: series.collect() }
+            let values = self.live.values().filter_map(|it| Some((&it.workload, value(it)?)));
+            by_workload(name, help, combine, values)
         })
     }
 
@@ -208,7 +201,7 @@ impl State {
 
 /// A name, its help, how the processes of a workload combine, and one process's value.
 type Gauge = (&'static str, &'static str, fn(f64, f64) -> f64, fn(&Live) -> Option<f64>);
-const SUM: fn(f64, f64) -> f64 = |a, b| a + b;
+pub(super) const SUM: fn(f64, f64) -> f64 = |a, b| a + b;
 const GAUGES: [Gauge; 7] = [
     ("traced_processes", "Processes being traced.", SUM, |_| Some(1.0)),
     ("heap_bytes", "Heap memory allocated while tracing, and not freed.", SUM, |live| {
@@ -237,6 +230,21 @@ const GAUGES: [Gauge; 7] = [
         |live| Some(live.levels.overhead),
     ),
 ];
+
+/// A gauge with one series for each workload, in which that workload's `values` are combined.
+pub(super) fn by_workload<'a>(
+    name: &'static str,
+    help: &'static str,
+    combine: fn(f64, f64) -> f64,
+    values: impl Iterator<Item = (&'a Workload, f64)>,
+) -> Family {
+    let mut combined: BTreeMap<&Workload, f64> = BTreeMap::new();
+    for (workload, value) in values {
+        combined.entry(workload).and_modify(|it| *it = combine(*it, value)).or_insert(value);
+    }
+    let series = combined.into_iter().map(|(workload, value)| (labels(workload), value));
+    Family { kind: Kind::Gauge, name, help, series: series.collect() }
+}
 
 pub(super) fn labels(workload: &Workload) -> Labels {
     let values = workload.iter().map(|text| printable(text).into_owned());

@@ -7,7 +7,7 @@ use memtrace_profile::survey::{self, Part, Subject, Usage};
 use memtrace_profile::trace::TraceId;
 
 use super::exposition::{Family, Kind};
-use super::metrics::{Workload, labels};
+use super::metrics::{SUM, Workload, by_workload, labels};
 
 /// What is kept of one subject's latest survey.
 struct Latest {
@@ -15,7 +15,7 @@ struct Latest {
     workload: Workload,
     /// Only the innermost parts count, so that the kinds add up.
     by_kind: BTreeMap<survey::Kind, u64>,
-    /// The parts of the last survey that had a census, which stand in until the next.
+    /// What the last census found free, which stands in until the next.
     free_bytes: u64,
     reclaimable_bytes: u64,
     swapped_bytes: u64,
@@ -99,17 +99,9 @@ impl PartMetrics {
         });
         let gauge =
             |name, help, combine: fn(f64, f64) -> f64, value: fn(&Latest) -> Option<f64>| {
-                let mut values: BTreeMap<&Workload, f64> = BTreeMap::new();
-                for (latest, value) in roots().filter_map(|latest| Some((latest, value(latest)?))) {
-                    values
-                        .entry(&latest.workload)
-                        .and_modify(|it| *it = combine(*it, value))
-                        .or_insert(value);
-                }
-                let series = values.into_iter().map(|(workload, value)| (labels(workload), value));
-                Family { kind: Kind::Gauge, name, help, series: series.collect() }
+                let values = roots().filter_map(|it| Some((&it.workload, value(it)?)));
+                by_workload(name, help, combine, values)
             };
-        let sum = |a, b| a + b;
         [
             Family {
                 kind: Kind::Gauge,
@@ -120,16 +112,16 @@ impl PartMetrics {
             gauge(
                 "reclaimable_bytes",
                 "The share of those parts that the kernel can reclaim.",
-                sum,
+                SUM,
                 |it| Some(it.reclaimable_bytes as f64),
             ),
-            gauge("swapped_bytes", "Memory in swap, which is in none of the parts.", sum, |it| {
+            gauge("swapped_bytes", "Memory in swap, which is in none of the parts.", SUM, |it| {
                 Some(it.swapped_bytes as f64)
             }),
             gauge(
                 "working_set_bytes",
                 "The working set of containers and services, as the kubelet counts it.",
-                sum,
+                SUM,
                 |it| Some(it.usage.filter(|_| it.subject.is_cgroup())?.working_set_bytes as f64),
             ),
             gauge(

@@ -135,6 +135,11 @@ fn standing(subject: &Subject, usage: Option<Usage>) -> Option<String> {
     })
 }
 
+/// What is drawn before a part, and before each line below that part.
+fn branch(is_last: bool) -> (&'static str, &'static str) {
+    if is_last { ("└─ ", "   ") } else { ("├─ ", "│  ") }
+}
+
 fn add_parts(
     pair: Pair<'_>,
     indent: &str,
@@ -160,11 +165,7 @@ fn add_parts(
     let rest =
         if parts.len() > shown.saturating_add(1) { parts.split_off(shown) } else { Vec::new() };
     for (index, &part) in parts.iter().enumerate() {
-        let (branch, below) = if index + 1 == parts.len() && rest.is_empty() {
-            ("└─ ", "   ")
-        } else {
-            ("├─ ", "│  ")
-        };
+        let (branch, below) = branch(index + 1 == parts.len() && rest.is_empty());
         lines.push(part.line(&format!("{indent}{branch}")));
         if !is_minor(&part) {
             add_parts(part, &format!("{indent}{below}"), min_open_bytes, most, lines);
@@ -194,11 +195,7 @@ fn lines(explanation: &Explanation, detail: Detail) -> Vec<Line> {
         return lines;
     }
     for (index, (pair, (subject, usage))) in root.parts().zip(&explanation.subjects).enumerate() {
-        let (branch, below) = if index + 1 == explanation.subjects.len() {
-            ("└─ ", "   ")
-        } else {
-            ("├─ ", "│  ")
-        };
+        let (branch, below) = branch(index + 1 == explanation.subjects.len());
         lines
             .push_mut(pair.line(branch))
             .remarks

@@ -109,7 +109,7 @@ fn write_finding(finding: &Finding, out: &mut dyn Write) -> io::Result<()> {
     } else {
         format!(" in {}", printable(&finding.owner))
     };
-    let speed = rate(finding.bytes_per_second.unwrap_or(0.0));
+    let speed = rate(finding.speed());
     writeln!(
         out,
         "{}{place}\n   {} more, growing by {speed}",

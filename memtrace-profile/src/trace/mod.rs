@@ -147,6 +147,13 @@ pub struct Levels {
     pub overhead: f64,
 }
 
+impl Levels {
+    /// What the kernel cannot simply drop, whether that is resident or in swap.
+    pub fn held_bytes(&self) -> u64 {
+        self.anonymous_bytes.saturating_add(self.shared_bytes).saturating_add(self.swapped_bytes)
+    }
+}
+
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Flows {

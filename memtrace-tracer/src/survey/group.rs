@@ -128,9 +128,10 @@ impl Group {
         let kernel_bytes: u64 = charge.kernel.iter().map(|&(_, bytes, _)| bytes).sum();
         let beside = parts.iter().map(|part| part.bytes).sum::<u64>() + kernel_bytes;
         let room = charge.total.saturating_sub(beside);
-        let processes = self.processes(room, charge.anonymous + counted.min(charge.shared));
+        let in_processes = charge.anonymous + counted.min(charge.shared);
+        let processes = self.processes(room, in_processes);
         let rest = room - processes.iter().map(|part| part.bytes).sum::<u64>();
-        let unitemized = room.saturating_sub(charge.anonymous + counted.min(charge.shared));
+        let unitemized = room.saturating_sub(in_processes);
         let in_advance = rest.min(unitemized).min(slack());
         parts.extend(processes);
         parts.push(kernel(&charge, in_advance));

@@ -51,6 +51,11 @@ pub enum Cause {
 }
 
 impl Finding {
+    /// How fast it grows, in bytes a second. This is 0 for a finding of `explain`.
+    pub(crate) fn speed(&self) -> f64 {
+        self.bytes_per_second.unwrap_or(0.0)
+    }
+
     /// Says that `count` processes of one name have such a part, and that those are `all` bytes together.
     pub(super) fn add_the_like(&mut self, count: usize, all: u64) {
         self.text +=

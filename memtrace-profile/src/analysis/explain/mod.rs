@@ -61,12 +61,11 @@ impl Explanation {
     /// Explains the last survey of each series. With `shows_change`, it is set against the first.
     pub fn new(mut series: Vec<Series>, shows_change: bool) -> Self {
         series.retain(|it| !it.surveys.is_empty());
-        let last = |it: &Series| it.surveys[it.surveys.len() - 1].clone();
         series.sort_by_cached_key(|it| std::cmp::Reverse(last(it).root.bytes));
         let (mut roots, mut subjects, mut findings, mut notices) =
             (Vec::new(), Vec::new(), Vec::new(), Vec::new());
         for it in &series {
-            let mut survey = last(it);
+            let mut survey = last(it).clone();
             let prefix = if series.len() > 1 { format!("{}: ", it.subject) } else { String::new() };
             let census = it.surveys.iter().rfind(|survey| survey.has_census());
             if let Some(census) =
@@ -101,6 +100,11 @@ impl Explanation {
         let at_ms = series.iter().map(|it| last(it).at_ms).max().unwrap_or_else(time::now);
         Self { root, subjects, at_ms, before, findings, notices }
     }
+}
+
+/// The newest survey of a series that is not empty.
+fn last(series: &Series) -> &Survey {
+    &series.surveys[series.surveys.len() - 1]
 }
 
 /// One root over several. It keeps their order.

@@ -21,8 +21,8 @@ fn min_share(kind: Kind) -> Option<f64> {
         | Kind::JavaHeap
         | Kind::PythonArenas
         | Kind::Mapped
-        | Kind::Files => Some(0.4),
-        Kind::Process => Some(0.4),
+        | Kind::Files
+        | Kind::Process => Some(0.4),
         Kind::Cgroup => None,
     }
 }
@@ -30,8 +30,6 @@ fn min_share(kind: Kind) -> Option<f64> {
 pub(super) fn of(survey: &Survey, subject: &Subject) -> Vec<Finding> {
     let root = &survey.root;
     let whole = root.bytes.max(root.held_bytes()) as f64;
-    let size =
-        |part: &Part| if part.kind == Kind::PageCache { part.bytes } else { part.held_bytes() };
     let is_large = |bytes: u64, share: f64| bytes >= MIN_BYTES && bytes as f64 >= share * whole;
     // Workers of one name have one fault, so their like parts are weighed together.
     let mut alike: BTreeMap<(Option<&str>, Kind, &str), Vec<Place<'_>>> = BTreeMap::new();
@@ -40,8 +38,8 @@ pub(super) fn of(survey: &Survey, subject: &Subject) -> Vec<Finding> {
         alike.entry((process, place.part.kind, &place.part.name)).or_default().push(place);
     }
     let mut findings: Vec<Finding> = Vec::from_iter(alike.into_values().filter_map(|places| {
-        let all = places.iter().map(|place| size(place.part)).fold(0, u64::saturating_add);
-        let largest = places.iter().max_by_key(|place| size(place.part))?;
+        let all = places.iter().map(Place::bytes).fold(0, u64::saturating_add);
+        let largest = places.iter().max_by_key(|place| place.bytes())?;
         let mut finding =
             is_large(all, min_share(largest.part.kind)?).then(|| advice::on(largest))?;
         if places.len() > 1 {

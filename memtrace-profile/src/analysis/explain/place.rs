@@ -56,6 +56,11 @@ impl<'a> Place<'a> {
         }
     }
 
+    /// The size by which the part is weighed. Page cache counts whole, though the kernel can reclaim it.
+    pub(super) fn bytes(&self) -> u64 {
+        if self.part.kind == Kind::PageCache { self.part.bytes } else { self.part.held_bytes() }
+    }
+
     /// Whether the process has a part of this kind, as a JVM has a Java heap.
     pub(super) fn process_has(&self, kind: Kind) -> bool {
         self.process.is_some_and(|process| process.part(kind).is_some())
@@ -68,11 +73,7 @@ impl<'a> Place<'a> {
             name: self.title(),
             owner: self.owner(),
             pid: self.pid(),
-            bytes: if self.part.kind == Kind::PageCache {
-                self.part.bytes
-            } else {
-                self.part.held_bytes()
-            },
+            bytes: self.bytes(),
             bytes_per_second: None,
             returnable_bytes: None,
             count: None,

@@ -32,13 +32,11 @@ impl FromIterator<(UnixMs, u64)> for Level {
 
 /// Whether the memory that the kernel cannot drop keeps growing, by a trace's own points.
 pub(super) fn judge_resident(points: &[Point]) -> Option<Growth> {
-    let held = |Point { levels, .. }: &Point| {
-        levels
-            .anonymous_bytes
-            .saturating_add(levels.shared_bytes)
-            .saturating_add(levels.swapped_bytes)
-    };
-    points.iter().map(|point| (start_of(point.end), held(point))).collect::<Level>().judge()
+    points
+        .iter()
+        .map(|point| (start_of(point.end), point.levels.held_bytes()))
+        .collect::<Level>()
+        .judge()
 }
 
 impl Level {
@@ -94,10 +92,11 @@ impl Level {
         floor.reverse();
         let ceiling: Vec<u64> =
             levels().scan(None, |high, it| running(high, it, u64::max)).collect();
-        let growth = judge(&self.history(&floor)).filter(|_| self.is_long_enough())?;
+        let rises = self.history(&floor);
+        let growth = judge(&rises).filter(|_| self.is_long_enough())?;
         // A tooth cannot be twice as long as all the time before it, in which the last one must have ended.
         let is_long = u64::from(growth.seconds) * 1000 >= self.milliseconds() * 2 / 3
-            && has_risen_for(&self.history(&floor), self.milliseconds() * 2 / 3);
+            && has_risen_for(&rises, self.milliseconds() * 2 / 3);
         let bytes = (growth.bytes_per_second * f64::from(growth.seconds)) as u64;
         (is_long || judge(&self.history(&ceiling)).is_some()).then_some(Growth { bytes, ..growth })
     }

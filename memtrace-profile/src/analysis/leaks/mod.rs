@@ -100,10 +100,12 @@ impl Leaks {
         findings.iter_mut().for_each(|finding| hints::add_stack(finding, &profile));
 
         let mut suspects = sift::merge(suspects);
-        let speed = |finding: &Finding| finding.bytes_per_second.unwrap_or(0.0);
-        findings.sort_by(|a, b| speed(b).total_cmp(&speed(a)));
-        let bytes_per_second =
-            suspects.iter().map(|it| it.bytes_per_second).chain(findings.iter().map(speed)).sum();
+        findings.sort_by(|a, b| b.speed().total_cmp(&a.speed()));
+        let bytes_per_second = suspects
+            .iter()
+            .map(|it| it.bytes_per_second)
+            .chain(findings.iter().map(Finding::speed))
+            .sum();
         let trifles = sift::drop_trifles(&mut suspects, &mut findings, account.bytes.max(0) as u64);
         account.finish(findings.iter().map(|it| it.bytes).fold(0, u64::saturating_add));
         if trifles.count > 0 {

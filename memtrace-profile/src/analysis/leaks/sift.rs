@@ -52,13 +52,12 @@ pub(super) fn drop_trifles(
     findings: &mut Vec<Finding>,
     growth_bytes: u64,
 ) -> Trifles {
-    let speed = |finding: &Finding| finding.bytes_per_second.unwrap_or(0.0);
     let owner =
         |it: &Finding| it.pid.map_or_else(|| Owner::Cgroup(it.owner.clone()), Owner::Process);
     let speeds = suspects.iter().map(|it| (Owner::Process(it.pid), it.bytes_per_second));
     // Each owner has the sum of its speeds, and the highest.
     let mut by_owner: HashMap<Owner, (f64, f64)> = HashMap::new();
-    for (owner, speed) in speeds.chain(findings.iter().map(|it| (owner(it), speed(it)))) {
+    for (owner, speed) in speeds.chain(findings.iter().map(|it| (owner(it), it.speed()))) {
         let (sum, highest) = by_owner.entry(owner).or_default();
         (*sum, *highest) = (*sum + speed, highest.max(speed));
     }
@@ -77,9 +76,12 @@ pub(super) fn drop_trifles(
     let lesser_findings = findings.extract_if(.., |it| {
         let is_jvms_own = it.kind == Kind::JavaHeap || it.name.starts_with("HotSpot");
         // Each new thread, process and mapping costs the kernel a stack or page tables.
-        is_lesser(owner(it), speed(it), if is_jvms_own { MIN_JVM_SHARE } else { MIN_FINDING_SHARE })
-            || it.kind == Kind::Kernel && speed(it) < fastest / 2.0
+        is_lesser(
+            owner(it),
+            it.speed(),
+            if is_jvms_own { MIN_JVM_SHARE } else { MIN_FINDING_SHARE },
+        ) || it.kind == Kind::Kernel && it.speed() < fastest / 2.0
     });
-    dropped.extend(lesser_findings.map(|it| speed(&it)));
+    dropped.extend(lesser_findings.map(|it| it.speed()));
     Trifles { count: dropped.len(), bytes_per_second: dropped.iter().sum() }
 }

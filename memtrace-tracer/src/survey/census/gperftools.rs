@@ -61,13 +61,9 @@ fn count(size: u64, resident: u64, bits: u64, classes: &[u64], census: &mut Cens
     match (location, classes.get(index as usize)) {
         (IN_USE, Some(0)) => census.add_in_use(0, size, 1),
         (IN_USE, Some(&class)) if used * class <= size => {
-            census.add_in_use(0, class, used);
-            census.add_free(0, class, size - used * class, resident.saturating_sub(used * class));
+            census.add_slab(0, size, class, used, resident);
         }
-        (FREE, _) => {
-            census.add_free(0, size, size, resident);
-            census.add_returnable(0, size, resident);
-        }
+        (FREE, _) => census.add_free_pages(0, size, resident),
         (RETURNED, _) => census.add_free(0, size, 0, resident),
         _ => census.add_unknown(resident),
     }

@@ -97,6 +97,25 @@ impl Census {
         self.add(arena, Some(size), Sums { returnable: bytes, ..Sums::default() });
     }
 
+    /// Counts `size` bytes that are cut into blocks of one `class`, of which so many are `used`.
+    pub(super) fn add_slab(
+        &mut self,
+        arena: usize,
+        size: u64,
+        class: u64,
+        used: u64,
+        resident: u64,
+    ) {
+        self.add_in_use(arena, class, used);
+        self.add_free(arena, class, size - used * class, resident.saturating_sub(used * class));
+    }
+
+    /// Counts a free run of whole pages, all of which the allocator could give back.
+    pub(super) fn add_free_pages(&mut self, arena: usize, size: u64, resident: u64) {
+        self.add_free(arena, size, size, resident);
+        self.add_returnable(arena, size, resident);
+    }
+
     pub(super) fn add_unknown(&mut self, resident: u64) {
         self.unknown = self.unknown.saturating_add(resident);
     }

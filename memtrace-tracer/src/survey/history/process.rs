@@ -87,9 +87,7 @@ impl TracedProcess {
     /// Looks at the process's footprint, and says which survey is due.
     pub(super) fn due(&mut self, now: Instant) -> Option<Depth> {
         // The footprint cannot be read through a thread that has exited.
-        let by_trace =
-            self.levels.anonymous_bytes + self.levels.shared_bytes + self.levels.swapped_bytes;
-        self.bytes = self.footprint.read(&self.process).unwrap_or(by_trace);
+        self.bytes = self.footprint.read(&self.process).unwrap_or(self.levels.held_bytes());
         self.pace.due(self.bytes, now)
     }
 

@@ -13,9 +13,9 @@ use crate::survey::window::Window;
 use crate::target::page_bytes;
 
 const PREV_INUSE: u64 = 1;
-const IS_MMAPPED: u64 = 2;
+pub(super) const IS_MMAPPED: u64 = 2;
 const FLAGS: u64 = 7;
-const MIN_CHUNK_BYTES: u64 = 32;
+pub(super) const MIN_CHUNK_BYTES: u64 = 32;
 const MAX_FAST_BYTES: u64 = 176;
 /// `malloc_trim` leaves this much of a free chunk alone, for its header and its links.
 const LINKS_BYTES: u64 = 48;

@@ -3,11 +3,11 @@
 use foldhash::HashMap;
 
 use super::arena::Arena;
+use super::chunks::MIN_CHUNK_BYTES;
 use crate::survey::pages::Pages;
 
-/// No two chunks begin within this many bytes, so one bit stands for so many.
-const MIN_CHUNK_BYTES: u64 = 32;
 const BITMAP_WORDS: usize = 64;
+/// No two chunks begin within [`MIN_CHUNK_BYTES`], so one bit stands for so many bytes.
 const BITMAP_BYTES: u64 = BITMAP_WORDS as u64 * 64 * MIN_CHUNK_BYTES;
 
 /// A set of chunks, which takes 1/256 of the memory that they lie in.

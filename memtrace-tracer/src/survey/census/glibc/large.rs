@@ -2,11 +2,11 @@
 
 use std::ops::Range;
 
+use super::chunks::IS_MMAPPED;
 use crate::survey::claims::Claims;
 use crate::survey::pages::{MAX_ADDRESS, Pages};
 use crate::target::page_bytes;
 
-const IS_MMAPPED: u64 = 2;
 /// glibc itself stops at 65,536 unless that is raised.
 const MAX_CHUNKS: usize = 1 << 18;
 

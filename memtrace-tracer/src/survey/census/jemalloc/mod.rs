@@ -62,24 +62,14 @@ fn count(extent: &Extent, layout: &Layout, pages: &Pages, census: &mut Census) {
     let resident = pages.map().resident_bytes(extent.range());
     match layout.state(extent) {
         Some(State::Slab { class, free }) => {
-            let used = (size / class).saturating_sub(free);
-            census.add_in_use(arena, class, used);
-            census.add_free(
-                arena,
-                class,
-                size - used * class,
-                resident.saturating_sub(used * class),
-            );
+            census.add_slab(arena, size, class, (size / class).saturating_sub(free), resident);
         }
         Some(State::Large { usable }) => {
             census.add_in_use(arena, usable, 1);
             // Its padding is active and not allocated, as the holes in a slab are.
             census.add_free(arena, usable, size - usable, 0);
         }
-        Some(State::Unpurged) => {
-            census.add_free(arena, size, size, resident);
-            census.add_returnable(arena, size, resident);
-        }
+        Some(State::Unpurged) => census.add_free_pages(arena, size, resident),
         // Huge pages can make memory resident again that jemalloc believes it has given back.
         Some(State::Retained) => census.add_free(arena, size, 0, resident),
         None => census.add_unknown(resident),
