@@ -244,11 +244,7 @@ impl Trace {
     fn on_hold(&mut self, hold: &Hold) {
         match hold.cause() {
             HoldCause::MappedCode if self.probes.claim_hold(hold) => {
-                let serial = self.slot.code_mapped();
-                if !self.code.has_all_up_to(serial) {
-                    self.code.rescan(serial, &self.process, &mut self.runtimes);
-                }
-                self.sync_code(Some(hold));
+                self.catch_up_with_code(Some(hold));
                 if self.slot.needs_attention() {
                     self.avert_harm();
                 }
@@ -261,6 +257,15 @@ impl Trace {
             }
             HoldCause::MappedCode | HoldCause::Forked | HoldCause::Executed => {}
         }
+    }
+
+    /// Takes in all the code that has been mapped so far, without waiting for the reports of it.
+    fn catch_up_with_code(&mut self, hold: Option<&Hold>) {
+        let serial = self.slot.code_mapped();
+        if !self.code.has_all_up_to(serial) {
+            self.code.rescan(serial, &self.process, &mut self.runtimes);
+        }
+        self.sync_code(hold);
     }
 
     /// Tells the kernel of new code, and watches any new allocator.
@@ -313,6 +318,9 @@ impl Trace {
     fn govern(&mut self) {
         let outcome = self.control.enforce(&mut self.probes, &self.code, &self.process);
         if !matches!(outcome, Ok(false)) {
+            // Until the kernel knows a new gate's mappings, every stack near them is a snapshot, and
+            // those soon fill the ring. So the gate is announced only after this.
+            self.catch_up_with_code(None);
             self.reports.push(Report::Breakpoints(self.probes.breakpoints()));
             self.after_probing(outcome.map(drop));
         }
@@ -325,11 +333,6 @@ impl Trace {
         }
         self.govern();
         let unseen = self.probes.out_of_reach(&self.code);
-        if unseen.is_empty() {
-            // Until the gate's mappings are known, every stack near them would be a snapshot.
-            self.code.rescan(self.slot.code_mapped(), &self.process, &mut self.runtimes);
-            self.sync_code(None);
-        }
         unseen.into_iter().for_each(|file| self.description.warn(Notice::CodeMoved { file }));
     }
 

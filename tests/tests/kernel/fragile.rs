@@ -94,7 +94,10 @@ fn a_program_that_moves_its_code_gets_the_gate_for_its_allocator_unless_that_is_
     target.step();
     daemon.process.read_until("The trace uses the gate");
     let (truth, report) = (target.step(), daemon.report(&[]));
-    assert!(report.figures(&truth) == truth.0 && report.traces[0]["blind"] == false);
+    assert_eq!(report.figures(&truth), truth.0, "{:?}", report.notices);
+    // The main function's frame is too large for a snapshot, so only the kernel can walk past it.
+    assert!(report.samples.iter().all(|it| it.truncated.is_none()), "{:?}", report.notices);
+    assert_eq!(report.traces[0]["blind"], false, "{:?}", report.notices);
     assert!(target.finish().success());
 }
 
