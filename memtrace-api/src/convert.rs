@@ -166,6 +166,7 @@ numbered!(CodeKind as v1::frame::Kind {
     [CodeKind::Native] => Native,
     [CodeKind::Kernel] => Kernel,
     [CodeKind::Java] => Java,
+    [CodeKind::Python] => Python,
     [CodeKind::Jit] => Jit
 } else CodeKind::Native);
 numbered!(Option<Cut> as v1::Cut {

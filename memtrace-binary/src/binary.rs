@@ -14,7 +14,9 @@ use crate::allocators::{BlindSpot, Declaration, ProbePlan, unnamed_allocator};
 use crate::debug_search::{DebugSearch, Places};
 use crate::elf::{Elf, Segment};
 use crate::file::{MappedFile, Stamp};
+use crate::go::{self, GoProgram};
 use crate::linked_files::LinkedFiles;
+use crate::python::Interpreter;
 use crate::symbol_file::SymbolFile;
 use crate::truncation::guarded;
 use crate::{debug_file, eh_frame};
@@ -85,8 +87,12 @@ pub struct Binary {
     build_id: Option<String>,
     /// The files in which names may be found, best first.
     symbol_files: Vec<SymbolFile>,
+    /// The index among those of the file that is mapped.
+    own_file: usize,
     linked_files: LinkedFiles,
     plan: ProbePlan,
+    go: Option<GoProgram>,
+    python: Option<Interpreter>,
     is_stripped: bool,
     blind_spot: Option<BlindSpot>,
     variables: HashMap<String, ElfAddress>,
@@ -111,15 +117,23 @@ impl Binary {
         let files: Vec<_> = debug_file.iter().chain([file]).chain(&mini_debug_info).collect();
         let parsed: Vec<_> =
             files.iter().filter_map(|file| Elf::parse(file.bytes()).ok()).collect();
-        let functions: Vec<_> = parsed.iter().flat_map(Elf::functions).collect();
+        let mut functions: Vec<_> = parsed.iter().flat_map(Elf::functions).collect();
 
         let is_go = elf.section(".go.buildinfo").or(elf.section(".gopclntab")).is_some();
+        let go = is_go.then(|| GoProgram::find(&elf)).flatten();
+        let go_rules = go.as_ref().map(|program| go::rules(&elf, program)).unwrap_or_default();
         // Go switches stacks in ways that its instructions do not show, and keeps frame pointers.
-        let table = eh_frame::compile(&elf, &functions, !is_go);
+        let table = eh_frame::compile(&elf, &functions, go_rules, !is_go);
+        // Go's runtime moves stacks, and dies at a return address that a probe has replaced. Each of its
+        // functions has a package in its name, which tells them even without their table.
+        functions.retain(|it| {
+            !go.as_ref().map_or(is_go && it.name.contains(&b'.'), |go| go.holds(it.address))
+        });
         let plan = ProbePlan::new(&elf, &name, &functions, &table.boundaries, declarations);
         let unnamed = || unnamed_allocator(&elf, &name, &functions, plan.allocators());
+        let is_unreadable_go = is_go && go.as_ref().and_then(GoProgram::heap_profile).is_none();
         let blind_spot =
-            if is_go { Some(BlindSpot::Go) } else { plan.blind_spot().or_else(unnamed) };
+            if is_unreadable_go { Some(BlindSpot::Go) } else { plan.blind_spot().or_else(unnamed) };
         let is_wanted = |name: &[u8]| {
             variable_prefixes.iter().any(|prefix| name.starts_with(prefix.as_bytes()))
         };
@@ -134,6 +148,9 @@ impl Binary {
             is_stripped: parsed.iter().all(|elf| elf.section(".symtab").is_none()),
             linked_files: LinkedFiles::find(places, &symbol_files),
             symbol_files,
+            own_file: usize::from(debug_file.is_some()),
+            go,
+            python: Interpreter::find(&elf, &functions, &table.boundaries),
             blind_spot,
             variables: variables
                 .map(|(name, at)| (String::from_utf8_lossy(name).into_owned(), ElfAddress(at)))
@@ -161,6 +178,19 @@ impl Binary {
 
     pub fn plan(&self) -> &ProbePlan {
         &self.plan
+    }
+
+    pub fn go(&self) -> Option<&GoProgram> {
+        self.go.as_ref()
+    }
+
+    pub fn python(&self) -> Option<&Interpreter> {
+        self.python.as_ref()
+    }
+
+    /// `None` once the file has been overwritten.
+    pub(crate) fn map(&self) -> Option<MappedFile> {
+        self.symbol_files[self.own_file].map()
     }
 
     /// Whether only the exported functions have names.

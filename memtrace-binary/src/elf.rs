@@ -19,6 +19,8 @@ pub(crate) const MAX_ADDRESS: u64 = 1 << USER_ADDRESS_BITS;
 
 const MAX_CODE_BYTES: u64 = 2 << 30;
 const MAX_TABLE_BYTES: u64 = 256 << 20;
+/// Work that goes through all of a segment is done only for so many.
+const MAX_SEGMENTS: usize = 8;
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Segment {
@@ -165,7 +167,6 @@ impl<'a> Elf<'a> {
 
     /// The addresses of the first few writable segments, as large as they are in memory.
     pub(crate) fn data(&self) -> Vec<Range<u64>> {
-        const MAX_SEGMENTS: usize = 8;
         let headers = self.0.elf_program_headers().iter();
         headers
             .filter(|it| it.p_type(LittleEndian) == elf::PT_LOAD)
@@ -213,6 +214,33 @@ impl<'a> Elf<'a> {
         bytes.unwrap_or_default()
     }
 
+    /// The word that is loaded at `address`, before any relocation.
+    pub(crate) fn word(&self, address: u64) -> Option<u64> {
+        self.bytes_from(address).first_chunk().copied().map(u64::from_le_bytes)
+    }
+
+    /// The words that the loader sets to an address in this file, each with that address.
+    pub(crate) fn relocated_words(&self) -> HashMap<u64, u64> {
+        let relocations = self.0.dynamic_relocations().into_iter().flatten();
+        let relative = relocations.filter(|(_, it)| it.target() == RelocationTarget::Absolute);
+        relative.map(|(address, relocation)| (address, relocation.addend() as u64)).collect()
+    }
+
+    /// The addresses at which `bytes` lie in the segments that have these `flags`.
+    pub(crate) fn search(&self, bytes: &[u8], flags: u32) -> impl Iterator<Item = u64> {
+        self.segments(elf::PT_LOAD, flags).take(MAX_SEGMENTS).flat_map(
+            move |Segment { address, .. }| {
+                memchr::memmem::find_iter(self.bytes_from(address), bytes)
+                    .map(move |at| address + at as u64)
+            },
+        )
+    }
+
+    /// The whole file.
+    pub(crate) fn bytes(&self) -> &'a [u8] {
+        self.0.data()
+    }
+
     pub(crate) fn functions(&self) -> impl Iterator<Item = FunctionSymbol<'a>> {
         let symbols = self.0.dynamic_symbols().chain(self.0.symbols());
         symbols
@@ -234,6 +262,16 @@ impl<'a> Elf<'a> {
             .dynamic_symbols()
             .filter(|symbol| symbol.kind() == SymbolKind::Data && symbol.is_definition());
         symbols.filter_map(|symbol| Some((symbol.name_bytes().ok()?, symbol.address())))
+    }
+
+    /// The address of the variable so named, whether it is exported or not.
+    pub(crate) fn variable(&self, name: &str) -> Option<u64> {
+        let mut symbols = self.0.dynamic_symbols().chain(self.0.symbols());
+        Some(
+            symbols
+                .find(|it| it.is_definition() && it.name_bytes() == Ok(name.as_bytes()))?
+                .address(),
+        )
     }
 
     /// For each slot of the global offset table, the name that it is bound to, and this file's own

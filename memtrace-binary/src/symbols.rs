@@ -1,6 +1,8 @@
 //! From an address in a binary to the functions there. A wrong name is worse than none, so an
 //! address must lie inside a symbol, not merely after one.
 
+use std::cell::OnceCell;
+
 use blazesym::symbolize::source::{Elf, Source};
 use blazesym::symbolize::{Input, Symbolizer};
 use memtrace_common::address::ElfAddress;
@@ -11,6 +13,7 @@ use crate::demangle::plain_name;
 use crate::downloaded::Downloaded;
 use crate::dwarf::{DwarfReader, Shortfall};
 use crate::eh_frame::BEFORE_FIBER_EXIT;
+use crate::go::GoNames;
 use crate::symbol_file::SymbolFile;
 use crate::truncation::guarded;
 
@@ -27,12 +30,18 @@ pub struct SymbolReader {
     downloaded: Downloaded,
     symbol_tables: Symbolizer,
     dwarf: Dwarf,
+    go: OnceCell<Option<GoNames>>,
 }
 
 impl SymbolReader {
     pub fn with_dwarf(downloaded: Downloaded) -> Self {
         let builder = Symbolizer::builder().enable_auto_reload(false).enable_demangling(false);
-        Self { downloaded, symbol_tables: builder.build(), dwarf: Dwarf::Unopened }
+        Self {
+            downloaded,
+            symbol_tables: builder.build(),
+            dwarf: Dwarf::Unopened,
+            go: OnceCell::new(),
+        }
     }
 
     /// A reader of symbol tables alone. It takes little memory, but knows no source lines and no
@@ -62,6 +71,13 @@ impl SymbolReader {
         address: ElfAddress,
         room: u64,
     ) -> (Vec<Function>, Option<Shortfall>) {
+        let go =
+            self.go.get_or_init(|| GoNames::of(binary)).as_ref().map(|it| it.functions(address));
+        // The table names the C functions of a cgo program too, but has no lines for them.
+        if let Some(functions) = go.filter(|functions| functions.iter().any(|it| it.line.is_some()))
+        {
+            return (functions, None);
+        }
         // A frame lies one byte before its return address, which here is outside the function.
         let address = address.0 + u64::from(binary.rule(address) == BEFORE_FIBER_EXIT);
         let (mut functions, shortfall) =

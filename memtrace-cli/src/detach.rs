@@ -1,4 +1,4 @@
-//! `memtrace detach`: takes out the patches that a killed memtrace left.
+//! `memtrace detach`: undoes what a killed memtrace has left in a process.
 
 use anyhow::{Result, ensure};
 use memtrace_tracer::{Pid, Process};

@@ -73,6 +73,9 @@ pub(crate) struct Selection {
     /// Only stacks with no frame that matches
     #[arg(long, value_name = "REGEX")]
     ignore: Option<Regex>,
+    /// Show CPython's own C frames among the Python ones, as an export always does
+    #[arg(long)]
+    interpreter_frames: bool,
     #[command(flatten)]
     traces: Traces,
     #[command(flatten)]
@@ -88,7 +91,8 @@ impl Selection {
         let Self { metric, since, until, at, previous, .. } = *self;
         let (metric, filter) = (metric.unwrap_or_default(), self.traces.filter());
         let query = Query { metric, filter, previous, since, until, at, ..Query::default() };
-        query::Selection { query, focus: self.focus.clone(), ignore: self.ignore.clone() }
+        let (focus, ignore) = (self.focus.clone(), self.ignore.clone());
+        query::Selection { query, focus, ignore, shows_interpreter: self.interpreter_frames }
     }
 
     pub(crate) fn has_metric(&self) -> bool {
@@ -99,7 +103,8 @@ impl Selection {
         Ok((self.chosen(), self.origin.open()?))
     }
 
+    /// The profile for a picture or a table.
     pub(crate) fn profile(&self) -> Result<Profile> {
-        Ok(self.chosen().profile(&*self.origin.open()?)?)
+        Ok(self.chosen().shown_profile(&*self.origin.open()?)?)
     }
 }

@@ -41,6 +41,8 @@ impl Kind {
     pub const CHANGE: Self = Self(9);
     /// A [`HeapDestroyed`].
     pub const HEAP_DESTROYED: Self = Self(10);
+    /// A [`Stack`], then the words of the Python frames that belong to the snapshot with the same hash.
+    pub const PYTHON_FRAMES: Self = Self(11);
 }
 
 #[repr(C)]

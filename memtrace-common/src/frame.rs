@@ -14,8 +14,19 @@ pub struct ModuleId(pub u16);
 impl ModuleId {
     /// Code that no file backs, such as a JIT's. Its frames hold absolute addresses.
     pub const NONE: Self = Self(0);
-    /// IDs from here up name no file. Those below `HOTSPOT` are the tags of Java frames.
-    pub const FIRST_RESERVED: Self = Self(0xd000);
+    /// IDs from here up name no file.
+    pub const FIRST_RESERVED: Self = Self::PYTHON_CODE;
+    /// The two words of a [`PythonFrame`](crate::walk::python::PythonFrame).
+    pub const PYTHON_CODE: Self = Self(0xcffb);
+    pub const PYTHON_PLACE: Self = Self(0xcffc);
+    /// Ends a chain of Python frames that has more, and holds an [`Outcome`](crate::memory::Outcome).
+    pub const PYTHON_CUT: Self = Self(0xcffd);
+    /// Ends the Python frames of one call of the eval loop, and holds the address of that call's mark.
+    pub const PYTHON_MARK: Self = Self(0xcffe);
+    /// Replaces a mark that has been passed, and holds the index of the call's native frame.
+    pub const PYTHON_CALL: Self = Self(0xcfff);
+    /// The IDs from here up to `HOTSPOT` are the tags of Java frames.
+    const FIRST_JAVA: Self = Self(0xd000);
     /// A JVM's code cache. Its frames hold absolute addresses.
     pub const HOTSPOT: Self = Self(u16::MAX - 3);
     /// Frames that userspace has named already. They hold the number of a name.
@@ -30,7 +41,11 @@ impl ModuleId {
     }
 
     pub fn is_hotspot(self) -> bool {
-        (Self::FIRST_RESERVED..=Self::HOTSPOT).contains(&self)
+        (Self::FIRST_JAVA..=Self::HOTSPOT).contains(&self)
+    }
+
+    pub fn is_python(self) -> bool {
+        (Self::PYTHON_CODE..=Self::PYTHON_CALL).contains(&self)
     }
 }
 

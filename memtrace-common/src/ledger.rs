@@ -14,6 +14,8 @@ pub struct StackHash(pub u64);
 impl StackHash {
     /// Stands for every stack whose frames did not reach userspace.
     pub const LOST: Self = Self(0);
+    /// Userspace puts this in place of each stack through which CPython maps an arena.
+    pub const PYTHON_ARENAS: Self = Self(1);
 }
 
 #[repr(C)]

@@ -74,6 +74,8 @@ bitflags! {
         const STEPPED = 4;
         /// The first argument is the private heap that the block is taken from.
         const IN_HEAP = 8;
+        /// The gate lies in front of CPython's allocator, which passes some calls on to `malloc`.
+        const PYTHON_OBJECTS = 16;
     }
 }
 

@@ -11,7 +11,7 @@ use memtrace_common::ledger::{
 use memtrace_common::shared::Shared;
 use memtrace_common::table::{MAX_PAGES, Page, PageId};
 use memtrace_common::trace::{Followed, Hits, MAX_STACKS, MAX_TRACES, TraceState};
-use memtrace_common::walk::hotspot;
+use memtrace_common::walk::{hotspot, python};
 
 const FEW_CHANGES: u32 = 1 << 12;
 pub(crate) const MORE_CHANGES: u32 = 1 << 17;
@@ -73,6 +73,9 @@ pub(crate) static PEEK: Array<Peek> = Array::with_max_entries(1, 0);
 /// The layout of each traced JVM, by the number of its trace.
 #[map]
 pub(crate) static HOTSPOT_WALKERS: HashMap<u64, hotspot::Walker> = on_demand(MAX_TRACES as u32);
+/// The same for each traced CPython.
+#[map]
+pub(crate) static PYTHON_WALKERS: HashMap<u64, python::Walker> = on_demand(MAX_TRACES as u32);
 #[map]
 pub(crate) static EVENTS: RingBuf = RingBuf::with_byte_size(RING_BYTES as u32, 0);
 

@@ -4,8 +4,9 @@ use bytemuck::{Pod, Zeroable};
 use memtrace_common::address::{Address, Bias};
 
 use crate::layout::{ALLOCATOR_CODE, FILE_BYTES, MANIFEST, STUBS};
+use crate::redirect::{self, AllocatorTable, Redirect};
 use crate::x86_64::prologue::{LONG_JUMP, SHORT_JUMP};
-use crate::x86_64::{GatePlan, Operation, Prologue, runtime, stub};
+use crate::x86_64::{GatePlan, GatedFunction, Operation, Prologue, runtime, stub};
 
 /// Every later version must still be able to undo a manifest that begins with this.
 const MAGIC: [u8; 8] = *b"mtgate\x00\x01";
@@ -32,12 +33,15 @@ impl Patch {
 }
 
 /// A gate as it is to lie in one process.
+#[derive(Default)]
 pub struct GateImage {
     pub file: Vec<u8>,
     /// Long jumps for dead padding. They go in first and stay, since a thread may stand on one.
     pub pads: Vec<(Address, [u8; LONG_JUMP])>,
     /// The patches of the functions that free come first, so that no sampled block's free is ever missed.
     pub patches: Vec<Patch>,
+    /// These come in the same order as the patches do.
+    pub redirects: Vec<Redirect>,
     /// What each function must begin with, once its patch is undone.
     pub prologues: Vec<(Address, Vec<u8>)>,
 }
@@ -45,44 +49,53 @@ pub struct GateImage {
 impl GateImage {
     /// The gate at `gate`, for the library moved by `bias`. `None` if it is out of a jump's reach.
     pub fn build(plan: &GatePlan, Bias(bias): Bias, Address(gate): Address) -> Option<Self> {
-        let mut image = Self {
-            file: vec![0; FILE_BYTES as usize],
-            pads: Vec::new(),
-            patches: Vec::new(),
-            prologues: Vec::new(),
-        };
-        let (mut functions, mut stubs) = (Vec::from_iter(&plan.functions), Vec::new());
+        let (mut image, mut stubs) = (Self::default(), Vec::new());
+        let mut functions = Vec::from_iter(&plan.functions);
         functions.sort_by_key(|function| match function.operation {
             Operation::Free | Operation::OnHeap(_) => 0,
             Operation::Resize | Operation::ResizeInPlace => 1,
             _ => 2,
         });
         for function in functions {
-            let address = gate + STUBS.start + stubs.len() as u64;
-            image.patch(&function.prologue, bias, address)?;
-            stubs.extend(stub::assemble(function, bias, gate, address).ok()?);
-            stubs.resize(stubs.len().next_multiple_of(64), 0xcc);
+            image.patch(&function.prologue, bias, add_stub(&mut stubs, function, bias, gate)?)?;
         }
         let moved = plan
             .allocator_code
             .iter()
             .map(|code| [code.start, code.end].map(|address| address.wrapping_add(bias)));
-        let code: Vec<[u64; 2]> = moved.chain([[gate, gate + FILE_BYTES]]).collect();
-        let count = |length: usize| (length as u64).to_le_bytes();
-        let manifest =
-            [&MAGIC[..], &count(image.patches.len()), bytemuck::cast_slice(&image.patches)]
-                .concat();
+        image.write_file(moved.collect(), &stubs, gate).map(|()| image)
+    }
+
+    /// The gate at `gate` for CPython's tables of functions. A request for more than `largest` bytes goes on
+    /// to `malloc`, and is left to that.
+    pub fn for_tables(
+        tables: &[AllocatorTable],
+        largest: Option<u32>,
+        Address(gate): Address,
+    ) -> Option<Self> {
+        let (mut image, mut stubs) = (Self::default(), Vec::new());
+        for (redirect, function) in redirect::plan(tables, largest) {
+            let stub = Address(add_stub(&mut stubs, &function, 0, gate)?);
+            image.redirects.push(Redirect { stub, ..redirect });
+        }
+        image.write_file(Vec::new(), &stubs, gate).map(|()| image)
+    }
+
+    fn write_file(&mut self, mut code: Vec<[u64; 2]>, stubs: &[u8], gate: u64) -> Option<()> {
+        code.push([gate, gate + FILE_BYTES]);
+        self.file = vec![0; FILE_BYTES as usize];
+        let manifest = [&MAGIC[..], &list(&self.patches), &list(&self.redirects)].concat();
         for (section, bytes) in [
             (0..ALLOCATOR_CODE.start, runtime::code()),
-            (ALLOCATOR_CODE, &[&count(code.len()), bytemuck::cast_slice::<_, u8>(&code)].concat()),
-            (STUBS, &stubs),
+            (ALLOCATOR_CODE, &list(&code)),
+            (STUBS, stubs),
             (MANIFEST, &manifest),
         ] {
-            image.file[section.start as usize..section.end as usize]
+            self.file[section.start as usize..section.end as usize]
                 .get_mut(..bytes.len())?
                 .copy_from_slice(bytes);
         }
-        Some(image)
+        Some(())
     }
 
     fn patch(&mut self, prologue: &Prologue, bias: u64, stub: u64) -> Option<()> {
@@ -118,14 +131,37 @@ fn long_jump(from: u64, to: u64) -> Option<[u8; LONG_JUMP]> {
     Some([0xe9, a, b, c, d])
 }
 
+/// Returns the address of the new stub.
+fn add_stub(stubs: &mut Vec<u8>, function: &GatedFunction, bias: u64, gate: u64) -> Option<u64> {
+    let address = gate + STUBS.start + stubs.len() as u64;
+    stubs.extend(stub::assemble(function, bias, gate, address).ok()?);
+    stubs.resize(stubs.len().next_multiple_of(64), 0xcc);
+    Some(address)
+}
+
+/// A count, and then the items.
+fn list<T: Pod>(items: &[T]) -> Vec<u8> {
+    [&(items.len() as u64).to_le_bytes(), bytemuck::cast_slice::<T, u8>(items)].concat()
+}
+
+/// Takes such a list from the start of `bytes`.
+fn take_list<T: Pod>(bytes: &mut &[u8]) -> Option<Vec<T>> {
+    let count = u64::from_le_bytes(*bytes.split_off(..8)?.first_chunk()?) as usize;
+    let items = bytes.split_off(..count.checked_mul(size_of::<T>())?)?;
+    Some(items.chunks_exact(size_of::<T>()).map(bytemuck::pod_read_unaligned).collect())
+}
+
+fn manifest_of(file: &[u8]) -> Option<(Vec<Patch>, Vec<Redirect>)> {
+    let mut rest = file.get(MANIFEST.start as usize..)?.strip_prefix(&MAGIC)?;
+    Some((take_list(&mut rest)?, take_list(&mut rest).unwrap_or_default()))
+}
+
 /// The patches that a gate's file lists, whoever wrote it.
 pub fn patches_in(file: &[u8]) -> Vec<Patch> {
-    let listed = || {
-        let (count, patches) =
-            file.get(MANIFEST.start as usize..)?.strip_prefix(&MAGIC)?.split_first_chunk()?;
-        let patches =
-            patches.chunks_exact(size_of::<Patch>()).take(u64::from_le_bytes(*count) as usize);
-        Some(patches.map(bytemuck::pod_read_unaligned).collect())
-    };
-    listed().unwrap_or_default()
+    manifest_of(file).unwrap_or_default().0
+}
+
+/// The same for its redirects.
+pub fn redirects_in(file: &[u8]) -> Vec<Redirect> {
+    manifest_of(file).unwrap_or_default().1
 }

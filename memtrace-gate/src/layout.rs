@@ -14,7 +14,7 @@ pub const NAME: &CStr = c"memtrace-gate";
 /// A count, then the start and end of each piece of code from which a call is a nested one.
 pub const ALLOCATOR_CODE: Range<u64> = 0x800..0x1800;
 pub const STUBS: Range<u64> = 0x1800..0x8000;
-/// The patches, so that anyone can undo them.
+/// The patches and the redirects, so that anyone can undo them.
 pub const MANIFEST: Range<u64> = 0x8000..UNUSED.start;
 pub const FILE_BYTES: u64 = 0xa000;
 /// The manifest never reaches the file's last page, so a borrowed thread can run a detour there.

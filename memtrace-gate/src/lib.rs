@@ -3,13 +3,19 @@
 //!
 //! One instruction of each allocator function, chosen in `prologue`, becomes a jump to a `stub`.
 //! The stub decides in a few instructions whether the call is of interest. If so it goes on to
-//! `gate.s`; if not, back into the function.
+//! `gate.s`; if not, back into the function. CPython calls its allocator through pointers, so there a
+//! `redirect` leads to the stub, and no code changes.
 
 // Any machine can plan a gate. Only one that can run a gate assembles its code.
 #[cfg(all(target_os = "linux", target_arch = "x86_64"))]
 mod image;
 pub mod layout;
+#[cfg(all(target_os = "linux", target_arch = "x86_64"))]
+mod redirect;
 pub mod x86_64;
 
 #[cfg(all(target_os = "linux", target_arch = "x86_64"))]
-pub use image::{GateImage, Patch, patches_in};
+pub use self::{
+    image::{GateImage, Patch, patches_in, redirects_in},
+    redirect::{AllocatorTable, Redirect},
+};

@@ -13,6 +13,8 @@ use crate::units;
 
 /// Stands for the missing part of a cut stack.
 pub const TRUNCATED: &str = "[truncated]";
+/// The one frame under which all of CPython's arenas are mapped, since no line is to blame for one.
+pub const PYTHON_ARENAS: &str = "[Python's arenas]";
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub enum Metric {
@@ -277,7 +279,10 @@ impl Profile {
             .then_some(margin as u64)
     }
 
-    pub fn frames_of<'a>(&'a self, sample: &'a Sample) -> impl Iterator<Item = &'a Frame> {
+    pub fn frames_of<'a>(
+        &'a self,
+        sample: &'a Sample,
+    ) -> impl DoubleEndedIterator<Item = &'a Frame> {
         sample.frames.iter().filter_map(|&index| self.frames.get(index as usize))
     }
 

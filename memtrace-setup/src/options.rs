@@ -20,6 +20,9 @@ pub struct TracingOptions {
     /// Never patch the process
     #[arg(long)]
     pub no_gate: bool,
+    /// Turn on the heap profile of a Go program that has it off, until tracing ends
+    #[arg(long)]
+    pub go_heap_profile: bool,
     /// The most CPU time that tracing may add to a process [default: 25% for --pid, 5% for other selectors, none for a command]
     #[arg(long, value_name = "PERCENT|none")]
     pub max_overhead: Option<Budget>,
@@ -54,6 +57,7 @@ impl TracingOptions {
         Settings {
             sampling: self.sample,
             may_patch: !self.no_gate,
+            turns_go_profile_on: self.go_heap_profile,
             max_blocks: self.max_blocks,
             cpu_hz: self.cpu_hz,
             follows_children: !self.no_children,

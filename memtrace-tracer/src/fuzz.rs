@@ -4,10 +4,15 @@ use std::fs::File;
 use std::io::Write;
 use std::path::Path;
 
-use memtrace_binary::{Binary, DebugSearch, Inspection, Interests, memory_file, plain_name};
+use memtrace_binary::{
+    Binary, DebugSearch, Inspection, Interests, fuzz_go_table, go_table_seed, memory_file,
+    plain_name,
+};
 use memtrace_common::address::{Address, Bias};
 use memtrace_gate::{GateImage, layout, patches_in};
 
+use crate::runtime::{go_fuzz, python_fuzz};
+use crate::target::TargetMemory;
 use crate::{runtime, survey, target};
 
 fn file_of(bytes: &[u8]) -> File {
@@ -46,7 +51,44 @@ pub fn jvm(bytes: &[u8]) {
     runtime::fuzz_jvm(file_of(&[bytes, &[0; 2048]].concat()));
 }
 
+/// Each three bytes of `edits` are an offset and a new byte for it.
+fn edited(mut seed: Vec<u8>, edits: &[u8]) -> Vec<u8> {
+    let length = seed.len();
+    for &[low, high, byte] in edits.as_chunks().0 {
+        seed[usize::from(u16::from_le_bytes([low, high])) % length] = byte;
+    }
+    seed
+}
+
+fn memory_of(mut bytes: Vec<u8>) -> TargetMemory {
+    bytes.resize(4096, 0);
+    TargetMemory::of(file_of(&bytes))
+}
+
+/// The bytes are edits to the memory of a Python thread.
+pub fn python(edits: &[u8]) {
+    python_fuzz::run(&memory_of(edited(python_fuzz::seed(), edits)));
+}
+
+/// The bytes are edits to a Go program's table, and to its heap profile.
+pub fn go(edits: &[u8]) {
+    fuzz_go_table(&edited(go_table_seed(), edits));
+    go_fuzz::run(&memory_of(edited(go_fuzz::seed(), edits)));
+}
+
 /// The bytes are edits to the memory of a process that has every allocator.
 pub fn heap(bytes: &[u8]) {
     survey::fuzz::run(bytes);
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_seeds_reach_the_end_of_each_reader() {
+        assert_eq!(python_fuzz::run(&memory_of(python_fuzz::seed())).unwrap(), ["f"]);
+        assert_eq!(go_fuzz::run(&memory_of(go_fuzz::seed())), Some(64));
+        assert_eq!(fuzz_go_table(&go_table_seed()), 1);
+    }
 }

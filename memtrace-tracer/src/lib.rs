@@ -30,7 +30,7 @@ mod target;
 mod trace;
 
 pub use engine::{Examination, Freshness, Tracer, TracerHandle};
-pub use gate::{AbandonedGate, detach};
+pub use gate::AbandonedGate;
 pub use kernel::ProcessEvents;
 pub use memtrace_binary::Declaration;
 pub use model::{
@@ -42,3 +42,4 @@ pub use target::{
     Cgroup, Command, Footprint, Launched, OnExit, Process, all_processes, descendants, ptrace_ban,
     unescape_mount,
 };
+pub use trace::detach;

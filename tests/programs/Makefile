@@ -38,6 +38,7 @@ PROGRAMS = $(ALLOCATORS:%=heap-%) $(ALLOCATORS:%=mappings-%) $(ALLOCATORS:%=volu
 	stall.so clock.so nonsense.so leaky workloads i386 rust-system java/libleak.so
 PROGRAMS += holder mapper batches denying fibers fibers-static wordy
 PROGRAMS += mimalloc-api mimalloc-api-static hidden pool oldest preempted spike growing
+PROGRAMS += python-shared keys-glibc keys-musl
 PROGRAMS += $(addprefix census-,glibc glibc-static any-glibc jemalloc jemalloc-static tcmalloc musl mimalloc)
 compiler = $(if $(findstring musl,$1),musl-gcc,$(CC))
 
@@ -49,7 +50,7 @@ $1-%: $1.c truth.h Makefile
 	$$(call compiler,$$*) $(FLAGS) -o $$@ $$< $$($$*)
 endef
 $(foreach program,heap mappings volume life spin storm grow flood overflow libraries neighbours \
-	blocked surge fragile census,\
+	blocked surge fragile census keys,\
 	$(eval $(call on_each_allocator,$(program))))
 
 operators-%: operators.cpp truth.h Makefile
@@ -79,6 +80,9 @@ holder mapper batches denying preempted spike mimalloc-api: %: %.c truth.h
 
 mimalloc-api-static: mimalloc-api.c truth.h rust-system
 	$(CC) $(FLAGS) -o $@ $< -Wl,--whole-archive libmimalloc.a -Wl,--no-whole-archive
+
+python-shared: python-shared.c
+	$(CC) $(FLAGS) -o $@ $< -l:libpython3.11.so.1.0
 
 oldest: oldest.c truth.h
 	$(CC) $(FLAGS) -nostartfiles -o $@ $<

@@ -16,6 +16,7 @@ mod tree;
 
 use std::path::{Path, PathBuf};
 use std::process::{Command, Output, Stdio};
+use std::sync::Once;
 
 pub use browser::Browser;
 pub use code::{Change, Code};
@@ -78,15 +79,23 @@ pub fn memtrace(arguments: &[&str]) -> Command {
     command(&[&[binary("memtrace").as_str()], arguments].concat())
 }
 
-/// Go's own pprof. Its first run compiles it, so its cache is kept.
+/// The `go` of one of conda-forge's packages. It compiles its standard library at first, so its cache is kept.
+pub fn go(package: &str, arguments: &[&str]) -> Command {
+    let home = profile_dir().with_file_name("go");
+    // This file is what `go telemetry off` writes, a command that older releases lack.
+    static TELEMETRY_OFF: Once = Once::new();
+    TELEMETRY_OFF.call_once(|| {
+        std::fs::create_dir_all(home.join(".config/go/telemetry")).unwrap();
+        std::fs::write(home.join(".config/go/telemetry/mode"), "off").unwrap();
+    });
+    let mut go = command(&[&[&*program(&format!("{package}/bin/go"))], arguments].concat());
+    go.env("HOME", home).env("GOTOOLCHAIN", "local").env("CGO_ENABLED", "0");
+    go
+}
+
+/// Go's own pprof.
 pub fn go_pprof(arguments: &[&str]) -> String {
-    let cache = profile_dir().with_file_name("go");
-    let go = |words: &[&str]| {
-        let mut go = command(&[&[&*program("go-nocgo/bin/go")], words].concat());
-        stdout_of(go.env("HOME", &cache).env("GOTOOLCHAIN", "local").env("CGO_ENABLED", "0"))
-    };
-    go(&["telemetry", "off"]);
-    go(&[&["tool", "pprof"], arguments].concat())
+    stdout_of(&mut go("go-nocgo", &[&["tool", "pprof"], arguments].concat()))
 }
 
 pub fn text(bytes: &[u8]) -> String {

@@ -11,7 +11,7 @@ use crate::{install, programs};
 const CARGO_FUZZ: &str = "0.13.2";
 
 /// Each target, with inputs to start from.
-const TARGETS: [(&str, &[&[u8]]); 6] = [
+const TARGETS: [(&str, &[&[u8]]); 8] = [
     ("heap", &[&[0; 11]]),
     (
         "typed",
@@ -36,6 +36,8 @@ const TARGETS: [(&str, &[&[u8]]); 6] = [
         ],
     ),
     ("jvm", &[&[0; 2048], &[8; 2048]]),
+    ("python", &[&[0; 4]]),
+    ("go", &[&[0; 4]]),
 ];
 
 #[derive(clap::Args)]

@@ -64,6 +64,29 @@ pub(crate) fn conda_package(package: &str, options: &[&str]) -> Result<PathBuf> 
     Ok(prefix)
 }
 
+/// Installs packages from PyPI for `python` into a directory with this name, and returns that.
+pub(crate) fn wheels(name: &str, python: &Path, packages: &[&str]) -> Result<PathBuf> {
+    let (prefix, wanted) = (cache_dir()?.join(name), packages.join("\n"));
+    let list = prefix.join("requirements.txt");
+    if fs::read_to_string(&list).ok().as_ref() != Some(&wanted) {
+        Command::new(python)
+            .args([
+                "-m",
+                "pip",
+                "install",
+                "--quiet",
+                "--upgrade",
+                "--only-binary=:all:",
+                "--target",
+            ])
+            .arg(&prefix)
+            .args(packages)
+            .run()?;
+        fs::write(list, wanted)?;
+    }
+    Ok(prefix)
+}
+
 /// Unpacks a Debian package under `name`, for one that would start a service or a kernel if it were installed.
 pub(crate) fn unpacked_package(
     name: &str,

@@ -16,6 +16,7 @@ pub(crate) const PACKAGES: &[&str] = &[
     "libapr1-dev",
     "libnetty-java",
     "libprotobuf-dev",
+    "libpython3.11",
     "libboost-context-dev",
     "libjemalloc-dev",
     "libgoogle-perftools-dev",

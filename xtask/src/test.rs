@@ -30,7 +30,7 @@ const PACKAGES: &[&str] = &[
     "systemd",
     "tmux",
 ];
-/// Those that come from conda-forge, each with a word in the names of the tests that need it.
+/// Those that come from conda-forge, each with the words in the names of the tests that need it.
 const TOOLS: &[(&str, &str)] = &[
     ("etcd", "kubernetes::"),
     ("kubernetes-client=1.34", "kubernetes::"),
@@ -43,7 +43,7 @@ const TOOLS: &[(&str, &str)] = &[
     ("sysroot_linux-64=2.17", "glibc_2_17"),
     ("sysroot_linux-64=2.28", "glibc_2_28"),
     ("postgresql", "postgresql"),
-    ("go-nocgo", "go_pprof"),
+    ("go-nocgo", "go_pprof go::"),
     ("grpcurl", "grpcurl"),
     ("openjdk=8", "jdk_8"),
     ("openjdk=25", "jdk_25"),
@@ -53,6 +53,28 @@ const SLOW_TOOLS: &[(&str, &str)] = &[
     ("openjdk=21", "jdk_21"),
     ("mongodb=8", "mongodb"),
     ("pymongo", "mongodb"),
+    ("python=3.8", "python_3_8"),
+    ("python=3.9", "python_3_9"),
+    ("python=3.10", "python_3_10"),
+    ("python=3.12", "python_3_12"),
+    ("python=3.14", "python_3_14"),
+    ("python=3.15", "python_3_15"),
+    ("python-freethreading=3.13", "free_threaded_3_13"),
+    ("python-freethreading=3.14", "free_threaded_3_14"),
+    ("go-nocgo=1.21", "go_1_21 position_independent"),
+    ("go-nocgo=1.22", "go_1_22"),
+    ("go-nocgo=1.23", "go_1_23"),
+    ("go-nocgo=1.24", "go_1_24"),
+    ("go-nocgo=1.25", "go_1_25"),
+];
+/// These come from PyPI, for conda-forge's Python 3.13. That release of ujson has two leaks.
+const WHEELS: &[&str] = &[
+    "flask==3.1.3",
+    "greenlet==3.5.6",
+    "gunicorn==27.0.1",
+    "lxml==6.2.1",
+    "numpy==2.4.6",
+    "ujson==5.10.0",
 ];
 /// The releases of Debian whose glibc the census is tested on, beside the host's.
 const GLIBC_SUITES: [&str; 2] = ["trixie", "forky"];
@@ -132,11 +154,12 @@ pub(crate) fn run(options: &Options) -> Result<()> {
     }
     let slow_tools = SLOW_TOOLS.iter().filter(|_| options.slow);
     for &(package, tests) in TOOLS.iter().chain(slow_tools) {
-        match install::conda_package(package, &[]) {
-            Ok(prefix) => programs::link(&prefix)?,
+        match install_tool(package) {
+            Ok(()) => {}
             Err(error) if env::var_os("CI").is_none() => {
                 eprintln!("SKIPPING the tests that need {package}: {error:#}");
-                arguments.extend(["--skip", tests].map(str::to_owned));
+                arguments
+                    .extend(tests.split(' ').flat_map(|word| ["--skip", word]).map(str::to_owned));
             }
             Err(error) => return Err(error),
         }
@@ -169,6 +192,14 @@ pub(crate) fn run(options: &Options) -> Result<()> {
         }
     }
     Ok(())
+}
+
+fn install_tool(package: &str) -> Result<()> {
+    let prefix = install::conda_package(package, &[])?;
+    if package == "python=3.13" {
+        programs::link(&install::wheels("wheels", &prefix.join("bin/python3"), WHEELS)?)?;
+    }
+    programs::link(&prefix)
 }
 
 /// The executable of the tests that run on every kernel.

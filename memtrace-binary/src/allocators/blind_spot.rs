@@ -20,16 +20,14 @@ const HARMLESS: &[&str] = &[
 /// Why a file may hold memory that no probe sees.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum BlindSpot {
+    /// The file is a Go program whose heap profile cannot be found.
     Go,
     /// The allocator so named is linked in, and none of its functions has a name that memtrace knows.
     Unnamed(&'static str),
     /// An allocator exports these functions, which seem to allocate or free and are not in the catalog.
     UnknownFunctions(Vec<String>),
     /// These functions hold a copy of an allocator's code. Unless one `allocates`, they only free.
-    Inlined {
-        functions: Vec<String>,
-        allocates: bool,
-    },
+    Inlined { functions: Vec<String>, allocates: bool },
 }
 
 /// An allocator that left its mark in a file's constants, and is not among those `found` there.

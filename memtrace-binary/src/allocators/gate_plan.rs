@@ -76,6 +76,7 @@ pub(super) fn plan_gate(
             count,
             is_in_heap,
             jumps_to_another,
+            largest: None,
         });
         if role.allocates() {
             plan.allocator_code.extend(body.parts.iter().chain(&entry.helpers).cloned());

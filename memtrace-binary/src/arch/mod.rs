@@ -3,4 +3,4 @@
 
 mod x86_64;
 
-pub(crate) use self::x86_64::{body, branches, cfi, derive, fiber, site};
+pub(crate) use self::x86_64::{body, branches, cfi, derive, fiber, operands, site};

@@ -36,14 +36,25 @@ pub(crate) struct UnwindTable {
     without_epilogue: Vec<u64>,
 }
 
-/// Gives every address of the file a rule. Code that `.eh_frame` does not cover gets its rules from
-/// its instructions if `may_derive`, and is otherwise crossed by frame pointer.
+/// A function that another table than `.eh_frame` describes.
+pub(crate) struct KnownFunction {
+    pub(crate) code: Range<u64>,
+    pub(crate) rows: Vec<(u64, Rule)>,
+}
+
+/// Gives every address of the file a rule. Code that is neither in `.eh_frame` nor `known` gets its
+/// rules from its instructions if `may_derive`, and is otherwise crossed by frame pointer.
 pub(crate) fn compile(
     elf: &Elf<'_>,
     functions: &[FunctionSymbol<'_>],
+    known: Vec<KnownFunction>,
     may_derive: bool,
 ) -> UnwindTable {
     let mut table = read(elf);
+    for KnownFunction { code, rows } in known {
+        table.covered.push(code);
+        table.rows.extend(rows);
+    }
     table.boundaries.extend(functions.iter().map(|function| function.address));
     let derived = table.fill_gaps(elf, may_derive);
     table.end_fibers(elf, functions, derived);

@@ -60,7 +60,7 @@ fn a_step_finds_the_caller_that_gimli_finds() {
             MappedFile::new(File::open(format!("/usr/lib/x86_64-linux-gnu/{library}")).unwrap())
                 .unwrap();
         let elf = Elf::parse(image.bytes()).unwrap();
-        let table = compile(&elf, &[], true);
+        let table = compile(&elf, &[], Vec::new(), true);
         let (address, bytes) = locate(&elf).unwrap();
         let (section, bases) =
             (EhFrame::new(bytes, LittleEndian), BaseAddresses::default().set_eh_frame(address));

@@ -85,7 +85,9 @@ impl Report {
             ),
         }
         if let Some(ban) = ptrace_ban() {
-            let text = format!("{ban}. Direct probes work, but the gate and Java frames do not");
+            let text = format!(
+                "{ban}. Direct probes work, but the gate, Java and Python frames and Go's heap do not"
+            );
             self.say(Warning, "ptrace", &text);
         }
     }

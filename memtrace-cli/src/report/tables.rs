@@ -100,8 +100,8 @@ impl Diff {
         let (selection, source) = self.selection.open()?;
         let sides = match &self.base {
             Some(path) => analysis::diff::Diff {
-                base: selection.profile(&Reader::open(path)?).context("in --base")?,
-                later: selection.profile(&*source)?,
+                base: selection.shown_profile(&Reader::open(path)?).context("in --base")?,
+                later: selection.shown_profile(&*source)?,
             },
             None => analysis::diff::Diff::between_moments(&selection, &*source)?,
         };

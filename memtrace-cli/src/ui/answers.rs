@@ -47,7 +47,7 @@ pub(super) fn to(
             leaks::json(&Leaks::find(&selection, Extent::Metric, &*source)?)
         }
         "profile" => {
-            let profile = selection.profile(&*source)?;
+            let profile = selection.shown_profile(&*source)?;
             let rows = top::rows(&profile, By::Function, false).into_iter();
             return Ok(serde_json::to_string(&Profile {
                 title: profile.title(),

@@ -5,6 +5,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use memtrace_api::v1;
 use memtrace_profile::Source;
+use memtrace_profile::analysis::interpreter;
 use memtrace_profile::profile::{Frame, TRUNCATED};
 use memtrace_profile::query::{At, Filter, Selection};
 use memtrace_profile::record::{Account, Change};
@@ -56,7 +57,7 @@ pub(super) struct Board {
     pub(super) selection: Selection,
     pub(super) processes: BTreeMap<TraceId, Process>,
     /// The name of every frame that the stream has carried, by its number.
-    frames: Vec<String>,
+    frames: Vec<Frame>,
     /// The latest second that has begun to arrive, and how many have.
     latest: Tick,
     seconds_heard: u64,
@@ -93,7 +94,7 @@ impl Process {
         selection.query.at = Some(At::Time(Time::Absolute(start_of(self.point.end))));
         self.is_seeded = !std::mem::take(&mut self.has_gap);
         // A process with no visible heap has no profile, and its row still shows its memory.
-        let Ok(profile) = selection.profile(source) else { return };
+        let Ok(profile) = selection.shown_profile(source) else { return };
         self.stacks.values_mut().for_each(|figures| figures.value = 0);
         for sample in &profile.samples {
             self.stacks.entry(profile.names_of(sample).into()).or_default().value +=
@@ -129,8 +130,7 @@ impl Board {
         mut on_second: impl FnMut(&Self, TraceId),
     ) {
         let frames_brought = tick.frames.len();
-        self.frames
-            .extend(tick.frames.into_iter().map(|frame| Frame::from(frame).name().into_owned()));
+        self.frames.extend(tick.frames.into_iter().map(Frame::from));
         if tick.missed > 0 {
             self.processes.values_mut().for_each(Process::note_gap);
         }
@@ -169,12 +169,12 @@ impl Board {
         process.trace = trace;
         process.last_heard = self.seconds_heard;
         process.frames_brought += frames_brought;
-        for stack in tick.stacks {
-            let names =
-                stack.frames.iter().filter_map(|&frame| self.frames.get(frame as usize).cloned());
-            let cut = (stack.cut() != v1::Cut::Whole).then(|| TRUNCATED.to_owned());
-            let names: Names = cut.into_iter().chain(names).collect();
-            process.names.insert(stack.id, Some(names).filter(|names| self.selection.keeps(names)));
+        for mut stack in tick.stacks {
+            let is_kept = self.selection.keeps(&names_of(&stack, &self.frames));
+            if !self.selection.shows_interpreter {
+                interpreter::fold_stack(&mut stack.frames, &self.frames);
+            }
+            process.names.insert(stack.id, is_kept.then(|| names_of(&stack, &self.frames)));
         }
         let metric = self.selection.query.metric;
         for (account, Change { stack, born, allocated, freed }) in
@@ -221,6 +221,15 @@ impl Board {
         })
         .collect()
     }
+}
+
+fn names_of(stack: &v1::Stack, frames: &[Frame]) -> Names {
+    let names = stack
+        .frames
+        .iter()
+        .filter_map(|&index| Some(frames.get(index as usize)?.name().into_owned()));
+    let cut = (stack.cut() != v1::Cut::Whole).then(|| TRUNCATED.to_owned());
+    cut.into_iter().chain(names).collect()
 }
 
 #[cfg(test)]

@@ -1,11 +1,12 @@
 //! Takes in what a gate reports. It has drawn the samples and paired calls with results already.
 
 use aya_ebpf::bindings::pt_regs;
-use memtrace_common::probe::OldBlock;
+use memtrace_common::probe::{Flags, OldBlock, Probe};
 use memtrace_common::sampling::weigh_countdown;
 
 use super::{account, private};
 use crate::arch;
+use crate::maps::{PYTHON_WALKERS, find};
 use crate::stack::identify_or_hand_over;
 use crate::task::{now_ns, random, work_since};
 use crate::thread::{Resizing, Thread};
@@ -21,7 +22,7 @@ pub(super) fn take(trace: Trace, registers: &pt_regs) -> Option<()> {
 }
 
 #[inline(always)]
-pub(super) fn sample(trace: Trace, registers: &pt_regs) -> Option<()> {
+pub(super) fn sample(trace: Trace, probe: Probe, registers: &pt_regs) -> Option<()> {
     let [address, size, old_block, heap, interval] = arch::gate_report(registers);
     // SAFETY: this is the one use of the thread's state in this run of the program.
     let Some(Thread { resizing, walker, .. }) = (unsafe { Thread::current_or_new() }) else {
@@ -38,6 +39,9 @@ pub(super) fn sample(trace: Trace, registers: &pt_regs) -> Option<()> {
     }
     if address == 0 {
         return None;
+    }
+    if probe.flags.contains(Flags::PYTHON_OBJECTS) {
+        find(&PYTHON_WALKERS, &trace.id).filter(|it| it.has_served(address, walker.stack()))?;
     }
     let started = now_ns();
     let is_in_place = is_resized && resizing.address == address;

@@ -29,7 +29,7 @@ pub(crate) fn hit(probe: Probe, registers: &pt_regs) -> Option<()> {
         Role::FREE => account::free(trace, direct::argument(registers, probe.pointer)),
         Role::RETURNED | Role::RET => _ = direct::leave(trace, probe, registers, hits),
         Role::GATE_TAKE => _ = gate::take(trace, registers),
-        Role::GATE_SAMPLE => _ = gate::sample(trace, registers),
+        Role::GATE_SAMPLE => _ = gate::sample(trace, probe, registers),
         Role::DESTROY_HEAP | Role::DELETE_HEAP | Role::SHARE_HEAP => {
             _ = private::called(trace, probe.role, direct::argument(registers, probe.pointer))
         }

@@ -78,6 +78,10 @@ fn report(trace: Trace, registers: &pt_regs, result: &u64, stride: u64) -> Optio
         let descriptor = (flags & MAP_ANONYMOUS == 0).then_some(descriptor as u32);
         code::mapped(trace, *result, length, descriptor, offset);
     }
+    let is_anonymous = arch::syscall_number(registers) == MMAP && flags & MAP_ANONYMOUS != 0;
+    if is_anonymous && (1..=length).contains(&trace.state.held_at_bytes.get()) {
+        code::hold(trace);
+    }
     count_work(&trace.state.mappings, started);
     Some(())
 }

@@ -22,19 +22,19 @@ pub(crate) fn identify_or_hand_over(
     start: Registers,
 ) -> StackHash {
     *walker.start() = start;
-    if walker.run(trace, 0) == Outcome::NewCode
-        && let Some(hash) = hand_over(trace, walker)
-    {
-        return hash;
+    if walker.run(trace, 0) == Outcome::NewCode && ring::admits(trace, Share::Snapshot) {
+        return hand_over(trace, walker).unwrap_or_else(|| {
+            trace.state.losses.stacks.add(1);
+            StackHash::LOST
+        });
     }
     walker.identify(trace)
 }
 
 #[inline(always)]
 fn hand_over(trace: Trace, walker: &mut StackWalker) -> Option<StackHash> {
-    if !ring::admits(trace, Share::Snapshot) {
-        return None;
-    }
+    let hash = StackHash(u64::from(random()) << 32 | u64::from(random()));
+    walker.begin_snapshot(trace, hash)?;
     // The main thread's stack ends where the kernel put its arguments, and any other thread's at
     // its control block.
     let task = Task::current().0;
@@ -84,7 +84,7 @@ fn send<const N: usize>(trace: Trace, walker: &mut StackWalker, used: u64) -> Op
             unsafe { bytes.as_mut_ptr().add(offset & (N - 8)).cast::<u64>().write(probe.original) };
         }
     }
-    let hash = StackHash(u64::from(random()) << 32 | u64::from(random()));
+    let hash = walker.hash();
     snapshot.header = trace.header(Kind::SNAPSHOT);
     snapshot.hash = hash;
     snapshot.registers = *walker.start();

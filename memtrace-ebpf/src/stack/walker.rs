@@ -5,17 +5,19 @@ use aya_ebpf::cty::c_void;
 use aya_ebpf::helpers::generated::{bpf_get_stack, bpf_loop, bpf_ringbuf_output};
 use memtrace_common::arch::{Registers, Rule};
 use memtrace_common::event::{Kind, Stack};
-use memtrace_common::frame::Frame;
+use memtrace_common::frame::{Frame, ModuleId};
 use memtrace_common::ledger::{StackHash, StackKey, Tally};
 use memtrace_common::memory::{Memory, Outcome};
 use memtrace_common::trace::MAX_STACKS;
-use memtrace_common::walk::{CAPACITY, MAX_FRAMES, MAX_KERNEL_FRAMES, Target, Walk, hotspot};
+use memtrace_common::walk::{
+    CAPACITY, MAX_KERNEL_FRAMES, MAX_STEPS, Target, Walk, hotspot, python,
+};
 
 use super::tables::locate;
 use super::user::UserStack;
-use crate::maps::{EVENTS, HOTSPOT_WALKERS, STACKS, find};
+use crate::maps::{EVENTS, HOTSPOT_WALKERS, PYTHON_WALKERS, STACKS, find};
 use crate::ring::{self, Share};
-use crate::task::context_pointer;
+use crate::task::{Task, context_pointer, field};
 use crate::trace::Trace;
 
 /// The current thread, with its trace's view of the code as it stood when the walk began.
@@ -52,6 +54,11 @@ impl Target for CurrentThread {
     #[inline(always)]
     fn hotspot(&self) -> Option<&hotspot::Walker> {
         find(&HOTSPOT_WALKERS, &self.trace)
+    }
+
+    #[inline(always)]
+    fn python(&self) -> Option<&python::Walker> {
+        find(&PYTHON_WALKERS, &self.trace)
     }
 }
 
@@ -92,7 +99,10 @@ impl StackWalker {
         (self.thread.new_code_start, self.thread.new_code_length) = state.new_code.range();
         (self.thread.trace, self.thread.code_ranges) = (id, state.code_ranges.get());
         self.walk.begin(&self.start, kept, state.salt.get());
-        self.repeat(MAX_FRAMES as u32, step_callback);
+        if self.thread.python().is_some() {
+            self.walk_python();
+        }
+        self.repeat(MAX_STEPS as u32, step_callback);
         self.walk.outcome()
     }
 
@@ -119,14 +129,9 @@ impl StackWalker {
         if find(&STACKS, &key).is_some() {
             return key.stack;
         }
-        self.walk.event.header = trace.header(Kind::STACK);
-        let size = size_of::<Stack>() as u64 + self.walk.depth().min(CAPACITY as u64) * 8;
-        let event = (&raw mut self.walk.event).cast();
-        // SAFETY: the frames follow the event in memory, and `size` stays within them.
-        let send = || unsafe { bpf_ringbuf_output(context_pointer(&EVENTS), event, size, 0) };
         let is_greedy = trace.state.stacks.get() >= u64::from(MAX_STACKS) / 4 * 3;
         let share = if is_greedy { Share::Greedy } else { Share::Ordinary };
-        if !ring::admits(trace, share) || send() != 0 {
+        if !ring::admits(trace, share) || !self.send(trace, Kind::STACK) {
             trace.state.losses.stacks.add(1);
             return StackHash::LOST;
         }
@@ -136,6 +141,46 @@ impl StackWalker {
         }
         key.stack
     }
+
+    /// Gives a snapshot its hash, and sends any Python frames ahead, since those do not lie on the stack.
+    #[inline(always)]
+    pub(super) fn begin_snapshot(&mut self, trace: Trace, hash: StackHash) -> Option<()> {
+        self.walk.event.hash = hash;
+        if self.thread.python().is_none() {
+            return Some(());
+        }
+        // The walk has replaced the marks that it has passed, so it is begun again.
+        self.walk.begin(&self.start, 0, 0);
+        self.walk_python();
+        self.send(trace, Kind::PYTHON_FRAMES).then_some(())
+    }
+
+    /// The hash that the stack has been given.
+    #[inline(always)]
+    pub(super) fn hash(&self) -> StackHash {
+        self.walk.event.hash
+    }
+
+    #[inline(always)]
+    fn walk_python(&mut self) {
+        self.walk.begin_python(field!(Task::current().0, task_thread_pointer));
+        self.repeat(python::MAX_STEPS as u32, python_callback);
+    }
+
+    /// Returns whether the ring had room for the frames.
+    #[inline(always)]
+    fn send(&mut self, trace: Trace, kind: Kind) -> bool {
+        self.walk.event.header = trace.header(kind);
+        let size = size_of::<Stack>() as u64 + self.walk.depth().min(CAPACITY as u64) * 8;
+        let event = (&raw mut self.walk.event).cast();
+        // SAFETY: the frames follow the event in memory, and `size` stays within them.
+        unsafe { bpf_ringbuf_output(context_pointer(&EVENTS), event, size, 0) == 0 }
+    }
+}
+
+extern "C" fn python_callback(_: u64, walker: &mut &mut StackWalker) -> u64 {
+    let StackWalker { thread, walk, .. } = &mut **walker;
+    u64::from(!walk.advance_python(thread))
 }
 
 extern "C" fn step_callback(_: u64, walker: &mut &mut StackWalker) -> u64 {
@@ -148,7 +193,9 @@ extern "C" fn hash_callback(index: u64, walker: &mut &mut StackWalker) -> u64 {
     let Some(frame) = walk.frames.get(index as usize) else {
         return 1;
     };
-    let mixed = (walk.event.hash.0 ^ frame.0).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+    // A mark that the walk has not passed still holds an address on the stack, which tells nothing.
+    let word = if frame.module() == ModuleId::PYTHON_MARK { 1 } else { frame.0 };
+    let mixed = (walk.event.hash.0 ^ word).wrapping_mul(0x9e37_79b9_7f4a_7c15);
     walk.event.hash = StackHash(mixed ^ mixed >> 29);
     0
 }

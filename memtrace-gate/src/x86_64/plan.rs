@@ -39,6 +39,8 @@ pub struct GatedFunction {
     pub is_in_heap: bool,
     /// The function may hand the call to another gated function by a jump, which leaves no sign on the stack.
     pub jumps_to_another: bool,
+    /// The function passes a larger request, or an empty one, on to an allocator that counts it.
+    pub largest: Option<u32>,
 }
 
 /// A library's gate, in the library's own addresses.

@@ -47,6 +47,18 @@ pub(crate) struct Undo {
 }
 
 impl Prologue {
+    /// The prologue of a function that stays as it is, since a pointer leads to its stub.
+    pub(crate) fn untouched(entry: u64) -> Self {
+        Self {
+            entry,
+            bytes: Vec::new(),
+            site: entry,
+            pad: None,
+            undo: Undo::default(),
+            is_clear: false,
+        }
+    }
+
     /// `arguments` is how many the gate reads. `pad_near` finds five dead bytes that a short jump
     /// ending at the given address can reach.
     pub fn choose(

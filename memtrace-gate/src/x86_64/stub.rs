@@ -3,7 +3,7 @@
 
 use iced_x86::code_asm::{
     AsmRegister64, CodeAssembler, byte_ptr, eax, edi, esi, esp, get_gpr64, qword_ptr, r9, r10, r11,
-    r11d, rax, rdi, rsp,
+    r11d, rax, rdi, rsi, rsp,
 };
 use iced_x86::{Code, Decoder, DecoderOptions, IcedError, Instruction, MemoryOperand, Register};
 use memtrace_common::probe::Role;
@@ -26,7 +26,7 @@ pub(crate) fn assemble(
 ) -> Result<Vec<u8>> {
     let mut stub = Stub { code: CodeAssembler::new(64)?, prologue: &function.prologue, bias, gate };
     match function.operation {
-        Operation::Free => stub.free()?,
+        Operation::Free => stub.free(function.is_in_heap)?,
         Operation::OnHeap(role) => stub.on_heap(role)?,
         _ => stub.allocate(function)?,
     }
@@ -45,15 +45,18 @@ fn general(register: Register) -> AsmRegister64 {
 }
 
 impl Stub<'_> {
-    fn free(&mut self) -> Result {
+    fn free(&mut self, is_in_heap: bool) -> Result {
         let (mut slow, mut resume) = (self.code.create_label(), self.code.create_label());
         self.undo_prologue()?;
-        self.test_filter(rdi)?;
+        self.test_filter(if is_in_heap { rsi } else { rdi })?;
         self.code.jne(slow)?;
         self.code.set_label(&mut resume)?;
         self.resume_function(self.prologue.entry)?;
         self.code.set_label(&mut slow)?;
+        let swap = |code: &mut CodeAssembler| if is_in_heap { code.xchg(rdi, rsi) } else { Ok(()) };
+        swap(&mut self.code)?;
         self.code.call(self.gate + routines().free)?;
+        swap(&mut self.code)?;
         self.code.jmp(resume)
     }
 
@@ -65,8 +68,8 @@ impl Stub<'_> {
     }
 
     fn allocate(&mut self, function: &GatedFunction) -> Result {
-        let [mut unsampled, mut due, mut slow, mut resume] =
-            [(); 4].map(|()| self.code.create_label());
+        let [mut uncounted, mut unsampled, mut due, mut slow, mut resume] =
+            [(); 5].map(|()| self.code.create_label());
         let is_resolving = function.operation == Operation::Resolve;
         let frees_first = matches!(function.operation, Operation::New { is_resize: true, .. });
         let undoes_late =
@@ -87,6 +90,12 @@ impl Stub<'_> {
             Operation::Resolve => self.string_size(subject, None)?,
             _ => self.size(function)?,
         };
+        let is_resize = matches!(function.operation, Operation::Resize | Operation::ResizeInPlace);
+        if let Some(largest) = function.largest {
+            self.code.lea(rax, qword_ptr(size - 1))?;
+            self.code.cmp(rax, largest as i32)?;
+            self.code.jae(if is_resize { uncounted } else { resume })?;
+        }
         // Threads have stacks of their own, so the stack pointer spreads them over the countdowns.
         // The allocator's loads may wait until the store's address is known, so each cycle counts.
         self.code.mov(eax, esp)?;
@@ -108,7 +117,8 @@ impl Stub<'_> {
             Operation::Free | Operation::OnHeap(_) => CallFlags::empty(),
         };
         flags.set(CallFlags::IN_HEAP, function.is_in_heap);
-        if flags.contains(CallFlags::RESIZES) {
+        if is_resize {
+            self.code.set_label(&mut uncounted)?;
             self.test_filter(subject)?;
             self.code.jne(unsampled)?;
         }

@@ -31,12 +31,12 @@ impl Diff {
     pub fn between_moments(selection: &Selection, source: &dyn Source) -> Result<Self> {
         let mut whole = selection.clone();
         let (since, until) = (whole.query.since.take(), whole.query.until.take());
-        let mut later = whole.profile(source)?;
+        let mut later = whole.shown_profile(source)?;
         // Relative times count back from `--at`, as everywhere.
         let at = start_of(later.window.at);
         let mut as_of = |time: Time| {
             whole.query.at = Some(At::Time(Time::Absolute(time.counted_from(at))));
-            whole.profile(source)
+            whole.shown_profile(source)
         };
         if let Some(until) = until {
             later = as_of(until)?;

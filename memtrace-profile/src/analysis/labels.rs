@@ -35,6 +35,11 @@ impl Labels {
         })
     }
 
+    /// The number of a frame's label, among labels that are [`Self::by_function`].
+    pub(super) fn of_function(&self, frame: &Frame) -> Option<usize> {
+        self.numbers.get(&*frame.name()).copied()
+    }
+
     pub(super) fn text(&self, number: usize) -> &str {
         &self.all[number].0
     }

@@ -3,6 +3,7 @@
 pub mod diff;
 pub mod explain;
 pub mod graph;
+pub mod interpreter;
 mod labels;
 pub mod leaks;
 pub mod top;

@@ -6,6 +6,7 @@ use super::local::View;
 use super::packed::PackedProfile;
 use super::question::Query;
 use super::source::Source;
+use crate::analysis::interpreter;
 use crate::profile::{Metric, Profile};
 use crate::record::Account;
 use crate::{Error, Result};
@@ -15,6 +16,8 @@ pub struct Selection {
     pub query: Query,
     pub focus: Option<Regex>,
     pub ignore: Option<Regex>,
+    /// Pictures and tables keep CPython's own C frames.
+    pub shows_interpreter: bool,
 }
 
 impl Selection {
@@ -44,6 +47,7 @@ impl Selection {
             "trace" => query.filter.trace = Some(value.parse()?),
             "focus" => self.focus = Some(value.parse()?),
             "ignore" => self.ignore = Some(value.parse()?),
+            "interpreter-frames" => self.shows_interpreter = value == "1" || value.parse()?,
             _ => Err("no such parameter. They are named as the options of `memtrace flame` are")?,
         }
         Ok(())
@@ -57,6 +61,15 @@ impl Selection {
     /// Asks `source` for the query's profile, and keeps the selected stacks of it.
     pub fn profile(&self, source: &dyn Source) -> Result<Profile> {
         Ok(self.narrow(source.profile(&self.query)?))
+    }
+
+    /// Like [`Self::profile`], with the frames that a picture or a table is to show.
+    pub fn shown_profile(&self, source: &dyn Source) -> Result<Profile> {
+        let mut profile = self.profile(source)?;
+        if !self.shows_interpreter {
+            interpreter::fold(&mut profile);
+        }
+        Ok(profile)
     }
 
     /// Like [`Self::profile`], for the four profiles of [`Source::heap_profiles`].

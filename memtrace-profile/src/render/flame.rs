@@ -14,11 +14,12 @@ use crate::text::xml_text;
 const CROWDED: usize = 2000;
 const GREY: Color = Color { r: 200, g: 200, b: 200 };
 
-/// Native code is blue, Java green, other JIT code yellow and the kernel orange; each name a shade.
+/// Native code is blue, Java green, Python purple, other JIT code yellow and the kernel orange; each name a shade.
 fn color(kind: CodeKind, name: &str) -> Color {
     let [r, g, b] = match kind {
         CodeKind::Native => [105, 165, 220],
         CodeKind::Java => [95, 195, 95],
+        CodeKind::Python => [185, 140, 215],
         CodeKind::Jit => [215, 200, 70],
         CodeKind::Kernel => [220, 140, 60],
     };

@@ -6,6 +6,7 @@ use serde_json::json;
 
 use super::caption;
 use crate::analysis::explain::Finding;
+use crate::analysis::interpreter;
 use crate::analysis::leaks::{Account, Leaks, MIN_HISTORY_MS, Suspect};
 use crate::text::printable;
 use crate::time::{rfc3339, start_of};
@@ -38,7 +39,7 @@ pub fn write_text(leaks: &Leaks, count: usize, out: &mut dyn Write) -> io::Resul
         write!(out, "{}{rank}. ", if rank > 1 { "\n" } else { "" })?;
         let next_speed = findings.peek().and_then(|finding| finding.bytes_per_second);
         match suspects.next_if(|suspect| Some(suspect.bytes_per_second) >= next_speed) {
-            Some(suspect) => write_suspect(suspect, out)?,
+            Some(suspect) => write_suspect(suspect, leaks.shows_interpreter, out)?,
             None => {
                 findings.next().into_iter().try_for_each(|finding| write_finding(finding, out))?
             }
@@ -119,7 +120,11 @@ fn write_finding(finding: &Finding, out: &mut dyn Write) -> io::Result<()> {
     writeln!(out, "   {}\n   {}", printable(&finding.text), printable(&finding.remedy))
 }
 
-fn write_suspect(suspect: &Suspect, out: &mut dyn Write) -> io::Result<()> {
+fn write_suspect(
+    suspect: &Suspect,
+    shows_interpreter: bool,
+    out: &mut dyn Write,
+) -> io::Result<()> {
     let Suspect { function, process, pid, evidence, frames, .. } = suspect;
     let spread = if suspect.stacks > 1 {
         format!(", through {} stacks", suspect.stacks)
@@ -152,11 +157,15 @@ fn write_suspect(suspect: &Suspect, out: &mut dyn Write) -> io::Result<()> {
             duration(seconds.saturating_mul(1000).min(1 << 60))
         )?;
     }
-    for frame in frames.iter().rev().take(MAX_FRAMES) {
+    let mut shown: Vec<u32> = (0..frames.len() as u32).collect();
+    if !shows_interpreter {
+        interpreter::fold_stack(&mut shown, frames);
+    }
+    for frame in shown.iter().rev().take(MAX_FRAMES).map(|&index| &frames[index as usize]) {
         let source = frame.source().map(|source| format!("  {source}")).unwrap_or_default();
         writeln!(out, "     {}{}", printable(&frame.name()), printable(&source))?;
     }
-    match frames.len().saturating_sub(MAX_FRAMES) {
+    match shown.len().saturating_sub(MAX_FRAMES) {
         0 => Ok(()),
         more => writeln!(out, "     and {more} outer frames"),
     }

@@ -10,7 +10,7 @@ use tempfile::NamedTempFile;
 use super::reader::Snapshot;
 use super::traces::StoredTrace;
 use super::{names, schema, surveys};
-use crate::record::{Account, SurveyUpdate, Update};
+use crate::record::{Account, CodeKind, SurveyUpdate, Update};
 use crate::survey::Series;
 use crate::time::{Tick, start_of};
 use crate::trace::{End, EndReason, Point};
@@ -20,6 +20,7 @@ use crate::{Error, Result};
 pub(crate) struct Excerpt {
     db: Connection,
     file: NamedTempFile,
+    has_format_1: bool,
 }
 
 impl Excerpt {
@@ -32,7 +33,7 @@ impl Excerpt {
             schema::migrate(&db)?;
         }
         db.execute_batch("BEGIN")?;
-        Ok(Self { db, file })
+        Ok(Self { db, file, has_format_1: !with_surveys })
     }
 
     /// Returns the finished recording, in a file that no longer has a name.
@@ -93,7 +94,12 @@ impl Excerpt {
         for location in
             stacks.flat_map(|(_, stack)| &stack.locations).copied().collect::<BTreeSet<_>>()
         {
-            update.locations.push((location, from.location(id, location)?));
+            let mut named = from.location(id, location)?;
+            // A release that reads only format 1 would refuse a kind of code that it does not know.
+            if self.has_format_1 && named.kind == CodeKind::Python {
+                named.kind = CodeKind::Jit;
+            }
+            update.locations.push((location, named));
         }
         names::save(db, &update)
     }

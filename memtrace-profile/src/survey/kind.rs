@@ -15,6 +15,7 @@ pub enum Kind {
     /// What the program has freed, and the allocator has kept.
     MallocFree,
     JavaHeap,
+    GoHeap,
     PythonArenas,
     ThreadStacks,
     /// Anonymous memory whose maker is known.
@@ -32,13 +33,14 @@ pub enum Kind {
 }
 
 impl Kind {
-    pub const ALL: [Self; 15] = [
+    pub const ALL: [Self; 16] = [
         Self::Cgroup,
         Self::Process,
         Self::Malloc,
         Self::MallocInUse,
         Self::MallocFree,
         Self::JavaHeap,
+        Self::GoHeap,
         Self::PythonArenas,
         Self::ThreadStacks,
         Self::Mapped,
@@ -58,6 +60,7 @@ impl Kind {
             Self::MallocInUse => "malloc_in_use",
             Self::MallocFree => "malloc_free",
             Self::JavaHeap => "java_heap",
+            Self::GoHeap => "go_heap",
             Self::PythonArenas => "python_arenas",
             Self::ThreadStacks => "thread_stacks",
             Self::Mapped => "mapped",

@@ -79,6 +79,11 @@ impl Part {
     pub const UNDIVIDED_KERNEL: &str = "all uses, which cgroups v1 does not tell apart";
     /// The name of the memory that memtrace itself has put into a process.
     pub const GATE: &str = "memtrace's gate";
+    /// The names of the spans of Go's heap that hold objects, of its pages in no span, and of what the
+    /// runtime keeps beside that heap.
+    pub const GO_IN_USE: &str = "in use";
+    pub const GO_IDLE: &str = "idle";
+    pub const GO_TABLES: &str = "the Go runtime's tables";
     /// The name of what a process has grown by since its own last survey, in the survey of its cgroup.
     pub const ADDED: &str = "added since its last survey";
 

@@ -27,11 +27,11 @@ pub struct Trace {
     pub resident_at_attach: u64,
     pub anonymous_at_attach: u64,
     pub shared_at_attach: u64,
-    /// The names of the allocators whose functions are probed.
+    /// The names of the allocators whose functions are probed, or whose own profile is read.
     pub allocators: Vec<String>,
     /// How those allocators are probed, in words.
     pub probes: String,
-    /// The process's JIT runtime, if it has one, and how memtrace finds that runtime's frames.
+    /// The process's runtime, if it has one, and how memtrace finds that runtime's frames.
     pub runtime: Option<String>,
     /// What every report of this trace should say.
     pub notices: Vec<String>,
@@ -53,6 +53,14 @@ pub struct Pod {
 }
 
 impl Trace {
+    /// The name of Go's own heap among the allocators.
+    pub const GO: &str = "Go";
+
+    /// Whether it has a heap that shows what was allocated before the trace, too.
+    pub fn has_go_heap(&self) -> bool {
+        self.allocators.iter().any(|name| name == Self::GO)
+    }
+
     pub fn is_live(&self) -> bool {
         self.end.is_none()
     }

@@ -178,7 +178,7 @@ impl Tracer {
         let gated = self.event_loop.take().map(EventLoop::shut_down).unwrap_or_default();
         // A thread can be borrowed to take the patches out only once nobody else holds it.
         self.supervisor.take().into_iter().for_each(Supervisor::release);
-        for (pid, outcome) in gate::detach(gated) {
+        for (pid, outcome) in gate::detach(gated, |_| Ok(false)) {
             // Another memtrace that traces the process takes the gate out at its own end.
             if let Some(error) = outcome.err().filter(|error| !error.is::<NotAlone>()) {
                 tracing::warn!(

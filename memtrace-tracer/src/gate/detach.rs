@@ -36,11 +36,11 @@ impl AbandonedGate {
 
 fn gates_of(process: &Process, code: &Range<Address>) -> Result<Vec<Gate>> {
     let mut gates = Gate::all_in(process)?;
-    gates.retain(|gate| gate.applied().iter().any(|patch| code.contains(&patch.address)));
+    gates.retain(|gate| gate.changes().iter().any(|address| code.contains(address)));
     Ok(gates)
 }
 
-/// Whether any gate's patches lie in `code`.
+/// Whether any gate's patches, or any table whose pointers lead to a gate, lie in `code`.
 pub(crate) fn is_patched(process: &Process, code: &Range<Address>) -> Result<bool> {
     match ptrace_ban() {
         Some(_) => peek_for_patches(process, code),
@@ -69,15 +69,20 @@ pub(crate) fn remove_all(process: &Process, until: Instant) -> Result<bool> {
     remove(process, &Address::EVERYWHERE, until).map(|()| true)
 }
 
-/// Removes what a memtrace has left in these processes and their descendants. Returns what came of it
-/// in each one where there was anything.
-pub fn detach(mut pending: Vec<Process>) -> Vec<(Pid, Result<()>)> {
+/// Removes the gates in these processes and their descendants. `undo_more` undoes anything else, and says
+/// whether there was any. Returns what came of it in each process where there was anything.
+pub(crate) fn detach(
+    mut pending: Vec<Process>,
+    undo_more: fn(&Process) -> Result<bool>,
+) -> Vec<(Pid, Result<()>)> {
     let (mut outcomes, mut seen) = (Vec::new(), HashSet::from([Pid::own()]));
     let deadline = Instant::now() + PATIENCE_IN_ALL;
     let until = || deadline.min(Instant::now() + PATIENCE);
     while !pending.is_empty() {
         seen.extend(pending.iter().map(Process::pid));
-        let clean = |process: &Process| match remove_all(process, until()) {
+        let clean = |process: &Process| match undo_more(process)
+            .and_then(|more| Ok(remove_all(process, until())? || more))
+        {
             Ok(false) => None,
             Err(_) if process.is_gone() => None,
             outcome => Some((process.pid(), outcome.map(drop))),

@@ -7,8 +7,8 @@ use std::ops::Range;
 use anyhow::{Context, Result, ensure};
 use memtrace_binary::path_of;
 use memtrace_common::address::{Address, Bias};
-use memtrace_gate::GateImage;
 use memtrace_gate::layout::{FILE_BYTES, NAME, TOTAL_BYTES};
+use memtrace_gate::{AllocatorTable, GateImage};
 use nix::errno::Errno;
 
 use super::arch::{Detour, GatePlan};
@@ -24,12 +24,29 @@ use crate::target::{Process, open_regular};
 /// A process may take the gate's address first, as one that is starting threads often does.
 const MAPPING_ATTEMPTS: u32 = 8;
 
+/// How the calls of an allocator are to reach its gate.
+#[derive(Clone, Copy)]
+pub(crate) enum Plan<'a> {
+    /// They come through patches in the code of a library that has been moved so far.
+    Patches(&'a GatePlan, Bias),
+    /// They come through CPython's pointers. Requests for more than `largest` bytes are left to `malloc`.
+    Tables { tables: [AllocatorTable; 2], largest: Option<u32> },
+}
+
+impl Plan<'_> {
+    fn build(self, gate: Address) -> Option<GateImage> {
+        match self {
+            Self::Patches(plan, bias) => GateImage::build(plan, bias, gate),
+            Self::Tables { tables, largest } => GateImage::for_tables(&tables, largest, gate),
+        }
+    }
+}
+
 /// One allocator, as it lies in the process that is to get a gate.
 pub(crate) struct Placement<'a> {
     pub(crate) process: &'a Process,
-    pub(crate) plan: &'a GatePlan,
+    pub(crate) plan: Plan<'a>,
     pub(crate) code: Range<Address>,
-    pub(crate) bias: Bias,
     /// Executable memory of the process that nothing uses, where a borrowed thread can run.
     pub(crate) unused_text: Vec<Range<Address>>,
     /// These edits take out the breakpoints of our own direct probes, in the same step as the gate's
@@ -40,8 +57,9 @@ pub(crate) struct Placement<'a> {
 impl Placement<'_> {
     /// The gate that is in front of the allocator already, whoever put it there.
     pub(crate) fn find(&self) -> Result<Option<Gate>> {
-        let whole =
-            self.mapped()?.filter(|(gate, image)| gate.applied().len() == image.patches.len());
+        let whole = self.mapped()?.filter(|(gate, image)| {
+            gate.changes().len() == image.patches.len() + image.redirects.len()
+        });
         whole.map(|(gate, image)| self.check_code(gate.memory(), &image).map(|()| gate)).transpose()
     }
 
@@ -73,6 +91,9 @@ impl Placement<'_> {
         ensure!(gate.attend(self.process)?, "another memtrace is tracing it through a gate");
         gate.reset()?;
         let prepared = prepare(&gate)?;
+        if let Plan::Tables { .. } = self.plan {
+            return gate.redirect().map(|()| (gate, prepared));
+        }
         self.check_code(gate.memory(), &image)?;
         let rewrite = Rewrite::plan(self.process, self.edits(&image))?;
         match lender {
@@ -87,14 +108,14 @@ impl Placement<'_> {
     /// The gate that this version of memtrace has mapped for the allocator, patched in or not.
     fn mapped(&self) -> Result<Option<(Gate, GateImage)>> {
         Ok(Gate::all_in(self.process)?.into_iter().find_map(|gate| {
-            let image = GateImage::build(self.plan, self.bias, gate.range().start)?;
+            let image = self.plan.build(gate.range().start)?;
             (image.file == gate.contents()).then_some((gate, image))
         }))
     }
 
     fn place(&self, is_contested: bool) -> Result<(Address, GateImage)> {
         let address = room::vacancy(self.process, &self.code, is_contested)?;
-        let image = GateImage::build(self.plan, self.bias, address);
+        let image = self.plan.build(address);
         Ok((address, image.context("the nearest free address is too far from its allocator")?))
     }
 
@@ -107,6 +128,9 @@ impl Placement<'_> {
     /// Returns the system calls that the patches will take.
     fn check_process(&self, image: &GateImage, lender: Lender<'_>) -> Result<Vec<SystemCall>> {
         ensure!(!has_shadow_stack(&self.process.status()?), "it runs with a shadow stack");
+        if let Plan::Tables { .. } = self.plan {
+            return room::check(self.process, 0).map(|()| Vec::new());
+        }
         self.check_code(&open_memory(self.process)?, image)?;
         let rewrite = Rewrite::plan(self.process, self.edits(image))?;
         room::check(self.process, rewrite.bytes())?;

@@ -13,11 +13,12 @@ use memtrace_common::address::Address;
 use memtrace_common::probe::{Argument, Flags, Probe, Role, Site};
 use memtrace_common::sampling::MAX_INTERVAL;
 use memtrace_gate::layout::{self, GateSettings};
-use memtrace_gate::{Patch, patches_in};
+use memtrace_gate::{Patch, Redirect, patches_in, redirects_in};
 use nix::fcntl::{FcntlArg, fcntl};
 
 use super::arch::probe_offsets;
 use super::rewrite::{Edit, Rewrite};
+use super::tables;
 use crate::kernel::Peeker;
 use crate::model::{Mapping, Pid};
 use crate::target::borrow::Lender;
@@ -117,23 +118,60 @@ impl Gate {
     }
 
     /// The patches that are in place, in the order in which they went in.
-    pub(super) fn applied(&self) -> Vec<Patch> {
+    fn applied(&self) -> Vec<Patch> {
         let mut patches = patches_in(&self.contents);
         patches.retain(|patch| holds(&self.memory, patch.address, patch.jump()));
         patches
     }
 
-    pub(crate) fn is_applied(&self) -> bool {
-        !self.applied().is_empty()
+    /// The pointers that may lead here, in the order in which they are changed.
+    pub(super) fn redirects(&self) -> Vec<Redirect> {
+        redirects_in(&self.contents)
     }
 
-    /// Restores the original bytes. The jumps in padding stay, since a thread may stand on one.
+    /// Those of the redirects whose pointers have the value that `wanted` gives.
+    fn pointing(&self, wanted: fn(&Redirect) -> Address) -> Vec<Redirect> {
+        let mut redirects = self.redirects();
+        redirects.retain(|it| {
+            tables::pointer(&self.memory, it).is_some_and(|(_, found)| found == wanted(it))
+        });
+        redirects
+    }
+
+    /// The address of each patch that is in place, and for each pointer that leads here, that of its table.
+    pub(super) fn changes(&self) -> Vec<Address> {
+        let tables = self.pointing(|it| it.stub).into_iter().map(|it| it.table);
+        self.applied().into_iter().map(|patch| patch.address).chain(tables).collect()
+    }
+
+    pub(crate) fn is_applied(&self) -> bool {
+        !self.changes().is_empty()
+    }
+
+    /// Whether any pointer leads straight to its function.
+    pub(crate) fn is_bypassed(&self) -> bool {
+        !self.pointing(|it| it.original).is_empty()
+    }
+
+    /// Has the pointers lead here.
+    pub(super) fn redirect(&self) -> Result<()> {
+        Ok(self.redirects().iter().try_for_each(|it| tables::point(&self.memory, it, it.stub))?)
+    }
+
+    /// Restores the original bytes and pointers. The jumps in padding stay, since a thread may stand on one.
     pub(super) fn remove(&self, process: &Process, lender: Lender<'_>) -> Result<()> {
         // If no thread can be borrowed, the gate stays, and should cost as little as it can.
         self.steer(MAX_INTERVAL, 1, 1)?;
         self.adopt(&[])?;
+        for redirect in self.pointing(|it| it.stub).iter().rev() {
+            tables::point(&self.memory, redirect, redirect.original)?;
+        }
         let patches = self.applied().into_iter().rev();
-        let edits = patches.map(|patch| Edit::new(patch.address, patch.original())).collect();
+        let edits: Vec<_> =
+            patches.map(|patch| Edit::new(patch.address, patch.original())).collect();
+        if edits.is_empty() {
+            return Ok(());
+        }
         self.rewrite(Rewrite::plan(process, edits)?, process, lender)
     }
 
@@ -168,7 +206,9 @@ impl Gate {
         self.address..self.address + layout::TOTAL_BYTES
     }
 
-    pub(crate) fn sites() -> [Site; 4] {
+    pub(crate) fn sites(&self) -> [Site; 4] {
+        let flags =
+            if self.redirects().is_empty() { Flags::empty() } else { Flags::PYTHON_OBJECTS };
         let offsets = probe_offsets();
         [
             (offsets.free, Role::FREE),
@@ -177,7 +217,7 @@ impl Gate {
             (offsets.heap, Role::GATE_HEAP),
         ]
         .map(|(offset, role)| {
-            let mut probe = Probe::new(role, Flags::empty());
+            let mut probe = Probe::new(role, flags);
             probe.pointer = Argument::FIRST;
             Site { offset, probe }
         })

@@ -10,9 +10,11 @@ mod install;
 mod installed;
 mod rewrite;
 mod room;
+mod tables;
 
-pub use self::detach::{AbandonedGate, detach};
-pub(crate) use self::detach::{PATIENCE, is_patched, remove, remove_all};
-pub(crate) use self::install::Placement;
+pub use self::detach::AbandonedGate;
+pub(crate) use self::detach::{PATIENCE, detach, is_patched, remove, remove_all};
+pub(crate) use self::install::{Placement, Plan};
 pub(crate) use self::installed::{Gate, holds, is_gate, open_memory};
 pub(crate) use self::rewrite::Edit;
+pub(crate) use self::tables::object_tables;

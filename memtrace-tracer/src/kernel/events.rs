@@ -33,6 +33,8 @@ pub(crate) enum TraceEvent {
         registers: Registers,
         bytes: Vec<u8>,
     },
+    /// The words of the Python frames that belong to the next snapshot with this hash.
+    PythonFrames(StackHash, RawStack),
     MappingCall(event::Mapping),
     /// A change that the maps had no room for, and the clock that it belongs to.
     Spilled(Clock, RawChange),
@@ -63,10 +65,12 @@ impl Event {
     pub(super) fn decode(record: &[u8], cpu_period_ns: u64) -> Option<Self> {
         let (Header { kind, trace }, _) = split(record)?;
         let event = match kind {
-            Kind::STACK => {
+            Kind::STACK | Kind::PYTHON_FRAMES => {
                 let (event::Stack { hash, outcome, .. }, frames) = split(record)?;
                 let frames = frames.chunks_exact(8).map(bytemuck::pod_read_unaligned).collect();
-                TraceEvent::Stack(hash, RawStack::new(frames, Outcome::from_code(outcome)))
+                let event =
+                    if kind == Kind::STACK { TraceEvent::Stack } else { TraceEvent::PythonFrames };
+                event(hash, RawStack::new(frames, Outcome::from_code(outcome)))
             }
             Kind::SNAPSHOT => {
                 let (event::Snapshot { hash, registers, length, .. }, bytes) = split(record)?;

@@ -12,7 +12,7 @@ use memtrace_common::ledger::{StackHash, StackKey};
 use memtrace_common::probe::Site;
 use memtrace_common::sampling::RawWeight;
 use memtrace_common::trace::{Followed, Hits, Slot};
-use memtrace_common::walk::{RuntimeWalker, hotspot};
+use memtrace_common::walk::{RuntimeWalker, hotspot, python};
 use memtrace_profile::trace::TraceId;
 
 use super::blocks::BlockTable;
@@ -52,6 +52,7 @@ pub(crate) struct Kernel {
     processes: Map<u32, Followed>,
     stacks: Map<StackKey, RawWeight>,
     hotspot_walkers: Map<u64, hotspot::Walker>,
+    python_walkers: Map<u64, python::Walker>,
     blocks: BlockTable,
     grace_period: GracePeriod,
 }
@@ -107,6 +108,7 @@ impl Kernel {
             processes: programs.map("PROCESSES")?,
             stacks: programs.map("STACKS")?,
             hotspot_walkers: programs.map("HOTSPOT_WALKERS")?,
+            python_walkers: programs.map("PYTHON_WALKERS")?,
             blocks: BlockTable::open(&programs, block_capacity.into())?,
             grace_period,
             programs,
@@ -232,6 +234,7 @@ impl Kernel {
             let _ = self.processes.replace(&pid.0, &entry(pid, Slot::NONE));
         }
         self.hotspot_walkers.remove(&slot.key());
+        self.python_walkers.remove(&slot.key());
         // What cannot be read stays behind, and takes a few bytes.
         let _ = self.blocks.forget_heaps(slot);
     }
@@ -239,6 +242,7 @@ impl Kernel {
     pub(crate) fn set_walker(&self, slot: &TraceSlot, walker: &RuntimeWalker) -> io::Result<()> {
         match walker {
             RuntimeWalker::HotSpot(walker) => self.hotspot_walkers.set(&slot.key(), walker),
+            RuntimeWalker::Python(walker) => self.python_walkers.set(&slot.key(), walker),
         }
     }
 

@@ -137,6 +137,11 @@ impl TraceSlot {
         self.state().held.set(1);
     }
 
+    /// `ObjectGate` calls this to have each thread that maps so many anonymous bytes stopped too.
+    pub(crate) fn hold_on_mappings(&self, least_bytes: Option<u64>) {
+        self.state().held_at_bytes.set(least_bytes.unwrap_or(0));
+    }
+
     /// Whether such a signal has been sent, and has not been claimed yet.
     pub(crate) fn expects_hold(&self) -> bool {
         self.state().holds.get() > 0

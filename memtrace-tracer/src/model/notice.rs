@@ -16,9 +16,24 @@ pub(crate) enum Notice {
     /// The process ran untraced for this long after a fork or an exec.
     LateStart(Duration),
     NoAllocator,
-    GoHeap {
+    GoHeapUnread {
+        file: String,
+        cause: String,
+    },
+    GoProfileOff {
         file: String,
     },
+    GoProfileTurnedOn,
+    GoHeapHasNoAges,
+    UnknownPython {
+        release: String,
+    },
+    /// Python's own allocator has no gate. If one was tried, there is a `cause`.
+    ObjectsUnseen {
+        cause: Option<String>,
+    },
+    GateForObjects,
+    NodeWithoutPerfMap,
     StrippedAllocator {
         file: String,
         allocator: &'static str,
@@ -151,6 +166,7 @@ impl Notice {
                 | Self::CodeMoved { .. }
                 | Self::MovedToGate(_)
                 | Self::GateForMovedCode { .. }
+                | Self::GateForObjects
         )
     }
 
@@ -159,7 +175,8 @@ impl Notice {
         matches!(
             self,
             Self::NoAllocator
-                | Self::GoHeap { .. }
+                | Self::GoHeapUnread { .. }
+                | Self::GoProfileOff { .. }
                 | Self::StrippedAllocator { .. }
                 | Self::RenamedAllocator { .. }
                 | Self::UnknownFunctions { .. }
@@ -183,10 +200,45 @@ impl fmt::Display for Notice {
                 "it has no allocator that memtrace can see. If the binary is static and stripped, \
                  pass its debug file with --debug-dir; or try --metric mapped_space",
             ),
-            Self::GoHeap { file } => write!(
+            Self::GoHeapUnread { file, cause } => write!(
                 f,
-                "{file} is written in Go, whose heap memtrace cannot see. Use Go's own pprof for \
-                 that, or try --metric mapped_space"
+                "{file} is written in Go, and memtrace cannot read all of its heap profile: {cause}. Use \
+                 Go's own pprof for that heap"
+            ),
+            Self::GoProfileOff { file } => write!(
+                f,
+                "{file} is written in Go and has its heap profile turned off, as the linker does when \
+                 nothing reads that profile. So its Go heap is not seen. To turn the profile on while it is \
+                 traced, use --go-heap-profile"
+            ),
+            Self::GoProfileTurnedOn => f.write_str(
+                "memtrace has turned its Go heap profile on, so what Go had allocated before is not shown",
+            ),
+            Self::GoHeapHasNoAges => f.write_str(
+                "Go's heap comes from its own profile, which is up to two collections behind and keeps no \
+                 ages. For that heap, a window shows the change between two readings: how far each stack has \
+                 risen from its lowest point in the window. All from before the trace counts as its first second",
+            ),
+            Self::UnknownPython { release } => write!(
+                f,
+                "it gets only native frames, since memtrace does not know the layout of {release}. It knows \
+                 the usual builds of 3.9 to 3.14"
+            ),
+            Self::ObjectsUnseen { cause: None } => f.write_str(
+                "the arenas that hold Python's small objects have grown, and only the gate sees those \
+                 objects. To name their lines use --gate, and not --sample exact",
+            ),
+            Self::ObjectsUnseen { cause: Some(cause) } => {
+                write!(f, "Python's small objects are not seen, since their allocator gets no gate: {cause}")
+            }
+            Self::GateForObjects => f.write_str(
+                "the arenas that hold Python's small objects have grown. From then on those objects are \
+                 seen through the gate, a sampler that memtrace has put in front of their allocator until \
+                 tracing ends. To forbid that, use --no-gate",
+            ),
+            Self::NodeWithoutPerfMap => f.write_str(
+                "its JavaScript frames have no names, since Node has written no perf map. To get one, start \
+                 it with NODE_OPTIONS='--perf-basic-prof-only-functions --interpreted-frames-native-stack'",
             ),
             Self::StrippedAllocator { file, allocator } => write!(
                 f,
@@ -254,7 +306,7 @@ impl fmt::Display for Notice {
                 write!(f, "its CPU time is not sampled: {cause}. --cpu-hz 0 does without")
             }
             Self::NoRuntimeFrames { cause } => {
-                write!(f, "it gets no Java frames, since its memory cannot be read: {cause}")
+                write!(f, "it gets no Java or Python frames, since its memory cannot be read: {cause}")
             }
             Self::MissedCalls { is_certain } => write!(
                 f,

@@ -11,6 +11,8 @@ pub struct Settings {
     pub sampling: Sampling,
     /// Without this no process gets a gate, whatever its policy says.
     pub may_patch: bool,
+    /// A Go program whose heap profile is off has it turned on, for as long as it is traced.
+    pub turns_go_profile_on: bool,
     /// The most live blocks to keep for one process.
     pub max_blocks: u32,
     /// The number of CPU samples for each second that a thread runs; 0 for none.

@@ -25,14 +25,17 @@ pub(crate) struct RawStack {
 
 impl RawStack {
     pub(crate) fn new(frames: Vec<Frame>, outcome: Outcome) -> Self {
-        let cut = match outcome {
+        Self { frames, cut: Self::cut_for(outcome), binaries: Vec::new() }
+    }
+
+    pub(crate) fn cut_for(outcome: Outcome) -> Option<Cut> {
+        match outcome {
             Outcome::Complete => None,
             Outcome::TooDeep => Some(Cut::TooDeep),
             Outcome::Unreadable => Some(Cut::Unreadable),
             Outcome::NoRule => Some(Cut::NoUnwindTable),
             Outcome::NewCode => Some(Cut::Lost),
-        };
-        Self { frames, cut, binaries: Vec::new() }
+        }
     }
 
     /// Stands for every stack whose frames did not arrive.
@@ -61,7 +64,7 @@ pub(crate) struct RawUpdate {
     pub(crate) trace: Trace,
     /// The point still lacks the levels and flows that follow from the changes.
     pub(crate) point: Point,
-    /// The frames of JIT code that have been named, or named anew.
+    /// The frames of runtimes that have been named, or named anew.
     pub(crate) names: Vec<(Frame, Location)>,
     /// The stacks that the changes use, unless an earlier update had them.
     pub(crate) stacks: HashMap<StackHash, RawStack>,

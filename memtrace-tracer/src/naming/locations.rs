@@ -17,6 +17,8 @@ use crate::model::Notice;
 const SHIMS: [&str; 5] = ["operator new", "__rust_", "__rustc::__r", "__rdl_", "__rg_"];
 /// tcmalloc replaces these for the whole program, so to be in one says nothing of who asked.
 const SYSTEM_CALLS: [&str; 5] = ["mmap", "mmap64", "mremap", "sbrk", "__sbrk"];
+/// Go's runtime maps all its own memory through this function, and a Go program none of its own.
+const GO_MMAP: &str = "runtime.mmap";
 /// A binary is held open while its debug file is fetched. Any past this many keep their first names.
 const MAX_AWAITED: usize = 256;
 
@@ -91,6 +93,7 @@ impl Locations {
         let part = match binary {
             _ if name.is_some_and(|name| SYSTEM_CALLS.contains(&name)) => Part::SystemCall,
             Some(binary) if binary.plan().owns(address, name) => Part::Allocator,
+            Some(binary) if binary.go().is_some() && name == Some(GO_MMAP) => Part::Allocator,
             _ if name.is_some_and(is_shim) => Part::Shim,
             _ => Part::Program,
         };

@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 use std::hash::BuildHasher;
 
+use memtrace_common::frame::ModuleId;
 use memtrace_common::ledger::StackHash;
 use memtrace_profile::record::{Account, Change, Cut, Stack, StackId, Update};
 use memtrace_profile::text::printable;
@@ -138,6 +139,8 @@ impl TraceNames {
             raw.frames.truncate(INNERMOST_FRAMES);
             raw.cut = Some(Cut::Lost);
         }
+        // One gate lies between Python and `malloc` for some calls, which would split a line's stacks.
+        raw.frames.retain(|frame| account != Account::Heap || frame.module() != ModuleId::GATE);
         let number = |&frame| self.locations.number(frame, raw.binary_of(frame), symbols);
         let mut frames: Vec<_> = raw.frames.iter().rev().map(number).collect();
         let mut callers = frames.iter().take_while(|(_, part)| *part != Part::SystemCall);

@@ -1,4 +1,4 @@
-//! Gives each name of JIT code one frame, so that a site stays one stack wherever its code moves.
+//! Gives each name from a runtime one frame, so that a site stays one stack wherever its code moves.
 
 use std::collections::HashMap;
 
@@ -22,10 +22,20 @@ impl Numbering {
         if let Some(&frame) = self.frames.get(&function) {
             return Some(frame);
         }
-        let frame = (self.frames.len() < MAX_NAMES).then(|| self.next())?;
+        (self.frames.len() < MAX_NAMES).then(|| self.add(function, kind))
+    }
+
+    /// The frame for one of memtrace's own few labels, for which there is always room.
+    pub(super) fn label(&mut self, name: &'static str) -> Frame {
+        let function = Function { name: name.to_owned(), ..Function::default() };
+        self.frames.get(&function).copied().unwrap_or_else(|| self.add(function, CodeKind::Native))
+    }
+
+    fn add(&mut self, function: Function, kind: CodeKind) -> Frame {
+        let frame = self.next();
         self.frames.insert(function.clone(), frame);
         self.rename(frame, function, kind);
-        Some(frame)
+        frame
     }
 
     pub(super) fn unnamed(&mut self, address: Address) -> Frame {
@@ -37,7 +47,9 @@ impl Numbering {
     pub(super) fn rename(&mut self, frame: Frame, function: Function, kind: CodeKind) {
         let library = match kind {
             CodeKind::Java => "[java]",
-            CodeKind::Jit | CodeKind::Native | CodeKind::Kernel => "[jit]",
+            CodeKind::Python => "[python]",
+            CodeKind::Jit => "[jit]",
+            CodeKind::Native | CodeKind::Kernel => "[memtrace]",
         };
         let (library, functions) = (library.to_owned(), vec![function]);
         self.new.push((frame, Location { kind, library, functions, ..Location::default() }));

@@ -1,4 +1,4 @@
-//! All the JIT code of one process: that of the runtimes in it, and what its perf map lists.
+//! The runtimes in one process, and the JIT code that its perf map lists.
 
 use std::collections::{BTreeMap, HashMap};
 use std::io;
@@ -6,8 +6,9 @@ use std::io;
 use memtrace_binary::Binary;
 use memtrace_common::address::{Address, Bias};
 use memtrace_common::frame::{Frame, ModuleId};
+use memtrace_common::memory::Outcome;
 use memtrace_common::walk::RuntimeWalker;
-use memtrace_profile::record::{CodeKind, Cut, Function, Location};
+use memtrace_profile::record::{CodeKind, Function, Location};
 
 use super::kind::Runtime;
 use super::numbering::Numbering;
@@ -27,8 +28,6 @@ pub(crate) struct Runtimes {
     memory: Option<TargetMemory>,
     perf_map: PerfMap,
     numbering: Numbering,
-    /// What a runtime said of each frame. This is forgotten each tick, since classes get unloaded.
-    recent: HashMap<Frame, Option<Vec<Frame>>>,
     /// The frame that stands for each address that the perf map does not name yet.
     unnamed: HashMap<Address, Frame>,
 }
@@ -70,40 +69,48 @@ impl Runtimes {
         self.memory.as_ref()
     }
 
-    pub(crate) fn has_any(&self) -> bool {
-        !self.found.is_empty()
+    /// Whether any runtime has a heap that it collects itself.
+    pub(crate) fn has_managed_heap(&self) -> bool {
+        self.found.values().any(|runtime| runtime.heap().is_some())
     }
 
-    /// Whether the address lies in a heap that a runtime collects itself.
+    /// Whether the address lies in such a heap.
     pub(crate) fn manages(&self, address: Address) -> bool {
-        self.found.values().any(|runtime| runtime.manages(address))
+        self.found.values().filter_map(|runtime| runtime.heap()).any(|heap| heap.contains(&address))
+    }
+
+    /// What reports must say of the runtimes, as things stand now.
+    pub(crate) fn notices(&self) -> Vec<Notice> {
+        let lacks_perf_map = self.perf_map.path().is_none() && !self.unnamed.is_empty();
+        self.found.values().filter_map(|runtime| runtime.notice(lacks_perf_map)).collect()
+    }
+
+    /// A stack of one frame, which stands for memory that has no stack to blame.
+    pub(crate) fn labelled_stack(&mut self, name: &'static str) -> RawStack {
+        RawStack::new(vec![self.numbering.label(name)], Outcome::Complete)
     }
 
     pub(crate) fn describe(&self) -> Option<String> {
-        let from_map = self.perf_map.path().filter(|_| self.walkers().is_empty()).map(|path| {
-            format!("JIT frames are crossed by frame pointer, and named from {}", path.display())
-        });
+        let from_map = self
+            .perf_map
+            .path()
+            .filter(|_| self.walkers().iter().all(|it| it.code().is_none()))
+            .map(|path| {
+                format!(
+                    "JIT frames are crossed by frame pointer, and named from {}",
+                    path.display()
+                )
+            });
         let sentences = self.found.values().map(|runtime| runtime.describe()).chain(from_map);
         sentences.reduce(|earlier, next| format!("{earlier}. {next}"))
     }
 
     /// Names the runtimes' own frames. That cannot wait, because the structures that the frames point
-    /// to do not outlast their classes.
+    /// to may soon be freed.
     pub(crate) fn name_own_frames(&mut self, stack: &mut RawStack) {
         let Some(memory) = &self.memory else { return };
-        for frame in std::mem::take(&mut stack.frames) {
-            let Some(runtime) = self.found.values().find(|runtime| runtime.owns(frame)) else {
-                stack.frames.push(frame);
-                continue;
-            };
-            let named = self.recent.entry(frame).or_insert_with(|| {
-                let functions = runtime.functions(frame, memory)?.into_iter();
-                functions.map(|function| self.numbering.named(function, runtime.kind())).collect()
-            });
-            match named {
-                Some(frames) => stack.frames.extend_from_slice(frames),
-                None => return stack.cut = Some(Cut::NoUnwindTable),
-            }
+        for runtime in self.found.values_mut() {
+            runtime.name_frames(stack, memory, &mut self.numbering);
         }
     }
 
@@ -114,7 +121,7 @@ impl Runtimes {
         process: &Process,
         root: &Root,
     ) -> Option<Notice> {
-        self.recent = HashMap::new();
+        self.found.values_mut().for_each(|runtime| runtime.on_turn());
         let frames = stacks.flat_map(|stack| &mut stack.frames);
         let frames: Vec<_> = frames.filter(|frame| frame.module() == ModuleId::NONE).collect();
         if frames.is_empty() && self.unnamed.is_empty() {
@@ -122,22 +129,24 @@ impl Runtimes {
         }
         let has_changed = self.perf_map.refresh(process, root);
         // A process has one perf map, and nothing in it says which runtime wrote a line.
-        let runtime = self.found.values().next();
-        let kind = runtime.map_or(CodeKind::Jit, |runtime| runtime.kind());
         let function = |address| {
             let name = self.perf_map.name(address)?;
-            let name = runtime.map_or_else(|| name.to_owned(), |runtime| runtime.plain_name(name));
-            Some(Function { name, ..Function::default() })
+            let known = self.found.values().find_map(|runtime| runtime.perf_map_function(name));
+            known.or_else(|| {
+                Some((Function { name: name.to_owned(), ..Function::default() }, CodeKind::Jit))
+            })
         };
         if has_changed == Ok(true) {
             self.unnamed.retain(|&address, frame| {
-                function(address).map(|named| self.numbering.rename(*frame, named, kind)).is_none()
+                function(address)
+                    .map(|(named, kind)| self.numbering.rename(*frame, named, kind))
+                    .is_none()
             });
         }
         for frame in frames {
             let address = Address(frame.address());
             let numbered = match (function(address), self.unnamed.get(&address)) {
-                (Some(function), _) => self.numbering.named(function, kind),
+                (Some((function, kind)), _) => self.numbering.named(function, kind),
                 (None, Some(&known)) => Some(known),
                 (None, None) if self.unnamed.len() >= MAX_UNNAMED => None,
                 (None, None) => {

@@ -89,6 +89,11 @@ impl Image {
         self.outline.allocators()
     }
 
+    /// This is 22 for a program that Go 1.22 has built.
+    pub(super) fn go_version(&self) -> Option<u32> {
+        self.outline.go_version()
+    }
+
     /// The addresses of the exported variables that a survey looks for.
     pub(super) fn variables(&self) -> HashMap<String, u64> {
         let variables = self.outline.variables().iter();

@@ -15,7 +15,7 @@ use super::frames::Frames;
 use super::fuel::Fuel;
 use super::images::{Image, Outlines};
 use super::inventory::Inventory;
-use super::owners::{hotspot, postgres, python, stacks};
+use super::owners::{go, hotspot, postgres, python, stacks};
 use super::pages::Pages;
 use super::pointers::claim_reached;
 use crate::gate::is_gate;
@@ -149,6 +149,10 @@ impl<'a> Inquiry<'a> {
         }
         let jvm = self.jvm();
         jvm.iter().for_each(|(areas, _)| hotspot::claim_stated(areas, &mut self.claims));
+        for (image, version) in images.iter().filter_map(|image| Some((image, image.go_version()?)))
+        {
+            self.step("Go's heap", |it| go::claim(pages, &mut it.claims, &image.data, version));
+        }
         let descriptors = self.process.thread_descriptors();
         let stacks =
             self.step("its stacks", |it| stacks::claim(pages, &mut it.claims, &descriptors));
@@ -191,17 +195,21 @@ impl<'a> Inquiry<'a> {
         // A census has found all that is its allocator's.
         let has_no_census = |heap: &Heap| heap.census.is_none() && heap.arenas.is_none();
         let heap = self.heaps.iter().position(has_no_census).map(Owner::Heap);
-        let by_allocator = heap.unwrap_or_else(|| Owner::alone(Kind::Malloc, "malloc"));
+        let go = self.images.iter().find_map(Image::go_version).map(|_| go::tables());
+        let by_allocator = heap.or(go).unwrap_or_else(|| Owner::alone(Kind::Malloc, "malloc"));
         for TracedMapping { range, is_allocators } in mappings {
             let owner = if *is_allocators { &by_allocator } else { &by_program };
             self.claims.claim(range.start.0..range.end.0, owner);
         }
     }
 
-    /// Claims what the variables of the dynamic loader, and those of a JVM, point to.
+    /// Claims what the variables of the dynamic loader, of a JVM and of Go's runtime point to.
     fn claim_tables(&mut self, jvm_data: Option<&[Range<u64>]>) {
         if let Some(data) = jvm_data {
             claim_reached(self.pages, &mut self.claims, data, 2, &hotspot::other_tables());
+        }
+        for image in self.images.iter().filter(|image| image.go_version().is_some()) {
+            claim_reached(self.pages, &mut self.claims, &image.data, 2, &go::tables());
         }
         let loader = Owner::alone(Kind::Mapped, "the dynamic loader's tables");
         let is_loader = |name: &str| name.starts_with("ld-linux") || name.starts_with("ld-2.");

@@ -41,8 +41,13 @@ impl TargetMemory {
     }
 
     /// What has been read so far is read anew from here on.
-    pub(crate) fn forget(&self) {
+    pub(crate) fn reread(&self) {
         self.pieces.take();
+    }
+
+    /// Begins a new batch of reads, which sees the memory as it is then.
+    pub(crate) fn forget(&self) {
+        self.reread();
         if !self.is_exhausted() {
             self.reads.set(0);
         }
@@ -85,10 +90,18 @@ impl TargetMemory {
         (address..u64::MAX).map_while(|address| Some(self.number(address, 1)? as u8))
     }
 
-    pub(crate) fn text(&self, address: u64, length: usize) -> Option<String> {
+    pub(crate) fn words<const N: usize>(&self, address: u64) -> Option<[u64; N]> {
+        let mut words = [0; N];
+        self.fill(address, bytemuck::cast_slice_mut(&mut words)).map(|()| words)
+    }
+
+    pub(crate) fn copy(&self, address: u64, length: usize) -> Option<Vec<u8>> {
         let mut bytes = vec![0; length];
-        self.fill(address, &mut bytes)?;
-        Some(String::from_utf8_lossy(&bytes).into_owned())
+        self.fill(address, &mut bytes).map(|()| bytes)
+    }
+
+    pub(crate) fn text(&self, address: u64, length: usize) -> Option<String> {
+        Some(String::from_utf8_lossy(&self.copy(address, length)?).into_owned())
     }
 
     /// The C string that the pointer at `address` leads to.

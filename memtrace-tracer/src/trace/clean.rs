@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use anyhow::{Context, Result};
+use memtrace_binary::Outline;
 use memtrace_profile::trace::TraceId;
 
 use super::library::Library;
@@ -12,7 +13,31 @@ use crate::gate;
 use crate::govern::Phase;
 use crate::kernel::Kernel;
 use crate::model::Pid;
-use crate::target::{Claim, NotAlone, Process};
+use crate::runtime::ProfileRate;
+use crate::target::{Claim, NotAlone, Process, open_regular};
+
+/// Undoes what a killed memtrace has left in these processes and their descendants. Returns what came of it
+/// in each one where there was anything.
+pub fn detach(processes: Vec<Process>) -> Vec<(Pid, Result<()>)> {
+    gate::detach(processes, turn_go_profile_off)
+}
+
+/// Returns whether a memtrace had turned the profile on.
+fn turn_go_profile_off(process: &Process) -> Result<bool> {
+    let find = || {
+        let (path, file) = (process.executable().ok()?, open_regular(&process.path("exe")).ok()?);
+        let outline = Outline::read(file, "", &[], true).ok()?;
+        let start = process.mappings().ok()?.into_iter().find(|it| it.path == path)?.range.start;
+        Some(outline.bias(start).apply(outline.go_profile()?.rate))
+    };
+    let Some(address) = find() else { return Ok(false) };
+    let rate = ProfileRate::new(address, gate::open_memory(process)?);
+    if !ProfileRate::is_ours(rate.get()?) {
+        return Ok(false);
+    }
+    let _claim = Claim::sole(process)?;
+    Ok(rate.restore()?)
+}
 
 /// Removes the patches of any gate if the process `may_have_gate`, and the breakpoints that it has
 /// inherited in these libraries. Returns whether nothing is left.

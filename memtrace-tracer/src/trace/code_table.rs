@@ -85,8 +85,9 @@ impl CodeTable {
         files.for_each(|(range, code)| _ = ranges.insert(range, code));
         for walker in &self.walkers {
             self.kernel.set_walker(&self.slot, walker)?;
-            let (range, marker) = walker.code();
-            ranges.insert(range, CodeRange::new(marker, Bias(0)));
+            if let Some((range, marker)) = walker.code() {
+                ranges.insert(range, CodeRange::new(marker, Bias(0)));
+            }
         }
         let mut entries = vec![(0, CodeRange::NONE.0)];
         for (range, code) in ranges.iter() {

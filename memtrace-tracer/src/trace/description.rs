@@ -4,7 +4,7 @@ use std::collections::HashSet;
 use std::hash::BuildHasher;
 use std::mem::discriminant;
 
-use memtrace_binary::{Binary, BlindSpot, Declaration};
+use memtrace_binary::{Binary, BlindSpot, Declaration, GoProgram};
 use memtrace_profile::text::printable;
 use memtrace_profile::time::{self, UnixMs};
 use memtrace_profile::trace::{End, Levels, Pod, Trace, TraceId};
@@ -21,6 +21,8 @@ pub(super) struct Description {
     /// This keeps its list of notices empty. [`Self::stored`] fills that in from `notices`.
     trace: Trace,
     notices: Vec<Notice>,
+    /// Those of the notices that hold only for as long as the runtimes repeat them.
+    of_runtimes: Vec<Notice>,
     /// The hashes of the notices that were past their kind's limit.
     only_logged: HashSet<u64>,
     /// Each allocator that the user has declared, as its functions and whether the process has each.
@@ -58,7 +60,14 @@ impl Description {
     fn new(trace: Trace, declarations: &[Declaration], is_selected: bool) -> Self {
         let unseen = |it: &Declaration| it.names().map(|name| (name.to_owned(), false)).collect();
         let declared = declarations.iter().map(unseen).collect();
-        Self { trace, notices: Vec::new(), only_logged: HashSet::new(), declared, is_selected }
+        Self {
+            trace,
+            notices: Vec::new(),
+            of_runtimes: Vec::new(),
+            only_logged: HashSet::new(),
+            declared,
+            is_selected,
+        }
     }
 
     pub(super) fn name(&self) -> &str {
@@ -92,13 +101,25 @@ impl Description {
             .retain(|notice| !matches!(notice, Notice::NoGate { .. } | Notice::CodeMoved { .. }));
     }
 
-    pub(super) fn set_runtime(&mut self, runtime: Option<String>) {
+    /// Describes the runtimes. Their `notices` take the place of those that were given here last time.
+    pub(super) fn set_runtime(&mut self, runtime: Option<String>, notices: Vec<Notice>) {
         self.trace.runtime = runtime;
+        let earlier = std::mem::replace(&mut self.of_runtimes, notices.clone());
+        self.notices.retain(|it| !earlier.contains(it) || notices.contains(it));
+        for notice in notices {
+            // This one holds of every Go program, so it is no warning.
+            if notice == Notice::GoHeapHasNoAges {
+                _ = self.note(notice)
+            } else {
+                self.warn(notice)
+            }
+        }
     }
 
     /// Notes a binary's allocators, and any heap in it that the trace cannot see.
     pub(super) fn add_binary(&mut self, binary: &Binary) {
-        for allocator in binary.plan().allocators() {
+        let go = binary.go().and_then(GoProgram::heap_profile).map(|_| &Trace::GO);
+        for allocator in binary.plan().allocators().iter().chain(go) {
             if !self.trace.allocators.iter().any(|name| name == allocator) {
                 self.trace.allocators.push((*allocator).to_owned());
                 self.notices.retain(|notice| *notice != Notice::NoAllocator);
@@ -109,7 +130,11 @@ impl Description {
         }
         let file = || binary.name().to_owned();
         match binary.blind_spot() {
-            Some(BlindSpot::Go) => self.warn(Notice::GoHeap { file: file() }),
+            Some(BlindSpot::Go) => {
+                let cause =
+                    "it has none that memtrace can find, which takes Go 1.21 or later".to_owned();
+                self.warn(Notice::GoHeapUnread { file: file(), cause })
+            }
             Some(&BlindSpot::Unnamed(allocator)) if binary.is_stripped() => {
                 self.warn(Notice::StrippedAllocator { file: file(), allocator })
             }

@@ -10,7 +10,7 @@ use memtrace_common::address::Address;
 use super::code_map::CodeMap;
 use super::library::Library;
 use super::links::Linker;
-use crate::gate::{self, Edit, Gate, PATIENCE, Placement};
+use crate::gate::{self, Edit, Gate, PATIENCE, Placement, Plan};
 use crate::govern::GateWish;
 use crate::kernel::Links;
 use crate::model::{GateUse, Notice};
@@ -31,23 +31,29 @@ pub(super) struct Allocator<'a> {
     pub(super) code: &'a CodeMap,
     pub(super) process: &'a Process,
     pub(super) linker: Linker<'a>,
+    /// Without this, the allocator is the one whose code is patched as the library's own plan says.
+    pub(super) plan: Option<Plan<'a>>,
 }
 
 impl<'a> Allocator<'a> {
     /// Those of the `breakpoints` that are in place come out as the gate goes in.
     fn placement(self, mut breakpoints: Vec<Edit>) -> Result<Placement<'a>> {
         let Self { library, code, process, .. } = self;
-        let (plan, memory) = (library.binary().plan().gate()?, gate::open_memory(process)?);
+        let patches = || library.binary().plan().gate().map(|it| Plan::Patches(it, library.bias()));
+        let (plan, memory) = (self.plan.map_or_else(patches, Ok)?, gate::open_memory(process)?);
         breakpoints.retain(|edit| gate::holds(&memory, edit.address, &[BREAKPOINT]));
         let unused_text = code.libraries().flat_map(|other| other.unused_text()).collect();
-        Ok(Placement {
-            process,
-            plan,
-            code: library.code(),
-            bias: library.bias(),
-            unused_text,
-            breakpoints,
-        })
+        Ok(Placement { process, plan, code: library.code(), unused_text, breakpoints })
+    }
+
+    /// The addresses at which a gate changes the process.
+    fn extent(self) -> Range<Address> {
+        match self.plan {
+            Some(Plan::Tables { tables: [a, b], .. }) => {
+                a.address.min(b.address)..a.address.max(b.address) + 1
+            }
+            Some(Plan::Patches(..)) | None => self.library.code(),
+        }
     }
 
     /// The other mappings of the same file.
@@ -68,7 +74,7 @@ impl<'a> Allocator<'a> {
     }
 
     fn link(self, gate: &Gate) -> Result<Links> {
-        self.linker.link(gate.file(), &Gate::sites())
+        self.linker.link(gate.file(), &gate.sites())
     }
 }
 
@@ -96,6 +102,10 @@ impl Gating {
     /// Lets any other memtrace have the process.
     pub(super) fn release(&mut self) {
         self.claim.release();
+    }
+
+    pub(super) fn usage(&self) -> GateUse {
+        self.usage
     }
 
     pub(super) fn set_usage(&mut self, usage: GateUse) {
@@ -133,35 +143,48 @@ impl Gating {
         hold: Option<&Hold>,
         notices: &mut Vec<Notice>,
     ) -> Result<Option<Gated>> {
-        let (process, code) = (allocator.process, allocator.library.code());
         // A breakpoint on a gate's jump would be restored to the file's byte, and break the jump.
-        if gate::is_patched(process, &code)? {
-            let found = allocator.placement(Vec::new()).and_then(|placement| placement.find());
-            let mut remove = || {
-                self.claim.alone(false, || gate::remove(process, &code, Instant::now() + PATIENCE))
-            };
-            match found.ok().flatten() {
-                Some(gate) if self.usage != GateUse::Never => {
-                    return self.take_over(gate, allocator, None, notices).map(Some);
-                }
-                Some(gate) => {
-                    if let Err(error) = remove() {
-                        let cause = format!("{}", error.root_cause());
-                        return self.take_over(gate, allocator, Some(cause), notices).map(Some);
-                    }
-                }
-                // These are some of a gate's patches, or those of another version of memtrace.
-                None => remove()?,
-            }
+        let existing = self.existing(allocator, notices)?;
+        if existing.is_some() || self.usage != GateUse::Always || self.is_launched && hold.is_none()
+        {
+            return Ok(existing);
         }
-        let lender = match hold {
-            _ if self.usage != GateUse::Always => return Ok(None),
-            Some(hold) if self.is_launched => Lender::Held(hold),
-            None if self.is_launched => return Ok(None),
-            Some(_) | None => seize(),
+        Ok(self
+            .add(allocator, hold)
+            .inspect_err(|error| notices.push(refusal(allocator.library, error)))
+            .ok())
+    }
+
+    /// Takes over the gate that an allocator has already. With `None`, it has none, or none any more.
+    pub(super) fn existing(
+        &mut self,
+        allocator: Allocator<'_>,
+        notices: &mut Vec<Notice>,
+    ) -> Result<Option<Gated>> {
+        let (process, extent) = (allocator.process, allocator.extent());
+        if !gate::is_patched(process, &extent)? {
+            return Ok(None);
+        }
+        let found = allocator.placement(Vec::new()).and_then(|placement| placement.find());
+        let mut remove = || {
+            self.claim.alone(false, || gate::remove(process, &extent, Instant::now() + PATIENCE))
         };
-        let installed = self.install(allocator, Vec::new(), lender, |_| Ok(()));
-        Ok(installed.inspect_err(|error| notices.push(refusal(allocator.library, error))).ok())
+        let (gate, kept_for) = match found.ok().flatten() {
+            Some(gate) if self.usage != GateUse::Never => (gate, None),
+            Some(gate) => match remove() {
+                Ok(()) => return Ok(None),
+                Err(error) => (gate, Some(error.root_cause().to_string())),
+            },
+            // These are some of a gate's patches, or those of another version of memtrace.
+            None => return remove().map(|()| None),
+        };
+        self.take_over(gate, allocator, kept_for, notices).map(Some)
+    }
+
+    /// Puts a gate in front of an allocator that has no probes. A launched process must be under a `hold`.
+    pub(super) fn add(&mut self, allocator: Allocator<'_>, hold: Option<&Hold>) -> Result<Gated> {
+        let lender = hold.filter(|_| self.is_launched).map_or(seize(), Lender::Held);
+        self.install(allocator, Vec::new(), lender, |_| Ok(()))
     }
 
     /// `kept_for` says why a gate that is not wanted could not be removed.

@@ -42,7 +42,9 @@ impl Growth {
         runtimes: &Runtimes,
     ) -> (u64, u64) {
         let growth = anonymous(now).saturating_sub(self.anonymous_at_start);
-        if growth > self.at_reading + STEP_BYTES.max(self.at_reading / 8) && runtimes.has_any() {
+        if growth > self.at_reading + STEP_BYTES.max(self.at_reading / 8)
+            && runtimes.has_managed_heap()
+        {
             self.at_reading = growth;
             // Any growth before the first reading is put down to the heap. So is all, if the reading fails.
             let managed = resident(process, runtimes).map_or(growth, |resident| {

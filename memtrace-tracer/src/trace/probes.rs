@@ -7,12 +7,14 @@ use anyhow::Result;
 use memtrace_binary::Stamp;
 use memtrace_common::address::{Address, Bias};
 
+use super::arenas::Stage;
 use super::carry::{Carried, carry_over};
 use super::code_map::CodeMap;
 use super::copy_guard::{CopyGuard, Probed};
 use super::gating::{Allocator, Gated, Gating, refusal};
 use super::library::Library;
 use super::links::{DirectProbes, Linker};
+use super::object_gate::{ObjectGate, Occasion};
 use crate::gate::Gate;
 use crate::govern::{Phase, SamplingOrders, Watching};
 use crate::kernel::{Kernel, LinkKind, Links, MappingLinks, TraceSlot};
@@ -32,6 +34,7 @@ type Attached = HashMap<(Stamp, Bias), (Arc<Library>, Attachment)>;
 
 pub(super) struct Probes {
     attached: Attached,
+    objects: ObjectGate,
     gating: Gating,
     guard: CopyGuard,
     phase: Phase,
@@ -52,6 +55,7 @@ impl Probes {
     pub(super) fn new(kernel: Arc<Kernel>, slot: Arc<TraceSlot>, gating: Gating) -> Result<Self> {
         Ok(Self {
             attached: HashMap::new(),
+            objects: ObjectGate::new(),
             gating,
             guard: CopyGuard::new(Arc::clone(&slot)),
             phase: Phase::Record,
@@ -88,6 +92,7 @@ impl Probes {
         // A process that has been stopped must not stay so. If it has gone, there is nothing to repair.
         let _ = self.repair_copies(process);
         self.attached.clear();
+        self.objects.unlink();
         self.gating.release();
         self.mapping_links = None;
     }
@@ -149,7 +154,7 @@ impl Probes {
             return Ok(None);
         }
         let linker = Linker::new(&self.kernel, &self.slot, process);
-        let allocator = Allocator { library, code, process, linker };
+        let allocator = Allocator { library, code, process, linker, plan: None };
         if let Some(gated) = self.gating.first_gate(allocator, hold, &mut self.notices)? {
             return Ok(Some(Attachment::Gated(gated)));
         }
@@ -160,6 +165,26 @@ impl Probes {
             return Ok(None);
         }
         Ok(Some(Attachment::Direct(DirectProbes::new(library, self.phase, linker)?)))
+    }
+
+    /// Sees to the gate for CPython's objects, and returns whether the trace has just got it.
+    pub(super) fn attend_objects(
+        &mut self,
+        code: &CodeMap,
+        process: &Process,
+        hold: Option<&Hold>,
+        arenas: Stage,
+    ) -> bool {
+        self.gaps += u64::from(self.objects.drop_if_bypassed());
+        let (linker, malloc_has_gate) =
+            (Linker::new(&self.kernel, &self.slot, process), self.has_gate());
+        let occasion =
+            Occasion { code, process, hold, arenas, malloc_has_gate, linker, slot: &self.slot };
+        self.objects.attend(&occasion, &mut self.gating, &mut self.notices)
+    }
+
+    pub(super) fn objects(&self) -> &ObjectGate {
+        &self.objects
     }
 
     /// Puts a gate in place of each allocator's direct probes, with no moment in which a call goes unseen.
@@ -177,7 +202,7 @@ impl Probes {
         let (mut replaced, mut gates) = (Vec::new(), Vec::new());
         for (library, attachment) in self.attached.values_mut() {
             let Attachment::Direct(probes) = attachment else { continue };
-            let allocator = Allocator { library, code, process, linker };
+            let allocator = Allocator { library, code, process, linker, plan: None };
             match self
                 .gating
                 .replace(allocator, probes.breakpoints(library), |it| steer(it, orders))
@@ -203,8 +228,10 @@ impl Probes {
     pub(super) fn gate_refusal(&mut self, code: &CodeMap, process: &Process) -> Option<String> {
         let linker = Linker::new(&self.kernel, &self.slot, process);
         let mut outcomes = direct(&self.attached).map(|(library, probes)| {
-            self.gating
-                .check(Allocator { library, code, process, linker }, probes.breakpoints(library))
+            self.gating.check(
+                Allocator { library, code, process, linker, plan: None },
+                probes.breakpoints(library),
+            )
         });
         outcomes.find_map(Result::err).map(|error| format!("{error:#}"))
     }
@@ -267,13 +294,10 @@ impl Probes {
         let SamplingOrders { is_adaptive, quota, direct, .. } = orders;
         self.slot.steer(is_adaptive, quota, direct.interval, direct.credit);
         self.gate_interval = 0;
-        for (_, attachment) in self.attached.values_mut() {
+        for Gated { gate, .. } in gated(&mut self.attached).chain(self.objects.gated()) {
             // A gate falls to this trace once the memtrace that attended it has gone. All this fails only
             // if the process has gone.
-            if let Attachment::Gated(Gated { gate, .. }) = attachment
-                && gate.attend(process).unwrap_or(false)
-                && steer(gate, orders).is_ok()
-            {
+            if gate.attend(process).unwrap_or(false) && steer(gate, orders).is_ok() {
                 self.gate_interval = orders.gate.interval;
             }
         }
@@ -329,14 +353,12 @@ impl Probes {
         let linker = Linker::new(&self.kernel, &self.slot, process);
         let mut unsafe_links = Vec::new();
         for (library, attachment) in self.attached.values_mut() {
-            match attachment {
-                Attachment::Gated(Gated { gate, links }) => {
-                    *links = linker.link(gate.file(), &Gate::sites())?
-                }
-                Attachment::Direct(probes) => {
-                    unsafe_links.extend(probes.relink(library, self.phase, linker)?)
-                }
+            if let Attachment::Direct(probes) = attachment {
+                unsafe_links.extend(probes.relink(library, self.phase, linker)?);
             }
+        }
+        for Gated { gate, links } in gated(&mut self.attached).chain(self.objects.gated()) {
+            *links = linker.link(gate.file(), &gate.sites())?;
         }
         self.slot.retire_sessions();
         self.take_off(unsafe_links, linker);
@@ -345,10 +367,11 @@ impl Probes {
     }
 
     fn gates(&self) -> impl Iterator<Item = &Gate> {
-        self.attached.values().filter_map(|(_, attachment)| match attachment {
+        let of_libraries = self.attached.values().filter_map(|(_, attachment)| match attachment {
             Attachment::Gated(gated) => Some(&gated.gate),
             Attachment::Direct(_) => None,
-        })
+        });
+        of_libraries.chain(self.objects.gate())
     }
 
     /// The libraries that have direct probes.
@@ -414,6 +437,13 @@ fn direct(attached: &Attached) -> impl Iterator<Item = (&Arc<Library>, &DirectPr
     attached.values().filter_map(|(library, attachment)| match attachment {
         Attachment::Direct(probes) => Some((library, probes)),
         Attachment::Gated(_) => None,
+    })
+}
+
+fn gated(attached: &mut Attached) -> impl Iterator<Item = &mut Gated> {
+    attached.values_mut().filter_map(|(_, attachment)| match attachment {
+        Attachment::Gated(gated) => Some(gated),
+        Attachment::Direct(_) => None,
     })
 }
 

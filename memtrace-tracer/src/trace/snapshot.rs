@@ -4,7 +4,7 @@ use memtrace_common::address::Address;
 use memtrace_common::arch::{Registers, Rule};
 use memtrace_common::frame::Frame;
 use memtrace_common::memory::Memory;
-use memtrace_common::walk::{RuntimeWalker, Target, Walk, hotspot};
+use memtrace_common::walk::{RuntimeWalker, Target, Walk, hotspot, python};
 
 use super::code_map::CodeMap;
 use crate::model::RawStack;
@@ -14,15 +14,16 @@ use crate::target::TargetMemory;
 /// What lies within this many bytes past the copy is taken for the rest of the stack.
 const REST_OF_STACK_BYTES: u64 = 64 << 10;
 
-/// `bytes` are those of the stack, from the stack pointer up.
+/// `bytes` are those of the stack, from the stack pointer up. `python` are the words of any Python frames.
 pub(super) fn walk(
     registers: &Registers,
     bytes: &[u8],
+    python: &[Frame],
     code: &CodeMap,
     runtimes: &Runtimes,
 ) -> RawStack {
     let stack = StackCopy { base: registers.sp, bytes, elsewhere: runtimes.memory() };
-    let walk = Walk::run(registers, &Snapshot { code, walkers: runtimes.walkers(), stack });
+    let walk = Walk::run(registers, python, &Snapshot { code, walkers: runtimes.walkers(), stack });
     RawStack::new(walk.frames[..walk.depth() as usize].into(), walk.outcome())
 }
 
@@ -34,7 +35,7 @@ struct Snapshot<'a> {
 
 impl Target for Snapshot<'_> {
     fn locate(&self, pc: u64) -> (Frame, Rule) {
-        let mut runtimes = self.walkers.iter().map(RuntimeWalker::code);
+        let mut runtimes = self.walkers.iter().filter_map(RuntimeWalker::code);
         match runtimes.find(|(range, _)| range.contains(&Address(pc))) {
             Some((_, marker)) => (Frame::new(marker, pc), Rule::UNKNOWN),
             None => self.code.locate(Address(pc)),
@@ -56,6 +57,10 @@ impl Target for Snapshot<'_> {
 
     fn hotspot(&self) -> Option<&hotspot::Walker> {
         self.walkers.iter().find_map(RuntimeWalker::as_hotspot)
+    }
+
+    fn python(&self) -> Option<&python::Walker> {
+        self.walkers.iter().find_map(RuntimeWalker::as_python)
     }
 }
 

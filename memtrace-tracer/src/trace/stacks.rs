@@ -30,9 +30,18 @@ impl StackBuffer {
         self.0.entry(hash).or_insert_with(|| (stack(), since)).1 = since;
     }
 
+    /// A stack that no change has used yet.
+    pub(super) fn unused(&self, hash: StackHash) -> Option<&RawStack> {
+        self.0.get(&hash).map(|(stack, _)| stack)
+    }
+
+    pub(super) fn take(&mut self, hash: StackHash) -> Option<RawStack> {
+        self.0.remove(&hash).map(|(stack, _)| stack)
+    }
+
     pub(super) fn take_used(&mut self, changes: &[RawChange]) -> HashMap<StackHash, RawStack> {
         let hashes = changes.iter().flat_map(|change| [change.stack, change.origin]);
-        hashes.filter_map(|hash| Some((hash, self.0.remove(&hash)?.0))).collect()
+        hashes.filter_map(|hash| Some((hash, self.take(hash)?))).collect()
     }
 
     /// Moves the unused stacks a step toward being dropped. All changes from before `turn_began` must

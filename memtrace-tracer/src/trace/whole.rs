@@ -5,11 +5,14 @@ use std::time::Instant;
 
 use anyhow::Result;
 use memtrace_common::address::Address;
+use memtrace_common::event::Mapping as Call;
 use memtrace_common::frame::ModuleId;
 use memtrace_common::ledger::StackHash;
+use memtrace_profile::profile::PYTHON_ARENAS;
 use memtrace_profile::time::{self, Tick};
 use memtrace_profile::trace::{End, Flows, Levels, Loss, Point};
 
+use super::arenas::Stage;
 use super::code_map::CodeMap;
 use super::code_table::CodeTable;
 use super::cost_control::CostControl;
@@ -21,6 +24,7 @@ use super::mappings::AddressSpace;
 use super::memory_meter::MemoryMeter;
 use super::probes::Probes;
 use super::protocol::{Assignment, Findings, Gathering, Input, Report, Turn};
+use super::runtime_heaps::RuntimeHeaps;
 use super::snapshot;
 use super::stacks::StackBuffer;
 use crate::govern::Watching;
@@ -55,6 +59,7 @@ pub(crate) struct Trace {
     description: Description,
     code: CodeMap,
     runtimes: Runtimes,
+    heaps: RuntimeHeaps,
     probes: Probes,
     control: CostControl,
     memory: MemoryMeter,
@@ -109,6 +114,7 @@ impl Trace {
         let mut probes =
             Probes::new(Arc::clone(&kernel), Arc::clone(&slot), gating).map_err(failed)?;
         probes.attach_allocators(&code, &process, hold.as_ref()).map_err(failed)?;
+        probes.attend_objects(&code, &process, hold.as_ref(), Stage::Unseen);
         let mut control = CostControl::new(
             Arc::clone(&kernel),
             Arc::clone(&slot),
@@ -139,6 +145,7 @@ impl Trace {
             description,
             code,
             runtimes,
+            heaps: RuntimeHeaps::new(settings.turns_go_profile_on),
             probes,
             control,
             memory,
@@ -149,6 +156,7 @@ impl Trace {
             slot,
             kernel,
         };
+        trace.heaps.find(&trace.code, &trace.process);
         trace.sync_code(hold.as_ref());
         trace.keep_link_thread(false);
         // The kernel has reported new signal stacks only since recording began.
@@ -177,6 +185,7 @@ impl Trace {
         let mut inputs = inputs.peekable();
         if inputs.peek().is_some() {
             self.runtimes.refresh();
+            self.heaps.go().inspect(|heap| heap.keep_on());
         }
         for input in inputs {
             match input {
@@ -211,20 +220,38 @@ impl Trace {
         match event {
             TraceEvent::Stack(hash, stack) => self.add_stack(hash, stack),
             TraceEvent::Snapshot { hash, registers, bytes } => {
-                self.add_stack(hash, snapshot::walk(&registers, &bytes, &self.code, &self.runtimes))
+                let python =
+                    self.stacks.take(StackHash(!hash.0)).map(|it| it.frames).unwrap_or_default();
+                self.add_stack(
+                    hash,
+                    snapshot::walk(&registers, &bytes, &python, &self.code, &self.runtimes),
+                )
+            }
+            // If the snapshot is lost, a change for it must not find these words in its place.
+            TraceEvent::PythonFrames(hash, words) => {
+                self.stacks.add(StackHash(!hash.0), Instant::now(), || words)
             }
             TraceEvent::Spilled(clock, change) => self.late.add_spilled(clock, change),
             TraceEvent::HeapDestroyed(clock, heap) => self.late.add_destroyed_heap(clock, heap),
-            TraceEvent::MappingCall(call) => {
-                let address = Address(call.result);
-                let is_exempt = self.runtimes.manages(address) || self.probes.is_in_gate(address);
-                if self.space.confirms(&call, || self.process.mappings().unwrap_or_default()) {
-                    self.code.on_call(&call, self.space.apply(&call, is_exempt));
-                }
-            }
+            TraceEvent::MappingCall(call) => self.on_mapping_call(call),
             TraceEvent::Code { serial, mapping } => {
                 self.code.on_mapped(serial, mapping, &self.process, &mut self.runtimes)
             }
+        }
+    }
+
+    fn on_mapping_call(&mut self, mut call: Call) {
+        let address = Address(call.result);
+        let mut is_exempt = self.runtimes.manages(address) || self.probes.is_in_gate(address);
+        if self.heaps.arenas().is_some_and(|it| it.on_call(&call, self.stacks.unused(call.stack))) {
+            // Behind a gate the objects are counted, so their arenas are not, just as those of `malloc`.
+            is_exempt = self.probes.objects().gate().is_some();
+            call.stack = StackHash::PYTHON_ARENAS;
+            self.stacks
+                .add(call.stack, Instant::now(), || self.runtimes.labelled_stack(PYTHON_ARENAS));
+        }
+        if self.space.confirms(&call, || self.process.mappings().unwrap_or_default()) {
+            self.code.on_call(&call, self.space.apply(&call, is_exempt));
         }
     }
 
@@ -235,8 +262,8 @@ impl Trace {
                 let address = Address(frame.address());
                 self.space.is_file(address) && !self.code.covers(address)
             });
-            self.runtimes.name_own_frames(&mut stack);
             self.code.attach_binaries(&mut stack);
+            self.runtimes.name_own_frames(&mut stack);
             stack
         });
     }
@@ -252,6 +279,10 @@ impl Trace {
             HoldCause::ThreadExiting(thread) => {
                 // This may be the process's last moment with any memory.
                 self.memory.read_all(&self.process);
+                self.heaps
+                    .go()
+                    .into_iter()
+                    .for_each(|it| it.read_if_due(&self.code, &self.process));
                 self.probes.on_thread_leaving(thread, &self.process);
                 self.keep_link_thread(false);
             }
@@ -284,6 +315,18 @@ impl Trace {
         }
         self.code.libraries().for_each(|library| self.description.add_binary(library.binary()));
         self.after_probing(published.and(attached).map(drop));
+        self.heaps.find(&self.code, &self.process);
+        self.attend_objects(hold);
+    }
+
+    fn attend_objects(&mut self, hold: Option<&Hold>) {
+        let Some(stage) = self.heaps.arenas().map(|arenas| arenas.stage()) else { return };
+        if self.is_recording() && self.probes.attend_objects(&self.code, &self.process, hold, stage)
+        {
+            self.control.steer(&mut self.probes, &self.process);
+            self.catch_up_with_code(None);
+            self.after_probing(Ok(()));
+        }
     }
 
     fn keep_link_thread(&mut self, was_outlived: bool) {
@@ -323,6 +366,7 @@ impl Trace {
             self.catch_up_with_code(None);
             self.reports.push(Report::Breakpoints(self.probes.breakpoints()));
             self.after_probing(outcome.map(drop));
+            self.attend_objects(None);
         }
     }
 
@@ -352,6 +396,7 @@ impl Trace {
         let Life::Recording { since } = self.life else { return };
         self.code.libraries().for_each(|library| self.description.add_binary(library.binary()));
         self.probes.remove_all(&self.process);
+        self.heaps.go().into_iter().for_each(|heap| heap.release());
         self.control.stop_sampling_cpu();
         // If the engine stopped the slot during the attach, the attach then started it again. In that
         // case recording went on until the line above.
@@ -379,6 +424,7 @@ impl Trace {
         flows.losses.add(Loss::ProcessEvents, turn.skips.life_events.into());
         if self.is_recording() {
             self.memory.follow(&self.process);
+            self.heaps.go().into_iter().for_each(|it| it.read_if_due(&self.code, &self.process));
             self.make_up_for(&flows, code_mapped, turn);
             if let Some(capacity) = turn.capacity {
                 self.control.on_second(capacity, &mut self.probes, &self.process);
@@ -398,6 +444,10 @@ impl Trace {
             self.late.take_spilled(turn.next).chain(destroyed).chain(self.space.take_changes()),
         );
         let mut stacks = self.stacks.take_used(&changes);
+        if let Some(heap) = self.heaps.go() {
+            heap.take_changes(turn.tick, &mut changes, &mut stacks);
+            flows.sample_interval = flows.sample_interval.max(heap.interval());
+        }
         self.stacks.expire(turn.began, |hash| {
             self.kernel.forget_stack(&self.slot, hash);
             Instant::now()
@@ -407,13 +457,15 @@ impl Trace {
 
         let of_perf_map =
             self.runtimes.name_from_perf_map(stacks.values_mut(), &self.process, self.code.root());
-        self.description.set_runtime(self.runtimes.describe());
-        self.description.check_for_allocator();
         let notices = self.code.take_notices().into_iter().chain(of_perf_map);
         notices.for_each(|notice| self.description.warn(notice));
         let levels = Levels { overhead: self.control.overhead(), ..self.memory.levels().clone() };
         let (anonymous_growth, managed_growth) =
             self.growth.follow(&levels, &self.process, &self.runtimes);
+        self.heaps.arenas().into_iter().for_each(|arenas| arenas.on_turn(anonymous_growth));
+        self.attend_objects(None);
+        self.describe_runtimes();
+        self.description.check_for_allocator();
         let update = RawUpdate {
             extras: Extras { rise, anonymous_growth, managed_growth, ..Extras::default() },
             trace: self.description.stored(self.is_finished()),
@@ -423,6 +475,12 @@ impl Trace {
             changes,
         };
         self.reports.push(Report::Update(turn.number, Box::new(update)));
+    }
+
+    fn describe_runtimes(&mut self) {
+        let mut notices = [self.runtimes.notices(), self.heaps.notices()].concat();
+        notices.extend(self.heaps.arenas().and_then(|it| self.probes.objects().notice(it.stage())));
+        self.description.set_runtime(self.runtimes.describe(), notices);
     }
 
     /// Looks at the process again if the events up to a turn may not have told the whole story.

@@ -41,6 +41,43 @@ fn nodes_map_names_the_function_that_keeps_buffers() {
 }
 
 #[test]
+fn node_without_a_map_is_told_how_to_write_one_and_then_has_one_suspect_for_one_leak() {
+    let script = program("source/buffers.js");
+    let mut bare = Running::target(&["node", &script]);
+    let daemon = Daemon::exact(&bare.pid());
+    bare.step();
+    let notices = daemon.report(&[]).notices;
+    let options = notices
+        .iter()
+        .find_map(|it| it.split_once("NODE_OPTIONS="))
+        .expect("a hint")
+        .1
+        .replace('\'', "");
+
+    let sources = concat!(env!("CARGO_MANIFEST_DIR"), "/programs");
+    let advised = command(&[
+        "env",
+        &format!("NODE_OPTIONS={options}"),
+        "node",
+        &format!("{sources}/buffers.js"),
+    ]);
+    let (mut node, pid) = contained(&advised, sources);
+    let daemon = Daemon::start(&pid, &[]);
+    node.send("leak");
+    let mut suspects = Vec::new();
+    wait_until("the leak is named", || {
+        suspects = daemon.json(&["leaks"])["suspects"].as_array().unwrap().clone();
+        !suspects.is_empty()
+    });
+    let map = std::fs::read_to_string(format!("/proc/{pid}/root/tmp/perf-1.map")).unwrap();
+    assert!(map.contains("~leakSlowly") && map.contains("*leakSlowly"));
+    assert!(suspects.len() == 1 && suspects[0]["function"] == "leakSlowly", "{suspects:#?}");
+    let report = daemon.report(&[]);
+    assert!(report.under("leakSlowly") > report.total / 10 * 9, "{:#?}", report.samples);
+    assert!(!report.notices.iter().any(|it| it.contains("NODE_OPTIONS")));
+}
+
+#[test]
 fn an_unknown_jvm_gets_advice_and_then_names_from_jcmds_map() {
     let flags = ["-Xbatch", "-XX:+PreserveFramePointer", "-XX:-Inline"];
     let (mut jvm, pid) = contained(&java::leaks(17, &flags, &["hot"]), &program("java"));

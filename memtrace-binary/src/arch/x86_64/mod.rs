@@ -6,4 +6,5 @@ pub(crate) mod cfi;
 pub(crate) mod derive;
 pub(crate) mod fiber;
 mod instruction;
+pub(crate) mod operands;
 pub(crate) mod site;

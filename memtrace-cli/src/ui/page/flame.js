@@ -4,7 +4,7 @@
 import { prepare } from "./draw.js";
 
 const ROW = 18;
-const HUES = { native: 210, java: 120, jit: 55, kernel: 30 };
+const HUES = { native: 210, java: 120, python: 275, jit: 55, kernel: 30 };
 
 export class Flame {
   /** Each node is followed by its descendants; `size` says how many nodes that makes. */

@@ -1,6 +1,7 @@
 //! The registers, system calls and stack frames of x86-64.
 
 pub(crate) mod hotspot;
+pub mod pthread;
 mod step;
 
 pub use self::step::{Cfa, FrameEntry, Registers, Rule, Saved};

@@ -42,6 +42,9 @@ impl Cfa {
     pub const OUTERMOST: Self = Self(8);
     /// The table says something that these rules cannot.
     pub const UNSUPPORTED: Self = Self(9);
+    /// Go's `asmcgocall` has left a goroutine's stack, which may move meanwhile. `rsp + offset` has how
+    /// deep that stack was, the next word has the goroutine, and the frame there takes `extra` bytes.
+    pub const GOROUTINE: Self = Self(10);
 }
 
 /// Where the caller's value of a register is: so many words from the frame address, or as below.
@@ -163,7 +166,7 @@ impl Registers {
     #[inline(always)]
     pub fn step(&mut self, mut rule: Rule, memory: &impl Memory) -> Result<(), Outcome> {
         let base = match rule.cfa {
-            Cfa::SP | Cfa::AT_SP => self.sp,
+            Cfa::SP | Cfa::AT_SP | Cfa::GOROUTINE => self.sp,
             Cfa::BP | Cfa::AT_BP => self.bp.get(memory)?,
             Cfa::BX => self.bx.get(memory)?,
             Cfa::PLT if self.pc & 15 >= u64::from(rule.extra) => self.sp.wrapping_add(8),
@@ -179,6 +182,8 @@ impl Registers {
         let mut cfa = base.wrapping_add_signed(rule.offset.into());
         if matches!(rule.cfa, Cfa::AT_SP | Cfa::AT_BP) {
             cfa = read(memory, cfa)?.wrapping_add(rule.extra.into());
+        } else if rule.cfa == Cfa::GOROUTINE {
+            cfa = goroutine_sp(cfa, memory)?.wrapping_add(rule.extra.into());
         }
         let return_address =
             memory.read_return_address(cfa.wrapping_sub(8)).ok_or(Outcome::Unreadable)?;
@@ -211,6 +216,19 @@ impl Registers {
         self.entry = FrameEntry::INTERRUPTED;
         Ok(())
     }
+}
+
+/// The stack pointer that `asmcgocall` has saved at this address.
+#[inline(always)]
+fn goroutine_sp(saved_at: u64, memory: &impl Memory) -> Result<u64, Outcome> {
+    /// The offset of `stack.hi` in Go's `g`.
+    const STACK_TOP: u64 = 8;
+    let saved = read(memory, saved_at)?;
+    Ok(match read(memory, saved_at.wrapping_add(8))? {
+        // The call was made from the thread's own stack, which stays where it is.
+        0 => saved,
+        goroutine => read(memory, goroutine.wrapping_add(STACK_TOP))?.wrapping_sub(saved),
+    })
 }
 
 #[cfg(test)]

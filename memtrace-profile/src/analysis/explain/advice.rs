@@ -28,11 +28,18 @@ pub(in crate::analysis) fn on(place: &Place<'_>) -> Finding {
         ),
         Kind::PythonArenas => held(
             format!("Python's objects of up to 512 bytes take {size} in {owner}."),
-            "Look for a list, dict or cache that only grows; Python's tracemalloc names the line. An arena \
-             goes back to the kernel only when all of its objects have died."
-                .to_owned(),
+            format!(
+                "Look for a list, dict or cache that only grows. A trace with --gate names the line: run \
+                 `memtraced --pid {pid} --gate`, and then `memtrace leaks`. An arena goes back to the kernel \
+                 only when all of its objects have died."
+            ),
         ),
+        Kind::GoHeap => go_heap(place),
         Kind::ThreadStacks => threads(place),
+        Kind::Mapped if part.name == Part::GO_TABLES => held(
+            format!("{owner} has {size} in {}.", part.name),
+            "These grow with the largest size that the Go heap has had, and with the number of goroutines.".to_owned(),
+        ),
         Kind::Mapped => {
             let largest = part.parts.first().map(|it| format!(", of which {} in {}", bytes(it.held_bytes()), it.name));
             let remedy = match place.process_has(Kind::JavaHeap) && part.name != Part::TRACED_MAPPINGS {
@@ -115,6 +122,24 @@ pub(in crate::analysis) fn on(place: &Place<'_>) -> Finding {
             place.finding(Cause::Unknown, text, remedy)
         }
     }
+}
+
+fn go_heap(place: &Place<'_>) -> Finding {
+    let (part, owner, pid) = (place.part, place.owner(), place.typed_pid());
+    let share = |name: &str| {
+        bytes(part.parts.iter().find(|it| it.name == name).map_or(0, Part::held_bytes))
+    };
+    let text = format!(
+        "The Go heap of {owner} takes {}: {} is in use or is garbage, and {} is idle.",
+        bytes(part.held_bytes()),
+        share(Part::GO_IN_USE),
+        share(Part::GO_IDLE)
+    );
+    let remedy = format!(
+        "To see who holds it, run `memtraced --pid {pid} --go-heap-profile`, and then `memtrace top`. Go lets \
+         its heap grow to twice what is live, and gives idle memory back slowly. GOMEMLIMIT bounds both."
+    );
+    place.finding(Cause::Held, text, remedy)
 }
 
 fn in_use(place: &Place<'_>) -> String {

@@ -19,6 +19,7 @@ fn min_share(kind: Kind) -> Option<f64> {
         Kind::MallocInUse
         | Kind::Malloc
         | Kind::JavaHeap
+        | Kind::GoHeap
         | Kind::PythonArenas
         | Kind::Mapped
         | Kind::Files

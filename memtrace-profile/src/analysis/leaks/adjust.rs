@@ -2,10 +2,12 @@
 
 use super::suspect::Suspect;
 use super::tracks::Track;
+use crate::profile::PYTHON_ARENAS;
 use crate::survey::Kind;
 
 pub(super) fn adjust_suspects(track: &Track<'_>, suspects: &mut Vec<Suspect>) {
     let kind = track.part().kind;
+    suspects.retain(|it| it.function != PYTHON_ARENAS);
     if kind == Kind::ThreadStacks {
         count_threads(track, suspects);
     } else if kind == Kind::PythonArenas {
@@ -28,6 +30,7 @@ fn count_threads(stacks: &Track<'_>, suspects: &mut [Suspect]) {
 }
 
 /// CPython maps an arena for whichever line needs one more object, so that stack blames the wrong line.
+/// The tracer leaves such stacks in only for a release of Python that it does not know.
 fn drop_arenas(arenas: &Track<'_>, suspects: &mut Vec<Suspect>) {
     // The surveys begin a moment after the trace, and an arena is mapped before it is filled.
     const SLACK_BYTES: u64 = 4 << 20;

@@ -2,10 +2,11 @@
 
 use std::collections::BTreeMap;
 
-use super::doubling;
-use super::verdict::{Growth, could_contribute, judge};
+use super::verdict::{Growth, Shape, could_contribute, judge};
+use super::{doubling, origin};
 use crate::analysis::labels::Labels;
-use crate::profile::{Sample, Slice};
+use crate::profile::{Frame, Profile, Sample, Slice};
+use crate::record::CodeKind;
 
 /// This many stacks that allocate in the same function become one finding.
 const MANY_CALLERS: usize = 4;
@@ -28,7 +29,8 @@ const ENTRIES: [&str; 9] = [
 ];
 /// Functions with these prefixes allocate for whoever calls them, and so does
 /// any function with `alloc` in its name.
-const LIBRARIES: [&str; 12] = [
+const LIBRARIES: [&str; 13] = [
+    "runtime.",
     "std::",
     "__gnu_cxx::",
     "core::",
@@ -71,6 +73,7 @@ pub(super) fn is_telling(name: &str) -> bool {
 /// `is_filling` says that the process's resident memory grows steadily.
 pub(super) fn find<'a>(
     samples: &[&'a Sample],
+    profile: &Profile,
     labels: &Labels,
     is_filling: bool,
 ) -> Vec<Finding<'a>> {
@@ -78,20 +81,25 @@ pub(super) fn find<'a>(
     let candidates = samples.iter().filter_map(|&sample| {
         let alone = judge(&sample.history).or_else(|| doubling::judge(&sample.history, is_filling));
         (alone.is_some() || could_contribute(&sample.history)).then(|| {
-            let functions = labels.of(sample).rev();
-            let functions = functions.filter(|&label| {
+            let has_python = profile.frames_of(sample).any(|frame| frame.kind == CodeKind::Python);
+            let frames = labels.of(sample).rev().zip(profile.frames_of(sample).rev());
+            // Every stack of a Python service passes through its interpreter and its framework.
+            let own = frames.filter(|(_, frame)| !has_python || origin::is_users_python(frame));
+            let functions = own.map(|(label, _)| label).filter(|&label| {
                 *telling[label].get_or_insert_with(|| is_telling(labels.text(label)))
             });
             Candidate { sample, functions: functions.collect(), alone, is_claimed: false }
         })
     });
     let mut candidates: Vec<Candidate<'a>> = candidates.collect();
-    let mut findings = spreads(&mut candidates, 1, MANY_CALLERS);
+    let mut findings = lines(&mut candidates, profile, labels);
+    findings.extend(spreads(&mut candidates, 1, MANY_CALLERS));
     findings.extend(spreads(&mut candidates, usize::MAX, MANY_CALLEES));
     findings.extend(candidates.iter().filter(|candidate| !candidate.is_claimed).filter_map(
         |candidate| {
             let Candidate { sample, functions, alone, .. } = candidate;
-            let function = functions.first().copied().or(labels.of(sample).next_back())?;
+            let line = blamed(sample, profile).and_then(|frame| labels.of_function(frame));
+            let function = line.or(functions.first().copied()).or(labels.of(sample).next_back())?;
             Some(Finding {
                 samples: vec![sample],
                 function,
@@ -101,6 +109,33 @@ pub(super) fn find<'a>(
         },
     ));
     findings
+}
+
+fn blamed<'a>(sample: &'a Sample, profile: &'a Profile) -> Option<&'a Frame> {
+    origin::line_to_blame(&Vec::from_iter(profile.frames_of(sample)))
+}
+
+/// Claims the stacks that leak together from one line of Python, Go or JavaScript.
+fn lines<'a>(
+    candidates: &mut [Candidate<'a>],
+    profile: &Profile,
+    labels: &Labels,
+) -> Vec<Finding<'a>> {
+    let mut by_line: BTreeMap<_, (&Frame, Vec<usize>)> = BTreeMap::new();
+    for (index, Candidate { sample, alone, .. }) in candidates.iter().enumerate() {
+        // A table that is replaced by a larger one has a history of another kind.
+        if let Some(frame) =
+            blamed(sample, profile).filter(|_| alone.is_none_or(|it| it.shape == Shape::Blocks))
+        {
+            by_line.entry((&frame.file, frame.line)).or_insert((frame, Vec::new())).1.push(index);
+        }
+    }
+    let finding = |(frame, members): (&Frame, Vec<usize>)| {
+        let history = sum(candidates, &members);
+        let (growth, function) = (judge(&history)?, labels.of_function(frame)?);
+        Some(Finding { samples: claim(candidates, &members), function, history, growth })
+    };
+    by_line.into_values().filter_map(finding).collect()
 }
 
 /// Claims the stacks that leak together through one of their innermost `reach` functions.
@@ -126,9 +161,7 @@ fn spreads<'a>(candidates: &mut [Candidate<'a>], reach: usize, many: usize) -> V
     let mut findings = Vec::new();
     for (function, (mut members, _)) in through {
         members.retain(|&index| !candidates[index].is_claimed);
-        let mut samples: Vec<&Sample> =
-            members.iter().map(|&index| candidates[index].sample).collect();
-        let history = sum(&samples);
+        let history = sum(candidates, &members);
         let Some(growth) = judge(&history).filter(|_| members.len() >= many) else { continue };
         let alone: Vec<f64> = members
             .iter()
@@ -137,19 +170,26 @@ fn spreads<'a>(candidates: &mut [Candidate<'a>], reach: usize, many: usize) -> V
         if alone.len() < many && alone.iter().sum::<f64>() >= EXPLAINED * growth.bytes_per_second {
             continue;
         }
-        members.iter().for_each(|&index| candidates[index].is_claimed = true);
-        let lately = |sample: &Sample| {
-            sample.history[sample.history.len() / 2..].iter().map(|slice| slice.kept).sum::<u64>()
-        };
-        samples.sort_by_cached_key(|sample| std::cmp::Reverse(lately(sample)));
-        findings.push(Finding { samples, function, history, growth });
+        findings.push(Finding { samples: claim(candidates, &members), function, history, growth });
     }
     findings
 }
 
-fn sum(samples: &[&Sample]) -> Vec<Slice> {
-    let mut sums = samples.first().map(|sample| sample.history.clone()).unwrap_or_default();
-    for sample in samples.iter().skip(1) {
+/// Returns the stacks of the `members`, with the one that has kept the most lately first.
+fn claim<'a>(candidates: &mut [Candidate<'a>], members: &[usize]) -> Vec<&'a Sample> {
+    members.iter().for_each(|&index| candidates[index].is_claimed = true);
+    let mut samples: Vec<&Sample> = members.iter().map(|&index| candidates[index].sample).collect();
+    let lately = |sample: &Sample| {
+        sample.history[sample.history.len() / 2..].iter().map(|slice| slice.kept).sum::<u64>()
+    };
+    samples.sort_by_cached_key(|sample| std::cmp::Reverse(lately(sample)));
+    samples
+}
+
+fn sum(candidates: &[Candidate<'_>], members: &[usize]) -> Vec<Slice> {
+    let mut samples = members.iter().map(|&index| candidates[index].sample);
+    let mut sums = samples.next().map(|sample| sample.history.clone()).unwrap_or_default();
+    for sample in samples {
         for (sum, slice) in sums.iter_mut().zip(&sample.history) {
             sum.held += slice.held;
             sum.kept += slice.kept;
@@ -163,7 +203,6 @@ fn sum(samples: &[&Sample]) -> Vec<Slice> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::profile::{Frame, Profile};
 
     /// Each finding's function and number of stacks, for folded stacks that keep so many bytes in
     /// every second of a minute.
@@ -182,7 +221,7 @@ mod tests {
             });
         }
         let labels = Labels::by_function(&profile);
-        let found = find(&profile.samples.iter().collect::<Vec<_>>(), &labels, false);
+        let found = find(&profile.samples.iter().collect::<Vec<_>>(), &profile, &labels, false);
         found
             .iter()
             .map(|finding| (labels.text(finding.function).to_owned(), finding.samples.len()))

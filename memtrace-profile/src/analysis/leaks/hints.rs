@@ -14,8 +14,8 @@ pub(super) fn add_stack(finding: &mut Finding, heap: &Profile) {
         heap.samples.iter().find(|it| heap.trace_of(it).is_some_and(|trace| trace.pid == pid));
     finding.remedy = match largest.filter(|sample| sample.value >= finding.bytes / 4) {
         Some(sample) => {
-            let frames: Vec<Frame> = heap.frames_of(sample).cloned().collect();
-            let name = origin::of(&frames).or(frames.last()).map(Frame::name).unwrap_or_default();
+            let frames: Vec<&Frame> = heap.frames_of(sample).collect();
+            let name = origin::of(&frames).or(frames.last().copied()).map(Frame::name).unwrap_or_default();
             format!(
                 "{name} holds the most, with {}. Its blocks do not look leaked, so look for a queue that \
                  falls behind, or a large buffer that is being filled. `memtrace flame --pid {pid}` shows the stacks.",

@@ -60,6 +60,8 @@ pub struct Leaks {
     /// How fast the suspects and the findings grow together, with those that are too small to be listed.
     pub bytes_per_second: f64,
     pub notices: Vec<String>,
+    /// Whether the text is to show CPython's own C frames. The suspects have them in any case.
+    pub shows_interpreter: bool,
 }
 
 impl Leaks {
@@ -129,6 +131,7 @@ impl Leaks {
             is_still,
             bytes_per_second,
             notices,
+            shows_interpreter: selection.shows_interpreter,
         })
     }
 }

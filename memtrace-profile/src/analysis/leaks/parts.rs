@@ -22,6 +22,8 @@ const LARGE_BYTES: u64 = 256 << 20;
 const EXPLAINED_OF_LARGE: f64 = 0.85;
 /// What an allocator adds to a block, at most, for its header and for rounding.
 const BLOCK_OVERHEAD: u64 = 24;
+/// Go collects when its heap is this many times what was live, so a leak brings as much garbage again.
+const GO_HEADROOM: u64 = 2;
 /// So many more threads are growth, whatever their stacks take.
 const MIN_THREADS: i64 = 8;
 
@@ -106,7 +108,21 @@ impl Judged {
                 .map(Suspect::held_bytes)
                 .fold(0, u64::saturating_add)
         };
-        let heap_bytes = with_overhead(held(|it| !it.is_mapped), points);
+        let heap_bytes = with_overhead(held(|it| !it.is_mapped && !it.is_in_go_heap()), points);
+        let go_bytes = held(Suspect::is_in_go_heap);
+        let heap_speed: f64 =
+            suspects.iter().filter(|it| !it.is_mapped).map(|it| it.bytes_per_second).sum();
+        // No stack tells a Python object in an arena from one that `malloc` has served.
+        let rise = |kind| -> u64 {
+            tracks
+                .iter()
+                .filter(|it| it.part().kind == kind)
+                .map(|it| it.level().change().max(0) as u64)
+                .sum()
+        };
+        let in_arenas = rise(Kind::PythonArenas) as f64
+            / (rise(Kind::PythonArenas) + rise(Kind::Malloc)).max(1) as f64;
+        let arena_bytes = (heap_bytes as f64 * in_arenas) as u64;
         let (stack_bytes, mut mapped_bytes) =
             (held(Suspect::starts_threads), held(|it| it.is_mapped && !it.starts_threads()));
         let ledger: Level =
@@ -115,8 +131,22 @@ impl Judged {
             let mut case = Case::of(track);
             match track.part().kind {
                 Kind::Malloc => {
-                    self.add_heap(track, case, heap_bytes, &ledger, whole);
+                    self.add_heap(track, case, heap_bytes - arena_bytes, &ledger, whole);
                     continue;
+                }
+                Kind::PythonArenas => {
+                    case.explained = arena_bytes;
+                    // The gate goes in only once the arenas have grown, so the suspects lack that first part.
+                    case.growth
+                        .take_if(|it| heap_speed * in_arenas >= EXPLAINED * it.bytes_per_second);
+                    self.clear_if_ledger_does(&mut case, track.level(), &ledger);
+                }
+                Kind::GoHeap => {
+                    case.explained = go_bytes.saturating_mul(GO_HEADROOM);
+                    // Go's profile is up to two collections behind, in which the heap may double again.
+                    if case.change <= case.explained.saturating_mul(2) as i64 {
+                        (case.growth, case.late_rise) = (None, 0);
+                    }
                 }
                 // The cgroup has the same files, and those that nobody holds open too.
                 Kind::SharedMemory if has_cgroup => {
@@ -132,19 +162,22 @@ impl Judged {
                     }
                 }
                 Kind::Unexplained if !is_surveyed => {
-                    case.explained =
-                        heap_bytes.saturating_add(mapped_bytes).saturating_add(stack_bytes);
+                    case.explained = heap_bytes
+                        .saturating_add(go_bytes.saturating_mul(GO_HEADROOM))
+                        .saturating_add(mapped_bytes)
+                        .saturating_add(stack_bytes);
                     self.clear_if_ledger_does(&mut case, track.level(), &ledger);
                 }
                 // The gate's tables fill up as it samples, to a size that is fixed.
                 Kind::Mapped if track.part().name == Part::GATE => case.growth = None,
+                // These grow with Go's heap, which is judged itself.
+                Kind::Mapped if track.part().name == Part::GO_TABLES => case.growth = None,
                 Kind::Mapped | Kind::Unexplained | Kind::SharedMemory => {
                     case.explained = mapped_bytes.min(case.change.max(0) as u64);
                     mapped_bytes -= case.explained;
                 }
                 // No stack leads to these, or a process has none of them.
                 Kind::JavaHeap
-                | Kind::PythonArenas
                 | Kind::Files
                 | Kind::Cgroup
                 | Kind::Process

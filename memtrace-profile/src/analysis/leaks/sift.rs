@@ -12,6 +12,9 @@ const MIN_SUSPECT_SHARE: f64 = 0.01;
 const MIN_FINDING_SHARE: f64 = 0.05;
 /// A JVM's heap and its compiler grow as it warms up, so beside another cause they take this much to be listed.
 const MIN_JVM_SHARE: f64 = 0.5;
+/// Python hands freed objects out again without the allocator, so a few of those that leak were allocated by
+/// innocent lines. A line takes this much to be listed.
+const MIN_PYTHON_SHARE: f64 = 0.05;
 /// A suspect of under a page is trivial beside a thousand times as much growth, steady or not.
 const CRUMB_BYTES: u64 = 4096;
 
@@ -68,7 +71,11 @@ pub(super) fn drop_trifles(
     let lesser_suspects = suspects.extract_if(.., |it| {
         let is_jvms_own = it.origin.is_none() && it.passes_through("libjvm")
             || it.pool.as_ref().is_some_and(|pool| pool.kind == HOTSPOT);
-        let least = if is_jvms_own { MIN_JVM_SHARE } else { MIN_SUSPECT_SHARE };
+        let least = match it.has_python_frames() {
+            _ if is_jvms_own => MIN_JVM_SHARE,
+            true => MIN_PYTHON_SHARE,
+            false => MIN_SUSPECT_SHARE,
+        };
         is_lesser(Owner::Process(it.pid), it.bytes_per_second, least)
             || it.bytes < CRUMB_BYTES && it.bytes < growth_bytes / 1000
     });

@@ -56,7 +56,7 @@ pub(super) fn judge(
         }
         let samples = samples.remove(&trace.id).unwrap_or_default();
         let is_filling = levels::judge_resident(detail.points()).is_some();
-        let mut findings = group::find(&samples, &labels, is_filling);
+        let mut findings = group::find(&samples, profile, &labels, is_filling);
         if let Some(missed) = Missed::among(detail.points(), profile.metric) {
             let is_doubtful = |finding: &mut Finding<'_>| {
                 missed.could_account_for(finding, blocks.bytes_per_free(finding, profile))
@@ -175,7 +175,9 @@ fn doubt(findings: &[Finding<'_>], Summary { trace, totals }: &Summary) -> Optio
     let kept: u64 = findings.iter().map(|finding| finding.growth.bytes).sum();
     let growth = (totals.levels.resident_bytes + totals.levels.swapped_bytes)
         .saturating_sub(trace.resident_at_attach);
-    ((NOISE_BYTES..trace.resident_at_attach).contains(&kept) && growth < kept / 10).then(|| {
+    let is_replacing =
+        (NOISE_BYTES..trace.resident_at_attach).contains(&kept) && growth < kept / 10;
+    (is_replacing && !trace.has_go_heap()).then(|| {
         format!("the resident memory of {trace} has not grown with its suspects: they may be replacing memory from before the trace, as a full cache does")
     })
 }

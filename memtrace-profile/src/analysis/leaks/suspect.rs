@@ -8,6 +8,7 @@ use super::pools::{self, Pool};
 use super::verdict::Shape;
 use crate::analysis::labels::Labels;
 use crate::profile::{Frame, Metric, Profile, Slice};
+use crate::record::CodeKind;
 use crate::trace::{Summary, TraceId};
 use crate::units::{self, duration};
 
@@ -97,7 +98,7 @@ impl Suspect {
                 (None, true) => SuspectKind::Mapping,
                 (None, false) => SuspectKind::Heap,
             },
-            origin: origin::of(&frames).cloned(),
+            origin: origin::of(&Vec::from_iter(&frames)).cloned(),
             frames,
             pool,
             threads: None,
@@ -116,6 +117,15 @@ impl Suspect {
     /// Whether its mappings are the stacks of new threads.
     pub(super) fn starts_threads(&self) -> bool {
         self.is_mapped && self.stack.iter().any(|name| name.contains("pthread_create"))
+    }
+
+    /// Whether its bytes lie in Go's own heap. A stack of `malloc` ends in C.
+    pub(super) fn is_in_go_heap(&self) -> bool {
+        !self.is_mapped && self.frames.last().is_some_and(origin::is_go)
+    }
+
+    pub(super) fn has_python_frames(&self) -> bool {
+        self.frames.iter().any(|frame| frame.kind == CodeKind::Python)
     }
 
     /// Whether any frame lies in a file whose name has this in it.

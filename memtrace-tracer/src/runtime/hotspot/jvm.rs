@@ -11,18 +11,20 @@ use memtrace_common::frame::Frame;
 use memtrace_common::memory::Memory;
 use memtrace_common::walk::RuntimeWalker;
 use memtrace_common::walk::hotspot::{JavaFrame, Walker};
-use memtrace_profile::record::{CodeKind, Function};
+use memtrace_profile::record::{CodeKind, Cut, Function};
 
 use super::code_cache::{self, CodeCache};
 use super::compiled::Compiled;
 use super::methods::Methods;
 use super::names;
 use super::structs::{Field, Structs, VARIABLE_PREFIX};
+use crate::model::RawStack;
 use crate::runtime::kind::{Detector, Runtime};
+use crate::runtime::numbering::Numbering;
 use crate::target::TargetMemory;
 
 pub(in crate::runtime) const DETECTOR: Detector =
-    Detector { variable_prefix: VARIABLE_PREFIX, detect: HotSpot::detect };
+    Detector { variable_prefix: Some(VARIABLE_PREFIX), detect: HotSpot::detect };
 
 /// A library's tables are filled in by its constructors, soon after it is mapped.
 const MAX_LOADING: Duration = Duration::from_secs(30);
@@ -30,6 +32,8 @@ const MAX_LOADING: Duration = Duration::from_secs(30);
 pub(super) struct HotSpot {
     variables: HashMap<String, u64>,
     state: State,
+    /// What each frame has been named. This is forgotten each tick, since classes get unloaded.
+    recent: HashMap<Frame, Option<Vec<Frame>>>,
 }
 
 enum State {
@@ -63,14 +67,14 @@ impl HotSpot {
             true => State::Unknown("it exports no VMStructs".to_owned()),
             false => State::Starting { since: Instant::now(), call_stub: Err(String::new()) },
         };
-        Some(Box::new(Self { variables, state }))
+        Some(Box::new(Self { variables, state, recent: HashMap::new() }))
     }
 
     /// A JVM that has started, and whose layout is as `structs` say.
     #[cfg(feature = "fuzz")]
     pub(super) fn with_layout(structs: &Structs, memory: &TargetMemory) -> Result<Self> {
         let state = State::Known(Box::new(Jvm::new(structs, memory)?));
-        Ok(Self { variables: HashMap::new(), state })
+        Ok(Self { variables: HashMap::new(), state, recent: HashMap::new() })
     }
 
     fn jvm(&self) -> Option<&Jvm> {
@@ -78,6 +82,29 @@ impl HotSpot {
             State::Known(jvm) => Some(jvm),
             _ => None,
         }
+    }
+
+    /// The functions at one of the walker's frames, innermost first. `None` if the walk had gone astray.
+    pub(super) fn functions(&self, frame: Frame, memory: &TargetMemory) -> Option<Vec<Function>> {
+        let jvm = self.jvm()?;
+        let walker = jvm.walker.as_ref()?;
+        let scopes = match JavaFrame::unpack(frame) {
+            None => Vec::new(),
+            Some(JavaFrame::Interpreted { method, bytecode }) => {
+                vec![(method, Some(bytecode).filter(|&index| index != JavaFrame::NO_BYTECODE))]
+            }
+            Some(JavaFrame::Compiled { offset, compile_id, entry }) => {
+                let pc = walker.code_start.wrapping_add(offset.into());
+                let is_biased = jvm.methods.has_biased_streams;
+                jvm.compiled.scopes(walker, (pc, compile_id, entry), is_biased, memory)?
+            }
+        };
+        let functions = scopes
+            .into_iter()
+            .map(|(method, bytecode)| jvm.methods.function(method, bytecode, memory));
+        let mut functions: Vec<Function> = functions.collect::<Option<_>>()?;
+        functions.retain(|function| !names::is_hidden(&function.name));
+        Some(functions)
     }
 
     fn start(&mut self, memory: &TargetMemory) -> Result<()> {
@@ -152,10 +179,6 @@ impl Runtime for HotSpot {
         }
     }
 
-    fn kind(&self) -> CodeKind {
-        CodeKind::Java
-    }
-
     fn refresh(&mut self, memory: &TargetMemory) {
         if let Err(error) = self.start(memory) {
             self.state = State::Unknown(format!("{error:#}"));
@@ -173,37 +196,35 @@ impl Runtime for HotSpot {
         self.jvm()?.walker.map(RuntimeWalker::HotSpot)
     }
 
-    fn manages(&self, address: Address) -> bool {
-        self.jvm().is_some_and(|jvm| jvm.java_heap.contains(&address.0))
+    fn on_turn(&mut self) {
+        self.recent = HashMap::new();
     }
 
-    fn owns(&self, frame: Frame) -> bool {
-        frame.module().is_hotspot()
+    fn heap(&self) -> Option<Range<Address>> {
+        self.jvm().map(|jvm| Address(jvm.java_heap.start)..Address(jvm.java_heap.end))
     }
 
-    fn functions(&self, frame: Frame, memory: &TargetMemory) -> Option<Vec<Function>> {
-        let jvm = self.jvm()?;
-        let walker = jvm.walker.as_ref()?;
-        let scopes = match JavaFrame::unpack(frame) {
-            None => Vec::new(),
-            Some(JavaFrame::Interpreted { method, bytecode }) => {
-                vec![(method, Some(bytecode).filter(|&index| index != JavaFrame::NO_BYTECODE))]
+    fn name_frames(&mut self, stack: &mut RawStack, memory: &TargetMemory, names: &mut Numbering) {
+        for frame in std::mem::take(&mut stack.frames) {
+            if !frame.module().is_hotspot() {
+                stack.frames.push(frame);
+                continue;
             }
-            Some(JavaFrame::Compiled { offset, compile_id, entry }) => {
-                let pc = walker.code_start.wrapping_add(offset.into());
-                let is_biased = jvm.methods.has_biased_streams;
-                jvm.compiled.scopes(walker, (pc, compile_id, entry), is_biased, memory)?
+            if !self.recent.contains_key(&frame) {
+                let number = |function| names.named(function, CodeKind::Java);
+                let named = self
+                    .functions(frame, memory)
+                    .and_then(|all| all.into_iter().map(number).collect());
+                self.recent.insert(frame, named);
             }
-        };
-        let functions = scopes
-            .into_iter()
-            .map(|(method, bytecode)| jvm.methods.function(method, bytecode, memory));
-        let mut functions: Vec<Function> = functions.collect::<Option<_>>()?;
-        functions.retain(|function| !names::is_hidden(&function.name));
-        Some(functions)
+            match &self.recent[&frame] {
+                Some(frames) => stack.frames.extend_from_slice(frames),
+                None => return stack.cut = Some(Cut::NoUnwindTable),
+            }
+        }
     }
 
-    fn plain_name(&self, name: &str) -> String {
-        names::from_perf_map(name)
+    fn perf_map_function(&self, name: &str) -> Option<(Function, CodeKind)> {
+        Some((Function { name: names::from_perf_map(name), ..Function::default() }, CodeKind::Java))
     }
 }

@@ -113,11 +113,12 @@ impl Surveyor {
 }
 
 fn totals(survey: &Survey) -> Surveyed {
-    const ELSEWHERE: [Kind; 6] = [
+    const ELSEWHERE: [Kind; 7] = [
         Kind::MallocFree,
         Kind::ThreadStacks,
         Kind::PythonArenas,
         Kind::JavaHeap,
+        Kind::GoHeap,
         Kind::Files,
         Kind::Mapped,
     ];

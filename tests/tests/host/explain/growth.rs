@@ -88,26 +88,21 @@ fn assert_one_entry(daemon: &Daemon, pid: &str, phrases: &[&str]) {
 }
 
 #[test]
-fn one_bug_in_a_jvm_or_in_python_is_one_entry() {
+fn one_bug_in_a_jvm_is_one_entry() {
     let classes = format!(
         "{}:/usr/share/java/netty-buffer.jar:/usr/share/java/netty-common.jar",
         program("java")
     );
     let jvm =
         |bug| Running::target(&[&java::tool(17, "java"), "-cp", &classes, "app.Growing", bug]);
-    let script = "
-import time
-kept = []; print('ready', flush=True)
-while True: kept = [kept, [[str(index)] for index in range(50)]]; time.sleep(0.01)";
-    let cases: [(Running, &[&str]); 5] = [
+    let cases: [(Running, &[&str]); 4] = [
         (jvm("gzip"), &[r#""kind":"heap""#, r#""origin":{"#, "Growing.forgetsToClose"]),
         (jvm("netty"), &[r#""kind":"pool""#, "may not be the one that holds the memory"]),
         (jvm("threads"), &["threads that still run", "Growing.forgetsToShutDown"]),
         (jvm("heap"), &[r#""kind":"java_heap""#]),
-        (Running::target(&["/usr/bin/python3", "-c", script]), &[r#""kind":"python_arenas""#]),
     ];
     let pids: Vec<String> = cases.iter().map(|(target, _)| target.pid()).collect();
     let mut daemon = Daemon::spawn(&pids.join(","), |_| {});
-    daemon.process.read_until(&format!("tracing pid {}", pids[4]));
+    daemon.process.read_until(&format!("tracing pid {}", pids[3]));
     cases.iter().for_each(|(target, phrases)| assert_one_entry(&daemon, &target.pid(), phrases));
 }
