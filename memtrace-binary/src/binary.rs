@@ -21,6 +21,9 @@ use crate::symbol_file::SymbolFile;
 use crate::truncation::guarded;
 use crate::{debug_file, eh_frame};
 
+/// V8 exports constants for debuggers, and this is one of them.
+pub const V8_MARK: &str = "v8dbg_SmiTagMask";
+
 /// Two files with equal `Contents` give the same binary. This is never an inode alone: `cp` over a
 /// file keeps its inode, and probes would land in the wrong code.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -122,8 +125,10 @@ impl Binary {
         let is_go = elf.section(".go.buildinfo").or(elf.section(".gopclntab")).is_some();
         let go = is_go.then(|| GoProgram::find(&elf)).flatten();
         let go_rules = go.as_ref().map(|program| go::rules(&elf, program)).unwrap_or_default();
-        // Go switches stacks in ways that its instructions do not show, and keeps frame pointers.
-        let table = eh_frame::compile(&elf, &functions, go_rules, !is_go);
+        let has_v8 = elf.variables().any(|(name, _)| name == V8_MARK.as_bytes());
+        // Go and V8's builtins move the stack pointer in ways that their instructions do not show, and both
+        // keep frame pointers.
+        let table = eh_frame::compile(&elf, &functions, go_rules, !is_go && !has_v8);
         // Go's runtime moves stacks, and dies at a return address that a probe has replaced. Each of its
         // functions has a package in its name, which tells them even without their table.
         functions.retain(|it| {

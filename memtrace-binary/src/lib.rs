@@ -24,7 +24,7 @@ mod symbols;
 mod truncation;
 
 pub use allocators::{BlindSpot, Declaration, DeclarationError, GateObstacle, ProbePlan};
-pub use binary::{Binary, Contents, Inspection, Interests};
+pub use binary::{Binary, Contents, Inspection, Interests, V8_MARK};
 pub use debug_search::DebugSearch;
 pub use demangle::plain_name;
 pub use downloaded::Downloaded;

@@ -197,7 +197,7 @@ pub(crate) fn run(options: &Options) -> Result<()> {
 fn install_tool(package: &str) -> Result<()> {
     let prefix = install::conda_package(package, &[])?;
     if package == "python=3.13" {
-        programs::link(&install::wheels("wheels", &prefix.join("bin/python3"), WHEELS)?)?;
+        programs::link(&install::wheels("site-packages", &prefix.join("bin/python3"), WHEELS)?)?;
     }
     programs::link(&prefix)
 }

@@ -1,17 +1,14 @@
 //! Node.js, whose JavaScript is named from the perf map that V8 writes when it is asked to.
 
-use memtrace_binary::Binary;
+use memtrace_binary::{Binary, V8_MARK};
 use memtrace_common::address::Bias;
 use memtrace_profile::record::{CodeKind, Function};
 
 use super::kind::{Detector, Runtime};
 use crate::model::Notice;
 
-/// V8 exports constants for debuggers, and this is one of them.
-const MARK: &str = "v8dbg_SmiTagMask";
-
 pub(super) const DETECTOR: Detector =
-    Detector { variable_prefix: Some(MARK), detect: Node::detect };
+    Detector { variable_prefix: Some(V8_MARK), detect: Node::detect };
 
 /// V8 begins the name of a JavaScript function with one of these, by its release and by how it was compiled.
 const TAGS: [&str; 6] = ["JS", "LazyCompile", "Function", "InterpretedFunction", "Eval", "Script"];
@@ -23,7 +20,7 @@ struct Node;
 
 impl Node {
     fn detect(binary: &Binary, _: Bias) -> Option<Box<dyn Runtime>> {
-        binary.variables().contains_key(MARK).then(|| Box::new(Self) as _)
+        binary.variables().contains_key(V8_MARK).then(|| Box::new(Self) as _)
     }
 }
 

@@ -18,8 +18,9 @@ pub(super) struct Cohorts(HashMap<StackHash, Holdings>);
 
 #[derive(Default)]
 struct Holdings {
-    last: Totals,
-    /// What is left of each period's growth, oldest first. These add up to `last.held`.
+    /// The totals as the ledger has them.
+    booked: Totals,
+    /// What is left of each period's growth, oldest first. These add up to `booked.held`.
     cohorts: Vec<(Tick, Weight)>,
 }
 
@@ -48,8 +49,8 @@ impl Cohorts {
         now: Tick,
         changes: &mut Vec<RawChange>,
     ) {
-        let Holdings { last, cohorts } = self.0.entry(stack).or_default();
-        let before = std::mem::replace(last, totals);
+        let Holdings { booked, cohorts } = self.0.entry(stack).or_default();
+        let before = *booked;
         let mut change = |born, allocated, freed| {
             if [allocated, freed] != [Weight::default(); 2] {
                 changes.push(RawChange {
@@ -63,8 +64,11 @@ impl Cohorts {
             }
         };
         let (gain, mut loss) = (excess(totals.held, before.held), excess(before.held, totals.held));
-        // A program that changes its rate has its whole past scaled anew.
+        // The two totals are rounded apart, and scaled anew if the program changes its rate. So what is held
+        // may have risen by more than what was allocated.
         let allocated = combine(excess(totals.allocated, before.allocated), gain, u64::max);
+        booked.allocated += allocated;
+        booked.held = totals.held;
         change(now, allocated, excess(allocated, gain));
         for (born, left) in cohorts.iter_mut().rev() {
             let freed = combine(*left, loss, u64::min);

@@ -30,10 +30,11 @@ type table struct{ rows map[int]string }
 
 func (t table) Add(key int) { t.rows[key] = strings.Repeat("x", 300) }
 
-func collect[T any](count int) []*T {
+func collect[T any](count int, value T) []*T {
 	var all []*T
 	for len(all) < count {
-		all = append(all, new(T))
+		copied := value
+		all = append(all, &copied)
 	}
 	return all
 }
@@ -55,7 +56,7 @@ func work() {
 		block(5000)
 	}
 	go func(size int) { done <- block(size) }(8 << 20)
-	kept = append(kept, adder, <-done, collect[[64]int](20_000), descend(200))
+	kept = append(kept, adder, <-done, collect(20_000, [64]int{1}), descend(200))
 }
 
 // The profile then stays as it is, since no further collection runs.

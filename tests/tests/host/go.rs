@@ -105,7 +105,16 @@ fn heap_equals_the_programs_own(release: &str) {
     });
     stdout_of(&mut daemon.ask(&["export", "--format", "pprof", "-o", &ours]));
     for metric in ["inuse_space", "inuse_objects", "alloc_space", "alloc_objects"] {
-        assert_eq!(stacks(&ours, metric), stacks(&theirs, metric), "{metric}");
+        let [ours, theirs] = [&ours, &theirs].map(|profile| stacks(profile, metric));
+        assert_eq!(Vec::from_iter(ours.keys()), Vec::from_iter(theirs.keys()), "{metric}");
+        // Each size is rounded apart, and the ledger cannot hold more than it has seen allocated.
+        let rounding = if metric.starts_with("alloc") { 16 } else { 0 };
+        for (stack, value) in theirs {
+            assert!(
+                (value..=value + rounding).contains(&ours[&stack]),
+                "{metric}: {value} in {stack:?}"
+            );
+        }
     }
     let report = daemon.report(&[]);
     assert!(

@@ -10,6 +10,7 @@ mod history;
 mod host;
 mod micro;
 mod programs;
+mod runtimes;
 mod services;
 mod tools;
 
@@ -35,6 +36,8 @@ enum Suite {
     Attach,
     /// Real programs, under memtrace and its peers
     Programs,
+    /// Python and Go, under memtrace and Python's own tracers
+    Runtimes,
     /// `memtrace explain` on heaps of up to 8 GiB
     Explain,
     /// Reports on a day of history
@@ -52,7 +55,7 @@ pub(crate) struct Options {
     /// How many times to take each figure
     #[arg(long, default_value_t = 5, value_parser = clap::value_parser!(u32).range(1..))]
     runs: u32,
-    /// In `programs`, only the tools whose names hold this; in `services`, only such rows
+    /// In `programs` and `runtimes`, only the tools whose names hold this; in `services`, only such rows
     #[arg(long, default_value = "", hide_default_value = true)]
     only: String,
     /// Everything has been built, under this directory
@@ -66,6 +69,9 @@ pub(crate) fn run(options: &Options) -> Result<()> {
         crate::programs::build(&["grow-glibc", "volume-glibc", "census-glibc", "census-jemalloc"])?;
         if options.suites.is_empty() || options.suites.contains(&Suite::Services) {
             services::prepare()?;
+        }
+        if options.suites.is_empty() || options.suites.contains(&Suite::Runtimes) {
+            runtimes::prepare()?;
         }
         crate::programs::build_release()?;
         if !is_root() {
@@ -86,6 +92,7 @@ pub(crate) fn run(options: &Options) -> Result<()> {
             Suite::History => history::run(&lab)?,
             Suite::Host => host::run(&lab)?,
             Suite::Programs => programs::run(&lab, &options.only)?,
+            Suite::Runtimes => runtimes::run(&lab, &options.only)?,
             Suite::Services => services::run(&lab, &options.only)?,
         }
     }

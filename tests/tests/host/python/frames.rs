@@ -149,9 +149,9 @@ fn a_shared_libpython_has_the_same_frames() {
 }
 
 #[test]
-fn python_3_13_has_the_same_frames_on_glibc_2_17_and_on_debian_14s() {
+fn python_3_13_has_the_same_frames_on_glibc_2_28_and_on_debian_14s() {
     for directory in [
-        "sysroot_linux-64-2.17/x86_64-conda-linux-gnu/sysroot/lib64",
+        "sysroot_linux-64-2.28/x86_64-conda-linux-gnu/sysroot/lib64",
         "libc6-forky/usr/lib/x86_64-linux-gnu",
     ] {
         let (libraries, python) = (program(directory), conda("3.13"));

@@ -23,7 +23,7 @@ fn script(name: &str) -> String {
 /// The interpreter for which the wheels were installed, set to find them.
 fn with_wheels(arguments: &[&str]) -> Command {
     let mut python = command(&[&[&*conda("3.13")], arguments].concat());
-    python.env("PYTHONPATH", program("wheels")).env("PYTHONDONTWRITEBYTECODE", "1");
+    python.env("PYTHONPATH", program("site-packages")).env("PYTHONDONTWRITEBYTECODE", "1");
     python
 }
 

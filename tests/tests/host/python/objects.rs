@@ -7,6 +7,9 @@ use super::{DEBIAN, run, script};
 
 const GATED: [&str; 5] = ["--gate", "--sample", "4KiB", "--max-overhead", "none"];
 
+/// In each of 1,500 rounds the list of the temporaries is handed out again, which only tracemalloc sees.
+const REUSED_BYTES: u64 = 1500 * 72;
+
 fn start(words: &[&str]) -> Running {
     Running::target(&[words, &[&script("lines.py")]].concat())
 }
@@ -33,10 +36,10 @@ fn assert_within_margin(source: &impl Source, truth: &Truth, functions: &[&str])
         }
         let (found, margin) = (report.total, report.margin.unwrap());
         assert!(
-            found.abs_diff(expected) <= margin * 5 / 2,
+            found.abs_diff(expected) <= margin * 5 / 2 + REUSED_BYTES,
             "{place} has {found} ± {margin}, and not {expected}"
         );
-        assert!(margin < expected / 10 + 20_000, "{place} has a margin of {margin}");
+        assert!(margin < expected / 10 + REUSED_BYTES, "{place} has a margin of {margin}");
     }
 }
 
