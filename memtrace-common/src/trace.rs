@@ -111,9 +111,9 @@ pub struct TraceState {
     /// Nonzero once a block may lie in a private heap without being marked with that heap.
     pub has_unmarked_blocks: Shared,
     pub placement: Placement,
-    /// A held thread is also stopped when it maps this many anonymous bytes or more; 0 for never.
-    pub held_at_bytes: Shared,
-    _padding: [Shared; 6],
+    /// A held thread is also stopped when it maps a number of anonymous bytes in this range.
+    pub held_at_bytes: [Shared; 2],
+    _padding: [Shared; 5],
 }
 
 /// A process with more allocators than this has only so many guarded against being copied.

@@ -79,7 +79,8 @@ fn report(trace: Trace, registers: &pt_regs, result: &u64, stride: u64) -> Optio
         code::mapped(trace, *result, length, descriptor, offset);
     }
     let is_anonymous = arch::syscall_number(registers) == MMAP && flags & MAP_ANONYMOUS != 0;
-    if is_anonymous && (1..=length).contains(&trace.state.held_at_bytes.get()) {
+    let [start, end] = &trace.state.held_at_bytes;
+    if is_anonymous && (start.get()..end.get()).contains(&length) {
         code::hold(trace);
     }
     count_work(&trace.state.mappings, started);

@@ -79,8 +79,11 @@ pub fn notices(profile: &Profile) -> Vec<String> {
     let unseen: u64 = traces().map(|trace| trace.resident_at_attach).sum();
     if unseen > 0 && profile.metric != Metric::Cpu {
         let unseen = units::bytes(unseen);
-        let exception =
-            if traces().any(Trace::has_go_heap) { ", outside of Go's own profile" } else { "" };
+        let exception = if traces().any(|it| it.has_allocator(Trace::GO)) {
+            ", outside of Go's own profile"
+        } else {
+            ""
+        };
         notices.push(format!(
             "only what was allocated while tracing is shown{exception}; {unseen} was resident before"
         ));

@@ -53,12 +53,13 @@ pub struct Pod {
 }
 
 impl Trace {
-    /// The name of Go's own heap among the allocators.
+    /// The name of Go's own heap among the allocators. It shows what was allocated before the trace, too.
     pub const GO: &str = "Go";
+    /// The name of the allocator of Python's objects, which is among them once it has a gate.
+    pub const PYTHON: &str = "Python";
 
-    /// Whether it has a heap that shows what was allocated before the trace, too.
-    pub fn has_go_heap(&self) -> bool {
-        self.allocators.iter().any(|name| name == Self::GO)
+    pub fn has_allocator(&self, name: &str) -> bool {
+        self.allocators.iter().any(|own| own == name)
     }
 
     pub fn is_live(&self) -> bool {

@@ -3,18 +3,17 @@
 use std::fs::File;
 use std::sync::Arc;
 use std::thread;
-use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use memtrace_common::address::{Address, FileOffset};
 use memtrace_common::probe::{Flags, Probe, Role, Site};
 use memtrace_common::trace::Hits;
 use memtrace_profile::trace::TraceId;
-use nix::time::ClockId;
 
 use super::slots::Slots;
 use super::uprobes::{LinkKind, Uprobes};
 use crate::model::{DebugSwitches, Pid};
+use crate::target::thread_cpu_time;
 use crate::target::{Process, arch};
 
 /// A trap also slows the code that runs after it, which a loop of nothing but traps does not show.
@@ -111,11 +110,10 @@ fn measure(uprobes: &Uprobes, slots: &Arc<Slots>, kind: LinkKind) -> Result<Cost
 /// The median of several short runs, in CPU time.
 fn nanoseconds_per_call(function: extern "C" fn()) -> u64 {
     const CALLS: u32 = 100;
-    let cpu_time = || ClockId::CLOCK_THREAD_CPUTIME_ID.now().map_or(Duration::ZERO, Duration::from);
     let mut runs = [(); 9].map(|()| {
-        let start = cpu_time();
+        let start = thread_cpu_time();
         (0..CALLS).for_each(|_| function());
-        cpu_time().saturating_sub(start) / CALLS
+        thread_cpu_time().saturating_sub(start) / CALLS
     });
     runs.sort_unstable();
     runs[runs.len() / 2].as_nanos() as u64

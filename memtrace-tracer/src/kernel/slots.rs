@@ -138,8 +138,10 @@ impl TraceSlot {
     }
 
     /// `ObjectGate` calls this to have each thread that maps so many anonymous bytes stopped too.
-    pub(crate) fn hold_on_mappings(&self, least_bytes: Option<u64>) {
-        self.state().held_at_bytes.set(least_bytes.unwrap_or(0));
+    pub(crate) fn hold_on_mappings(&self, bytes: Range<u64>) {
+        let [start, end] = &self.state().held_at_bytes;
+        start.set(bytes.start);
+        end.set(bytes.end);
     }
 
     /// Whether such a signal has been sent, and has not been claimed yet.

@@ -116,14 +116,18 @@ impl Description {
         }
     }
 
+    pub(super) fn add_allocator(&mut self, allocator: &str) {
+        if !self.trace.has_allocator(allocator) {
+            self.trace.allocators.push(allocator.to_owned());
+            self.notices.retain(|notice| *notice != Notice::NoAllocator);
+        }
+    }
+
     /// Notes a binary's allocators, and any heap in it that the trace cannot see.
     pub(super) fn add_binary(&mut self, binary: &Binary) {
         let go = binary.go().and_then(GoProgram::heap_profile).map(|_| &Trace::GO);
         for allocator in binary.plan().allocators().iter().chain(go) {
-            if !self.trace.allocators.iter().any(|name| name == allocator) {
-                self.trace.allocators.push((*allocator).to_owned());
-                self.notices.retain(|notice| *notice != Notice::NoAllocator);
-            }
+            self.add_allocator(allocator);
         }
         for (name, is_found) in self.declared.iter_mut().flatten() {
             *is_found |= binary.plan().declared_functions().contains(name);

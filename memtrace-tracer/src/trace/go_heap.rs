@@ -16,11 +16,12 @@ use super::library::Library;
 use crate::gate::open_memory;
 use crate::model::{Notice, RawChange, RawStack};
 use crate::runtime::{Buckets, MAX_BUCKETS, ProfileRate, Totals, physical_frames};
-use crate::target::{Process, TargetMemory};
+use crate::target::{Process, TargetMemory, thread_cpu_time};
 
-/// A reading that takes longer than this is followed by a pause, which is so many times as long.
+/// A reading that takes more CPU time than this is followed by a pause, which is so many times as long.
 const QUICK: Duration = Duration::from_millis(5);
 const PAUSE_FACTOR: u32 = 200;
+const MAX_PAUSE: Duration = Duration::from_secs(60);
 
 pub(super) struct GoHeap {
     file: String,
@@ -84,9 +85,16 @@ impl GoHeap {
         }
     }
 
-    /// Undoes [`Self::keep_on`].
-    pub(super) fn release(&mut self) {
+    /// Takes the last reading, and undoes [`Self::keep_on`].
+    pub(super) fn finish(&mut self, code: &CodeMap, process: &Process) {
+        self.next_reading = Instant::now();
+        self.read_if_due(code, process);
+        self.release();
+    }
+
+    fn release(&mut self) {
         if std::mem::take(&mut self.may_turn_on) {
+            // This fails only if the process has gone.
             let _ = self.rate.restore();
         }
     }
@@ -100,14 +108,16 @@ impl GoHeap {
             self.problem = Some(Notice::GoProfileOff { file });
             return;
         }
+        let used = thread_cpu_time();
         self.memory.forget();
         let Some(totals) = self.buckets.read(self.head.0, rate, &self.memory) else {
             let cause = "its list of stacks makes no sense".to_owned();
             self.problem = (!process.is_dying()).then_some(Notice::GoHeapUnread { file, cause });
             return;
         };
-        let took = begun.elapsed();
-        self.next_reading = if took > QUICK { begun + took * PAUSE_FACTOR } else { begun };
+        let took = thread_cpu_time().saturating_sub(used);
+        self.next_reading =
+            if took > QUICK { begun + MAX_PAUSE.min(took * PAUSE_FACTOR) } else { begun };
         for &hash in totals.keys().filter(|&&hash| !self.cohorts.knows(hash)) {
             let addresses = self.buckets.addresses(hash, &self.memory).unwrap_or_default();
             let (addresses, outcome) = physical_frames(&addresses, &self.names, self.bias);
@@ -145,5 +155,12 @@ impl GoHeap {
         let late = ProfileRate::is_ours(self.last_rate).then_some(Notice::GoProfileTurnedOn);
         let ages = (self.last_rate != 0).then_some(Notice::GoHeapHasNoAges);
         [self.problem.clone(), late, ages].into_iter().flatten().collect()
+    }
+}
+
+/// A memtrace that fails drops its traces without ending them.
+impl Drop for GoHeap {
+    fn drop(&mut self) {
+        self.release();
     }
 }

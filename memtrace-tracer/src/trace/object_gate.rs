@@ -2,7 +2,8 @@
 
 use std::time::{Duration, Instant};
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
+use memtrace_common::sampling::MAX_INTERVAL;
 
 use super::arenas::Stage;
 use super::code_map::CodeMap;
@@ -68,7 +69,12 @@ impl ObjectGate {
 
     /// Stops listening to the gate. Its pointers stay until the process is cleaned.
     pub(super) fn unlink(&mut self) {
-        if self.gate().is_some() {
+        if let Some(gate) = self.gate() {
+            // A hook that is not Python's own may hide the pointers from the cleaning. Writing to the gate
+            // fails only if the process has gone.
+            if !gate.is_applied() {
+                let _ = gate.steer(MAX_INTERVAL, 1, 1);
+            }
             *self = Self::new();
         }
     }
@@ -111,7 +117,7 @@ impl ObjectGate {
         if is_new {
             self.state = State::Absent { next_attempt: Instant::now(), pause: FIRST_PAUSE };
             // A launched interpreter is not ready for the gate until it maps its first arena.
-            slot.hold_on_mappings(gating.needs_holds().then(|| objects.least_arena_bytes()));
+            slot.hold_on_mappings(if gating.needs_holds() { objects.arena_sizes() } else { 0..0 });
         } else if !is_wanted && hold.is_none() {
             return false;
         }
@@ -119,6 +125,10 @@ impl ObjectGate {
             let Some(tables) = object_tables(process, objects.tables(), &library.code())? else {
                 return Ok(Some(State::Needless));
             };
+            // pymalloc serves both domains with the same functions, and mimalloc does not.
+            let is_usual =
+                objects.largest().is_none() || tables[0].functions == tables[1].functions;
+            ensure!(is_usual, "it runs with PYTHONMALLOC=mimalloc");
             let plan = Some(Plan::Tables { tables, largest: objects.largest() });
             let allocator = Allocator { library, code, process, linker, plan };
             Ok(match gating.existing(allocator, notices)? {
@@ -137,7 +147,7 @@ impl ObjectGate {
             Err(error) if is_wanted => self.put_off(&error),
             Ok(None) | Err(_) => return false,
         }
-        slot.hold_on_mappings(None);
+        slot.hold_on_mappings(0..0);
         self.gate().is_some()
     }
 

@@ -290,10 +290,12 @@ impl Probes {
         })
     }
 
-    pub(super) fn steer(&mut self, orders: SamplingOrders, process: &Process) {
+    pub(super) fn steer(&mut self, mut orders: SamplingOrders, process: &Process) {
         let SamplingOrders { is_adaptive, quota, direct, .. } = orders;
         self.slot.steer(is_adaptive, quota, direct.interval, direct.credit);
         self.gate_interval = 0;
+        // Each gate counts down a credit of its own, and all spend the same budget.
+        orders.gate.credit = orders.gate.credit.div_ceil(self.gates().count().max(1) as u64);
         for Gated { gate, .. } in gated(&mut self.attached).chain(self.objects.gated()) {
             // A gate falls to this trace once the memtrace that attended it has gone. All this fails only
             // if the process has gone.

@@ -10,7 +10,7 @@ use memtrace_common::frame::ModuleId;
 use memtrace_common::ledger::StackHash;
 use memtrace_profile::profile::PYTHON_ARENAS;
 use memtrace_profile::time::{self, Tick};
-use memtrace_profile::trace::{End, Flows, Levels, Loss, Point};
+use memtrace_profile::trace::{End, Flows, Levels, Loss, Point, Trace as StoredTrace};
 
 use super::arenas::Stage;
 use super::code_map::CodeMap;
@@ -114,7 +114,9 @@ impl Trace {
         let mut probes =
             Probes::new(Arc::clone(&kernel), Arc::clone(&slot), gating).map_err(failed)?;
         probes.attach_allocators(&code, &process, hold.as_ref()).map_err(failed)?;
-        probes.attend_objects(&code, &process, hold.as_ref(), Stage::Unseen);
+        if probes.attend_objects(&code, &process, hold.as_ref(), Stage::Unseen) {
+            description.add_allocator(StoredTrace::PYTHON);
+        }
         let mut control = CostControl::new(
             Arc::clone(&kernel),
             Arc::clone(&slot),
@@ -324,6 +326,7 @@ impl Trace {
         if self.is_recording() && self.probes.attend_objects(&self.code, &self.process, hold, stage)
         {
             self.control.steer(&mut self.probes, &self.process);
+            self.description.add_allocator(StoredTrace::PYTHON);
             self.catch_up_with_code(None);
             self.after_probing(Ok(()));
         }
@@ -396,7 +399,7 @@ impl Trace {
         let Life::Recording { since } = self.life else { return };
         self.code.libraries().for_each(|library| self.description.add_binary(library.binary()));
         self.probes.remove_all(&self.process);
-        self.heaps.go().into_iter().for_each(|heap| heap.release());
+        self.heaps.go().into_iter().for_each(|heap| heap.finish(&self.code, &self.process));
         self.control.stop_sampling_cpu();
         // If the engine stopped the slot during the attach, the attach then started it again. In that
         // case recording went on until the line above.

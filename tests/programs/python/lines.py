@@ -66,6 +66,12 @@ def leak():
         time.sleep(0.01)
 
 
+def leak_large_too():
+    while True:
+        kept.append([strings(0), b"x" * (30_000 + len(kept) % 2)])
+        time.sleep(0.01)
+
+
 start, stop = tracemalloc.start, tracemalloc.stop
 print("ready", flush=True)
 for line in sys.stdin:

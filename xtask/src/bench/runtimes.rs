@@ -24,9 +24,8 @@ const WORKLOADS: [(&str, Workload, u32); 3] = [
 
 /// Each has the interpreter's options for it, and the number by which it divides the work, so that the slow
 /// ones end too. Those that are no memtrace see only Python.
-const TOOLS: [(&str, Tool, &str, u32); 6] = [
+const TOOLS: [(&str, Tool, &str, u32); 5] = [
     ("memtrace, `--gate`", Tool::Memtrace("--gate"), "", 1),
-    ("memtrace, `--gate --sample 512KiB`", Tool::Memtrace("--gate --sample 512KiB"), "", 1),
     ("memray, without small objects", Tool::Untraced, "-m memray run -qfo /dev/null", 5),
     (
         "memray, with them",
@@ -88,7 +87,8 @@ impl Workload {
         let programs = lab.target_dir.join("programs");
         let mut command = lab.command(tool, &["taskset", "-c", "0"]);
         command.env_remove("PYTHONMALLOC").env("PYTHONDONTWRITEBYTECODE", "1");
-        command.env("PYTHONPATH", programs.join("bench-packages"));
+        // With the same hashes, the twins do the same work.
+        command.env("PYTHONHASHSEED", "0").env("PYTHONPATH", programs.join("bench-packages"));
         match self {
             Self::Python(work) => command
                 .arg(PYTHON)

@@ -70,7 +70,9 @@ pub(super) fn is_go(frame: &Frame) -> bool {
 }
 
 fn is_users_go(name: &str, file: &str) -> bool {
-    let package = name.split(['.', '/']).next().unwrap_or_default();
+    // A path that begins with a domain, such as `go.etcd.io/etcd`, is never the standard library's.
+    let path = name.split('[').next().unwrap_or_default();
+    let (package, _) = path.split_once('/').or(path.split_once('.')).unwrap_or_default();
     // A module from elsewhere has its version in its path, and cgo writes a Go function for each C one.
     let is_foreign = ["@v", "/vendor/", "_cgo_gotypes"].iter().any(|it| file.contains(it));
     !is_foreign && !GO_LIBRARY.split(' ').any(|it| it == package)
@@ -225,6 +227,10 @@ mod tests {
                     "svc runtime.asmcgocall a.s",
                 ],
                 Some("main.find"),
+            ),
+            (
+                &["svc main.main m.go", "svc go.corp.com/db.Get db.go", "svc net/http.Get c.go"],
+                Some("go.corp.com/db.Get"),
             ),
             (&["js keep /srv/app.js", "js from node:buffer", "js Builtin:Construct"], Some("keep")),
         ] {

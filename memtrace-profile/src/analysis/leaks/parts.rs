@@ -10,7 +10,7 @@ use super::verdict::Growth;
 use crate::analysis::explain::{Finding, Place, advice};
 use crate::survey::{Kind, Part, Series};
 use crate::time::start_of;
-use crate::trace::Point;
+use crate::trace::{Point, Trace};
 use crate::units::{bytes, duration, rate};
 
 /// Less growth than this is not even mentioned, since warming up does that much.
@@ -88,9 +88,10 @@ impl<'a> Case<'a> {
 }
 
 impl Judged {
-    /// Judges one process, with its trace's `points` and its `suspects`.
+    /// Judges one process, with its `trace`, that trace's `points` and its `suspects`.
     pub(super) fn add_process(
         &mut self,
+        trace: &Trace,
         series: &Series,
         points: &[Point],
         suspects: &mut Vec<Suspect>,
@@ -112,7 +113,8 @@ impl Judged {
         let go_bytes = held(Suspect::is_in_go_heap);
         let heap_speed: f64 =
             suspects.iter().filter(|it| !it.is_mapped).map(|it| it.bytes_per_second).sum();
-        // No stack tells a Python object in an arena from one that `malloc` has served.
+        // Behind the gate, no stack tells a Python object in an arena from one that `malloc` has served.
+        let sees_objects = trace.has_allocator(Trace::PYTHON);
         let rise = |kind| -> u64 {
             tracks
                 .iter()
@@ -120,8 +122,9 @@ impl Judged {
                 .map(|it| it.level().change().max(0) as u64)
                 .sum()
         };
-        let in_arenas = rise(Kind::PythonArenas) as f64
-            / (rise(Kind::PythonArenas) + rise(Kind::Malloc)).max(1) as f64;
+        let seen_in_arenas = if sees_objects { rise(Kind::PythonArenas) } else { 0 };
+        let in_arenas =
+            seen_in_arenas as f64 / seen_in_arenas.saturating_add(rise(Kind::Malloc)).max(1) as f64;
         let arena_bytes = (heap_bytes as f64 * in_arenas) as u64;
         let (stack_bytes, mut mapped_bytes) =
             (held(Suspect::starts_threads), held(|it| it.is_mapped && !it.starts_threads()));
@@ -134,7 +137,7 @@ impl Judged {
                     self.add_heap(track, case, heap_bytes - arena_bytes, &ledger, whole);
                     continue;
                 }
-                Kind::PythonArenas => {
+                Kind::PythonArenas if sees_objects => {
                     case.explained = arena_bytes;
                     // The gate goes in only once the arenas have grown, so the suspects lack that first part.
                     case.growth
@@ -178,6 +181,7 @@ impl Judged {
                 }
                 // No stack leads to these, or a process has none of them.
                 Kind::JavaHeap
+                | Kind::PythonArenas
                 | Kind::Files
                 | Kind::Cgroup
                 | Kind::Process

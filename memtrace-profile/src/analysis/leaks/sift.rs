@@ -71,7 +71,7 @@ pub(super) fn drop_trifles(
     let lesser_suspects = suspects.extract_if(.., |it| {
         let is_jvms_own = it.origin.is_none() && it.passes_through("libjvm")
             || it.pool.as_ref().is_some_and(|pool| pool.kind == HOTSPOT);
-        let least = match it.has_python_frames() {
+        let least = match it.is_of_python_objects() {
             _ if is_jvms_own => MIN_JVM_SHARE,
             true => MIN_PYTHON_SHARE,
             false => MIN_SUSPECT_SHARE,

@@ -11,7 +11,7 @@ use crate::analysis::labels::Labels;
 use crate::profile::{Metric, Profile, Sample};
 use crate::query::{Filter, Query, Selection};
 use crate::text::printable;
-use crate::trace::{Loss, Point, Summary, TraceId};
+use crate::trace::{Loss, Point, Summary, Trace, TraceId};
 use crate::units::duration;
 use crate::{Result, Source};
 
@@ -177,7 +177,7 @@ fn doubt(findings: &[Finding<'_>], Summary { trace, totals }: &Summary) -> Optio
         .saturating_sub(trace.resident_at_attach);
     let is_replacing =
         (NOISE_BYTES..trace.resident_at_attach).contains(&kept) && growth < kept / 10;
-    (is_replacing && !trace.has_go_heap()).then(|| {
+    (is_replacing && !trace.has_allocator(Trace::GO)).then(|| {
         format!("the resident memory of {trace} has not grown with its suspects: they may be replacing memory from before the trace, as a full cache does")
     })
 }

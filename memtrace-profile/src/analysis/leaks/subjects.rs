@@ -67,7 +67,7 @@ pub(super) fn judge(
             subject: subject.clone(),
         });
         let mut own: Vec<Suspect> = suspects.extract_if(.., |it| it.trace == trace.id).collect();
-        judged.add_process(&series, points, &mut own, is_held(&subject));
+        judged.add_process(trace, &series, points, &mut own, is_held(&subject));
         suspects.append(&mut own);
     }
     let filter = &selection.query.filter;

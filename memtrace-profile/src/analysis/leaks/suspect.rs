@@ -124,8 +124,17 @@ impl Suspect {
         !self.is_mapped && self.frames.last().is_some_and(origin::is_go)
     }
 
-    pub(super) fn has_python_frames(&self) -> bool {
-        self.frames.iter().any(|frame| frame.kind == CodeKind::Python)
+    /// Whether its blocks are objects that Python's interpreter has allocated.
+    pub(super) fn is_of_python_objects(&self) -> bool {
+        let eval_loop =
+            self.frames.array_windows().find(|[_, inner]| inner.kind == CodeKind::Python);
+        let is_interpreters =
+            |frame: &Frame| eval_loop.is_some_and(|[it, _]| it.library == frame.library);
+        !self.is_mapped
+            && self
+                .frames
+                .last()
+                .is_some_and(|it| it.kind == CodeKind::Python || is_interpreters(it))
     }
 
     /// Whether any frame lies in a file whose name has this in it.

@@ -1,5 +1,7 @@
 //! What is known of the allocator from which an interpreter takes its objects.
 
+use std::ops::Range;
+
 use memtrace_binary::Binary;
 use memtrace_common::address::{Address, Bias};
 use memtrace_common::arch::syscall;
@@ -51,8 +53,9 @@ impl ObjectAllocator {
         self.arena_bytes.is_some()
     }
 
-    pub(crate) fn least_arena_bytes(&self) -> u64 {
-        self.arena_bytes.unwrap_or(LEAST_MIMALLOC_BYTES)
+    /// The sizes that an arena may have.
+    pub(crate) fn arena_sizes(&self) -> Range<u64> {
+        self.arena_bytes.map_or(LEAST_MIMALLOC_BYTES..u64::MAX, |bytes| bytes..bytes + 1)
     }
 
     /// Whether a call that the interpreter itself has made is one for an arena.
@@ -61,6 +64,6 @@ impl ObjectAllocator {
         let private = (libc::MAP_PRIVATE | libc::MAP_ANONYMOUS) as u64;
         call.number == syscall::MMAP
             && flags & private == private
-            && self.arena_bytes.map_or(length >= LEAST_MIMALLOC_BYTES, |bytes| length == bytes)
+            && self.arena_sizes().contains(&length)
     }
 }

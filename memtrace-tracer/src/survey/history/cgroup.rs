@@ -11,11 +11,12 @@ use memtrace_profile::trace::{End, EndReason};
 
 use super::handle::{Desk, Watcher};
 use super::pace::{Alarm, Pace, differ};
-use super::process::{TracedProcess, cpu_time};
+use super::process::TracedProcess;
 use crate::model::Pid;
 use crate::survey::group::Group;
 use crate::survey::process::Depth;
 use crate::survey::unit::Unit;
+use crate::target::thread_cpu_time;
 use crate::target::{Charge, Process};
 
 /// The share of one core that a cgroup's own surveys may take.
@@ -141,7 +142,7 @@ impl WatchedCgroup {
         watchers: &[Arc<Watcher>],
         desk: &Desk,
     ) {
-        let began = cpu_time();
+        let began = thread_cpu_time();
         let Ok(charge) = self.unit.cgroup.charge() else { return };
         let (mut group, mut oldest) = (Group::new(charge.clone()), None::<Process>);
         for process in members.iter().filter_map(|&pid| Process::open(pid).ok()) {
@@ -167,7 +168,13 @@ impl WatchedCgroup {
         let survey = Some(group.finish(&subject.name));
         let bytes = charge.usage().unreclaimable_bytes;
         let has_changed = differ(bytes, self.surveyed.usage().unreclaimable_bytes);
-        self.pace.note(Depth::Outline, cpu_time() - began, bytes, has_changed, Instant::now());
+        self.pace.note(
+            Depth::Outline,
+            thread_cpu_time() - began,
+            bytes,
+            has_changed,
+            Instant::now(),
+        );
         (self.charge, self.surveyed, self.subject) =
             (charge.clone(), charge, Some(subject.clone()));
         desk.hand_in(SurveyUpdate { subject, survey }, Duration::ZERO);

@@ -6,7 +6,6 @@ use memtrace_profile::record::SurveyUpdate;
 use memtrace_profile::survey::Subject;
 use memtrace_profile::time;
 use memtrace_profile::trace::{Levels, Trace};
-use nix::time::ClockId;
 
 use super::handle::{Desk, Watch};
 use super::pace::{Pace, differ};
@@ -16,6 +15,7 @@ use crate::survey::images::Outlines;
 use crate::survey::inventory::Inventory;
 use crate::survey::live::of_process;
 use crate::survey::process::{self, Depth, Request};
+use crate::target::thread_cpu_time;
 use crate::target::{Cgroup, Footprint, MemoryCgroup, Process};
 
 /// Surveys may take this much of a trace's budget. The governor keeps all else under 0.8 of it.
@@ -42,11 +42,6 @@ struct Last {
     /// Its anonymous memory as the survey began, and all that the survey found it to hold.
     anonymous_bytes: u64,
     held_bytes: u64,
-}
-
-/// The CPU time of the calling thread.
-pub(super) fn cpu_time() -> Duration {
-    ClockId::CLOCK_THREAD_CPUTIME_ID.now().map(Duration::from).unwrap_or_default()
 }
 
 impl TracedProcess {
@@ -108,7 +103,7 @@ impl TracedProcess {
         self.tried_at = Some(Instant::now());
         // A trace that still answers also proves that the ID had not gone to a stranger when it was opened.
         let Some(facts) = desk.ask_trace(self.trace.id) else { return };
-        let (began, at_ms) = (cpu_time(), time::now());
+        let (began, at_ms) = (thread_cpu_time(), time::now());
         // The thread through which the process was read may have exited.
         let _ = self.process.choose_thread(&Default::default());
         let anonymous_bytes = anonymous_bytes(&self.process).unwrap_or(0);
@@ -119,7 +114,7 @@ impl TracedProcess {
         let held_bytes = survey.as_ref().map_or(0, |survey| survey.root.held_bytes());
         let has_changed = self.last.as_ref().is_none_or(|last| differ(held_bytes, last.held_bytes));
         self.last = inventory.map(|inventory| Last { inventory, anonymous_bytes, held_bytes });
-        let cost = cpu_time() - began;
+        let cost = thread_cpu_time() - began;
         self.pace.set_share(BUDGET_SHARE * facts.allowance);
         self.pace.note(depth, cost, self.bytes, has_changed, Instant::now());
         if survey.is_some() {

@@ -9,10 +9,11 @@ use memtrace_profile::trace::TraceId;
 
 use super::cgroup::{Need, WatchedCgroup};
 use super::handle::{Desk, Watcher};
-use super::process::{TracedProcess, cpu_time};
+use super::process::TracedProcess;
 use crate::survey::images::Outlines;
 use crate::survey::process::Depth;
 use crate::target::MemoryCgroup;
+use crate::target::thread_cpu_time;
 
 /// A round follows each tick. It also comes after this pause, or after the shorter one while a cgroup
 /// races toward its limit.
@@ -37,7 +38,7 @@ pub(super) struct Rounds {
 impl Rounds {
     /// Runs one round, and returns how long to wait before the next.
     pub(super) fn run(&mut self, desk: &Desk) -> Duration {
-        let (began, now) = (cpu_time(), Instant::now());
+        let (began, now) = (thread_cpu_time(), Instant::now());
         let debt =
             self.debt.map_or(0.0, |(debt, at)| (debt - (now - at).as_secs_f64() * SHARE).max(0.0));
         self.follow_traces(desk);
@@ -49,7 +50,7 @@ impl Rounds {
         let unwatched = self.cgroups.extract_if(.., |cgroup, _| !watchers.contains_key(cgroup));
         unwatched.for_each(|(_, mut watched)| watched.end(desk));
         watchers.into_iter().for_each(|(cgroup, watchers)| self.tend(cgroup, &watchers, desk));
-        self.debt = Some((debt + (cpu_time() - began).as_secs_f64(), now));
+        self.debt = Some((debt + (thread_cpu_time() - began).as_secs_f64(), now));
         if self.cgroups.values().any(WatchedCgroup::is_racing) { SHORT_PAUSE } else { PAUSE }
     }
 

@@ -90,16 +90,16 @@ fn the_leaks_of_a_published_wheel_have_python_and_c_frames_under_python_3_13() {
     }
 }
 
-fn leaking(options: &[&str]) -> (Running, Daemon) {
+fn leaking(function: &str, options: &[&str]) -> (Running, Daemon) {
     let mut python = Running::target(&[DEBIAN, &script("lines.py")]);
     let daemon = Daemon::start(&python.pid(), options);
-    python.send("leak");
+    python.send(function);
     (python, daemon)
 }
 
 #[test]
 fn growing_arenas_bring_the_gate_and_the_gate_names_the_line() {
-    let (_python, mut daemon) = leaking(&[]);
+    let (_python, mut daemon) = leaking("leak", &[]);
     daemon.process.read_until("From then on those objects are seen through the gate");
     wait_until("the line is the one entry", || {
         let [suspects, findings] = entries(&daemon, 1);
@@ -115,9 +115,10 @@ fn growing_arenas_bring_the_gate_and_the_gate_names_the_line() {
 
 #[test]
 fn where_the_gate_is_forbidden_the_arenas_are_a_finding_that_names_it() {
-    let (_python, daemon) = leaking(&["--no-gate"]);
-    let [suspects, findings] = entries(&daemon, 1);
-    assert!(suspects.is_empty() && findings.len() == 1, "{suspects:#?} {findings:#?}");
+    let (_python, daemon) = leaking("leak_large_too", &["--no-gate"]);
+    let [suspects, findings] = entries(&daemon, 2);
+    assert_eq!(origins(&suspects, "function"), [r#""leak_large_too""#], "{suspects:#?}");
+    assert_eq!(findings.len(), 1, "{findings:#?}");
     assert!(
         findings[0]["kind"] == "python_arenas"
             && findings[0]["remedy"].as_str().unwrap().contains("--gate")

@@ -28,11 +28,11 @@ fn assert_within_margin(source: &impl Source, truth: &Truth, functions: &[&str])
         let (place, &expected) =
             truth.0.iter().find(|(place, _)| place.starts_with(function)).unwrap();
         let report = source.report(&["--focus", &format!("^{function}$")]);
-        let line = place.rsplit(':').next().unwrap();
+        let line: u64 = place.rsplit(':').next().unwrap().parse().unwrap();
         for sample in &report.samples {
             let innermost = sample.frames.iter().rfind(|frame| frame["kind"] == "python").unwrap();
             // The interpreter makes a function's first frame on the line of its `def`.
-            assert!(innermost["line"].to_string() == line || sample.value < 20_000, "{sample:?}");
+            assert!(innermost["line"] == line || sample.value < 20_000, "{sample:?}");
         }
         let (found, margin) = (report.total, report.margin.unwrap());
         assert!(
@@ -166,5 +166,14 @@ fn without_the_gate_the_arenas_are_one_total_and_no_line_is_blamed() {
     wait_until("the report names the gate", || {
         daemon.report(&[]).notices.iter().any(|it| it.contains("use --gate"))
     });
+    assert_eq!(pointers(&mut python), before);
+}
+
+#[test]
+fn python_3_13_with_mimalloc_is_left_alone_and_told_why() {
+    let mut python = start(&["env", "PYTHONMALLOC=mimalloc", &super::conda("3.13")]);
+    let before = pointers(&mut python);
+    let notices = Daemon::start(&python.pid(), &GATED).report(&[]).notices;
+    assert!(notices.iter().any(|it| it.contains("PYTHONMALLOC=mimalloc")), "{notices:?}");
     assert_eq!(pointers(&mut python), before);
 }
