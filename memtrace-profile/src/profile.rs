@@ -216,6 +216,13 @@ impl Frame {
         Some(self.line.map_or_else(|| file.clone(), |line| format!("{file}:{line}")))
     }
 
+    /// Go's frames are native ones, and are told by their source files.
+    pub fn is_go(&self) -> bool {
+        let is_assembly = |file: &str| file.ends_with(".s") && self.name().starts_with("runtime.");
+        self.kind == CodeKind::Native
+            && self.file.as_ref().is_some_and(|it| it.ends_with(".go") || is_assembly(it))
+    }
+
     /// One frame for each function at the location.
     pub(crate) fn all_at(location: Location) -> Vec<Self> {
         let Location { kind, library, build_id, offset, functions } = location;

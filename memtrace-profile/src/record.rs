@@ -100,7 +100,7 @@ pub enum Cut {
 impl Cut {
     pub fn explain(self) -> &'static str {
         match self {
-            Self::TooDeep => "deeper than 256 frames, or than its runtime keeps",
+            Self::TooDeep => "deeper than 256 frames",
             Self::Unreadable => "stack memory unreadable",
             Self::NoUnwindTable => "code with no unwind table or frame pointer",
             Self::Lost => "the tracer fell behind, or has too many stacks",

@@ -119,8 +119,15 @@ const VARIANTS: &[&str] = &[
 /// the probes, the hooks for mappings, also when preempted, writing to code, and version 2 of cgroups.
 const SHORT_TIER: &[&str] = &["heap_glibc", "mappings::", "before_the_move", "parts_add_up"];
 /// The oldest guest differs most from the host, so its short tier has these too.
-const ALSO_ON_OLDEST: &[&str] =
-    &["cpu::", "rets_serve_where", "preforking", "exec_ends", "into_a_cgroup", "through_glibc"];
+const ALSO_ON_OLDEST: &[&str] = &[
+    "cpu::",
+    "rets_serve_where",
+    "preforking",
+    "exec_ends",
+    "into_a_cgroup",
+    "through_glibc",
+    "python::",
+];
 /// The suites that have tasks of their own.
 const APART: [&str; 2] = [NODE, SOAK];
 pub(crate) const SOAK: &str = "soak::";

@@ -21,13 +21,17 @@ const NEWEST: &str = "7";
 const PASSED: &str = "the tests passed in the guest";
 /// Runs the tests that change the guest for good, after all others. See tests/tests/kernel/hardened.rs.
 const HARDENED: &str = "MEMTRACE_TEST_GUEST=1 \"$@\" --ignored --test-threads=1";
-/// Loaded by name, so that `ldd` does not list them.
-const LOADED_LATER: [&str; 5] = [
+/// Loaded by name, so that `ldd` does not list them. Python needs no more of its library to start.
+const LOADED_LATER: [&str; 9] = [
     "/lib/ld-musl-x86_64.so.1",
     "/lib/x86_64-linux-gnu/libgcc_s.so.1",
     "/usr/bin/nsenter",
     "/usr/bin/taskset",
     "/usr/bin/unshare",
+    "/usr/lib/python3.11/encodings/__init__.py",
+    "/usr/lib/python3.11/encodings/aliases.py",
+    "/usr/lib/python3.11/encodings/utf_8.py",
+    "/usr/lib/python3.11/os.py",
 ];
 
 pub(crate) fn run_tests(series: &str, tests: &Path, arguments: &[String]) -> Result<()> {

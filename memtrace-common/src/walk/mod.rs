@@ -121,7 +121,10 @@ impl Walk {
 
     #[inline(always)]
     fn push_python(&mut self, word: Frame) -> Result<(), Outcome> {
-        *self.frames.get_mut(self.depth as usize).ok_or(Outcome::TooDeep)? = word;
+        // Without the black box, the compiler bounds a second word by a test for equality, from which the
+        // verifier of Linux 6.1 learns nothing.
+        let index = core::hint::black_box(self.depth) as usize;
+        *self.frames.get_mut(index).ok_or(Outcome::TooDeep)? = word;
         self.depth += 1;
         self.python_end = self.depth;
         Ok(())

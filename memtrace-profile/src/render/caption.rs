@@ -2,7 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use crate::profile::{Metric, Profile};
+use crate::profile::{Frame, Metric, Profile};
+use crate::record::{CodeKind, Cut};
 use crate::text::printable;
 use crate::time::{self, start_of};
 use crate::trace::{Loss, Losses, Trace};
@@ -111,11 +112,15 @@ fn cuts(profile: &Profile) -> impl Iterator<Item = String> {
     let mut by_cause = BTreeMap::new();
     for sample in &profile.samples {
         if let Some(cut) = sample.cut {
-            *by_cause.entry(cut).or_insert(0.0) += sample.value as f64;
+            let has_own_limit = |frame: &Frame| frame.kind == CodeKind::Python || frame.is_go();
+            let is_runtimes = cut == Cut::TooDeep && profile.frames_of(sample).any(has_own_limit);
+            let cause =
+                if is_runtimes { "deeper than is kept of Python or Go" } else { cut.explain() };
+            *by_cause.entry((cut, cause)).or_insert(0.0) += sample.value as f64;
         }
     }
     let total = profile.total() as f64;
-    by_cause.into_iter().map(move |(cut, value)| {
-        format!("{} has a truncated stack: {}", units::percent(value / total), cut.explain())
+    by_cause.into_iter().map(move |((_, cause), value)| {
+        format!("{} has a truncated stack: {cause}", units::percent(value / total))
     })
 }

@@ -89,6 +89,7 @@ pub(crate) enum Notice {
     },
     /// The tables by which a runtime's frames are walked and named cannot be read.
     NoRuntimeFrames {
+        language: &'static str,
         cause: String,
     },
     /// The probes were silent, or may have been, between the exit of their thread and their move.
@@ -305,8 +306,8 @@ impl fmt::Display for Notice {
             Self::NoCpuSamples { cause } => {
                 write!(f, "its CPU time is not sampled: {cause}. --cpu-hz 0 does without")
             }
-            Self::NoRuntimeFrames { cause } => {
-                write!(f, "it gets no Java or Python frames, since its memory cannot be read: {cause}")
+            Self::NoRuntimeFrames { language, cause } => {
+                write!(f, "it gets no {language} frames, since its memory cannot be read: {cause}")
             }
             Self::MissedCalls { is_certain } => write!(
                 f,

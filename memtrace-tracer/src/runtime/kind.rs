@@ -15,6 +15,8 @@ use crate::target::TargetMemory;
 pub(super) struct Detector {
     /// The runtime is found or read through the exported variables whose names begin like this.
     pub(super) variable_prefix: Option<&'static str>,
+    /// The language of the frames that are read from the process's memory, if any are.
+    pub(super) frames_in_memory: Option<&'static str>,
     /// Returns the runtime that a binary holds, if it holds one of this kind.
     pub(super) detect: fn(&Binary, Bias) -> Option<Box<dyn Runtime>>,
 }

@@ -8,7 +8,7 @@ use super::kind::{Detector, Runtime};
 use crate::model::Notice;
 
 pub(super) const DETECTOR: Detector =
-    Detector { variable_prefix: Some(V8_MARK), detect: Node::detect };
+    Detector { variable_prefix: Some(V8_MARK), frames_in_memory: None, detect: Node::detect };
 
 /// V8 begins the name of a JavaScript function with one of these, by its release and by how it was compiled.
 const TAGS: [&str; 6] = ["JS", "LazyCompile", "Function", "InterpretedFunction", "Eval", "Script"];

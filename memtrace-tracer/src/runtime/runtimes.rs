@@ -24,7 +24,7 @@ const MAX_UNNAMED: usize = 50_000;
 pub(crate) struct Runtimes {
     /// A process has at most one runtime of each kind. The key is the kind's row in the registry.
     found: BTreeMap<usize, Box<dyn Runtime>>,
-    /// The process's memory is opened when the first runtime is found.
+    /// The process's memory is opened when the first runtime is found that is read from it.
     memory: Option<TargetMemory>,
     perf_map: PerfMap,
     numbering: Numbering,
@@ -39,13 +39,18 @@ impl Runtimes {
         binary: &Binary,
         bias: Bias,
         process: &Process,
-    ) -> io::Result<()> {
+    ) -> Result<(), Notice> {
         for (row, detector) in DETECTORS.iter().enumerate() {
             if !self.found.contains_key(&row)
                 && let Some(runtime) = (detector.detect)(binary, bias)
             {
-                if self.memory.is_none() {
-                    self.memory = Some(TargetMemory::open(process)?);
+                if let Some(language) = detector.frames_in_memory.filter(|_| self.memory.is_none())
+                {
+                    let unread = |error: io::Error| Notice::NoRuntimeFrames {
+                        language,
+                        cause: error.to_string(),
+                    };
+                    self.memory = Some(TargetMemory::open(process).map_err(unread)?);
                 }
                 self.found.insert(row, runtime);
             }

@@ -254,9 +254,7 @@ impl CodeMap {
         let earlier = self.meanings.insert(library.module().id(), meaning);
         self.redefinitions +=
             u64::from(earlier.is_some_and(|earlier| earlier.fingerprint != binary.fingerprint()));
-        if let Err(error) = runtimes.detect(binary, library.bias(), process) {
-            self.notices.push(Notice::NoRuntimeFrames { cause: error.to_string() });
-        }
+        self.notices.extend(runtimes.detect(binary, library.bias(), process).err());
         Code::Library(Arc::new(library))
     }
 

@@ -24,6 +24,10 @@ use crate::target::{Hold, Process};
 /// Threads that keep exiting just as they are chosen are given up on after this many.
 const MAX_RELINKS: usize = 16;
 
+/// Python makes far too many objects for an exact start to last, and their stacks are dear. So their gate
+/// gets only a part of the credit that another does.
+const OBJECT_CREDIT_DIVISOR: u64 = 4;
+
 enum Attachment {
     Gated(Gated),
     Direct(DirectProbes),
@@ -290,13 +294,16 @@ impl Probes {
         })
     }
 
-    pub(super) fn steer(&mut self, mut orders: SamplingOrders, process: &Process) {
+    pub(super) fn steer(&mut self, orders: SamplingOrders, process: &Process) {
         let SamplingOrders { is_adaptive, quota, direct, .. } = orders;
         self.slot.steer(is_adaptive, quota, direct.interval, direct.credit);
         self.gate_interval = 0;
-        // Each gate counts down a credit of its own, and all spend the same budget.
-        orders.gate.credit = orders.gate.credit.div_ceil(self.gates().count().max(1) as u64);
-        for Gated { gate, .. } in gated(&mut self.attached).chain(self.objects.gated()) {
+        let mut for_objects = orders;
+        for_objects.gate.credit = orders.gate.credit.div_ceil(OBJECT_CREDIT_DIVISOR);
+        let objects = self.objects.gated().map(|it| (it, for_objects));
+        for (Gated { gate, .. }, orders) in
+            gated(&mut self.attached).map(|it| (it, orders)).chain(objects)
+        {
             // A gate falls to this trace once the memtrace that attended it has gone. All this fails only
             // if the process has gone.
             if gate.attend(process).unwrap_or(false) && steer(gate, orders).is_ok() {

@@ -9,6 +9,7 @@ mod hardened;
 mod life;
 mod mappings;
 mod moving;
+mod python;
 mod sampling;
 mod selectors;
 mod stacks;

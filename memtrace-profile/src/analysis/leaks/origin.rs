@@ -62,13 +62,6 @@ const GO_LIBRARY: &str = "archive bufio bytes cmp compress container context cry
 /// In a perf map, the names of V8's own code begin like this.
 const V8_STUBS: [&str; 5] = ["Builtin:", "BytecodeHandler:", "Handler:", "RegExp", "Stub:"];
 
-pub(super) fn is_go(frame: &Frame) -> bool {
-    let is_source = |file: &String| {
-        file.ends_with(".go") || file.ends_with(".s") && frame.name().starts_with("runtime.")
-    };
-    frame.kind == CodeKind::Native && frame.file.as_ref().is_some_and(is_source)
-}
-
 fn is_users_go(name: &str, file: &str) -> bool {
     // A path that begins with a domain, such as `go.etcd.io/etcd`, is never the standard library's.
     let path = name.split('[').next().unwrap_or_default();
@@ -102,7 +95,7 @@ fn is_users(frame: &Frame) -> bool {
         || is_own_method
         || is_telling(&name) && !WRAPPERS.iter().any(|it| name.starts_with(it));
     match frame.kind {
-        CodeKind::Native if is_go(frame) => is_users_go(&name, file),
+        CodeKind::Native if frame.is_go() => is_users_go(&name, file),
         CodeKind::Native => is_named_well && !is_runtime && !is_packaged && !is_foreign,
         // A JVM's own stubs have no class in their names.
         CodeKind::Java => is_named_well && name.contains('.'),
@@ -127,7 +120,7 @@ pub(super) fn of<'a>(frames: &[&'a Frame]) -> Option<&'a Frame> {
     let line =
         python.rfind(|it| is_users(it) || program.is_some_and(|program| program.file == it.file));
     // In a stripped Go program, the C that has no name is most often the stub that cgo has written.
-    let has_go = host.iter().any(|it| is_go(it));
+    let has_go = host.iter().any(|it| it.is_go());
     line.or_else(|| host.iter().rfind(|it| is_users(it) && (it.function.is_some() || !has_go)))
         .copied()
 }
@@ -137,7 +130,7 @@ pub(super) fn of<'a>(frames: &[&'a Frame]) -> Option<&'a Frame> {
 pub(super) fn line_to_blame<'a>(frames: &[&'a Frame]) -> Option<&'a Frame> {
     let has_lines = |frame: &&Frame| {
         frame.line.is_some()
-            && (is_go(frame) || matches!(frame.kind, CodeKind::Python | CodeKind::Jit))
+            && (frame.is_go() || matches!(frame.kind, CodeKind::Python | CodeKind::Jit))
     };
     let innermost = frames.iter().copied().rfind(has_lines)?;
     Some(of(frames).unwrap_or(innermost)).filter(has_lines)

@@ -121,7 +121,7 @@ impl Suspect {
 
     /// Whether its bytes lie in Go's own heap. A stack of `malloc` ends in C.
     pub(super) fn is_in_go_heap(&self) -> bool {
-        !self.is_mapped && self.frames.last().is_some_and(origin::is_go)
+        !self.is_mapped && self.frames.last().is_some_and(Frame::is_go)
     }
 
     /// Whether its blocks are objects that Python's interpreter has allocated.

@@ -9,7 +9,7 @@ use memtrace_common::address::{Address, Bias};
 use crate::runtime::kind::{Detector, Runtime};
 
 pub(in crate::runtime) const DETECTOR: Detector =
-    Detector { variable_prefix: None, detect: Go::detect };
+    Detector { variable_prefix: None, frames_in_memory: None, detect: Go::detect };
 
 /// Go's `mallocinit` puts the heap at 0xc000000000, and from 1.26 on at random below 2^46. Linux puts
 /// nothing there unless it is asked to.

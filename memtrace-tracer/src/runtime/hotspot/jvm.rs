@@ -23,8 +23,11 @@ use crate::runtime::kind::{Detector, Runtime};
 use crate::runtime::numbering::Numbering;
 use crate::target::TargetMemory;
 
-pub(in crate::runtime) const DETECTOR: Detector =
-    Detector { variable_prefix: Some(VARIABLE_PREFIX), detect: HotSpot::detect };
+pub(in crate::runtime) const DETECTOR: Detector = Detector {
+    variable_prefix: Some(VARIABLE_PREFIX),
+    frames_in_memory: Some("Java"),
+    detect: HotSpot::detect,
+};
 
 /// A library's tables are filled in by its constructors, soon after it is mapped.
 const MAX_LOADING: Duration = Duration::from_secs(30);

@@ -18,7 +18,7 @@ use crate::runtime::numbering::Numbering;
 use crate::target::TargetMemory;
 
 pub(in crate::runtime) const DETECTOR: Detector =
-    Detector { variable_prefix: None, detect: CPython::detect };
+    Detector { variable_prefix: None, frames_in_memory: Some("Python"), detect: CPython::detect };
 
 /// What has been read is forgotten once it takes this much, since a program can compile code without end.
 const MAX_REMEMBERED_BYTES: usize = 8 << 20;
