@@ -5,10 +5,9 @@ use std::io::{self, IsTerminal};
 use std::path::Path;
 use std::time::Instant;
 
-use memtrace_profile::Source;
 use memtrace_profile::analysis::leaks::MIN_HISTORY_MS;
 use memtrace_profile::analysis::top::{self, By};
-use memtrace_profile::query::Query;
+use memtrace_profile::query::Selection;
 use memtrace_profile::record::Update;
 use memtrace_profile::render::caption;
 use memtrace_profile::store::Reader;
@@ -59,7 +58,9 @@ impl Progress {
     pub(super) fn summarize(&self, path: &Path) {
         let shown = path.display();
         let mut next = format!("memtrace flame -i {shown} > out.svg");
-        if let Ok(profile) = Reader::open(path).and_then(|file| file.profile(&Query::default())) {
+        if let Ok(profile) =
+            Reader::open(path).and_then(|file| Selection::default().shown_profile(&file))
+        {
             eprintln!("memtrace: {}", caption::headline(&profile));
             for row in
                 top::rows(&profile, By::Function, false).iter().take(3).filter(|row| row.flat > 0)

@@ -88,10 +88,7 @@ fn details(Summary { trace, totals }: &Summary) -> Vec<(&'static str, String)> {
     if trace.allocators.is_empty() {
         rows.push(("heap", "unknown: no allocator is visible".to_owned()));
     } else {
-        rows.push((
-            "allocator",
-            format!("{}, through {}", trace.allocators.join(" and "), trace.probes),
-        ));
+        rows.push(("allocator", allocators(trace)));
         let accuracy = match flows.sample_interval {
             _ if flows.skipped_ms > 0 => {
                 let watched = units::duration(flows.watched_ms.saturating_sub(flows.skipped_ms));
@@ -102,9 +99,15 @@ fn details(Summary { trace, totals }: &Summary) -> Vec<(&'static str, String)> {
             0 => "exact".to_owned(),
             interval => format!("estimated from samples up to {} apart", bytes(interval)),
         };
+        // Go's heap counts from the program's start, and so is no growth.
+        let sign = if trace.has_allocator(Trace::GO) { "" } else { "+" };
         rows.push((
             "heap",
-            format!("+{} in {} blocks, {accuracy}", bytes(levels.heap_bytes), levels.heap_objects),
+            format!(
+                "{sign}{} in {} blocks, {accuracy}",
+                bytes(levels.heap_bytes),
+                levels.heap_objects
+            ),
         ));
     }
     let accuracy = if flows.mapping_interval > 0 { ", estimated" } else { "" };
@@ -127,6 +130,15 @@ fn details(Summary { trace, totals }: &Summary) -> Vec<(&'static str, String)> {
     rows
 }
 
+fn allocators(trace: &Trace) -> String {
+    let probed: Vec<&str> =
+        trace.allocators.iter().map(String::as_str).filter(|&it| it != Trace::GO).collect();
+    let probed =
+        (!probed.is_empty()).then(|| format!("{}, through {}", probed.join(" and "), trace.probes));
+    let go = trace.has_allocator(Trace::GO).then(|| "Go, from its own profile".to_owned());
+    Vec::from_iter(probed.into_iter().chain(go)).join("; ")
+}
+
 fn resident(levels: &Levels) -> String {
     let limit = levels.limit_bytes.map(|limit| format!(", limit {}", bytes(limit)));
     let shared = (levels.shared_bytes >= NOISE_BYTES as u64)
@@ -145,14 +157,14 @@ fn resident(levels: &Levels) -> String {
 fn explain_the_rest(resident_growth: i64, trace: &Trace, levels: &Levels) -> Option<String> {
     let traced = levels.heap_bytes.saturating_add(levels.mapped_bytes) as i64;
     let rest = resident_growth.saturating_sub(traced);
-    if rest.saturating_abs() < NOISE_BYTES.max(traced / 10) {
+    if rest.saturating_abs() < NOISE_BYTES.max(traced / 10) || trace.has_allocator(Trace::GO) {
         return None;
     }
     let anonymous_growth = levels.anonymous_bytes.wrapping_sub(trace.anonymous_at_attach) as i64;
     let is_shared = levels.shared_bytes.wrapping_sub(trace.shared_at_attach) as i64 > rest / 2;
     let cause = if rest < 0 {
         "allocated but not touched yet, swapped out, or in the place of older memory that was freed"
-    } else if is_shared && trace.runtime.is_some() {
+    } else if is_shared && trace.runtime.as_ref().is_some_and(|it| it.contains("HotSpot")) {
         "the runtime's own heap, which is shared memory under ZGC"
     } else if is_shared {
         "shared memory"

@@ -116,6 +116,7 @@ fn heap_equals_the_programs_own(release: &str) {
             );
         }
     }
+    assert!(daemon.status().contains("allocator  Go, from its own profile"));
     let report = daemon.report(&[]);
     assert!(
         report.complete

@@ -6,7 +6,7 @@ use std::os::unix::fs::FileExt;
 use memtrace_common::arch::pthread;
 use memtrace_common::memory::Memory;
 use memtrace_tests::{
-    Daemon, Recording, Report, Running, Sample, Scratch, Source, command, program, stdout_of,
+    Daemon, Recording, Report, Running, Sample, Scratch, Source, command, program, stdout_of, text,
 };
 
 use super::{DEBIAN, conda, run, script, with_wheels};
@@ -31,10 +31,10 @@ fn take_told(python: &mut Running) -> Vec<(u64, Stack)> {
 }
 
 fn python_frames(sample: &Sample) -> Stack {
-    let text = |value: &serde_json::Value| value.as_str().unwrap_or_default().to_owned();
+    let string = |value: &serde_json::Value| value.as_str().unwrap_or_default().to_owned();
     let frames = sample.frames.iter().filter(|frame| frame["kind"] == "python");
     frames
-        .map(|it| (text(&it["function"]), text(&it["file"]), it["line"].as_u64().unwrap_or(0)))
+        .map(|it| (string(&it["function"]), string(&it["file"]), it["line"].as_u64().unwrap_or(0)))
         .collect()
 }
 
@@ -266,6 +266,7 @@ fn pictures_and_tables_fold_the_interpreter_away_and_exports_do_not() {
             "{words:?}"
         );
     }
+    assert!(text(&recording.output.stderr).contains("MiB  keep"));
     assert!(shows_loop(&["export"]) && shows_loop(&["export", "--format", "json"]));
     assert_eq!(recording.json(&["top", "--by", "line"])["rows"][0]["name"], "keep <string>:2");
 }
