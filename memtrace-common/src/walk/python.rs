@@ -248,11 +248,14 @@ impl Walker {
     /// a block with `malloc` once it is there, however small it is made, and then `malloc`'s probes count it.
     #[inline(always)]
     pub fn has_served(&self, block: u64, memory: &impl Memory) -> bool {
+        if self.pool_bytes == 0 {
+            return true;
+        }
         let pool = block & self.pool_bytes.wrapping_neg();
         // These are `szidx` and `maxnextoffset`, each the upper half of its word.
         let [class, last] =
             [32, 40].map(|offset| memory.read(pool.wrapping_add(offset)).unwrap_or(0) >> 32);
-        self.pool_bytes == 0 || class < 32 && last + (class + 1) * 16 == self.pool_bytes
+        class < 32 && last + (class + 1) * 16 == self.pool_bytes
     }
 }
 
