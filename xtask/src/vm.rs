@@ -141,6 +141,7 @@ fn initramfs(scratch: &Path, series: &str, tests: &Path, arguments: &[String]) -
     Command::new("sh").args(["-c", unpack]).arg(kernel_package(series)?).arg(&root).run()?;
     // QEMU can run a stale breakpoint of the kernel's own code patching, and panic it. Two idle daemons
     // keep the tracepoints and perf hooks on, so that nothing is patched as the tests' daemons come and go.
+    // The first memory cgroup patches the kernel's own allocator, so it is made while nothing else runs.
     let init = format!(
         "#!/bin/busybox sh
         /bin/busybox --install -s /bin
@@ -148,7 +149,7 @@ fn initramfs(scratch: &Path, series: &str, tests: &Path, arguments: &[String]) -
         mkdir -p /proc /sys /dev /tmp
         mount -t proc proc /proc; mount -t sysfs sysfs /sys; mount -t devtmpfs dev /dev
         mount -t cgroup2 cgroup /sys/fs/cgroup
-         echo +memory > /sys/fs/cgroup/cgroup.subtree_control
+         echo +memory > /sys/fs/cgroup/cgroup.subtree_control; mkdir /sys/fs/cgroup/first
         sleep 3600 & idle=$!
          for n in 1 2; do {} --pid $idle --listen unix:/tmp/idle$n.sock --data-dir /tmp/idle$n 2>/tmp/idle$n.log & done
          for n in 1 2; do until grep -q 'tracing pid\\|memtraced:' /tmp/idle$n.log; do sleep 1; done; done
