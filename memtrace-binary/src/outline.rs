@@ -11,7 +11,7 @@ use memtrace_common::address::{Address, Bias, ElfAddress};
 use crate::allocators::allocator_names;
 use crate::elf::Elf;
 use crate::file::MappedFile;
-use crate::go::{self, GoProgram, HeapProfile};
+use crate::go;
 use crate::truncation::guarded;
 
 pub struct Outline {
@@ -21,7 +21,6 @@ pub struct Outline {
     variables: HashMap<String, ElfAddress>,
     allocators: Vec<&'static str>,
     go_version: Option<u32>,
-    go_profile: Option<HeapProfile>,
 }
 
 impl Outline {
@@ -48,14 +47,11 @@ impl Outline {
                         .insert(String::from_utf8_lossy(name).into_owned(), ElfAddress(address));
                 }
             }
-            let go_version = go::minor_version(&elf);
-            let go = go_version.filter(|_| wants_allocators).and_then(|_| GoProgram::find(&elf));
             Ok(Self {
                 origin: first.address.wrapping_sub(first.offset),
                 data: elf.data(),
                 variables,
-                go_version,
-                go_profile: go.and_then(|it| it.heap_profile()),
+                go_version: go::minor_version(&elf),
                 allocators: if wants_allocators { allocator_names(&elf, name) } else { Vec::new() },
             })
         };
@@ -79,11 +75,6 @@ impl Outline {
     /// This is 22 for a program that Go 1.22 has built.
     pub fn go_version(&self) -> Option<u32> {
         self.go_version
-    }
-
-    /// This is looked for together with the allocators.
-    pub fn go_profile(&self) -> Option<HeapProfile> {
-        self.go_profile
     }
 
     /// The names of the allocators that it holds, by their functions or by the marks that they leave.

@@ -1,6 +1,7 @@
 //! Finds a Go program's table, and the variables of its runtime's heap profile.
 
 use std::collections::HashMap;
+use std::fs::File;
 use std::ops::Range;
 
 use memtrace_common::address::ElfAddress;
@@ -8,6 +9,8 @@ use memtrace_common::address::ElfAddress;
 use super::table::{MAGIC, NAMES, Place, Table};
 use crate::arch::operands;
 use crate::elf::{Elf, MAX_ADDRESS};
+use crate::file::MappedFile;
+use crate::truncation::guarded;
 
 /// The word of the runtime's `moduledata` that has the address of the code.
 const TEXT: u64 = 22;
@@ -42,6 +45,12 @@ pub struct HeapProfile {
 impl HeapProfile {
     /// The mean number of bytes between samples, unless the program sets another.
     pub const USUAL_RATE: u64 = 512 << 10;
+
+    /// Finds the profile in a file that has not been inspected. `None` if it has none.
+    pub fn in_file(file: File) -> Option<Self> {
+        let file = MappedFile::new(file).ok()?;
+        guarded(|| GoProgram::find(&Elf::parse(file.bytes()).ok()?)?.heap_profile)?
+    }
 }
 
 /// The release that built a file, if Go did.

@@ -2,6 +2,7 @@
 
 use std::time::{Duration, Instant};
 
+use super::backoff::Backoff;
 use super::bursts::{Bursts, HEAP_SHARE, Phase};
 use super::sampling::{BlockCapacity, SampleCount, SamplingControl, SamplingOrders};
 use super::throttle::{Source, Throttle};
@@ -17,9 +18,6 @@ const SAMPLING_SHARE: f64 = 0.01;
 /// moves to the gate if they slow its work by more than the budget for this long, and take a good part
 /// of the budget too.
 const STRAIN: Duration = Duration::from_secs(3);
-/// After a gate has been refused, the next attempt waits this long, and each later one twice as long.
-const FIRST_PAUSE: Duration = Duration::from_secs(1);
-const MAX_PAUSE: Duration = Duration::from_secs(300);
 
 /// How a trace's allocators are watched at the moment.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -74,8 +72,7 @@ pub(crate) struct Governor {
     last: Usage,
     /// The last time that direct probes were not a strain on the process.
     at_ease: Instant,
-    next_move: Instant,
-    pause: Duration,
+    moves: Backoff,
 }
 
 impl Governor {
@@ -91,8 +88,7 @@ impl Governor {
             overhead: 0.0,
             last: first,
             at_ease: first.at,
-            next_move: first.at,
-            pause: FIRST_PAUSE,
+            moves: Backoff::new(first.at),
         }
     }
 
@@ -179,7 +175,7 @@ impl Governor {
         }
         let is_busy =
             self.bursts.is_some() || self.is_heap_over(second) || now - self.at_ease >= STRAIN;
-        now >= self.next_move
+        self.moves.is_due(now)
             && match wish {
                 GateWish::Never => false,
                 GateWish::WhenBusy => is_busy,
@@ -209,8 +205,7 @@ impl Governor {
                 self.bursts.take().map(|_| Decision::Enter(Phase::Record, None)),
             );
         }
-        self.next_move = now.at + self.pause;
-        self.pause = (self.pause * 2).min(MAX_PAUSE);
+        self.moves.put_off(now.at);
         self.on_usage(now, watching)
     }
 

@@ -2,6 +2,7 @@
 //!
 //! All of this is pure. Readings and their times go in, and decisions come out.
 
+mod backoff;
 mod bursts;
 mod governor;
 mod resample;
@@ -11,6 +12,7 @@ mod tests;
 mod throttle;
 mod usage;
 
+pub(crate) use self::backoff::Backoff;
 pub(crate) use self::bursts::Phase;
 pub(crate) use self::governor::{Decision, GateWish, Governor, Orders, STEP, Watching};
 pub(crate) use self::resample::{Group, Resampled, resample};

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use anyhow::{Context, Result};
-use memtrace_binary::Outline;
+use memtrace_binary::{HeapProfile, Outline};
 use memtrace_profile::trace::TraceId;
 
 use super::library::Library;
@@ -26,9 +26,10 @@ pub fn detach(processes: Vec<Process>) -> Vec<(Pid, Result<()>)> {
 fn turn_go_profile_off(process: &Process) -> Result<bool> {
     let find = || {
         let (path, file) = (process.executable().ok()?, open_regular(&process.path("exe")).ok()?);
-        let outline = Outline::read(file, "", &[], true).ok()?;
+        let outline = Outline::read(file.try_clone().ok()?, "", &[], false).ok()?;
+        let profile = outline.go_version().and_then(|_| HeapProfile::in_file(file))?;
         let start = process.mappings().ok()?.into_iter().find(|it| it.path == path)?.range.start;
-        Some(outline.bias(start).apply(outline.go_profile()?.rate))
+        Some(outline.bias(start).apply(profile.rate))
     };
     let Some(address) = find() else { return Ok(false) };
     let rate = ProfileRate::new(address, gate::open_memory(process)?);

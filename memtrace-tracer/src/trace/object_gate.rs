@@ -1,6 +1,6 @@
 //! Decides when the gate goes in front of the allocator of CPython's objects, and keeps it there.
 
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use anyhow::{Result, ensure};
 use memtrace_common::sampling::MAX_INTERVAL;
@@ -10,22 +10,16 @@ use super::code_map::CodeMap;
 use super::gating::{Allocator, Gated, Gating};
 use super::links::Linker;
 use crate::gate::{Gate, Plan, object_tables};
+use crate::govern::Backoff;
 use crate::kernel::TraceSlot;
 use crate::model::{GateUse, Notice};
 use crate::runtime::ObjectAllocator;
 use crate::target::{Hold, Process};
 
-/// After a refusal, the next attempt waits this long, and each later one twice as long.
-const FIRST_PAUSE: Duration = Duration::from_secs(1);
-const MAX_PAUSE: Duration = Duration::from_secs(300);
-
 enum State {
     /// Nobody has looked yet whether the process has such a gate already.
     Unexamined,
-    Absent {
-        next_attempt: Instant,
-        pause: Duration,
-    },
+    Absent(Backoff),
     Present(Gated),
     /// The interpreter takes all its objects from `malloc`.
     Needless,
@@ -56,14 +50,14 @@ impl ObjectGate {
     pub(super) fn gated(&mut self) -> Option<&mut Gated> {
         match &mut self.state {
             State::Present(gated) => Some(gated),
-            State::Unexamined | State::Absent { .. } | State::Needless => None,
+            State::Unexamined | State::Absent(_) | State::Needless => None,
         }
     }
 
     pub(super) fn gate(&self) -> Option<&Gate> {
         match &self.state {
             State::Present(gated) => Some(&gated.gate),
-            State::Unexamined | State::Absent { .. } | State::Needless => None,
+            State::Unexamined | State::Absent(_) | State::Needless => None,
         }
     }
 
@@ -81,7 +75,7 @@ impl ObjectGate {
 
     /// Says why the objects are not seen, if that matters with the arenas at this stage.
     pub(super) fn notice(&self, arenas: Stage) -> Option<Notice> {
-        let matters = matches!(self.state, State::Absent { .. })
+        let matters = matches!(self.state, State::Absent(_))
             && (arenas == Stage::Growing || self.refusal.is_some());
         matters.then(|| Notice::ObjectsUnseen { cause: self.refusal.clone() })
     }
@@ -107,7 +101,7 @@ impl ObjectGate {
         let mut interpreters = code
             .libraries()
             .filter_map(|it| Some((it, ObjectAllocator::of(it.binary(), it.bias())?)));
-        let (State::Unexamined | State::Absent { .. }, Some((library, objects))) =
+        let (State::Unexamined | State::Absent(_), Some((library, objects))) =
             (&self.state, interpreters.next())
         else {
             return false;
@@ -115,7 +109,7 @@ impl ObjectGate {
         let (is_new, is_wanted) =
             (matches!(self.state, State::Unexamined), self.is_wanted(occasion, gating));
         if is_new {
-            self.state = State::Absent { next_attempt: Instant::now(), pause: FIRST_PAUSE };
+            self.state = State::Absent(Backoff::new(Instant::now()));
             // A launched interpreter is not ready for the gate until it maps its first arena.
             slot.hold_on_mappings(if gating.needs_holds() { objects.arena_sizes() } else { 0..0 });
         } else if !is_wanted && hold.is_none() {
@@ -152,7 +146,8 @@ impl ObjectGate {
     }
 
     fn is_wanted(&self, occasion: &Occasion<'_>, gating: &Gating) -> bool {
-        let is_due = !matches!(self.state, State::Absent { next_attempt, .. } if Instant::now() < next_attempt);
+        let is_due =
+            !matches!(self.state, State::Absent(attempts) if !attempts.is_due(Instant::now()));
         is_due
             && match gating.usage() {
                 GateUse::Never => false,
@@ -166,8 +161,8 @@ impl ObjectGate {
 
     fn put_off(&mut self, error: &anyhow::Error) {
         self.refusal = Some(format!("{error:#}"));
-        if let State::Absent { next_attempt, pause } = &mut self.state {
-            (*next_attempt, *pause) = (Instant::now() + *pause, MAX_PAUSE.min(*pause * 2));
+        if let State::Absent(attempts) = &mut self.state {
+            attempts.put_off(Instant::now());
         }
     }
 }

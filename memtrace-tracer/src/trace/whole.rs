@@ -158,7 +158,6 @@ impl Trace {
             slot,
             kernel,
         };
-        trace.heaps.find(&trace.code, &trace.process);
         trace.sync_code(hold.as_ref());
         trace.keep_link_thread(false);
         // The kernel has reported new signal stacks only since recording began.
