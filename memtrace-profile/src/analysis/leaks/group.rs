@@ -130,12 +130,28 @@ fn lines<'a>(
             by_line.entry((&frame.file, frame.line)).or_insert((frame, Vec::new())).1.push(index);
         }
     }
-    let finding = |(frame, members): (&Frame, Vec<usize>)| {
-        let history = sum(candidates, &members);
-        let (growth, function) = (judge(&history)?, labels.of_function(frame)?);
+    // Once V8 inlines a function, its stacks stop growing and its caller's take over. They are one leak.
+    let mut stopped: BTreeMap<_, Vec<usize>> = BTreeMap::new();
+    for (frame, members) in by_line.values().filter(|(frame, _)| frame.kind == CodeKind::Jit) {
+        if judge(&sum(candidates, members)).is_none() {
+            for &index in members {
+                let callers =
+                    profile.frames_of(candidates[index].sample).take_while(|it| it != frame);
+                if let Some(caller) = origin::line_to_blame(&Vec::from_iter(callers)) {
+                    stopped.entry((&caller.file, caller.line)).or_default().push(index);
+                }
+            }
+        }
+    }
+    let finding = |(line, (frame, own)): (_, (&Frame, Vec<usize>))| {
+        let alone = judge(&sum(candidates, &own))?;
+        let together = [&own[..], &stopped.remove(&line).unwrap_or_default()].concat();
+        let (members, growth) =
+            judge(&sum(candidates, &together)).map_or((own, alone), |it| (together, it));
+        let (history, function) = (sum(candidates, &members), labels.of_function(frame)?);
         Some(Finding { samples: claim(candidates, &members), function, history, growth })
     };
-    by_line.into_values().filter_map(finding).collect()
+    by_line.into_iter().filter_map(finding).collect()
 }
 
 /// Claims the stacks that leak together through one of their innermost `reach` functions.
@@ -250,6 +266,33 @@ mod tests {
     fn leaks_that_share_only_main_and_library_code_stay_apart() {
         let found = findings(leaks("main;task#;std::vector::push_back;operator new", 10));
         assert_eq!(found, (0..10).map(|task| (format!("task{task}"), 1)).collect::<Vec<_>>());
+    }
+
+    #[test]
+    fn a_javascript_leak_stays_one_finding_when_its_function_is_inlined() {
+        let frame = |name: &str, line| Frame {
+            kind: CodeKind::Jit,
+            function: Some(name.to_owned()),
+            file: Some("/srv/app.js".to_owned()),
+            line: Some(line),
+            ..Frame::default()
+        };
+        let sample = |frames: &[u32], leaking: std::ops::Range<u32>| {
+            let kept = |second| 100 * u64::from(leaking.contains(&second));
+            let history =
+                (0..60).map(|second| Slice { seconds: 1, kept: kept(second), ..Slice::default() });
+            Sample { frames: frames.to_vec(), history: history.collect(), ..Sample::default() }
+        };
+        let frames = vec![frame("handle", 9), frame("remember", 3)];
+        let samples = vec![sample(&[0, 1], 0..30), sample(&[0], 30..60)];
+        let profile = Profile { frames, samples, ..Profile::default() };
+        let labels = Labels::by_function(&profile);
+        let found = find(&Vec::from_iter(&profile.samples), &profile, &labels, false);
+        let found: Vec<_> = found
+            .iter()
+            .map(|it| (labels.text(it.function), it.growth.bytes, it.growth.seconds))
+            .collect();
+        assert_eq!(found, [("handle", 6000, 60)]);
     }
 
     #[test]
