@@ -63,7 +63,12 @@ impl Client {
         Credentials { token, authority }: Credentials,
     ) -> io::Result<Self> {
         let bearer = token.map(|token| format!("Bearer {}", token.as_str()).parse()).transpose();
-        let bearer = Bearer(bearer.map_err(|_| io::Error::other("the token is not plain text"))?);
+        let bearer = Bearer(bearer.map_err(|_| {
+            io::Error::other(
+                "the token has characters that cannot be sent in a header. Check MEMTRACE_TOKEN or \
+                 --token-file",
+            )
+        })?);
         let runtime = runtime::Builder::new_current_thread().enable_all().build()?;
         let endpoint = match address {
             Address::Unix(_) => Endpoint::try_from(address.to_string()),

@@ -314,7 +314,7 @@ impl TryFrom<v1::Query> for Query {
     fn try_from(query: v1::Query) -> Result<Self> {
         if v1::Metric::try_from(query.metric).is_err() {
             return Err(Error::Invalid(format!(
-                "this daemon has no metric {}. Upgrade it",
+                "this daemon has no metric {}. Upgrade memtraced, or choose another --metric",
                 query.metric
             )));
         }

@@ -4,8 +4,16 @@ use anyhow::{Result, ensure};
 use memtrace_tracer::{Pid, Process};
 
 #[derive(clap::Args)]
+#[command(after_help = "\
+To trace a busy process cheaply, memtrace patches a small sampler, called the gate, into its \
+allocator. It normally removes the patch when tracing ends. Use this command if it could not, \
+for example because it was killed. The command also undoes --go-heap-profile. To end a trace in \
+a running daemon, use `memtrace stop` instead.
+
+Example:
+  sudo memtrace detach --pid 1234")]
 pub(crate) struct Detach {
-    /// The process; its descendants are cleaned too
+    /// The process to restore, along with its descendants; may be repeated
     #[arg(long, value_name = "PID", required = true, value_delimiter = ',')]
     pid: Vec<Pid>,
 }
@@ -16,7 +24,9 @@ impl Detach {
             self.pid.into_iter().map(Process::select).collect::<Result<_>>()?,
         );
         if outcomes.is_empty() {
-            eprintln!("there is nothing to remove");
+            eprintln!(
+                "there is nothing to remove: memtrace has left no changes in these processes"
+            );
         }
         for (pid, outcome) in &outcomes {
             match outcome {
@@ -26,7 +36,8 @@ impl Detach {
         }
         ensure!(
             outcomes.iter().all(|(_, outcome)| outcome.is_ok()),
-            "not all could be removed. Run this as root, when the process is at work and no memtrace traces it"
+            "some of memtrace's changes could not be removed. Stop any memtrace that traces the \
+             process, and run this again as root while the process is active, not idle"
         );
         Ok(())
     }

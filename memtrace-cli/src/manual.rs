@@ -10,6 +10,7 @@ use anyhow::{Context, Result};
 Example:
   source <(memtrace completions bash)")]
 pub(crate) struct Completions {
+    /// The shell to print a tab-completion script for
     shell: clap_complete::Shell,
 }
 
@@ -23,8 +24,11 @@ impl Completions {
 }
 
 #[derive(clap::Args)]
+#[command(after_help = "\
+Example:
+  sudo memtrace manual /usr/local/share/man/man1")]
 pub(crate) struct Manual {
-    /// Where to put them, such as /usr/local/share/man/man1
+    /// The directory to write the man pages into; it is created if it does not exist
     directory: PathBuf,
 }
 

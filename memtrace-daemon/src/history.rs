@@ -60,7 +60,8 @@ impl History {
             Err(Error::Damaged(what)) => {
                 let aside = set_aside(&path).with_context(advice)?;
                 tracing::warn!(
-                    "the store is damaged ({what}). It is kept as {}, and a new one begins",
+                    "the store is damaged ({what}). It is kept as {}, and memtraced starts a new, \
+                     empty history",
                     aside.display()
                 );
                 open()??
@@ -91,25 +92,34 @@ impl History {
                     stored.extend(self.waiting.pop_front().map(|tick| tick.updates));
                 }
                 Err(error @ Error::Damaged(_)) => {
-                    bail!("{error}. The next start does that by itself")
+                    bail!(
+                        "{error}. If you restart memtraced, it moves the damaged file aside by \
+                         itself"
+                    )
                 }
                 Err(error) if self.waiting_parts > MAX_WAITING => {
-                    bail!("{error}. Too much has waited for it, so tracing stops")
+                    bail!("{error}. Too much unsaved data has built up in memory, so tracing stops")
                 }
                 Err(error) => {
                     if !was_behind {
-                        tracing::warn!("{error}. Tracing goes on, and ticks wait in memory");
+                        tracing::warn!(
+                            "{error}. Tracing goes on, and new data waits in memory until it can \
+                             be written"
+                        );
                     }
                     return Ok(stored);
                 }
             }
         }
         if was_behind {
-            tracing::info!("the store works again, and has caught up");
+            tracing::info!(
+                "the store can be written again, and memtraced has caught up on the unsaved data"
+            );
         }
         if did_fit && !self.writer.fits_disk() {
             tracing::warn!(
-                "the stacks and totals of live and newly ended traces alone take more than --max-disk. Raise it"
+                "the history takes more than --max-disk, and what is left cannot be deleted: it \
+                 belongs to traces that are running or have just ended. Raise --max-disk"
             );
         }
         Ok(stored)
@@ -122,7 +132,8 @@ impl History {
     pub(crate) fn close(self) -> Result<()> {
         if self.is_behind() {
             bail!(
-                "the last {} ticks could not be stored. What came before them is whole",
+                "the last {} updates (about one a second) could not be stored. The history before \
+                 them is intact",
                 self.waiting.len()
             );
         }

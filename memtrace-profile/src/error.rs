@@ -20,7 +20,10 @@ pub enum Error {
 
 impl Error {
     pub fn no_temporary_file(error: std::io::Error) -> Self {
-        Self::Unavailable(format!("cannot write a temporary file: {error}. Set TMPDIR"))
+        Self::Unavailable(format!(
+            "cannot write a temporary file: {error}. Set TMPDIR to a writable directory with free \
+             space"
+        ))
     }
 
     pub(crate) fn damaged(what: impl std::fmt::Display) -> Self {
@@ -34,7 +37,9 @@ impl From<rusqlite::Error> for Error {
         match error.sqlite_error_code() {
             Some(DatabaseCorrupt | NotADatabase) => Self::damaged(error),
             Some(DiskFull) => Self::Unavailable(
-                "the store's disk is full. Make room, or keep the store elsewhere".to_owned(),
+                "the store's disk is full. Free some space, or choose another disk with --data-dir \
+                 (memtraced) or -o (memtrace)"
+                    .to_owned(),
             ),
             _ => Self::Unavailable(format!("cannot use the store: {error}")),
         }

@@ -9,7 +9,7 @@ pub fn read_saved(path: &Path) -> io::Result<String> {
     let bytes = fs::read(path)?;
     let (text, _, has_errors) = encoding_rs::UTF_8.decode(&bytes);
     if has_errors || text.contains('\0') {
-        return Err(io::Error::other("it is not UTF-8. Save it as that"));
+        return Err(io::Error::other("it is not UTF-8. Save the file as UTF-8"));
     }
     Ok(text.into_owned())
 }

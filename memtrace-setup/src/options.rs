@@ -11,43 +11,78 @@ use nix::unistd::geteuid;
 #[command(next_help_heading = "Tracing")]
 #[group(id = "tracing")]
 pub struct TracingOptions {
-    /// Which allocations to record: all while that is cheap, all always, or one in SIZE bytes
+    /// Record every allocation, or only a sample of them
+    ///
+    /// `auto` records every allocation at first, and samples once that becomes expensive. `exact`
+    /// always records every allocation. A size, such as 512KiB, records on average one allocation
+    /// for each SIZE bytes allocated. Reports scale the samples up, and say when a figure is an
+    /// estimate.
     #[arg(long, value_name = "auto|exact|SIZE", default_value = "auto", value_parser = sampling)]
     pub sample: Sampling,
-    /// Sample inside the process, by patching its allocator: far cheaper [default for a command, and for a busy --pid]
+    /// Patch a small sampler into the process's allocator, which makes tracing far cheaper
+    ///
+    /// With direct probes (uprobes), every malloc and free traps into the kernel, which is too slow
+    /// for a process that allocates heavily. With this sampler, called the gate, only sampled calls
+    /// trap. The patch is removed when tracing ends.
+    ///
+    /// Without this option, a command that `memtrace record` starts gets the gate from its start,
+    /// and a process chosen with --pid gets it once it is too busy for direct probes. `--sample
+    /// exact` never uses the gate.
     #[arg(long, overrides_with = "no_gate")]
     pub gate: bool,
-    /// Never patch the process
+    /// Never patch the process's allocator; use only direct probes (uprobes)
+    ///
+    /// If direct probes slow a process by more than --max-overhead, it is traced in bursts: short
+    /// periods with pauses between them. Its reports are then incomplete.
     #[arg(long)]
     pub no_gate: bool,
-    /// Turn on the heap profile of a Go program that has it off, until tracing ends
+    /// Turn on a Go program's heap profile if it is off, until tracing ends
+    ///
+    /// memtrace reads Go's heap from the runtime's own profile, which is off in a program that has
+    /// no code to read it. This option writes one variable in the process, runtime.MemProfileRate,
+    /// and restores it afterwards.
     #[arg(long)]
     pub go_heap_profile: bool,
-    /// The most CPU time that tracing may add to a process [default: 25% for --pid, 5% for other selectors, none for a command]
+    /// The most that tracing may slow a process, such as 10% [default: 25% for --pid, 5% for
+    /// processes chosen in other ways, none for a command that `memtrace record` starts]
+    ///
+    /// This limit is called the budget. It is the CPU time that tracing adds, as a share of the
+    /// process's own. To stay within it, memtrace samples less often, switches to the gate where
+    /// that is allowed (see --gate), or traces only in short bursts. `none` removes the limit.
     #[arg(long, value_name = "PERCENT|none")]
     pub max_overhead: Option<Budget>,
-    /// The most live blocks to keep for one process
+    /// The most allocations, not yet freed, to track for one process
+    ///
+    /// Each takes about 128 bytes of kernel memory. `--sample auto` samples less often to stay
+    /// under this limit. Allocations beyond it are not recorded, and reports count them as lost.
     #[arg(long, value_name = "N", default_value_t = 1_000_000, value_parser = clap::value_parser!(u32).range(100..=1 << 26))]
     pub max_blocks: u32,
-    /// CPU samples for each second that a thread runs; 0 for none
+    /// How many CPU profile samples to take per second that a thread runs; 0 turns them off
     #[arg(long, value_name = "N", default_value_t = 19, value_parser = clap::value_parser!(u32).range(..=10_000))]
     pub cpu_hz: u32,
-    /// Leave child processes alone
+    /// Do not trace the children of a traced process
     #[arg(long)]
     pub no_children: bool,
-    /// Look for separate debug files here too; may be repeated
+    /// Also look in this directory for separate debug files, which name the functions of stripped
+    /// binaries; may be repeated
     #[arg(long, value_name = "DIR", value_parser = directory)]
     pub debug_dir: Vec<PathBuf>,
-    /// Keep the files from debuginfod here [default: in the daemon's data directory; for `record`, /var/cache/memtrace]
+    /// Where to cache debug files downloaded from the servers in DEBUGINFOD_URLS [default: in the
+    /// daemon's data directory; for `record`, /var/cache/memtrace]
     #[arg(long, value_name = "DIR")]
     pub debug_cache: Option<PathBuf>,
-    /// The most disk that the files from debuginfod may take
+    /// The most disk space that downloaded debug files may take
     #[arg(long, value_name = "SIZE", default_value = "4GiB", value_parser = parse_size)]
     pub debug_cache_size: u64,
-    /// Also watch an allocator that memtrace does not know, like 'pool_alloc(_, size) pool_free(_, pointer)'; may be repeated
+    /// Also trace a custom allocator, given as a list of its functions; may be repeated
+    ///
+    /// For example: --allocator 'pool_alloc(_, size) pool_free(_, pointer)'
+    ///
+    /// In each function's arguments, `size` marks the number of bytes to allocate, `pointer` marks
+    /// the block to free or resize, and `_` stands for any other argument.
     #[arg(long, value_name = "FUNCTIONS")]
     pub allocator: Vec<Declaration>,
-    /// Stop tracing after this long
+    /// Stop tracing after this long, such as 30s, 5m or 1h30m
     #[arg(long, value_name = "TIME", value_parser = parse_duration)]
     pub duration: Option<Duration>,
 }
@@ -106,7 +141,7 @@ fn directory(text: &str) -> Result<PathBuf, String> {
     if path.is_dir() {
         Ok(path)
     } else {
-        Err("no such directory. Name the one that holds the debug files".to_owned())
+        Err("no such directory. Give the directory that holds the debug files".to_owned())
     }
 }
 

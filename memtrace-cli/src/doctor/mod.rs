@@ -23,22 +23,27 @@ const CAPABILITIES: [(&str, u32, &str); 6] = [
     ("BPF", 39, "tracing"),
     ("PERFMON", 38, "tracing"),
     ("SYS_PTRACE", 19, "other users' processes"),
-    ("DAC_OVERRIDE", 1, "other users' files, and the gate"),
-    ("CHECKPOINT_RESTORE", 40, "deleted libraries, and the gate"),
+    ("DAC_OVERRIDE", 1, "other users' files, and patching an allocator with --gate"),
+    ("CHECKPOINT_RESTORE", 40, "deleted libraries, and patching an allocator with --gate"),
     (
         "SYS_ADMIN",
         21,
-        "kernels before 6.6, a process whose first thread has exited, and the gate under a seccomp filter",
+        "kernels before 6.6, a process whose first thread has exited, and --gate on a process with \
+         a seccomp filter",
     ),
 ];
 
 #[derive(clap::Args)]
 #[command(after_help = "\
+Each line of output starts with ok, warn or FAIL, and the exit status is 1 if any check fails. \
+With --pid, give the tracing options that you plan to use, and doctor judges the process by \
+them. It ignores --duration.
+
 Examples:
-  sudo memtrace doctor
-  sudo memtrace doctor --pid 1234")]
+  sudo memtrace doctor               check the kernel and your privileges
+  sudo memtrace doctor --pid 1234    also check a process, and what tracing it would cost")]
 pub(crate) struct Doctor {
-    /// Examine this process and its children too, by tracing them for up to a second
+    /// Also check this process and its descendants, by tracing them for up to a second
     #[arg(long, value_name = "PID")]
     pid: Option<Pid>,
     #[command(flatten)]
@@ -77,16 +82,20 @@ impl Report {
         let missing: Vec<_> =
             missing.map(|(name, _, purpose)| format!("{name} (for {purpose})")).collect();
         match missing.is_empty() {
-            true => self.say(Good, "privileges", "all that memtrace can use"),
+            true => self.say(Good, "privileges", "memtrace has every capability that it needs"),
             false => self.say(
                 Warning,
                 "privileges",
-                &format!("it lacks {}. Use sudo, or add those capabilities", missing.join(", ")),
+                &format!(
+                    "memtrace lacks {}. Use sudo, or add those capabilities",
+                    missing.join(", ")
+                ),
             ),
         }
         if let Some(ban) = ptrace_ban() {
             let text = format!(
-                "{ban}. Direct probes work, but the gate, Java and Python frames and Go's heap do not"
+                "{ban}. Tracing with uprobes works, but --gate, Java and Python frames and Go's \
+                 heap do not"
             );
             self.say(Warning, "ptrace", &text);
         }
@@ -95,14 +104,18 @@ impl Report {
     fn kernel(&mut self, Examination { links, trap_ns, has_only_classic_links, .. }: &Examination) {
         let release = fs::read_to_string("/proc/sys/kernel/osrelease").unwrap_or_default();
         let text = format!(
-            "Linux {} runs the programs, through {links}; a probe hit takes {trap_ns} ns",
+            "Linux {} runs memtrace's BPF programs, through {links}; each probe hit takes \
+             {trap_ns} ns",
             release.trim()
         );
         match has_only_classic_links {
             true => self.say(
                 Warning,
                 "kernel",
-                &format!("{text}. From Linux 6.6 probes are cheaper, and need no SYS_ADMIN"),
+                &format!(
+                    "{text}. On Linux 6.6 or later, probes are cheaper and do not need \
+                     CAP_SYS_ADMIN"
+                ),
             ),
             false => self.say(Good, "kernel", &text),
         }
@@ -116,7 +129,7 @@ impl Report {
         trace.runtime.iter().for_each(|runtime| self.say(Good, "runtime", runtime));
         let stripped: Vec<&str> = examination.stripped.iter().map(String::as_str).collect();
         match stripped.is_empty() {
-            true => self.say(Good, "symbols", "every library has them"),
+            true => self.say(Good, "symbols", "every library has symbols"),
             false => self.say(Warning, "symbols", &format!(
                 "only exported functions have names in {}. Install their debug packages, or use --debug-dir or DEBUGINFOD_URLS",
                 stripped.join(", ")
@@ -126,9 +139,15 @@ impl Report {
 
     fn leftover(&mut self, process: &Process) -> Option<AbandonedGate> {
         let (gate, pid) = (AbandonedGate::of(process)?, process.pid());
-        self.say(Warning, "gate", &format!(
-            "pid {pid} has a gate that an earlier memtrace left behind. Tracing takes it over, and `memtrace detach --pid {pid}` removes it"
-        ));
+        self.say(
+            Warning,
+            "gate",
+            &format!(
+                "pid {pid} still has a gate (a sampler patched into its allocator) that an earlier \
+                 memtrace left behind. A new trace reuses it, or `memtrace detach --pid {pid}` \
+                 removes it"
+            ),
+        );
         Some(gate)
     }
 
@@ -145,10 +164,10 @@ impl Report {
         self.say(
             Good,
             "allocations",
-            &format!("{trace} makes {bound} {rate:.0} a second untraced"),
+            &format!("{trace} makes {bound} {rate:.0} allocations a second untraced"),
         );
         let text = format!(
-            "{} of a core for {trace}, at {:.0} probe hits a second",
+            "tracing takes {} of a core for {trace}, at {:.0} probe hits a second",
             percent(outcome.cost()),
             outcome.hits_per_second()
         );
@@ -156,17 +175,40 @@ impl Report {
             _ if !outcome.is_too_busy(budget) => (Good, ""),
             None if may_patch => (
                 Warning,
-                ". That is too busy for direct probes, so --pid moves it to the gate. Use --gate with any other selector",
+                ". The process is too busy for direct probes (a uprobe on every allocation), so \
+                 tracing it with --pid moves it to the gate, a cheaper sampler patched into its \
+                 allocator. Use --gate if you choose it in any other way",
             ),
-            None => (Warning, ", so it would be watched in bursts. Use --gate"),
-            Some(_) => {
-                (Warning, ", and it can have no gate. Accept bursts, or raise --max-overhead")
-            }
+            None => (
+                Warning,
+                ". That is too costly, so the process would be traced only in short bursts. Use \
+                 --gate, which patches a cheaper sampler into its allocator",
+            ),
+            Some(_) => (
+                Warning,
+                ". That is too costly, and the process cannot use the gate (see the next line), so \
+                 it would be traced only in short bursts. To trace it continuously, raise \
+                 --max-overhead",
+            ),
         };
         self.say(verdict, "overhead", &(text + advice));
         match refusal {
-            None => self.say(Good, "gate", &format!("it would go into {trace}")),
-            Some(reason) => self.say(Warning, "gate", &format!("{trace} can have none: {reason}")),
+            None => self.say(
+                Good,
+                "gate",
+                &format!(
+                    "if needed, the gate (a sampler patched into the allocator) would go into \
+                     {trace}"
+                ),
+            ),
+            Some(reason) => self.say(
+                Warning,
+                "gate",
+                &format!(
+                    "the gate (a sampler patched into the allocator) cannot go into {trace}: \
+                     {reason}"
+                ),
+            ),
         }
     }
 }
@@ -186,7 +228,7 @@ impl Doctor {
                 trial.map(|trial| try_out(&trial, tracer, &options, &mut report)).transpose()?;
             }
         }
-        ensure!(report.failures == 0, "tracing will not work until what failed is mended");
+        ensure!(report.failures == 0, "tracing will not work until you fix the checks marked FAIL");
         Ok(())
     }
 }
@@ -216,7 +258,11 @@ fn try_out(
         report.load(outcome, budget, refusal, options.settings().allows_gate());
     }
     if let Some(more @ 1..) = outcomes.len().checked_sub(MAX_LISTED) {
-        report.say(Good, "children", &format!("{more} more were tried, and cost less"));
+        report.say(
+            Good,
+            "children",
+            &format!("{more} more processes were checked, and cost less to trace than those above"),
+        );
     }
     Ok(())
 }

@@ -26,9 +26,14 @@ const OWN_FAILURE: u8 = 125;
 
 #[derive(clap::Args)]
 #[command(after_help = "\
+This needs root, but no daemon. Read the file with -i, as in `memtrace flame -i FILE`, on any \
+machine. With a command, `record` waits for the command and all its descendants. It exits with \
+the command's status, or with 125 if memtrace itself fails.
+
 Examples:
-  sudo memtrace record --pid 1234 --duration 5m
-  sudo memtrace record -o test.memtrace -- make test")]
+  sudo memtrace record --pid 1234 --duration 5m         trace a running process for 5 minutes
+  sudo memtrace record -o test.memtrace -- make test    trace a command from its start
+  memtrace flame -i test.memtrace --at peak > out.svg   then draw its memory at the peak")]
 pub(crate) struct Record {
     /// Trace this running process, until it ends or you press Ctrl-C
     #[arg(
@@ -38,13 +43,13 @@ pub(crate) struct Record {
         conflicts_with = "command"
     )]
     pid: Option<Pid>,
-    /// Run the command as this user [default: whoever ran sudo]
+    /// Run the command as this user [default: the user who ran sudo]
     #[arg(long, conflicts_with = "pid")]
     user: Option<String>,
-    /// The recording [default: NAME-PID.memtrace]
+    /// The file to write [default: NAME-PID.memtrace, from the process's name and ID]
     #[arg(short, long, value_name = "FILE")]
     output: Option<PathBuf>,
-    /// The command to trace from its start
+    /// The command to run and trace from its start, with its arguments; put `--` before it
     #[arg(trailing_var_arg = true)]
     command: Vec<OsString>,
     #[command(flatten)]
@@ -83,7 +88,7 @@ impl Record {
         let outcome = start(launched, self.tracing.launch_policy(), &mut tracer, signals)?;
         // Tracing may end first, by `--duration` or by failing. The command is waited for anyway.
         let recorded = recording.fill(tracer);
-        let status = outcome.recv().context("lost track of the command")??;
+        let status = outcome.recv().context("cannot get the exit status of the command")??;
         recorded?;
         Ok(status.code().or(status.signal().map(|signal| 128 + signal)).unwrap_or(0) as u8)
     }
@@ -138,8 +143,9 @@ fn start(
         None => tracer.launch(launched, policy, Box::new(on_exit))?,
         Some(ban) => {
             tracing::warn!(
-                "{ban}, so the command cannot be held. It is traced as with --pid, and the first \
-                 moments of each of its processes are missed"
+                "{ban}, so memtrace cannot pause the command while it sets up tracing. The command \
+                 is traced as with --pid, and the first moments of each of its processes are \
+                 missed"
             );
             start_unheld(launched, policy, tracer, Box::new(on_exit))?;
         }

@@ -18,11 +18,16 @@ use crate::selection::Selection;
 
 #[derive(clap::Args)]
 #[command(after_help = "\
+memtraced must be running. On a terminal, this shows a live table of the traced processes: Enter \
+shows a process's stacks, Esc goes back, s changes the sort order, and q quits. When piped, it \
+prints one line of JSON per process per second.
+
 Examples:
   memtrace watch
   memtrace watch --name redis-server | jq .value")]
 pub(crate) struct Watch {
-    /// When piped, how many of each second's largest changes to list
+    /// When output is piped, how many stacks each JSON line lists: those that changed most in that
+    /// second
     #[arg(short = 'n', long, value_name = "N", default_value_t = 10)]
     stacks: usize,
     #[command(flatten)]
@@ -35,7 +40,8 @@ impl Watch {
         let query = &selection.query;
         ensure!(
             query.at.is_none() && query.until.is_none() && !query.previous,
-            "watch shows the present. For --at, --until or --previous, use `memtrace top`"
+            "watch shows the present only. To look at the past with --at, --until or --previous, \
+             use `memtrace top`"
         );
         let board = Arc::new(Mutex::new(Board::new(selection)));
         if io::stdout().is_terminal() {

@@ -63,8 +63,8 @@ pub(super) fn run(board: &Mutex<Board>, feeder: JoinHandle<Result<()>>) -> Resul
     let shown = show();
     ratatui::restore();
     if feeder.is_finished() {
-        feeder.join().map_err(|_| anyhow!("reading the stream failed"))??;
-        eprintln!("the daemon has stopped. `memtrace top` reads its history");
+        feeder.join().map_err(|_| anyhow!("reading live updates from the daemon failed"))??;
+        eprintln!("the daemon has stopped. To see what it recorded, run `memtrace top`");
     }
     shown
 }

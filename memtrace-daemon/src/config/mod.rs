@@ -13,31 +13,46 @@ use memtrace_profile::units::{parse_duration, parse_size};
 
 use crate::{push, select, serve};
 
-/// Traces the native memory of running processes, keeps its history and serves it
+/// Traces the memory of running processes, and keeps a history for `memtrace` to report on
+///
+/// Run it as root, and choose processes with --pid, --name, --cgroup, --all or --kubernetes. It
+/// stays in the foreground, and logs `tracing pid N` once a process is being traced. Then run
+/// `memtrace leaks` or `memtrace flame` in another terminal. Those also work after memtraced has
+/// stopped.
 #[derive(Parser)]
 #[command(
     name = "memtraced",
     version,
     after_help = "\
 Examples:
-  sudo memtraced --pid 1234
-  sudo memtraced --all --when-growing --gate
-  memtrace flame --since 10m > out.svg"
+  sudo memtraced --pid 1234                     trace one process and its descendants
+  sudo memtraced --all --when-growing --gate    trace any process while its memory grows
+  memtrace flame --since 10m > out.svg          then draw recent allocations not yet freed"
 )]
 pub(crate) struct Config {
-    /// Read options from this TOML file, whose keys are their names
+    /// Read options from this TOML file
+    ///
+    /// Its keys are the long options without the leading dashes, as in `max-disk = "2GiB"` or `name
+    /// = ["java", "redis*"]`. The command line overrides MEMTRACED_* variables, and both override
+    /// the file.
     #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
-    /// Where history is kept
+    /// The directory in which to store the history. Each daemon needs its own
     #[arg(long, value_name = "DIR", default_value = DEFAULT_DATA_DIR)]
     pub(crate) data_dir: PathBuf,
-    /// How much history to keep in detail
+    /// How long to keep detailed history, such as 6h or 2d
+    ///
+    /// Traces that ended longer ago are deleted. For a process that is still traced, older history
+    /// is merged into one total for each stack.
     #[arg(long, value_name = "TIME", default_value = "24h", value_parser = parse_duration)]
     pub(crate) retain: Duration,
-    /// The most disk that history may take
+    /// The most disk space that the history may take
+    ///
+    /// At this limit, memtraced deletes ended traces, oldest first, and then merges old history. It
+    /// keeps the traces of OOM-killed processes longest.
     #[arg(long, value_name = "SIZE", default_value = "1GiB", value_parser = disk_size)]
     pub(crate) max_disk: u64,
-    /// Print the completions for a shell, and exit
+    /// Print a tab-completion script for this shell, and exit
     #[arg(long, value_name = "SHELL")]
     completions: Option<clap_complete::Shell>,
     /// Write the man page into this directory, and exit
@@ -58,7 +73,7 @@ fn disk_size(text: &str) -> Result<u64, String> {
     if size >= Retention::MIN_DISK {
         Ok(size)
     } else {
-        Err("the store needs at least 1MiB".to_owned())
+        Err("the history needs at least 1MiB".to_owned())
     }
 }
 

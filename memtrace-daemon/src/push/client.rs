@@ -57,7 +57,7 @@ impl Client {
             };
             if matches!(status, Some(400 | 413 | 422)) {
                 self.metrics.count_failure(Failure::PushDropped);
-                tracing::warn!("a profile is dropped: {problem}");
+                tracing::warn!("a profile is dropped because Pyroscope rejected it: {problem}");
                 return Ok(Verdict::Settled);
             }
             self.metrics.count_failure(Failure::PushAttempt);

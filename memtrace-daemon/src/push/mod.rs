@@ -37,16 +37,20 @@ const MAX_AGE_SECONDS: u32 = 3300;
 #[command(next_help_heading = "Pushing")]
 #[group(id = "pushing")]
 pub(crate) struct Options {
-    /// Send heap and CPU profiles to this Pyroscope server
+    /// Send heap and CPU profiles to this Pyroscope server, such as `http://pyroscope:4040`
     #[arg(long, value_name = "URL", value_parser = url)]
     push: Option<String>,
-    /// How often; rounded up to a power of two seconds, as the periods of history are
+    /// How often to send profiles; rounded up to a power of two seconds, so 10s becomes 16s
     #[arg(long, value_name = "TIME", default_value = "16s", value_parser = parse_duration)]
     push_interval: Duration,
-    /// Sent as X-Scope-OrgID
+    /// The Pyroscope tenant, which is sent in the X-Scope-OrgID header
     #[arg(long, value_name = "ID")]
     push_tenant: Option<HeaderValue>,
-    /// Such as 'Authorization: Bearer TOKEN'. Prefer its variable or the config file, which `ps` does not show
+    /// An HTTP header to send with each push, such as 'Authorization: Bearer TOKEN'; may be
+    /// repeated
+    ///
+    /// Other users can see a command line with `ps`, so put a secret in MEMTRACED_PUSH_HEADER or in
+    /// the config file.
     #[arg(long, value_name = "NAME: VALUE", value_parser = header)]
     push_header: Vec<(HeaderName, HeaderValue)>,
 }
@@ -64,7 +68,7 @@ fn header(text: &str) -> Result<(HeaderName, HeaderValue), &'static str> {
     let parsed = text
         .split_once(':')
         .and_then(|(name, value)| Some((name.trim().parse().ok()?, value.trim().parse().ok()?)));
-    parsed.ok_or("expected a name, a colon and a value")
+    parsed.ok_or("expected a header such as 'Authorization: Bearer TOKEN'")
 }
 
 struct Pusher {
@@ -149,7 +153,8 @@ impl Pusher {
                 Err(error) => {
                     if !std::mem::replace(&mut is_away, true) {
                         tracing::warn!(
-                            "cannot push: {error:#}. It will catch up, with at most the last hour"
+                            "cannot push profiles to Pyroscope: {error:#}. memtraced keeps trying, \
+                             and will then send what was missed, up to the last hour"
                         );
                     }
                     sleep(Duration::from_secs(interval.into()));
@@ -171,8 +176,9 @@ impl Pusher {
                     Verdict::OverLimit(problem) => {
                         if self.backlog.is_empty() {
                             tracing::warn!(
-                                "profiles of {} are held back: {problem}. They are tried again for \
-                                 up to an hour. If this lasts, raise that limit of Pyroscope's",
+                                "profiles of {} are held back by a Pyroscope rate limit: \
+                                 {problem}. memtraced retries them for up to an hour. If this \
+                                 continues, raise that limit in Pyroscope",
                                 summary.trace
                             );
                         }
@@ -225,8 +231,9 @@ impl Pusher {
             Err(Error::Invalid(_)) => {
                 self.metrics.count_failure(Failure::PushDropped);
                 tracing::warn!(
-                    "a profile of trace {} is dropped: it has too many stacks for memtraced's \
-                     memory limit. Raise that, or sample less often",
+                    "a profile of trace {} is dropped instead of pushed: it has too many stacks \
+                     for memtraced's memory limit. Raise that limit, or sample less often with \
+                     --sample SIZE",
                     summary.trace.id
                 );
                 Ok(Verdict::Settled)

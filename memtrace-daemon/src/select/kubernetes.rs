@@ -39,8 +39,10 @@ impl Pods {
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
         let client =
             runtime.block_on(async { anyhow::Ok(Client::try_from(Config::infer().await?)?) });
-        let client =
-            client.context("--kubernetes finds no cluster. Run it in a pod, or set KUBECONFIG")?;
+        let client = client.context(
+            "--kubernetes finds no cluster to connect to. Run memtraced in a pod, or set \
+             KUBECONFIG",
+        )?;
         let pods = Self::default();
         let watched = pods.clone();
         thread::Builder::new()
@@ -106,7 +108,8 @@ fn containers(pod: &v1::Pod) -> Containers {
         let value = pod.annotations().get(annotation)?.trim().to_lowercase();
         if value != on && value != off {
             tracing::warn!(
-                "pod {} has {annotation}: {value:?}, which is ignored. Write {on} or {off}",
+                "pod {} has the annotation {annotation}: {value:?}, which is not valid and is \
+                 ignored. Set it to {on} or {off}",
                 pod.name_any()
             );
         }

@@ -10,34 +10,43 @@ use super::kubernetes::Pods;
 #[command(next_help_heading = "What to trace")]
 #[group(id = "select")]
 pub(crate) struct Options {
-    /// This process and its descendants; may be repeated
+    /// Trace this process and its descendants; may be repeated
+    ///
+    /// If you choose processes only with --pid, memtraced exits when the last of them has ended.
     #[arg(long, value_name = "PID", value_delimiter = ',')]
     pub(crate) pid: Vec<Pid>,
-    /// Every process whose name, or whose executable's, matches
+    /// Trace every process whose name or executable name matches, such as 'redis*'; may be repeated
     #[arg(long, value_name = "GLOB")]
     pub(super) name: Vec<String>,
-    /// Every process in or below this cgroup: its directory, or its path as /proc shows it
+    /// Trace every process in or below this cgroup; may be repeated
+    ///
+    /// Give its directory, such as /sys/fs/cgroup/system.slice/nginx.service, or its path as
+    /// /proc/PID/cgroup shows it, such as /system.slice/nginx.service.
     #[arg(long, value_name = "PATH")]
     pub(super) cgroup: Vec<PathBuf>,
-    /// Every process
+    /// Trace every process on this host
     #[arg(long)]
     pub(super) all: bool,
-    /// Every process of this node's pods, labelled with its pod
+    /// Trace every process in this Kubernetes node's pods, and label each with its pod
     #[arg(long)]
     pub(super) kubernetes: bool,
-    /// With --kubernetes, this node's name [default: the host's name]
+    /// This node's name in the cluster, for --kubernetes [default: the hostname]
     #[arg(long, value_name = "NAME")]
     pub(super) node_name: Option<String>,
-    /// But no process of this name
+    /// Skip processes whose name matches, unless chosen with --pid; may be repeated
     #[arg(long, value_name = "GLOB")]
     pub(super) exclude_name: Vec<String>,
-    /// But none in or below this cgroup
+    /// Skip processes in or below this cgroup, unless chosen with --pid; may be repeated
     #[arg(long, value_name = "PATH")]
     pub(super) exclude_cgroup: Vec<PathBuf>,
-    /// But none in this Kubernetes namespace
+    /// Skip processes in this Kubernetes namespace, unless chosen with --pid; may be repeated
     #[arg(long, value_name = "NAME")]
     pub(super) exclude_namespace: Vec<String>,
-    /// Trace a process only while it grows steadily, or is near its memory limit
+    /// Trace a chosen process only while its memory grows steadily or is near its limit
+    ///
+    /// Until then, memtraced only reads the process's memory usage every three seconds. The trace
+    /// covers only what is allocated after it starts, so a process that goes from steady to its
+    /// limit in under ten seconds is missed.
     #[arg(long)]
     pub(crate) when_growing: bool,
 }

@@ -73,7 +73,8 @@ impl Rules {
         let subtrees = |paths: &[PathBuf]| {
             for missing in paths.iter().filter(|path| path.starts_with("/sys") && !path.is_dir()) {
                 tracing::warn!(
-                    "there is no cgroup {} yet. See /proc/PID/cgroup for a process's own",
+                    "there is no cgroup {} yet. If that is unexpected, check the path: \
+                     /proc/PID/cgroup shows a process's cgroup",
                     missing.display()
                 );
             }

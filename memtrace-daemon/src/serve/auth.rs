@@ -55,7 +55,8 @@ impl Guard {
             .map_err(|problem| anyhow!(problem))?;
         ensure!(
             !matches!(&*tokens, [a, b] if a.0 == b.0),
-            "the control token must differ from the one for reading"
+            "the control token must differ from the token for reading. Put a different one in \
+             --control-token-file"
         );
         Ok(Self { tokens, of_anyone: options.no_auth.then_some(Right::Read) })
     }
@@ -95,7 +96,8 @@ async fn check(
         None if request.uri().path() == "/healthz" => {}
         None if is_grpc => {
             return tonic::Status::unauthenticated(
-                "the daemon wants its token. Put that in MEMTRACE_TOKEN, or give --token-file",
+                "the daemon wants its token, and got none or a wrong one. Set MEMTRACE_TOKEN to \
+                 it, or give --token-file",
             )
             .into_http();
         }

@@ -50,15 +50,17 @@ pub(super) fn tls(options: &Options) -> Result<Option<TlsAcceptor>> {
         .collect::<Result<Vec<_>, _>>()
         .ok()
         .filter(|chain| !chain.is_empty())
-        .context("--tls-cert is no PEM certificate")?;
-    let key =
-        PrivateKeyDer::from_pem_slice(read(key)?.as_bytes()).context("--tls-key is no PEM key")?;
+        .context("the --tls-cert file is not a PEM certificate")?;
+    let key = PrivateKeyDer::from_pem_slice(read(key)?.as_bytes())
+        .context("the --tls-key file is not a PEM private key")?;
     let provider = CryptoProvider::get_default().context("no cryptography is installed")?;
     let config = ServerConfig::builder_with_provider(Arc::clone(provider))
         .with_safe_default_protocol_versions()?
         .with_no_client_auth()
         .with_single_cert(chain, key);
-    let mut config = config.context("--tls-cert and --tls-key do not go together")?;
+    let mut config = config.context(
+        "cannot use --tls-key with --tls-cert. Check that the key belongs to that certificate",
+    )?;
     config.alpn_protocols = vec![b"h2".into(), b"http/1.1".into()];
     Ok(Some(Arc::new(config).into()))
 }

@@ -74,7 +74,10 @@ impl<T> Progress<T> {
             && now > *due
             && (share.is_in_the_way() || now > *due + LONGEST_DELAY)
         {
-            tracing::warn!("a client is too slow to take its answer, which is dropped");
+            tracing::warn!(
+                "a client is too slow to read the answer to its query, so memtraced has dropped \
+                 that answer"
+            );
             *self = Self::TakenAway;
         }
     }
@@ -117,7 +120,8 @@ impl<T: Message> Stream for Delivery<T> {
             if self.long_answer.is_none() {
                 *lock(&self.progress) = Progress::Over;
                 return Poll::Ready(Some(Err(Status::resource_exhausted(format!(
-                    "{MAX_LONG_ANSWERS} clients have yet to take their answers"
+                    "memtraced is still sending large answers to {MAX_LONG_ANSWERS} other clients, \
+                     which is its limit. Try again in a moment"
                 )))));
             }
         }

@@ -64,8 +64,9 @@ pub(super) fn listen(stop: impl Fn() + Send + 'static) -> io::Result<()> {
 
 fn exit_now(signal: Signal) -> ! {
     tracing::error!(
-        "{signal} came while stopping, so memtraced exits at once. The last second may not be stored, \
-         and gates may be left in traced processes. Remove them with `memtrace detach --pid PID`"
+        "{signal} came while stopping, so memtraced exits at once. The last second may not be \
+         stored, and traced processes may still have memtrace's sampler (the gate) patched in. \
+         Remove it with `memtrace detach --pid PID`"
     );
     // This is the status that a shell reports for a process that the signal has killed.
     std::process::exit(128 + signal as i32)

@@ -66,7 +66,8 @@ impl Feed {
             self.0.upgrade().ok_or_else(|| Status::unavailable("the daemon is stopping"))?;
         if sender.receiver_count() >= MAX_WATCHERS {
             return Err(Status::resource_exhausted(format!(
-                "{MAX_WATCHERS} clients are watching already"
+                "{MAX_WATCHERS} clients are watching already, which is memtraced's limit. Close \
+                 one, and try again"
             )));
         }
         let (ticks, (client, stream)) = (sender.subscribe(), mpsc::channel(1));

@@ -57,10 +57,15 @@ pub(super) fn not_covered<'a>(
 ) -> Error {
     const SHOWN: usize = 8;
     if traces.len() == 0 {
-        return Error::NotCovered("nothing has been traced yet. See the tracer's log".to_owned());
+        return Error::NotCovered(
+            "nothing has been traced yet. The output of memtraced or `memtrace record` may say why"
+                .to_owned(),
+        );
     }
     let more = traces.len().saturating_sub(SHOWN);
-    let mut message = format!("{problem}. Choose with --trace or --at from what is covered:");
+    let mut message = format!(
+        "{problem}. Choose one of these traces with --trace, or a time that one covers with --at:"
+    );
     for StoredTrace { trace, totals, .. } in traces.rev().take(SHOWN) {
         let covered = time::describe_range(start_of(totals.start), start_of(totals.end));
         message += &format!("\n  trace {}: {trace}, {covered}", trace.id);

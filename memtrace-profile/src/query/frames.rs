@@ -68,7 +68,8 @@ impl Names {
     ) -> Result<Vec<NamedStack>> {
         if self.next_index > LAST_INDEX {
             return Err(Error::Unavailable(
-                "this stream has run out of frame numbers. Watch again".to_owned(),
+                "this watch has run so long that it has used up its frame IDs. Start it again"
+                    .to_owned(),
             ));
         }
         let store = store.snapshot()?;

@@ -49,7 +49,8 @@ pub(super) fn each_stack(
     mut visit: impl FnMut(StackId, Sample) -> Result<()>,
 ) -> Result<()> {
     if !metric.is_outstanding() || metric.unit() != Unit::Bytes {
-        let problem = format!("{} has no history of what is held", metric.name());
+        let problem =
+            format!("the metric {} does not measure bytes in use over time", metric.name());
         return Err(Error::Invalid(format!("{problem}. Use --metric inuse_space or mapped_space")));
     }
     let width = if store.is_metered() { STACKS_PER_PASS - 1 } else { u32::MAX };

@@ -32,8 +32,11 @@ impl Plan {
         let mut covered = by_default(&matching, query, store.is_recording()?);
         let ends = covered.iter().map(|stored| stored.trace.end.map_or(now, |end| end.at_ms));
         let Some(end) = ends.max() else {
-            let problem =
-                if matching.is_empty() { "no trace matches" } else { "no such trace has ended" };
+            let problem = if matching.is_empty() {
+                "no trace matches"
+            } else {
+                "--previous needs a trace that has ended, and no matching trace has"
+            };
             return Err(not_covered(problem, all.iter()));
         };
         let (moment, spike) = match query.at {

@@ -400,7 +400,7 @@ fn a_second_writer_a_foreign_file_and_a_newer_format_are_refused() {
         .unwrap();
     assert!(message(Writer::open(file.path(), Purpose::Recording)).contains("format version 99"));
     std::fs::write(file.path(), "some other program's file").unwrap();
-    assert!(message(Writer::open(file.path(), Purpose::Recording)).contains("lacks the mark"));
+    assert!(message(Writer::open(file.path(), Purpose::Recording)).contains("header is not"));
     assert!(
         Reader::open(file.path())
             .is_err_and(|error| error.to_string().contains("not a memtrace recording"))

@@ -51,7 +51,7 @@ impl Writer {
             schema::create(&db, matches!(purpose, Purpose::Recording))?;
         }
         if !has_mark && !is_new {
-            return Err(Error::damaged("it lacks the mark of a store"));
+            return Err(Error::damaged("its header is not that of a memtrace file"));
         }
         schema::check(&db, path)?;
         schema::verify(&db)?;

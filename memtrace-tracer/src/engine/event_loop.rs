@@ -133,8 +133,9 @@ impl EventLoop {
                 }
                 ensure!(
                     stopped_at.get_or_insert_with(Instant::now).elapsed() < STOP_PATIENCE,
-                    "gave up waiting for {} traces, whose last changes are lost. Does reading a \
-                     traced process's files or memory hang?",
+                    "gave up waiting for {} traces to end, so their last changes are lost. Reading \
+                     a traced process's files or memory may be hanging, as on an unresponsive \
+                     network file system",
                     self.seats.count()
                 );
             }

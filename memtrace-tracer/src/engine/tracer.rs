@@ -170,7 +170,10 @@ impl Tracer {
                 .as_mut()
                 .map_or(Ok(()), |it| it.run(ticks, &self.queries, deadline));
             self.shut_down();
-            naming.join().map_err(|_| anyhow!("naming stacks failed"))?.and(traced)
+            naming
+                .join()
+                .map_err(|_| anyhow!("symbolization has crashed. This is a bug in memtrace"))?
+                .and(traced)
         })
     }
 
@@ -182,7 +185,8 @@ impl Tracer {
             // Another memtrace that traces the process takes the gate out at its own end.
             if let Some(error) = outcome.err().filter(|error| !error.is::<NotAlone>()) {
                 tracing::warn!(
-                    "pid {pid} keeps its gate: {error:#}. Try `memtrace detach --pid {pid}` later"
+                    "pid {pid} keeps its gate (the sampler that memtrace patched into it): \
+                     {error:#}. To remove it, run `memtrace detach --pid {pid}` later"
                 );
             }
         }

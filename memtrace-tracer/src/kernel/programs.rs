@@ -42,7 +42,8 @@ impl Programs {
             .map_max_entries("BLOCKS", block_capacity)
             .load(OBJECT)
             .context(
-                "cannot create the BPF maps. memtrace needs Linux 6.1 or later; is memory short?",
+                "cannot create the BPF maps. Check that the kernel is Linux 6.1 or later, and that \
+                 enough memory is free",
             )?;
         let mut object = Object::parse(OBJECT)?;
         let features = aya::features().btf().context("this kernel does not take BTF")?;

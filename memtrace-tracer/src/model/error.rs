@@ -29,15 +29,21 @@ pub(crate) enum AttachFailure {
     Gone,
     #[error("the tracer is stopping")]
     Stopping,
-    #[error("cannot inspect it, which takes CAP_SYS_PTRACE: {0}")]
+    #[error("cannot inspect it, which needs root or CAP_SYS_PTRACE: {0}")]
     NotPermitted(String),
-    #[error("cannot open its root directory, which takes CAP_SYS_PTRACE: {0}")]
+    #[error("cannot open its root directory, which needs root or CAP_SYS_PTRACE: {0}")]
     NoRoot(String),
     #[error("it is a 32-bit program, and memtrace traces only x86-64 programs")]
     ForeignProgram,
-    #[error("{MAX_TRACES} processes are being traced already")]
+    #[error(
+        "{MAX_TRACES} processes are being traced already, which is memtrace's limit. Choose fewer \
+         processes"
+    )]
     TooManyTraces,
-    #[error("too many processes are being followed already")]
+    #[error(
+        "memtrace's table of traced processes and their descendants is full. Choose fewer \
+         processes, or use --no-children"
+    )]
     TooManyProcesses,
     /// The probes could not be put in place, perhaps because another memtrace has the process.
     #[error("{0}")]

@@ -55,7 +55,8 @@ impl Process {
             Ok(process) => Ok(process),
             Err(_) if status.is_zombie() => {
                 bail!(
-                    "pid {pid} has exited, and its memory is gone. Trace the next one from its start"
+                    "pid {pid} has exited, and its memory is gone. To trace the program from its \
+                     start, run it with `memtrace record -- COMMAND`"
                 )
             }
             Err(error) => bail!("pid {pid} cannot be traced: {error}. Choose a running program"),

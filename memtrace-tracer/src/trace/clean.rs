@@ -73,7 +73,10 @@ pub(crate) fn clean(
     let error = clean().err().filter(|_| !process.is_gone());
     error
         .inspect(|error| {
-            tracing::warn!("pid {pid} keeps its probes or its gate for now: {error:#}")
+            tracing::warn!(
+                "pid {pid} keeps its probes or its gate (the sampler that memtrace patched into \
+                 it) for now, because removing them failed: {error:#}"
+            )
         })
         .is_none()
 }

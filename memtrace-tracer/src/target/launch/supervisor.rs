@@ -100,8 +100,9 @@ impl Running {
         let pid = self.command.pid();
         let started = ptrace::seize(pid.for_nix(), options)
             .context(
-                "cannot hold the command with ptrace. memtrace may be under a debugger, or under a \
-                 seccomp filter that denies ptrace. Start the command yourself, and use --pid",
+                "cannot attach to the command with ptrace. memtrace may be under a debugger, or \
+                 under a seccomp filter that denies ptrace. Start the command yourself, and use \
+                 --pid",
             )
             .and_then(|()| Ok(self.command.start()?));
         if let Err(error) = started {
