@@ -229,7 +229,7 @@ impl Wire for Option<End> {
             EndReason::Killed { signal } => (Reason::Killed, signal),
             EndReason::OomKilled => (Reason::OomKilled, 0),
             EndReason::Exec => (Reason::Exec, 0),
-            EndReason::Detached => (Reason::Detached, 0),
+            EndReason::Detached | EndReason::Dumped => (Reason::Detached, 0),
             EndReason::Lost => (Reason::Lost, 0),
         };
         Some(v1::End { at_ms, reason: reason.into(), code })

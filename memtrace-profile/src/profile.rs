@@ -224,7 +224,7 @@ impl Frame {
     }
 
     /// One frame for each function at the location.
-    pub(crate) fn all_at(location: Location) -> Vec<Self> {
+    pub fn all_at(location: Location) -> Vec<Self> {
         let Location { kind, library, build_id, offset, functions } = location;
         let unnamed = Self { kind, library, build_id, offset, ..Self::default() };
         if functions.is_empty() {

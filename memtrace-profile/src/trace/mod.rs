@@ -66,6 +66,11 @@ impl Trace {
         self.end.is_none()
     }
 
+    /// Whether it was read from heap dumps. Those tell no resident size, and do not begin with an empty heap.
+    pub fn is_from_dumps(&self) -> bool {
+        self.end.is_some_and(|end| end.reason == EndReason::Dumped)
+    }
+
     /// What an exported profile says of its process.
     pub fn labels(&self) -> Vec<(&'static str, String)> {
         let mut labels = vec![("pid", self.pid.to_string()), ("process", self.name.clone())];
@@ -85,7 +90,11 @@ impl Trace {
 
 impl fmt::Display for Trace {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{} (pid {})", printable(&self.name), self.pid)?;
+        f.write_str(&printable(&self.name))?;
+        // Most dumps do not say which process wrote them.
+        if self.pid != 0 || !self.is_from_dumps() {
+            write!(f, " (pid {})", self.pid)?;
+        }
         self.pod.iter().try_for_each(|pod| {
             write!(f, " in {}/{}", printable(&pod.namespace), printable(&pod.name))
         })
@@ -113,6 +122,8 @@ pub enum EndReason {
     Detached,
     /// The tracer died, or missed the end of the process.
     Lost,
+    /// The trace was read from heap dumps, and this is the last of them. No store holds such a trace.
+    Dumped,
 }
 
 impl fmt::Display for EndReason {
@@ -124,6 +135,7 @@ impl fmt::Display for EndReason {
             Self::Exec => f.write_str("called exec"),
             Self::Detached => f.write_str("was detached"),
             Self::Lost => f.write_str("was lost track of"),
+            Self::Dumped => f.write_str("was last dumped"),
         }
     }
 }
