@@ -1,10 +1,14 @@
-//! Where a report's data is: in a daemon, or in a file.
+//! Where a report's data is: in a daemon, in a recording, or in heap dumps.
+
+mod destination;
 
 use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
 
 use anyhow::{Result, anyhow, ensure};
 use memtrace_api::{Address, Client, Credentials, Token};
+use memtrace_dumps::{Dumps, is_recording};
 use memtrace_profile::Source;
 use memtrace_profile::store::{DEFAULT_DATA_DIR, FILE_NAME, Reader};
 use memtrace_profile::text::read_saved;
@@ -14,9 +18,12 @@ use memtrace_profile::text::read_saved;
     next_help_heading = "Source (by default the local daemon, or its data once it has stopped)"
 )]
 pub(crate) struct Origin {
-    /// Read a recording, or a daemon's data directory
-    #[arg(short, long, value_name = "FILE|DIR")]
-    input: Option<PathBuf>,
+    /// Read a recording or a daemon's data directory; or dumps of jemalloc, gperftools or pprof, or a directory of those
+    #[arg(short, long, value_name = "FILE|DIR", num_args = 1..)]
+    input: Vec<PathBuf>,
+    /// Look here first for the binaries and debug files that name the frames of dumps; may be repeated
+    #[arg(long, value_name = "DIR", value_parser = directory)]
+    debug_dir: Vec<PathBuf>,
     /// Ask this daemon. Its token, if it wants one, is read from MEMTRACE_TOKEN or --token-file
     #[arg(long, value_name = "unix:PATH|HOST:PORT", env = "MEMTRACE_SERVER")]
     server: Option<Address>,
@@ -26,12 +33,23 @@ pub(crate) struct Origin {
     /// Use TLS, and trust this certificate authority. For a public one, give --server https://HOST:PORT
     #[arg(long, value_name = "FILE")]
     tls_ca: Option<PathBuf>,
+    /// Dumps are read only once, although `memtrace ui` opens its source for every request.
+    #[arg(skip)]
+    dumps: OnceLock<Result<Dumps, String>>,
 }
 
 impl Origin {
     pub(crate) fn open(&self) -> Result<Box<dyn Source>> {
-        if let Some(path) = &self.input {
-            return Ok(Box::new(Reader::open(path)?));
+        match &self.input[..] {
+            [] => {}
+            [path] if self.dumps.get().is_none() && is_recording(path) => {
+                return Ok(Box::new(Reader::open(path)?));
+            }
+            paths => {
+                let read = || self.read_dumps(paths).map_err(|error| error.to_string());
+                let dumps = self.dumps.get_or_init(read).clone();
+                return Ok(Box::new(dumps.map_err(anyhow::Error::msg)?));
+            }
         }
         let data_dir = Path::new(DEFAULT_DATA_DIR);
         let has_own_data =
@@ -45,10 +63,23 @@ impl Origin {
         }
     }
 
+    /// Opens the recording or the dumps that a report is compared with.
+    pub(crate) fn open_base(&self, path: &Path) -> Result<Box<dyn Source>> {
+        Ok(match is_recording(path) {
+            true => Box::new(Reader::open(path)?),
+            false => Box::new(self.read_dumps(&[path.to_owned()])?),
+        })
+    }
+
+    fn read_dumps(&self, paths: &[PathBuf]) -> Result<Dumps> {
+        destination::check_spares(paths)?;
+        Ok(Dumps::open(paths, &self.debug_dir)?)
+    }
+
     /// For what only a running daemon can do.
     pub(crate) fn daemon(&self) -> Result<Client> {
         ensure!(
-            self.input.is_none(),
+            self.input.is_empty(),
             "this takes a running daemon, not -i. For a file, try `memtrace ui`"
         );
         self.connect().map_err(|error| self.explain(error))
@@ -69,7 +100,7 @@ impl Origin {
     }
 
     pub(crate) fn is_file(&self) -> bool {
-        self.input.is_some()
+        !self.input.is_empty()
     }
 
     /// Whether the daemon is on this machine.
@@ -113,6 +144,11 @@ impl Origin {
             _ => anyhow!(error).context(format!("cannot reach the daemon on {address}")),
         }
     }
+}
+
+fn directory(text: &str) -> Result<PathBuf, &'static str> {
+    let path = Some(PathBuf::from(text)).filter(|path| path.is_dir());
+    path.ok_or("no such directory. Give the directory that holds the binaries or their debug files")
 }
 
 fn is_absent(error: &io::Error) -> bool {

@@ -39,6 +39,7 @@ PROGRAMS = $(ALLOCATORS:%=heap-%) $(ALLOCATORS:%=mappings-%) $(ALLOCATORS:%=volu
 PROGRAMS += holder mapper batches denying fibers fibers-static wordy
 PROGRAMS += mimalloc-api mimalloc-api-static hidden pool oldest preempted spike growing
 PROGRAMS += python-shared keys-glibc keys-musl
+PROGRAMS += dumping-jemalloc dumping-jemalloc-static dumping-tcmalloc
 PROGRAMS += $(addprefix census-,glibc glibc-static any-glibc jemalloc jemalloc-static tcmalloc musl mimalloc)
 compiler = $(if $(findstring musl,$1),musl-gcc,$(CC))
 
@@ -92,6 +93,10 @@ census-any-glibc: census.c truth.h
 
 growing: growing.cpp truth.h
 	$(CXX) $(FLAGS) -g -I/usr/include/apr-1.0 -o $@ $< -lapr-1 -lprotobuf-lite
+
+# Only the full build of tcmalloc has the heap profiler.
+dumping-%: dumping.cpp truth.h
+	$(CXX) $(FLAGS) -g -o $@ $< $(subst _minimal,,$($*))
 
 pool: pool.cpp truth.h
 	$(CXX) $(FLAGS) -o $@ $<

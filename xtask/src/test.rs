@@ -16,6 +16,7 @@ const PACKAGES: &[&str] = &[
     "debuginfod",
     "dwz",
     "fonts-dejavu-core",
+    "google-perftools",
     "libc6-dbg",
     "llvm",
     "libtbbmalloc2",

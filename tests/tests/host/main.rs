@@ -10,6 +10,7 @@ mod confined;
 mod containers;
 mod daemon;
 mod debuginfod;
+mod dumps;
 mod dwarf;
 mod errors;
 mod explain;
