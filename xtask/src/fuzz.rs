@@ -11,7 +11,24 @@ use crate::{install, programs};
 const CARGO_FUZZ: &str = "0.13.2";
 
 /// Each target, with inputs to start from.
-const TARGETS: [(&str, &[&[u8]]); 8] = [
+const TARGETS: [(&str, &[&[u8]]); 9] = [
+    (
+        "dumps",
+        &[
+            b"heap_v2/512\n t*: 1: 8 [0: 0]\n@ 0x1011 0x31\n t*: 1: 8 [2: 16]\n t0: 1: 8 [2: 16]\n\
+              MAPPED_LIBRARIES:\n1000-2000 r-xp 1000 fe:00 4 /a\n7000-8000 rw-p 0 0:0 0 [stack]\n",
+            b"heap profile: 1: 8 [2: 16] @ heapprofile\n1: 8 [2: 16] @ 0x11\nMAPPED_LIBRARIES:\n",
+            b"heap profile: 1: 8 [1: 8] @ heap_v2/64\n1: 8 [1: 8] @ 0x11\nMAPPED_LIBRARIES:\n",
+            b"heap profile: 1: 8 [1: 8] @ growth\n1: 8 [1: 8] @ 0x11\nMAPPED_LIBRARIES:\n",
+            b"heap profile: 1: 8 [1: 8] @ heap/64\n1: 8 [1: 8] @ 0x11\n#\t0x10\tf+0x1\ta.go:3\n\
+              # runtime.MemStats\n",
+            // This is a pprof profile with one each of sample, label, mapping, location and function.
+            b"\x0a\x04\x08\x01\x10\x02\x12\x0a\x08\x01\x10\x40\x1a\x04\x08\x03\x18\x07\
+              \x1a\x06\x08\x01\x18\x7f\x28\x02\x22\x0a\x08\x01\x10\x01\x18\x10\x22\x02\x08\x01\
+              \x2a\x04\x08\x01\x10\x01\x32\x00\x32\x0binuse_space\x32\x05bytes\x32\x03pid\
+              \x32\x03cpu\x32\x0bnanoseconds\x48\x01\x60\x40\x68\x01",
+        ],
+    ),
     ("heap", &[&[0; 11]]),
     (
         "typed",
