@@ -1,5 +1,7 @@
 //! From a linker's symbol to the plain name of a function.
 
+use std::borrow::Cow;
+
 use cpp_demangle::{DemangleOptions, Symbol};
 
 /// Expanded templates can run to megabytes.
@@ -11,14 +13,26 @@ pub fn plain_name(symbol: &str) -> String {
         let options = DemangleOptions::new().no_params().no_return_type();
         Symbol::new(without_clone_suffix(symbol)).ok()?.demangle_with_options(&options).ok()
     };
-    let mut name = match rustc_demangle::try_demangle(symbol) {
+    let name = match rustc_demangle::try_demangle(symbol) {
         // A plain C++ name in a namespace parses as Rust too, and reads the same.
         Ok(rust) => format!("{rust:#}"),
         Err(_) if symbol.starts_with("_Z") => cpp().unwrap_or_else(|| symbol.to_owned()),
         Err(_) => without_clone_suffix(symbol).to_owned(),
     };
-    name.truncate(name.floor_char_boundary(MAX_NAME_BYTES));
-    name
+    bounded_name(&name, MAX_NAME_BYTES).into_owned()
+}
+
+/// Brings a name down to `max_bytes` by cutting out its middle, since the end of a template's name is the
+/// function itself. A checksum of the whole name takes the middle's place, so that two names stay two.
+pub fn bounded_name(name: &str, max_bytes: usize) -> Cow<'_, str> {
+    if name.len() <= max_bytes {
+        return name.into();
+    }
+    let mark = format!("…#{:08x}…", crc32fast::hash(name.as_bytes()));
+    let room = max_bytes.saturating_sub(mark.len());
+    let head = &name[..name.floor_char_boundary(room - room / 4)];
+    let tail = &name[name.ceil_char_boundary(name.len() - room / 4)..];
+    format!("{head}{mark}{tail}").into()
 }
 
 /// Compilers split and specialize functions, and these pieces are still the same function.
@@ -31,6 +45,17 @@ fn without_clone_suffix(symbol: &str) -> &str {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn long_names_that_differ_only_in_the_middle_or_at_the_end_stay_apart() {
+        let filler = "é".repeat(3000);
+        let names = [("a", "get"), ("b", "get"), ("a", "put")]
+            .map(|(middle, end)| plain_name(&format!("Big<{filler}{middle}{filler}>::{end}")));
+        assert!(
+            names[0] != names[1] && names[0].ends_with(">::get") && names[2].ends_with(">::put")
+        );
+        assert!(names.iter().all(|name| name.len() <= MAX_NAME_BYTES));
+    }
 
     #[test]
     fn names_come_out_plain() {

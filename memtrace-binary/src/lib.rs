@@ -26,7 +26,7 @@ mod truncation;
 pub use allocators::{BlindSpot, Declaration, DeclarationError, GateObstacle, ProbePlan};
 pub use binary::{Binary, Contents, Inspection, Interests, V8_MARK};
 pub use debug_search::DebugSearch;
-pub use demangle::plain_name;
+pub use demangle::{bounded_name, plain_name};
 pub use downloaded::Downloaded;
 pub use dwarf::Shortfall;
 pub use file::{Stamp, memory_file, path_of};

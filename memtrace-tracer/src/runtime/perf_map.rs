@@ -126,7 +126,7 @@ impl PerfMap {
 
     fn insert(&mut self, range: Range<Address>, name: &str) {
         self.lines += 1;
-        let name = &name[..name.floor_char_boundary(MAX_NAME_BYTES)];
+        let name = memtrace_binary::bounded_name(name, MAX_NAME_BYTES);
         self.entries.insert(range, (self.lines, name.into()));
         if self.entries.len() > MAX_ENTRIES {
             // A line can split an older entry, and so add two.

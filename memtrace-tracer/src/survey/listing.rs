@@ -13,8 +13,7 @@ const MAX_NAME_BYTES: usize = 256;
 fn merged(parts: impl IntoIterator<Item = Part>, name_of: impl Fn(&Part) -> String) -> Vec<Part> {
     let mut by_name: BTreeMap<String, Part> = BTreeMap::new();
     for mut part in parts {
-        part.name = name_of(&part);
-        part.name.truncate(part.name.floor_char_boundary(MAX_NAME_BYTES));
+        part.name = memtrace_binary::bounded_name(&name_of(&part), MAX_NAME_BYTES).into_owned();
         match by_name.get_mut(&part.name) {
             Some(sum) => {
                 (sum.count, part.count) = (sum.count.or(Some(1)), part.count.or(Some(1)));
