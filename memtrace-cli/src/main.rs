@@ -7,6 +7,7 @@ mod detach;
 mod doctor;
 mod manual;
 mod origin;
+mod progress;
 #[cfg(all(target_os = "linux", target_arch = "x86_64"))]
 mod record;
 mod report;
@@ -19,18 +20,22 @@ use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser};
 
-/// Shows which code holds a process's native memory
+/// Shows where the memory of a growing process or container is, and which code holds it
 #[derive(Parser)]
 #[command(
     name = "memtrace",
     version,
     after_help = "\
-Examples:
-  sudo memtrace explain --pid 1234           where its memory is, now
-  sudo memtraced --pid 1234                  trace a running process
-  memtrace flame --since 10m > out.svg       what it allocated in the last 10 minutes and still holds
-  memtrace leaks                             what keeps growing, and is never freed
-  sudo memtrace record -- ./server           trace a command from its start, into a file"
+If a process keeps growing, go through these in order:
+  sudo memtrace explain --pid 1234           see where its memory is now. This only reads
+  sudo memtraced --pid 1234                  start the daemon that traces it, and leave that running
+  memtrace leaks                             after a minute: see what keeps growing, and on which line
+  memtrace ui                                explore the same in a browser
+
+To trace a command from its start into a file, without a daemon:
+  sudo memtrace record -- ./server
+
+`memtrace COMMAND --help` has each command's options."
 )]
 enum Command {
     /// Show where the memory of a process or a container is, and what to do about it
@@ -38,32 +43,32 @@ enum Command {
     /// Trace a process or a command into a file
     #[cfg(all(target_os = "linux", target_arch = "x86_64"))]
     Record(record::Record),
-    /// Draw a flamegraph, as SVG
+    /// Draw the stacks that hold memory as a flamegraph, in SVG
     Flame(report::Flame),
-    /// Tell leaks from caches, and rank them
+    /// Find what keeps growing, and name the code or the part of memory behind it
     Leaks(report::Leaks),
-    /// List the functions that account for the most
+    /// List the functions or the lines that hold the most memory
     Top(report::Top),
     /// Show what has grown between two moments, or since another recording
     Diff(report::Diff),
-    /// Draw the call graph, as SVG or DOT
+    /// Draw which functions call those that hold memory, in SVG or DOT
     Graph(report::Graph),
-    /// Explore in a browser
+    /// Serve a page on which to explore the memory in a browser
     Ui(ui::Ui),
-    /// Follow a daemon live, as top does
+    /// Follow the traced processes live in the terminal, as top does
     Watch(watch::Watch),
-    /// Write a profile for other tools, or cut out a recording
+    /// Write the stacks in a format for other tools, or save them as a recording
     Export(report::Export),
-    /// List the traces: what each holds, and what it costs
+    /// List the traced processes, with what each holds and what tracing costs it
     Status(report::Status),
-    /// Have a running daemon trace a process
+    /// Tell a running daemon to start tracing a process
     Start(control::Start),
-    /// Have a running daemon let go of a process
+    /// Tell a running daemon to stop tracing a process
     Stop(control::Stop),
-    /// Check the kernel, the privileges and a process, and say how to mend each
+    /// Check whether tracing will work here, and say how to fix what will not
     #[cfg(all(target_os = "linux", target_arch = "x86_64"))]
     Doctor(doctor::Doctor),
-    /// Remove the gate that a killed memtrace left in a process
+    /// Undo the patch that a killed memtrace has left in a process's allocator
     #[cfg(all(target_os = "linux", target_arch = "x86_64"))]
     Detach(detach::Detach),
     /// Print the completions for a shell

@@ -1,7 +1,5 @@
 //! Where a report's data is: in a daemon, in a recording, or in heap dumps.
 
-mod destination;
-
 use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
@@ -46,7 +44,8 @@ impl Origin {
                 return Ok(Box::new(Reader::open(path)?));
             }
             paths => {
-                let read = || self.read_dumps(paths).map_err(|error| error.to_string());
+                let read =
+                    || Dumps::open(paths, &self.debug_dir).map_err(|error| error.to_string());
                 let dumps = self.dumps.get_or_init(read).clone();
                 return Ok(Box::new(dumps.map_err(anyhow::Error::msg)?));
             }
@@ -67,13 +66,8 @@ impl Origin {
     pub(crate) fn open_base(&self, path: &Path) -> Result<Box<dyn Source>> {
         Ok(match is_recording(path) {
             true => Box::new(Reader::open(path)?),
-            false => Box::new(self.read_dumps(&[path.to_owned()])?),
+            false => Box::new(Dumps::open(&[path.to_owned()], &self.debug_dir)?),
         })
-    }
-
-    fn read_dumps(&self, paths: &[PathBuf]) -> Result<Dumps> {
-        destination::check_spares(paths)?;
-        Ok(Dumps::open(paths, &self.debug_dir)?)
     }
 
     /// For what only a running daemon can do.
@@ -97,6 +91,10 @@ impl Origin {
             }
             Err(error) => Err(self.explain(error)),
         }
+    }
+
+    pub(crate) fn inputs(&self) -> &[PathBuf] {
+        &self.input
     }
 
     pub(crate) fn is_file(&self) -> bool {

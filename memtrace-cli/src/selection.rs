@@ -12,26 +12,27 @@ use memtrace_profile::trace::TraceId;
 use regex::Regex;
 
 use crate::origin::Origin;
+use crate::progress::Progress;
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Selection")]
 pub(crate) struct Traces {
-    /// Only this process; may be repeated
+    /// Only this process. May be repeated
     #[arg(long, value_name = "PID", value_delimiter = ',')]
     pid: Vec<u32>,
-    /// Only processes whose name, or whose executable's, matches
+    /// Only processes whose name or executable matches this pattern, such as 'redis*'
     #[arg(long, value_name = "GLOB")]
     name: Vec<String>,
-    /// Only the container whose ID starts like this, or that has this name in its pod
+    /// Only this container: the start of its ID, or its name in its pod
     #[arg(long, value_name = "ID|NAME")]
     container: Vec<String>,
-    /// Only pods whose name matches
+    /// Only pods whose name matches this pattern, such as 'web-*'
     #[arg(long, value_name = "GLOB")]
     pod: Vec<String>,
-    /// Only pods in this namespace
+    /// Only pods in this Kubernetes namespace
     #[arg(long, value_name = "NAME")]
     namespace: Vec<String>,
-    /// Only this trace, as `memtrace status` numbers them
+    /// Only this trace, which is one run of one process. `memtrace status` lists the IDs
     #[arg(long, value_name = "ID")]
     trace: Option<TraceId>,
 }
@@ -53,27 +54,30 @@ impl Traces {
 #[command(next_help_heading = "Selection")]
 pub(crate) struct Selection {
     /// What to measure [default: inuse_space, and for `leaks` everything]
+    ///
+    /// inuse_space and inuse_objects are the bytes and the blocks that were allocated and not freed. alloc_space
+    /// and alloc_objects include the freed ones. mapped_space is memory from mmap, and cpu is CPU time.
     #[arg(long, value_parser = metrics())]
     metric: Option<Metric>,
-    /// Only what was allocated from this time on: 10m, 14:05, RFC 3339 or @UNIX_SECONDS
+    /// Only memory that was allocated after this time: 10m (ago), 14:05, RFC 3339 or @UNIX_SECONDS
     #[arg(long, value_name = "TIME")]
     since: Option<Time>,
-    /// Only what was allocated before this time [default: --at]
+    /// Only memory that was allocated before this time [default: the time of --at]
     #[arg(long, value_name = "TIME")]
     until: Option<Time>,
-    /// As things stood at this time [default: now, or the end]
+    /// Show the memory as it was at this time, or at its largest [default: now, or when tracing ended]
     #[arg(long, value_name = "TIME|peak")]
     at: Option<At>,
-    /// Take the last trace to end, even if a successor lives
+    /// Show the process that ended last, such as one that was OOM-killed, and not its replacement
     #[arg(long)]
     previous: bool,
-    /// Only stacks with a frame that matches
-    #[arg(long, value_name = "REGEX")]
+    /// Only stacks with a function whose name matches
+    #[arg(long, value_name = "REGEX", value_parser = query::parse_pattern)]
     focus: Option<Regex>,
-    /// Only stacks with no frame that matches
-    #[arg(long, value_name = "REGEX")]
+    /// Leave out stacks with a function whose name matches
+    #[arg(long, value_name = "REGEX", value_parser = query::parse_pattern)]
     ignore: Option<Regex>,
-    /// Show CPython's own C frames among the Python ones, as an export always does
+    /// Show the C functions of the Python interpreter between the Python ones. `export` always has them
     #[arg(long)]
     interpreter_frames: bool,
     #[command(flatten)]
@@ -100,11 +104,12 @@ impl Selection {
     }
 
     pub(crate) fn open(&self) -> Result<(query::Selection, Box<dyn Source>)> {
-        Ok((self.chosen(), self.origin.open()?))
+        Ok((self.chosen(), Progress::during("Opening the source", || self.origin.open())?))
     }
 
     /// The profile for a picture or a table.
     pub(crate) fn profile(&self) -> Result<Profile> {
-        Ok(self.chosen().shown_profile(&*self.origin.open()?)?)
+        let (selection, source) = self.open()?;
+        Ok(Progress::during("Reading the stacks", || selection.shown_profile(&*source))?)
     }
 }

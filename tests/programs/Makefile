@@ -37,7 +37,7 @@ PROGRAMS = $(ALLOCATORS:%=heap-%) $(ALLOCATORS:%=mappings-%) $(ALLOCATORS:%=volu
 	blocked-glibc surge-glibc surge-jemalloc fragile-glibc fragile-jemalloc-static \
 	stall.so clock.so nonsense.so leaky workloads i386 rust-system java/libleak.so
 PROGRAMS += holder mapper batches denying fibers fibers-static wordy
-PROGRAMS += mimalloc-api mimalloc-api-static hidden pool oldest preempted spike growing
+PROGRAMS += mimalloc-api mimalloc-api-static hidden pool oldest preempted spike growing templates
 PROGRAMS += python-shared keys-glibc keys-musl
 PROGRAMS += dumping-jemalloc dumping-jemalloc-static dumping-tcmalloc
 PROGRAMS += $(addprefix census-,glibc glibc-static any-glibc jemalloc jemalloc-static tcmalloc musl mimalloc)
@@ -113,7 +113,7 @@ hidden: hidden.c truth.h libjemalloc-prefixed.a
 i386: i386.s
 	$(CC) -m32 -nostdlib -static -o $@ $<
 
-leaky: leaky.cpp truth.h
+leaky templates: %: %.cpp truth.h
 	$(CXX) $(FLAGS) -g -o $@ $<
 
 fibers fibers-static: fibers.c truth.h

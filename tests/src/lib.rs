@@ -18,7 +18,7 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, Output, Stdio};
 use std::sync::Once;
 
-pub use browser::Browser;
+pub use browser::{Browser, Engine};
 pub use code::{Change, Code};
 pub use daemon::Daemon;
 pub use debug_server::{DebugServer, Health};

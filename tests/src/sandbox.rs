@@ -61,6 +61,13 @@ impl Cgroup {
 
     /// Returns the new cgroup, and whether it is of version 1.
     fn new(controller: &str, name: &str) -> (Self, bool) {
+        let (directory, is_legacy) = Self::place(controller, name);
+        fs::create_dir(&directory).unwrap();
+        (Self(directory), is_legacy)
+    }
+
+    /// The directory for a cgroup of this test's own, and whether that is in a hierarchy of version 1.
+    pub fn place(controller: &str, name: &str) -> (PathBuf, bool) {
         let membership = fs::read_to_string("/proc/self/cgroup").unwrap();
         let own = membership.lines().find_map(|line| {
             let (controllers, path) = line.split_once(':')?.1.split_once(":/")?;
@@ -68,9 +75,7 @@ impl Cgroup {
         });
         let root = Path::new("/sys/fs/cgroup");
         let parent = own.map_or(root.into(), |own| root.join(controller).join(own));
-        let cgroup = Self(parent.join(format!("memtrace-test-{}-{name}", std::process::id())));
-        fs::create_dir(&cgroup.0).unwrap();
-        (cgroup, own.is_some())
+        (parent.join(format!("memtrace-test-{}-{name}", std::process::id())), own.is_some())
     }
 
     /// A cgroup below this one, with no limit of its own.

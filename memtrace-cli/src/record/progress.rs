@@ -1,7 +1,6 @@
 //! What `record` says on standard error while it runs, and when it is done.
 
 use std::collections::HashMap;
-use std::io::{self, IsTerminal};
 use std::path::Path;
 use std::time::Instant;
 
@@ -9,9 +8,8 @@ use memtrace_profile::analysis::leaks::MIN_HISTORY_MS;
 use memtrace_profile::analysis::top::{self, By};
 use memtrace_profile::query::Selection;
 use memtrace_profile::record::Update;
-use memtrace_profile::render::caption;
+use memtrace_profile::render::{caption, names};
 use memtrace_profile::store::Reader;
-use memtrace_profile::text::printable;
 use memtrace_profile::trace::TraceId;
 use memtrace_profile::units::{bytes, duration};
 
@@ -25,9 +23,7 @@ pub(super) struct Progress {
 
 impl Progress {
     pub(super) fn new() -> Self {
-        // A job in the background would scribble on the shell.
-        let is_in_front = nix::unistd::tcgetpgrp(io::stderr()) == Ok(nix::unistd::getpgrp());
-        let is_on_terminal = io::stderr().is_terminal() && is_in_front;
+        let is_on_terminal = crate::progress::has_terminal();
         Self { begun: Instant::now(), is_on_terminal, held: HashMap::new(), width: 0 }
     }
 
@@ -65,7 +61,7 @@ impl Progress {
             for row in
                 top::rows(&profile, By::Function, false).iter().take(3).filter(|row| row.flat > 0)
             {
-                eprintln!("{:>12}  {}", bytes(row.flat), printable(&row.name));
+                eprintln!("{:>12}  {}", bytes(row.flat), names::short(&row.name));
             }
             if profile.watched_ms >= MIN_HISTORY_MS {
                 next += &format!(", or memtrace leaks -i {shown}");

@@ -5,17 +5,28 @@ use memtrace_api::Fresh;
 use memtrace_profile::analysis::explain::Explanation;
 use memtrace_profile::query::{At, Filter, Query, Scope, SurveyQuery};
 use memtrace_profile::render::explain::{self, Detail};
+use memtrace_profile::render::notes::Notes;
 use memtrace_profile::survey::Series;
-use memtrace_profile::text::printable;
 use memtrace_profile::time::Time;
 use memtrace_profile::{Error, Source};
 
-use super::output::{Format, Output};
+use super::footer::Footer;
+use super::output::Output;
 use crate::origin::Origin;
+use crate::progress::Progress;
 use crate::selection::Traces;
+
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+enum Format {
+    Text,
+    Json,
+    Svg,
+}
 
 #[derive(clap::Args)]
 #[command(after_help = "\
+It divides all the memory that the kernel charges into parts that add up. It only reads, and needs no tracing.
+
 Examples:
   sudo memtrace explain                      rank this machine's containers and services
   sudo memtrace explain --pid 1234           where one process's memory is, now
@@ -26,21 +37,24 @@ pub(crate) struct Explain {
     /// Show every part, and each allocator's memory by arena and by size
     #[arg(long)]
     full: bool,
-    #[arg(long, default_value = "text")]
-    format: Format,
+    /// Write text, JSON for a script, or a picture [default: text, or svg for -o FILE.svg]
+    #[arg(long)]
+    format: Option<Format>,
     #[command(flatten)]
     output: Output,
-    /// This cgroup: its directory, or its path as /proc shows it
+    #[command(flatten)]
+    footer: Footer,
+    /// Explain this cgroup: its directory, or its path as /proc/PID/cgroup shows it
     #[arg(long, value_name = "PATH", help_heading = "Selection")]
     #[arg(conflicts_with_all = ["pid", "name", "container", "pod", "namespace", "trace"])]
     cgroup: Option<String>,
     /// Show how each part has changed since this time: 10m, 14:05, RFC 3339 or @UNIX_SECONDS
     #[arg(long, value_name = "TIME", help_heading = "Selection")]
     since: Option<Time>,
-    /// As things stood at this time [default: now, or the end]
+    /// Show the memory as it was at this time, or at its largest [default: now, or when tracing ended]
     #[arg(long, value_name = "TIME|peak", help_heading = "Selection")]
     at: Option<At>,
-    /// Take the last process or container to end, even if a successor lives
+    /// Show the process or container that ended last, such as by an OOM kill, and not its replacement
     #[arg(long, help_heading = "Selection")]
     previous: bool,
     #[command(flatten)]
@@ -55,16 +69,24 @@ impl Explain {
         let query = Query { filter: self.traces.filter(), since, at, previous, ..Query::default() };
         let is_past = since.is_some() || at.is_some() || previous || query.filter.trace.is_some();
         let question = SurveyQuery { query, cgroup: self.cgroup.clone(), scope: Scope::Roots };
-        let explanation = match is_past || self.origin.is_file() {
-            true => Explanation::stored(&question, &*self.origin.open()?)?,
-            false => self.now(&question)?,
-        };
-        explanation.notices.iter().for_each(|notice| eprintln!("note: {}", printable(notice)));
+        let usual = if self.output.has_extension("svg") { Format::Svg } else { Format::Text };
+        let format = self.format.unwrap_or(usual);
+        if format == Format::Svg {
+            self.output.refuse_terminal("the picture is an SVG file, for a browser", "out.svg")?;
+        }
+        let explanation =
+            Progress::during("Measuring the memory", || match is_past || self.origin.is_file() {
+                true => Ok(Explanation::stored(&question, &*self.origin.open()?)?),
+                false => self.now(&question),
+            })?;
         let detail = if self.full { Detail::Full } else { Detail::Brief };
-        self.output.write(|out| match self.format {
+        let written = self.output.write(|out| match format {
             Format::Text => explain::write_text(&explanation, detail, out),
             Format::Json => writeln!(out, "{}", explain::json(&explanation)),
-        })
+            Format::Svg => explain::write_svg(&explanation, detail, out),
+        });
+        self.footer.note(Notes::from_sentences(&explanation.notices));
+        written
     }
 
     /// Has the daemon look, or looks without one. Where neither can, the stored surveys answer.

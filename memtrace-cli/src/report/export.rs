@@ -6,8 +6,12 @@ use anyhow::{Result, ensure};
 use memtrace_profile::render::pprof::Pprof;
 use memtrace_profile::render::{folded, json};
 
-use super::output::{Output, describe};
+use super::footer::Footer;
+use super::output::Output;
+use crate::progress::Progress;
 use crate::selection::Selection;
+
+const READING: &str = "Reading the stacks";
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
 enum Format {
@@ -27,28 +31,32 @@ Examples:
   memtrace export --format pprof -o heap.pb.gz && go tool pprof -top heap.pb.gz
   memtrace export --format recording --previous --since 1h -o crash.memtrace")]
 pub(crate) struct Export {
+    /// What to write
     #[arg(long, default_value = "folded")]
     format: Format,
     #[command(flatten)]
     output: Output,
+    #[command(flatten)]
+    footer: Footer,
     #[command(flatten)]
     selection: Selection,
 }
 
 impl Export {
     pub(crate) fn run(self) -> Result<()> {
+        self.output.spare(self.selection.origin.inputs())?;
         let (selection, source) = self.selection.open()?;
         match self.format {
             Format::Folded | Format::Json => {
-                let profile = selection.profile(&*source)?;
-                describe(&profile);
+                let profile = Progress::during(READING, || selection.profile(&*source))?;
+                self.footer.describe(&profile);
                 let write = if self.format == Format::Json { json::write } else { folded::write };
                 self.output.write(|out| write(&profile, out))
             }
             Format::Pprof => {
                 self.output.refuse_terminal("a pprof profile is binary", "out.pb.gz")?;
-                let pprof = Pprof::of(&selection, &*source)?;
-                describe(pprof.main());
+                let pprof = Progress::during(READING, || Pprof::of(&selection, &*source))?;
+                self.footer.describe(pprof.main());
                 self.output.write(|out| out.write_all(&pprof.compressed()))
             }
             Format::Recording => {
@@ -57,7 +65,7 @@ impl Export {
                     selection.focus.is_none() && selection.ignore.is_none(),
                     "a recording keeps every stack. Give --focus and --ignore when you read it"
                 );
-                let mut file = source.recording(&selection.query)?;
+                let mut file = Progress::during(READING, || source.recording(&selection.query))?;
                 self.output.private().write(|out| io::copy(&mut file, out).map(drop))
             }
         }

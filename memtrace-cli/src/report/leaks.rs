@@ -3,29 +3,36 @@
 use anyhow::{Result, ensure};
 use memtrace_profile::analysis;
 use memtrace_profile::analysis::leaks::Extent;
-use memtrace_profile::render::leaks;
-use memtrace_profile::text::printable;
+use memtrace_profile::render::{caption, leaks};
 use memtrace_profile::units::{parse_rate, rate};
 
-use super::output::{Format, Output, describe};
+use super::footer::Footer;
+use super::output::{Format, Output};
+use crate::progress::Progress;
 use crate::selection::Selection;
 
 #[derive(clap::Args)]
 #[command(after_help = "\
+It needs at least 20 seconds of tracing. A suspect is a stack that keeps what it allocates. A finding is a part
+of the memory that grows without such a stack, such as free memory that malloc keeps, or a file in /dev/shm.
+
 Examples:
   memtrace leaks
   memtrace leaks -i soak.memtrace --fail-above 1MiB/h")]
 pub(crate) struct Leaks {
-    /// Exit with 1 if the suspects and findings together grow faster than this, or if there is no verdict
+    /// Exit with 1 if the memory keeps growing faster than this, such as 1MiB/h, or cannot be judged
     #[arg(long, value_name = "RATE", value_parser = parse_rate)]
     fail_above: Option<f64>,
     /// How many suspects and findings to show as text
     #[arg(short = 'n', long, value_name = "N", default_value_t = 10)]
     suspects: usize,
+    /// Write text for a person, or JSON for a script
     #[arg(long, default_value = "text")]
     format: Format,
     #[command(flatten)]
     output: Output,
+    #[command(flatten)]
+    footer: Footer,
     #[command(flatten)]
     selection: Selection,
 }
@@ -34,13 +41,15 @@ impl Leaks {
     pub(crate) fn run(self) -> Result<()> {
         let (selection, source) = self.selection.open()?;
         let extent = if self.selection.has_metric() { Extent::Metric } else { Extent::Everything };
-        let found = analysis::leaks::Leaks::find(&selection, extent, &*source)?;
-        describe(&found.profile);
-        found.notices.iter().for_each(|notice| eprintln!("note: {}", printable(notice)));
-        self.output.write(|out| match self.format {
+        let find = || analysis::leaks::Leaks::find(&selection, extent, &*source);
+        let found = Progress::during("Judging the growth", find)?;
+        let written = self.output.write(|out| match self.format {
             Format::Text => leaks::write_text(&found, self.suspects, out),
             Format::Json => writeln!(out, "{}", leaks::json(&found)),
-        })?;
+        });
+        eprintln!("\n{}", caption::headline(&found.profile));
+        self.footer.note(leaks::notes(&found));
+        written?;
         if let Some(most) = self.fail_above {
             ensure!(
                 found.has_verdict && !found.has_gaps,

@@ -2,6 +2,7 @@
 
 mod explain;
 mod export;
+mod footer;
 mod leaks;
 mod output;
 mod pictures;

@@ -1,12 +1,14 @@
-//! Where a report is written, and the caption that goes to standard error beside it.
+//! Where a report is written.
 
 use std::fs::File;
 use std::io::{self, BufWriter, IsTerminal, Write};
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, bail};
-use memtrace_profile::profile::Profile;
-use memtrace_profile::render::caption;
+use anyhow::{Context, Result, bail, ensure};
+
+use crate::progress::Progress;
+
+const WRITING: &str = "Writing the report";
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
 pub(super) enum Format {
@@ -16,7 +18,7 @@ pub(super) enum Format {
 
 #[derive(clap::Args)]
 pub(super) struct Output {
-    /// Write here, not to standard output
+    /// Write the report to this file, and not to standard output
     #[arg(short, long, value_name = "FILE")]
     output: Option<PathBuf>,
     #[arg(skip)]
@@ -57,6 +59,23 @@ impl Output {
         Ok(())
     }
 
+    /// Fails if the report would replace a dump that is one of these `inputs`, or that lies in one.
+    pub(super) fn spare(&self, inputs: &[PathBuf]) -> Result<()> {
+        let Some(output) = self.path().and_then(|path| path.canonicalize().ok()) else {
+            return Ok(());
+        };
+        let places = || output.ancestors().take(2);
+        let is_read = |input: &PathBuf| {
+            places().any(|it| same_file::is_same_file(it, input).unwrap_or(false))
+        };
+        ensure!(
+            !inputs.iter().any(is_read) || !memtrace_dumps::is_dump(&output),
+            "{} is a dump that this report reads, and would be lost. Choose another -o",
+            output.display()
+        );
+        Ok(())
+    }
+
     /// Call this once there is an answer, so that a failure leaves an older file alone.
     pub(super) fn write(
         &self,
@@ -72,15 +91,23 @@ impl Output {
             }
             Some(path) => self
                 .create(path)
-                .and_then(|mut file| write(&mut file))
+                .and_then(|mut file| Progress::during(WRITING, || write(&mut file)))
                 .with_context(|| format!("cannot write {}", path.display())),
-            None => Ok(write(&mut io::stdout().lock())?),
+            None => Ok(write(&mut Stdout(Some(Progress::start(WRITING))))?),
         }
     }
 }
 
-/// Says on standard error what a report covers, and how far it can be trusted.
-pub(super) fn describe(profile: &Profile) {
-    eprintln!("{}", caption::headline(profile));
-    caption::notices(profile).iter().for_each(|notice| eprintln!("note: {notice}"));
+/// Standard output, which may lead to the terminal, also through a pager. So progress ends at its first byte.
+struct Stdout(Option<Progress>);
+
+impl Write for Stdout {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.0.take();
+        io::stdout().write(bytes)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        io::stdout().flush()
+    }
 }

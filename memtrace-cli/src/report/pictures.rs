@@ -4,30 +4,37 @@ use anyhow::Result;
 use memtrace_profile::analysis;
 use memtrace_profile::render::{flame, graph};
 
-use super::output::{Output, describe};
+use super::footer::Footer;
+use super::output::Output;
 use crate::selection::Selection;
 
 #[derive(clap::Args)]
 #[command(after_help = "\
+Each bar is a function, and its width is the memory held by it and by the functions below it, which it calls.
+
 Examples:
   memtrace flame --since 10m > out.svg
   memtrace flame --previous --at peak -o before-the-crash.svg")]
 pub(crate) struct Flame {
-    /// Grow the graph from the innermost frames, so that callers of one function merge
+    /// Start from the functions that allocate, and show their callers below them
     #[arg(long)]
     reverse: bool,
     #[command(flatten)]
     output: Output,
+    #[command(flatten)]
+    footer: Footer,
     #[command(flatten)]
     selection: Selection,
 }
 
 impl Flame {
     pub(crate) fn run(self) -> Result<()> {
+        self.output.spare(self.selection.origin.inputs())?;
         let profile = self.selection.profile()?;
         self.output.refuse_terminal("a flamegraph is an SVG file, for a browser", "out.svg")?;
-        describe(&profile);
-        self.output.write(|out| flame::write(&profile, self.reverse, out))
+        let written = self.output.write(|out| flame::write(&profile, self.reverse, out));
+        self.footer.describe(&profile);
+        written
     }
 }
 
@@ -44,20 +51,23 @@ Examples:
   memtrace graph --since 10m > calls.svg
   memtrace graph --format dot | dot -Tpdf > calls.pdf")]
 pub(crate) struct Graph {
-    /// [default: svg, or dot for -o FILE.dot]
+    /// The format of the graph [default: svg, or dot for -o FILE.dot]
     #[arg(long)]
     format: Option<GraphFormat>,
-    /// The most functions to show
+    /// Show at most this many functions
     #[arg(short = 'n', long, value_name = "N", default_value_t = 40, value_parser = clap::value_parser!(u16).range(1..=500))]
     nodes: u16,
     #[command(flatten)]
     output: Output,
+    #[command(flatten)]
+    footer: Footer,
     #[command(flatten)]
     selection: Selection,
 }
 
 impl Graph {
     pub(crate) fn run(self) -> Result<()> {
+        self.output.spare(self.selection.origin.inputs())?;
         let profile = self.selection.profile()?;
         let is_dot = self
             .format
@@ -65,9 +75,10 @@ impl Graph {
         if !is_dot {
             self.output.refuse_terminal("a call graph is an SVG file, for a browser", "out.svg")?;
         }
-        describe(&profile);
-        let calls = analysis::graph::Graph::new(&profile, self.nodes.into());
+        let calls = || analysis::graph::Graph::new(&profile, self.nodes.into());
         let write = if is_dot { graph::write_dot } else { graph::write_svg };
-        self.output.write(|out| write(&profile, &calls, out))
+        let written = self.output.write(|out| write(&profile, &calls(), out));
+        self.footer.describe(&profile);
+        written
     }
 }

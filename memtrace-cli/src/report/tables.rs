@@ -5,19 +5,33 @@ use std::path::PathBuf;
 use anyhow::{Context, Result};
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use memtrace_profile::analysis::{self, top::By};
-use memtrace_profile::render::{caption, diff, top};
-use memtrace_profile::store::Reader;
+use memtrace_profile::profile::Profile;
+use memtrace_profile::render::notes::Notes;
+use memtrace_profile::render::{diff, top};
 use serde_json::json;
 
-use super::output::{Format, Output, describe};
+use super::footer::Footer;
+use super::output::{Format, Output};
+use crate::progress::Progress;
 use crate::selection::Selection;
+
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+enum Charge {
+    /// The innermost line of your own program, past standard headers, libraries and wrappers of malloc
+    Origin,
+    /// The function that called the allocator, wherever that is
+    Caller,
+}
 
 #[derive(clap::Args)]
 struct Rows {
-    /// What a row is
+    /// What each row stands for
     #[arg(long, default_value = "function", value_parser = PossibleValuesParser::new(By::NAMES).try_map(|name| name.parse::<By>()))]
     by: By,
-    /// Sort by what a function and all that it calls account for
+    /// Which frame of a stack is charged with its memory [default: origin for text with --by line, else caller]
+    #[arg(long, value_name = "FRAME")]
+    charge: Option<Charge>,
+    /// Sort by the cum column, which counts a function together with all that it calls
     #[arg(long)]
     cum: bool,
     /// How many rows to show; 0 for all
@@ -26,100 +40,139 @@ struct Rows {
 }
 
 impl Rows {
-    fn first<T>(&self, mut all: Vec<T>) -> Vec<T> {
-        if self.rows != 0 && all.len() > self.rows {
-            eprintln!("note: these are {} of {} rows. --rows shows more", self.rows, all.len());
-            all.truncate(self.rows);
+    fn charge(&self, profile: &mut Profile, is_text: bool) {
+        let usual = if is_text && self.by == By::Line { Charge::Origin } else { Charge::Caller };
+        if self.charge.unwrap_or(usual) == Charge::Origin {
+            analysis::leaks::cut_at_origins(profile);
         }
-        all
+    }
+
+    fn first<'a, T>(&self, all: &'a [T]) -> &'a [T] {
+        all.get(..self.rows).filter(|_| self.rows != 0).unwrap_or(all)
+    }
+
+    fn count_the_rest<T>(&self, all: &[T]) {
+        if self.first(all).len() < all.len() {
+            eprintln!("These are {} of {} rows. --rows shows more.", self.rows, all.len());
+        }
     }
 }
 
 #[derive(clap::Args)]
 #[command(after_help = "\
+The flat column is the memory charged to a row itself. The cum column adds that of all the functions it calls.
+
 Examples:
   memtrace top --since 10m
   memtrace top --by line --metric alloc_space -n 40")]
 pub(crate) struct Top {
     #[command(flatten)]
     rows: Rows,
+    /// Write a table, or JSON with every name whole
     #[arg(long, default_value = "text")]
     format: Format,
     #[command(flatten)]
     output: Output,
+    #[command(flatten)]
+    footer: Footer,
     #[command(flatten)]
     selection: Selection,
 }
 
 impl Top {
     pub(crate) fn run(self) -> Result<()> {
-        let profile = self.selection.profile()?;
-        describe(&profile);
-        let rows = self.rows.first(analysis::top::rows(&profile, self.rows.by, self.rows.cum));
-        self.output.write(|out| match self.format {
-            Format::Text => top::write(&profile, &rows, out),
+        self.output.spare(self.selection.origin.inputs())?;
+        let mut profile = self.selection.profile()?;
+        let all = Progress::during("Adding up", || {
+            self.rows.charge(&mut profile, self.format == Format::Text);
+            analysis::top::rows(&profile, self.rows.by, self.rows.cum)
+        });
+        let rows = self.rows.first(&all);
+        let written = self.output.write(|out| match self.format {
+            Format::Text => top::write(&profile, rows, out),
             Format::Json => writeln!(out, "{}", json!({ "total": profile.total(), "rows": rows })),
-        })
+        });
+        self.rows.count_the_rest(&all);
+        self.footer.describe(&profile);
+        written
     }
 }
 
-#[derive(Clone, Copy, clap::ValueEnum)]
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
 enum DiffFormat {
     #[value(alias = "table")]
     Text,
     Json,
-    /// A flamegraph in which red has grown, as SVG
+    /// A flamegraph in which red has grown and blue has shrunk, as SVG
     #[value(alias = "svg")]
     Flame,
 }
 
 #[derive(clap::Args)]
 #[command(after_help = "\
-Without --base, the two moments are --since and --until.
+It compares the memory held at --since with that held at --until, which is now by default. With --base, it
+compares two recordings or two heap dumps instead.
 
 Examples:
   memtrace diff --since 1h
   memtrace diff -i new.memtrace --base old.memtrace -o growth.svg")]
 pub(crate) struct Diff {
-    /// Compare with the same selection of this recording
+    /// Compare with this earlier recording or heap dump
     #[arg(long, value_name = "FILE")]
     base: Option<PathBuf>,
     #[command(flatten)]
     rows: Rows,
-    /// [default: text, or flame for -o FILE.svg]
+    /// What to write [default: text, or flame for -o FILE.svg]
     #[arg(long)]
     format: Option<DiffFormat>,
     #[command(flatten)]
     output: Output,
+    #[command(flatten)]
+    footer: Footer,
     #[command(flatten)]
     selection: Selection,
 }
 
 impl Diff {
     pub(crate) fn run(self) -> Result<()> {
-        let (selection, source) = self.selection.open()?;
-        let sides = match &self.base {
-            Some(path) => analysis::diff::Diff {
-                base: selection.shown_profile(&Reader::open(path)?).context("in --base")?,
-                later: selection.shown_profile(&*source)?,
-            },
-            None => analysis::diff::Diff::between_moments(&selection, &*source)?,
-        };
-        eprintln!("{}", diff::headline(&sides));
-        caption::notices(&sides.later).iter().for_each(|notice| eprintln!("note: {notice}"));
-        let rows = || self.rows.first(sides.rows(self.rows.by, self.rows.cum));
+        self.output.spare(self.selection.origin.inputs())?;
+        self.output.spare(self.base.as_slice())?;
         let usual =
             if self.output.has_extension("svg") { DiffFormat::Flame } else { DiffFormat::Text };
-        match self.format.unwrap_or(usual) {
-            DiffFormat::Text => self.output.write(|out| diff::write_table(&sides, &rows(), out)),
-            DiffFormat::Json => self.output.write(|out| {
-                writeln!(out, "{}", json!({ "change": sides.change(), "rows": rows() }))
-            }),
-            DiffFormat::Flame => {
-                self.output
-                    .refuse_terminal("a flamegraph is an SVG file, for a browser", "out.svg")?;
-                self.output.write(|out| diff::write_flame(&sides, out))
+        let format = self.format.unwrap_or(usual);
+        let (selection, source) = self.selection.open()?;
+        let (sides, all) = Progress::during("Comparing the stacks", || {
+            let mut sides = match &self.base {
+                Some(path) => analysis::diff::Diff {
+                    base: selection
+                        .shown_profile(&*self.selection.origin.open_base(path)?)
+                        .context("in --base")?,
+                    later: selection.shown_profile(&*source)?,
+                },
+                None => analysis::diff::Diff::between_moments(&selection, &*source)?,
+            };
+            for side in [&mut sides.base, &mut sides.later] {
+                self.rows.charge(side, format == DiffFormat::Text);
             }
+            let all = sides.rows(self.rows.by, self.rows.cum);
+            anyhow::Ok((sides, all))
+        })?;
+        let rows = self.rows.first(&all);
+        if format == DiffFormat::Flame {
+            self.output.refuse_terminal("a flamegraph is an SVG file, for a browser", "out.svg")?;
         }
+        let written = self.output.write(|out| match format {
+            DiffFormat::Text => diff::write_table(&sides, rows, out),
+            DiffFormat::Json => {
+                writeln!(out, "{}", json!({ "change": sides.change(), "rows": rows }))
+            }
+            DiffFormat::Flame => diff::write_flame(&sides, out),
+        });
+        if format != DiffFormat::Flame {
+            self.rows.count_the_rest(&all);
+        }
+        eprintln!("{}", diff::headline(&sides));
+        self.footer.note(Notes::of(&sides.later));
+        written
     }
 }

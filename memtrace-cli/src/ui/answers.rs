@@ -1,66 +1,63 @@
-//! What the page asks for, as JSON. Only the page reads these, so they may change freely.
+//! What the page can ask, and the JSON that it gets.
 
-use anyhow::{Result, bail};
 use memtrace_profile::analysis::leaks::{Extent, Leaks};
-use memtrace_profile::analysis::top::{self, By, Row};
-use memtrace_profile::analysis::tree::Tree;
 use memtrace_profile::profile::Metric;
-use memtrace_profile::query::Filter;
-use memtrace_profile::render::{caption, leaks};
+use memtrace_profile::query::{self, Filter};
+use memtrace_profile::render::leaks;
+use memtrace_profile::{Error, Result, Source};
 use serde::Serialize;
-use serde_json::json;
 
+use super::overview::{Overview, SourceKind};
+use super::panel::Panel;
+use super::stacks::Stacks;
+use crate::origin::Origin;
 use crate::selection::Selection;
 
-const TOP_ROWS: usize = 30;
-
-/// A tree of a million nodes is too large to go through a `Value`.
-#[derive(Serialize)]
-struct Profile<'a> {
-    title: &'a str,
-    headline: String,
-    notices: Vec<String>,
-    metric: &'a str,
-    unit: &'a str,
-    total: u64,
-    top: Vec<Row>,
-    tree: Tree,
-}
-
+/// [`Error::Unavailable`] means that the source is out of reach. The page then keeps what it shows, and tries again.
 pub(super) fn to(
     question: &str,
-    parameters: Vec<(String, String)>,
+    parameters: &[(String, String)],
     options: &Selection,
 ) -> Result<String> {
-    let (selection, source) = options.open()?;
-    let mut selection = selection.with_parameters(&parameters)?;
-    let answer = match question {
-        "status" => json!(source.status(&Filter { trace: None, ..selection.query.filter })?),
+    if question == "options" {
+        return text(&options.chosen().parameters());
+    }
+    let (source, kind) = open(&options.origin)?;
+    // The page sends its whole selection, so that its user can undo the command line's options.
+    let whole = || query::Selection::default().with_parameters(parameters);
+    // The page of the first release asked the last four questions, and added to those options.
+    let added = || options.chosen().with_parameters(parameters);
+    match question {
+        "overview" => text(&Overview::new(whole()?, &*source, kind)?),
+        "stacks" => text(&Panel::new(Stacks::new(&whole()?, &*source), &*source)?),
+        "profile" => text(&Stacks::new(&added()?, &*source)?),
+        "status" => text(&source.status(&Filter { trace: None, ..added()?.query.filter })?),
         "timelines" => {
-            (selection.query.since, selection.query.until) = (None, None);
-            json!(source.timelines(&selection.query)?)
+            let query = query::Query { since: None, until: None, ..added()?.query };
+            text(&source.timelines(&query)?)
         }
         "leaks" => {
+            let mut selection = added()?;
             if selection.query.metric != Metric::MappedSpace {
                 selection.query.metric = Metric::InuseSpace;
             }
-            leaks::json(&Leaks::find(&selection, Extent::Metric, &*source)?)
+            text(&leaks::json(&Leaks::find(&selection, Extent::Metric, &*source)?))
         }
-        "profile" => {
-            let profile = selection.shown_profile(&*source)?;
-            let rows = top::rows(&profile, By::Function, false).into_iter();
-            return Ok(serde_json::to_string(&Profile {
-                title: profile.title(),
-                headline: caption::headline(&profile),
-                notices: caption::notices(&profile),
-                metric: profile.metric.name(),
-                unit: profile.metric.unit().name(),
-                total: profile.total(),
-                top: rows.take_while(|row| row.flat > 0).take(TOP_ROWS).collect(),
-                tree: Tree::new(&profile, false),
-            })?);
-        }
-        _ => bail!("there is no such page"),
+        _ => Err(Error::Invalid("there is no such page".to_owned())),
+    }
+}
+
+fn open(origin: &Origin) -> Result<(Box<dyn Source>, SourceKind)> {
+    let opened = match origin.is_file() {
+        true => origin.open().map(|file| (file, SourceKind::File)),
+        false => match origin.daemon() {
+            Ok(daemon) => return Ok((Box::new(daemon), SourceKind::Daemon)),
+            Err(_) => origin.open().map(|history| (history, SourceKind::StoppedDaemon)),
+        },
     };
-    Ok(answer.to_string())
+    opened.map_err(|error| Error::Unavailable(format!("{error:#}")))
+}
+
+fn text(answer: &impl Serialize) -> Result<String> {
+    serde_json::to_string(answer).map_err(|error| Error::Invalid(error.to_string()))
 }

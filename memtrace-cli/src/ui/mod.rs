@@ -1,6 +1,10 @@
 //! `memtrace ui`: one page, served on loopback under a path that only its user knows.
 
 mod answers;
+mod overview;
+mod panel;
+mod stacks;
+mod timeline;
 
 use std::net::Ipv4Addr;
 use std::sync::Arc;
@@ -11,16 +15,23 @@ use axum::extract::{Path, Query, State};
 use axum::http::{StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use axum::routing::get;
+use memtrace_profile::Error;
 use subtle::ConstantTimeEq;
 use tokio::net::TcpListener;
+use tokio::task::JoinError;
 
 use crate::selection::Selection;
 
 const SCRIPT: &str = "text/javascript";
-const FILES: [(&str, &str, &str); 6] = [
+const FILES: [(&str, &str, &str); 11] = [
     ("", "text/html; charset=utf-8", include_str!("page/index.html")),
     ("style.css", "text/css", include_str!("page/style.css")),
     ("app.js", SCRIPT, include_str!("page/app.js")),
+    ("address.js", SCRIPT, include_str!("page/address.js")),
+    ("controls.js", SCRIPT, include_str!("page/controls.js")),
+    ("dom.js", SCRIPT, include_str!("page/dom.js")),
+    ("overview.js", SCRIPT, include_str!("page/overview.js")),
+    ("stacks.js", SCRIPT, include_str!("page/stacks.js")),
     ("draw.js", SCRIPT, include_str!("page/draw.js")),
     ("flame.js", SCRIPT, include_str!("page/flame.js")),
     ("timeline.js", SCRIPT, include_str!("page/timeline.js")),
@@ -28,11 +39,13 @@ const FILES: [(&str, &str, &str); 6] = [
 
 #[derive(clap::Args)]
 #[command(after_help = "\
+It prints an address to open in a browser. The page starts with the selection given here, and can change it.
+
 Examples:
   memtrace ui
   memtrace ui -i run.memtrace --port 8080    then, from a laptop: ssh -L 8080:127.0.0.1:8080 HOST")]
 pub(crate) struct Ui {
-    /// The port on 127.0.0.1 [default: any that is free]
+    /// Serve the page on this port of 127.0.0.1 [default: any that is free]
     #[arg(long, default_value_t = 0, hide_default_value = true)]
     port: u16,
     #[command(flatten)]
@@ -47,7 +60,7 @@ struct Site {
 
 impl Ui {
     pub(crate) fn run(self) -> Result<()> {
-        drop(self.selection.origin.open()?);
+        drop(self.selection.open()?);
         let mut secret = [0; 16];
         getrandom::fill(&mut secret).context("cannot make a token")?;
         let token = format!("{:032x}", u128::from_ne_bytes(secret));
@@ -80,9 +93,10 @@ async fn serve(
         None => {
             let name = name.to_owned();
             let answer = tokio::task::spawn_blocking(move || {
-                answers::to(&name, parameters, &site.selection)
+                answers::to(&name, &parameters, &site.selection)
             });
-            ("application/json", answer.await.unwrap_or_else(|error| Err(error.into())))
+            let failed = |error: JoinError| Err(Error::Unavailable(error.to_string()));
+            ("application/json", answer.await.unwrap_or_else(failed))
         }
     };
     let headers = [
@@ -96,6 +110,14 @@ async fn serve(
     ];
     match body {
         Ok(body) => (headers, [(header::CONTENT_TYPE, kind)], body).into_response(),
-        Err(error) => (StatusCode::BAD_REQUEST, headers, format!("{error:#}")).into_response(),
+        Err(error) => {
+            let status = match error {
+                Error::Unavailable(_) => StatusCode::SERVICE_UNAVAILABLE,
+                Error::Invalid(_) | Error::NotCovered(_) | Error::Damaged(_) => {
+                    StatusCode::BAD_REQUEST
+                }
+            };
+            (status, headers, error.to_string()).into_response()
+        }
     }
 }

@@ -6,9 +6,11 @@ use std::collections::BTreeMap;
 use serde::Serialize;
 
 use super::top::{self, By};
-use crate::profile::Profile;
+use super::tree::Tree;
+use crate::profile::{Profile, Sample};
 use crate::query::{At, Selection};
 use crate::time::{Time, start_of};
+use crate::trace::Trace;
 use crate::{Error, Result, Source};
 
 pub struct Diff {
@@ -41,6 +43,11 @@ impl Diff {
         if let Some(until) = until {
             later = as_of(until)?;
         }
+        // A series of dumps does not begin with an empty heap, so it is compared with its first dump.
+        let first_dump = Time::Absolute(start_of(later.window.since));
+        let is_series =
+            later.traces.iter().all(Trace::is_from_dumps) && later.window.since < later.window.at;
+        let since = since.or(is_series.then_some(first_dump));
         let base = match since.map(&mut as_of) {
             None | Some(Err(Error::NotCovered(_))) => before_anything(&later),
             Some(base) => base?,
@@ -53,6 +60,32 @@ impl Diff {
 
     pub fn change(&self) -> i64 {
         self.later.total().wrapping_sub(self.base.total()) as i64
+    }
+
+    /// The stacks of both sides as two trees of the same shape, with the values of the base and of the later.
+    pub fn trees(&self) -> [Tree; 2] {
+        // Two builds may have two names, so one root serves for all.
+        let traces: Vec<Trace> = self.later.traces.iter().take(1).cloned().collect();
+        let trace = traces.first().map(|it| it.id).unwrap_or_default();
+        let first_later = self.base.frames.len() as u32;
+        let base = self.base.samples.iter().map(|it| Sample { trace, ..it.clone() });
+        let later = self.later.samples.iter().map(|it| Sample {
+            trace,
+            frames: it.frames.iter().map(|frame| frame.saturating_add(first_later)).collect(),
+            ..it.clone()
+        });
+        let both = Profile {
+            traces,
+            frames: [&self.base.frames[..], &self.later.frames].concat(),
+            samples: base.chain(later).collect(),
+            ..Profile::default()
+        };
+        [false, true].map(|is_later| {
+            let mut side = both.clone();
+            let (base, later) = side.samples.split_at_mut(self.base.samples.len());
+            (if is_later { base } else { later }).iter_mut().for_each(|other| other.value = 0);
+            Tree::new(&side, false)
+        })
     }
 
     /// The rows that differ, the largest change first, whichever way it goes.

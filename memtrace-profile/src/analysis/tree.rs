@@ -16,6 +16,9 @@ pub struct Tree {
     pub value: Vec<u64>,
     /// How many nodes a node and its descendants are.
     pub size: Vec<usize>,
+    /// For each node, the largest of the profile's samples that pass through it.
+    #[serde(skip)]
+    largest: Vec<usize>,
 }
 
 impl Tree {
@@ -23,7 +26,7 @@ impl Tree {
     pub fn new(profile: &Profile, reverse: bool) -> Self {
         let mut labels = Labels::by_function(profile);
         let mut stacks = Vec::new();
-        for sample in &profile.samples {
+        for (index, sample) in profile.samples.iter().enumerate() {
             let process =
                 profile.trace_of(sample).map(|trace| trace.name.clone()).unwrap_or_default();
             let root = labels.number(process, CodeKind::Native);
@@ -31,11 +34,12 @@ impl Tree {
             if reverse {
                 stack.reverse();
             }
-            stacks.push((stack, sample.value));
+            stacks.push((stack, index));
         }
         stacks.sort_unstable();
         let (mut tree, mut path) = (Self { labels: labels.all, ..Self::default() }, Vec::new());
-        for (stack, value) in stacks {
+        for (stack, index) in stacks {
+            let value = profile.samples[index].value;
             let shared =
                 path.iter().zip(&stack).take_while(|&(&node, &label)| tree.label[node] == label);
             path.truncate(shared.count());
@@ -45,12 +49,34 @@ impl Tree {
             }
             tree.value.resize(tree.label.len(), 0);
             tree.size.resize(tree.label.len(), 0);
+            tree.largest.resize(tree.label.len(), index);
             for &node in &path {
+                // A profile has its largest samples first.
+                tree.largest[node] = tree.largest[node].min(index);
                 tree.value[node] = tree.value[node].saturating_add(value);
                 tree.size[node] = tree.label.len() - node;
             }
         }
         tree
+    }
+
+    /// For each node of a tree that is not reversed, the frame of `profile` that it has in its largest stack.
+    /// A node stands for all lines of its function, and this gives the one that matters most.
+    pub fn frames(&self, profile: &Profile) -> Vec<Option<u32>> {
+        let mut ends: Vec<usize> = Vec::new();
+        let frame = |node: usize| {
+            ends.truncate(ends.partition_point(|&end| end > node));
+            ends.push(node + self.size[node]);
+            let sample = &profile.samples[self.largest[node]];
+            // The process comes before the first frame, and so does the mark of a truncated stack.
+            let depth = ends.len().checked_sub(2 + usize::from(sample.cut.is_some()))?;
+            sample.frames.get(depth).copied()
+        };
+        (0..self.size.len()).map(frame).collect()
+    }
+
+    pub(crate) fn children(&self, node: usize) -> impl Iterator<Item = usize> {
+        self.tops(node + 1..node + self.size[node])
     }
 
     /// The nodes in a range that have no parent in it.

@@ -23,7 +23,7 @@ pub use local::View;
 pub use meter::{Charge, Meter};
 pub use packed::PackedProfile;
 pub use question::{At, Query, Scope, SurveyQuery};
-pub use selection::Selection;
+pub use selection::{Selection, parse_pattern};
 pub use source::Source;
 
 #[cfg(test)]

@@ -1,5 +1,6 @@
 //! What can be asked of history: a metric, of some traces, over a window of time.
 
+use std::fmt;
 use std::str::FromStr;
 
 use super::filter::Filter;
@@ -19,6 +20,15 @@ impl FromStr for At {
 
     fn from_str(text: &str) -> Result<Self, String> {
         if text == "peak" { Ok(Self::Peak) } else { text.parse().map(Self::Time) }
+    }
+}
+
+impl fmt::Display for At {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Time(time) => time.fmt(f),
+            Self::Peak => f.write_str("peak"),
+        }
     }
 }
 

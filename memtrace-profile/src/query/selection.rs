@@ -20,6 +20,19 @@ pub struct Selection {
     pub shows_interpreter: bool,
 }
 
+/// Reads the pattern of `--focus` or `--ignore`, which is a regular expression.
+///
+/// People paste names such as `operator[]` and `main.(*Cache).Put`, which are not valid as one. Those are taken
+/// as plain text. A pattern that leaves a bracket open is more likely a slip, and stays an error.
+pub fn parse_pattern(text: &str) -> Result<Regex, regex::Error> {
+    let is_closed =
+        |[open, close]: [char; 2]| text.matches(open).count() == text.matches(close).count();
+    Regex::new(text).or_else(|error| match [['(', ')'], ['[', ']']].into_iter().all(is_closed) {
+        true => Regex::new(&regex::escape(text)),
+        false => Err(error),
+    })
+}
+
 impl Selection {
     /// From a URL's parameters, which are named as the command line's options are. An empty value
     /// changes nothing.
@@ -29,6 +42,34 @@ impl Selection {
                 .map_err(|problem| Error::Invalid(format!("{name}: {problem}")))?;
         }
         Ok(self)
+    }
+
+    /// The parameters from which [`Self::with_parameters`] would make this selection.
+    pub fn parameters(&self) -> Vec<(&'static str, String)> {
+        fn each<T: ToString>(
+            name: &'static str,
+            values: impl IntoIterator<Item = T>,
+        ) -> Vec<(&'static str, String)> {
+            values.into_iter().map(|value| (name, value.to_string())).collect()
+        }
+        let Query { metric, filter, previous, since, until, at, .. } = &self.query;
+        [
+            each("metric", (*metric != Metric::default()).then_some(metric.name())),
+            each("since", since),
+            each("until", until),
+            each("at", at),
+            each("previous", previous.then_some(true)),
+            each("pid", &filter.pids),
+            each("name", &filter.names),
+            each("container", &filter.containers),
+            each("pod", &filter.pods),
+            each("namespace", &filter.namespaces),
+            each("trace", filter.trace),
+            each("focus", &self.focus),
+            each("ignore", &self.ignore),
+            each("interpreter-frames", self.shows_interpreter.then_some(true)),
+        ]
+        .concat()
     }
 
     fn set(&mut self, name: &str, value: &str) -> Result<(), Box<dyn std::error::Error>> {
@@ -45,8 +86,8 @@ impl Selection {
             "pod" => query.filter.pods.push(value.to_owned()),
             "namespace" => query.filter.namespaces.push(value.to_owned()),
             "trace" => query.filter.trace = Some(value.parse()?),
-            "focus" => self.focus = Some(value.parse()?),
-            "ignore" => self.ignore = Some(value.parse()?),
+            "focus" => self.focus = Some(parse_pattern(value)?),
+            "ignore" => self.ignore = Some(parse_pattern(value)?),
             "interpreter-frames" => self.shows_interpreter = value == "1" || value.parse()?,
             _ => Err("no such parameter. They are named as the options of `memtrace flame` are")?,
         }
@@ -109,5 +150,36 @@ impl Selection {
     pub fn keeps(&self, names: &[String]) -> bool {
         let is_found = |pattern: &Regex| names.iter().any(|name| pattern.is_match(name));
         self.focus.as_ref().is_none_or(is_found) && !self.ignore.as_ref().is_some_and(is_found)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_selection_goes_through_its_parameters_unchanged() {
+        let given = [
+            ("metric", "cpu"),
+            ("since", "90m"),
+            ("until", "@1769857200.5"),
+            ("at", "peak"),
+            ("previous", "true"),
+            ("pid", "7"),
+            ("pid", "8"),
+            ("pod", "web-*"),
+            ("focus", "a|b"),
+        ];
+        let owned = given.map(|(name, value)| (name.to_owned(), value.to_owned()));
+        let selection = Selection::default().with_parameters(&owned).unwrap();
+        assert_eq!(selection.parameters(), given.map(|(name, value)| (name, value.to_owned())));
+    }
+
+    #[test]
+    fn a_pasted_name_matches_itself_and_an_open_bracket_is_an_error() {
+        for name in ["std::map<int>::operator[]", "main.(*Cache).Put"] {
+            assert!(parse_pattern(name).unwrap().is_match(name), "{name}");
+        }
+        assert!(parse_pattern("(parse|load").is_err());
     }
 }

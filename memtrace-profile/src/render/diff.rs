@@ -1,14 +1,13 @@
 //! A difference between two profiles, as a table or a flamegraph.
 
-use std::collections::BTreeMap;
+use std::cmp::Ordering;
 use std::io::{self, Write};
 
-use inferno::flamegraph;
+use inferno::flamegraph::color::Color;
 
-use super::{caption, flame, folded};
+use super::{caption, flame, folded, names};
 use crate::analysis::diff::{Diff, Row};
 use crate::profile::Profile;
-use crate::text::printable;
 use crate::time::{self, start_of};
 
 /// One line: the two sides, and the change.
@@ -37,37 +36,50 @@ pub fn write_table(diff: &Diff, rows: &[Row], out: &mut dyn Write) -> io::Result
         writeln!(out, "{flat:>14} {cumulative:>14} {before:>14} {after:>14}  {name}")
     };
     line(["flat", "cum", "before", "after", "name"])?;
-    rows.iter().try_for_each(|row| {
+    let names = names::all_short(rows.iter().map(|row| &*row.name));
+    rows.iter().zip(names).try_for_each(|(row, name)| {
         let [flat, cumulative] =
             [row.flat_change, row.cumulative_change].map(|change| unit.format_change(change));
-        line([
-            &flat,
-            &cumulative,
-            &unit.format(row.before),
-            &unit.format(row.after),
-            &printable(&row.name),
-        ])
+        line([&flat, &cumulative, &unit.format(row.before), &unit.format(row.after), &name])
     })
 }
 
-/// Widths are those of the later profile. Red has grown, and blue has shrunk.
+/// A frame is as wide as the stacks under it have changed, whichever way. Red has grown, and blue has shrunk.
+///
+/// inferno's own differential mode is of no use here. It takes the widths of the later profile, which hides
+/// what has been freed, and gives a caller none of the change of its callees.
 pub fn write_flame(diff: &Diff, out: &mut dyn Write) -> io::Result<()> {
-    if diff.later.samples.is_empty() {
-        return flame::write_empty(&diff.later, out);
+    let ([before, after], unit) = (diff.trees(), diff.later.metric.unit());
+    let change = |node: usize| after.value[node].wrapping_sub(before.value[node]) as i64;
+    let mut widths = vec![0_u64; after.value.len()];
+    for node in (0..widths.len()).rev() {
+        let own = after.children(node).fold(change(node), |own, it| own.wrapping_sub(change(it)));
+        widths[node] =
+            after.children(node).fold(own.unsigned_abs(), |sum, it| sum.saturating_add(widths[it]));
     }
-    let mut stacks: BTreeMap<String, [u64; 2]> = BTreeMap::new();
-    // Two builds may have two names, so one root serves for all.
-    let root = diff.later.traces.first().map_or("", |trace| &trace.name);
-    for (side, profile) in [&diff.base, &diff.later].into_iter().enumerate() {
-        for (stack, value) in folded::sums(profile, |_| root) {
-            stacks.entry(stack).or_default()[side] = value;
-        }
+    let title = diff.later.title();
+    if widths.iter().all(|&width| width == 0) {
+        return flame::write_lines(&[format!("{title}: nothing has changed"), headline(diff)], out);
     }
-    let lines: Vec<String> = stacks
-        .into_iter()
-        .map(|(stack, [before, after])| format!("{stack} {before} {after}"))
-        .collect();
+    let look = |node: usize| {
+        let name = folded::frame_name(&after.labels[after.label[node]].0);
+        let [from, to] = [&before, &after].map(|side| unit.format(side.value[node]));
+        let label = format!("{name} [{}: {from} → {to}]", unit.format_change(change(node)));
+        (label, color(change(node), widths[0]))
+    };
     let mut options = flame::options(&diff.later, headline(diff));
-    options.title += ": red has grown, blue has shrunk";
-    flamegraph::from_lines(&mut options, lines.iter().map(String::as_str), out)
+    options.title =
+        format!("{title}: red has grown, blue has shrunk, and width is the size of the change");
+    options.count_name += " of change";
+    flame::draw(options, &after, &widths, look, out)
+}
+
+/// The larger a frame's change is beside the `whole`, the deeper its colour.
+fn color(change: i64, whole: u64) -> Color {
+    let pale = 200 - (90.0 * (change.unsigned_abs() as f64 / whole as f64).sqrt()) as u8;
+    match change.cmp(&0) {
+        Ordering::Greater => Color { r: 250, g: pale, b: pale },
+        Ordering::Less => Color { r: pale, g: pale + 25, b: 250 },
+        Ordering::Equal => flame::GREY,
+    }
 }

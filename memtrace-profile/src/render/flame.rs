@@ -3,8 +3,9 @@
 use std::io::{self, Write};
 
 use inferno::flamegraph::color::{BackgroundColor, Color, PaletteMap};
-use inferno::flamegraph::{self, Options, TextTruncateDirection};
+use inferno::flamegraph::{self, Direction, Options, TextTruncateDirection};
 
+use super::notes::Notes;
 use super::{caption, folded};
 use crate::analysis::tree::Tree;
 use crate::profile::{Profile, TRUNCATED};
@@ -12,7 +13,7 @@ use crate::record::CodeKind;
 use crate::text::xml_text;
 
 const CROWDED: usize = 2000;
-const GREY: Color = Color { r: 200, g: 200, b: 200 };
+pub(super) const GREY: Color = Color { r: 200, g: 200, b: 200 };
 
 /// Native code is blue, Java green, Python purple, other JIT code yellow and the kernel orange; each name a shade.
 fn color(kind: CodeKind, name: &str) -> Color {
@@ -32,40 +33,48 @@ pub fn write(profile: &Profile, reverse: bool, out: &mut dyn Write) -> io::Resul
     if profile.samples.is_empty() {
         return write_empty(profile, out);
     }
-    let mut options = options(profile, caption::headline(profile));
-    let least = (profile.total() as f64 * options.min_width / 100.0) as u64;
-    let (lines, mut colors) = visible(&Tree::new(profile, reverse), least);
-    let processes = profile.traces.iter().map(|trace| folded::frame_name(&trace.name));
-    for name in processes.chain([TRUNCATED.to_owned(), String::new()]) {
-        colors.insert(name, GREY);
-    }
-    options.palette_map = Some(&mut colors);
-    flamegraph::from_lines(&mut options, lines.iter().map(String::as_str), out)
+    let tree = Tree::new(profile, reverse);
+    let look = |node: usize| {
+        let (name, kind) = &tree.labels[tree.label[node]];
+        let is_code = name != TRUNCATED && profile.traces.iter().all(|trace| trace.name != *name);
+        (folded::frame_name(name), if is_code { color(*kind, name) } else { GREY })
+    };
+    draw(options(profile, caption::headline(profile)), &tree, &tree.value, look, out)
 }
 
-/// Folded lines that stop at frames under `least`, and the colours of the rest. inferno would drop those frames
-/// too, but only after reading and sorting their text, which is nearly all of a crowded profile's.
-fn visible(tree: &Tree, least: u64) -> (Vec<String>, PaletteMap) {
+/// Draws each node of `tree` with its own width, and with the name and the colour that `look` gives it.
+///
+/// inferno reads folded lines. It would drop the frames that are too thin to see, but only after reading and
+/// sorting their text, which is nearly all of a crowded profile's. So the lines stop at those frames.
+pub(super) fn draw(
+    options: Options<'_>,
+    tree: &Tree,
+    widths: &[u64],
+    look: impl Fn(usize) -> (String, Color),
+    out: &mut dyn Write,
+) -> io::Result<()> {
+    let roots = || tree.tops(0..tree.size.len());
+    let total: f64 = roots().map(|root| widths[root] as f64).sum();
+    let least = ((total * options.min_width / 100.0) as u64).max(1);
     let (mut lines, mut colors) = (Vec::new(), PaletteMap::default());
-    let roots = tree.tops(0..tree.size.len());
-    let mut pending: Vec<_> = roots.map(|root| (root, String::new())).collect();
+    colors.insert("", GREY);
+    let mut pending: Vec<_> = roots().map(|root| (root, String::new())).collect();
     while let Some((node, callers)) = pending.pop() {
-        let (label, kind) = &tree.labels[tree.label[node]];
-        let name = folded::frame_name(label);
+        let (name, color) = look(node);
         let stack = callers + &name;
-        colors.insert(&name, color(*kind, &name));
-        let mut own = tree.value[node];
-        for child in tree.tops(node + 1..node + tree.size[node]) {
-            if tree.value[child] >= least {
-                own = own.saturating_sub(tree.value[child]);
-                pending.push((child, format!("{stack};")));
-            }
+        colors.insert(name, color);
+        let mut own = widths[node];
+        for child in tree.children(node).filter(|&child| widths[child] >= least) {
+            own = own.saturating_sub(widths[child]);
+            pending.push((child, format!("{stack};")));
         }
         if own > 0 {
             lines.push(format!("{stack} {own}"));
         }
     }
-    (lines, colors)
+    let mut options = options;
+    options.palette_map = Some(&mut colors);
+    flamegraph::from_lines(&mut options, lines.iter().map(String::as_str), out)
 }
 
 pub(super) fn options<'a>(profile: &Profile, subtitle: String) -> Options<'a> {
@@ -74,6 +83,9 @@ pub(super) fn options<'a>(profile: &Profile, subtitle: String) -> Options<'a> {
     options.subtitle = Some(subtitle);
     options.count_name = profile.metric.unit().name().to_owned();
     options.bgcolors = Some(BackgroundColor::Grey);
+    // A browser opens a picture at its top. With the roots at the bottom, one deep and thin stack, as every
+    // JVM has, would leave the first screen blank.
+    options.direction = Direction::Inverted;
     if profile.samples.len() > CROWDED {
         // In percent: about half a pixel. Thinner frames would be most of the file.
         options.min_width = 0.05;
@@ -85,7 +97,11 @@ pub(super) fn options<'a>(profile: &Profile, subtitle: String) -> Options<'a> {
 /// inferno takes an empty profile for an error. Here it is an answer.
 pub(super) fn write_empty(profile: &Profile, out: &mut dyn Write) -> io::Result<()> {
     let lines = [profile.title().to_owned(), caption::headline(profile)];
-    let lines: Vec<_> = lines.into_iter().chain(caption::notices(profile)).collect();
+    write_lines(&[&lines[..], &Notes::of(profile).sentences()].concat(), out)
+}
+
+/// A picture that has only words.
+pub(super) fn write_lines(lines: &[String], out: &mut dyn Write) -> io::Result<()> {
     writeln!(
         out,
         r#"<svg xmlns="http://www.w3.org/2000/svg" width="100%" height="{}" font-family="monospace" font-size="12" text-anchor="middle">"#,

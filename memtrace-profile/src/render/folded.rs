@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::io::{self, Write};
 
-use crate::profile::{Profile, Sample, TRUNCATED};
+use crate::profile::{Profile, TRUNCATED};
 use crate::text::printable;
 
 /// A name that readers of this format will take for one frame, and for nothing else.
@@ -22,15 +22,12 @@ pub(super) fn frame_name(name: &str) -> String {
     }
 }
 
-/// The value of each stack, under the name that `root` gives it.
-pub(super) fn sums<'a>(
-    profile: &Profile,
-    root: impl Fn(&Sample) -> &'a str,
-) -> BTreeMap<String, u64> {
+/// Sorted, with stacks that read the same summed.
+pub fn write(profile: &Profile, out: &mut dyn Write) -> io::Result<()> {
     let names: Vec<String> = profile.frames.iter().map(|frame| frame_name(&frame.name())).collect();
     let mut stacks: BTreeMap<String, u64> = BTreeMap::new();
     for sample in &profile.samples {
-        let mut stack = frame_name(root(sample));
+        let mut stack = frame_name(profile.trace_of(sample).map_or("", |trace| &trace.name));
         let frames =
             sample.frames.iter().filter_map(|&index| Some(names.get(index as usize)?.as_str()));
         for name in sample.cut.map(|_| TRUNCATED).into_iter().chain(frames) {
@@ -40,11 +37,5 @@ pub(super) fn sums<'a>(
         let sum = stacks.entry(stack).or_default();
         *sum = sum.saturating_add(sample.value);
     }
-    stacks
-}
-
-/// Sorted, with stacks that read the same summed.
-pub fn write(profile: &Profile, out: &mut dyn Write) -> io::Result<()> {
-    let stacks = sums(profile, |sample| profile.trace_of(sample).map_or("", |trace| &trace.name));
     stacks.iter().try_for_each(|(stack, value)| writeln!(out, "{stack} {value}"))
 }

@@ -10,14 +10,15 @@ use layout::std_shapes::shapes::{Arrow, Element, LineEndKind, ShapeKind};
 use layout::topo::layout::VisualGraph;
 
 use super::picture::Picture;
-use super::{caption, flame};
+use super::{caption, flame, names};
 use crate::analysis::graph::{Edge, Graph};
 use crate::analysis::top::Row;
 use crate::profile::Profile;
 use crate::text::printable;
 use crate::units::percent;
 
-const MAX_NAME_CHARS: usize = 48;
+/// A name that is longer than this goes on in the next line of its box.
+const LINE_CHARS: usize = 40;
 
 /// How a node or an edge is drawn. The more it weighs, the redder and larger it is.
 struct Look {
@@ -54,7 +55,7 @@ impl Look {
             flat => format!("{}\nof {}", figure(flat), figure(node.cumulative)),
         };
         Self::new(
-            format!("{}\n{figures}", printable(name)),
+            format!("{name}\n{figures}"),
             node.cumulative as f64 / total,
             node.flat as f64 / total,
         )
@@ -92,7 +93,7 @@ pub fn write_dot(profile: &Profile, graph: &Graph, out: &mut dyn Write) -> io::R
     writeln!(out, "  node [shape=box style=filled]")?;
     for (index, node) in graph.nodes.iter().enumerate() {
         let Look { label, line, fill, font_size, .. } =
-            Look::of_node(profile, total, node, &node.name);
+            Look::of_node(profile, total, node, &printable(&node.name));
         let label = quoted(&label);
         writeln!(
             out,
@@ -116,24 +117,34 @@ pub fn write_svg(profile: &Profile, graph: &Graph, out: &mut dyn Write) -> io::R
     }
     let (total, down) = (profile.total() as f64, Orientation::TopToBottom);
     let mut drawing = VisualGraph::new(down);
-    let handles = graph.nodes.iter().map(|node| {
-        let look = Look::of_node(profile, total, node, &shortened(&node.name));
+    let names = names::all_short(graph.nodes.iter().map(|node| &*node.name));
+    let handles = graph.nodes.iter().zip(&names).map(|(node, name)| {
+        let look = Look::of_node(profile, total, node, &wrapped(name));
+        let tooltip = Look::of_node(profile, total, node, &printable(&node.name)).label;
         let shape = ShapeKind::new_box(&look.label);
         let mut size = get_shape_size(down, &shape, look.font_size, false);
         // The crate takes a character to be as wide as it is high.
         (size.x, size.y) = (size.x * 0.6 + 12.0, size.y + 8.0);
-        drawing.add_node(Element::create(shape, look.style(), down.flip(), size))
+        drawing.add_node(Element::create_with_properties(
+            shape,
+            look.style(),
+            down.flip(),
+            size,
+            tooltip,
+        ))
     });
     let handles: Vec<_> = handles.collect();
     for edge in &graph.edges {
         let look = Look::of_edge(profile, total, edge);
         let line = if edge.is_direct { LineStyleKind::Normal } else { LineStyleKind::Dashed };
-        let arrow = Arrow::new(
+        let tooltip = format!("{}\n→ {}\n{}", names[edge.caller], names[edge.callee], look.label);
+        let arrow = Arrow::with_properties(
             LineEndKind::None,
             LineEndKind::Arrow,
             line,
             &look.label,
             &look.style(),
+            tooltip,
             &None,
             &None,
         );
@@ -144,10 +155,15 @@ pub fn write_svg(profile: &Profile, graph: &Graph, out: &mut dyn Write) -> io::R
     picture.write(&caption(profile, graph), out)
 }
 
-/// A long name says most at its end.
-fn shortened(name: &str) -> String {
-    match name.char_indices().rev().nth(MAX_NAME_CHARS) {
-        Some((start, _)) => format!("…{}", &name[start..]),
-        None => name.to_owned(),
+/// Breaks a long name into lines, after a separator where there is one.
+fn wrapped(mut name: &str) -> String {
+    let mut lines = Vec::new();
+    while let Some((most, _)) = name.char_indices().nth(LINE_CHARS) {
+        let separator = name[..most].rfind([':', '.', ' ', '_', '/']).filter(|&it| it >= most / 2);
+        let (line, rest) = name.split_at(separator.map_or(most, |it| it + 1));
+        lines.push(line);
+        name = rest;
     }
+    lines.push(name);
+    lines.join("\n")
 }

@@ -4,7 +4,7 @@ use std::io::{self, Write};
 
 use serde::Serialize;
 
-use super::caption;
+use super::notes::Notes;
 use crate::profile::{Frame, Profile};
 use crate::record::Cut;
 use crate::time::{rfc3339, start_of};
@@ -63,7 +63,7 @@ pub fn write(profile: &Profile, out: &mut dyn Write) -> io::Result<()> {
         watched_ms: profile.watched_ms,
         in_bursts: profile.in_bursts,
         losses: &profile.losses,
-        notices: caption::notices(profile),
+        notices: Notes::of(profile).sentences(),
         traces: &profile.traces,
         samples: samples.collect(),
     };

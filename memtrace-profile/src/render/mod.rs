@@ -8,10 +8,13 @@ pub mod folded;
 pub mod graph;
 pub mod json;
 pub mod leaks;
+pub mod names;
+pub mod notes;
 mod picture;
 pub mod pprof;
 pub mod status;
 pub mod top;
+pub mod verdict;
 
 #[cfg(test)]
 mod tests;

@@ -1,5 +1,5 @@
 //! Draws a laid-out graph as SVG. The layout crate's own writer scales arrowheads with their lines,
-//! bends labels along them, and has no room for a caption.
+//! bends labels along them, and has no room for a caption, tooltips or a script that zooms.
 
 use std::io::{self, Write};
 
@@ -9,7 +9,8 @@ use layout::core::style::StyleAttr;
 
 use crate::text::xml_text;
 
-const CAPTION_HEIGHT: f64 = 50.0;
+const CAPTION_HEIGHT: f64 = 70.0;
+const ZOOM_SCRIPT: &str = include_str!("zoom.js");
 const MIN_WIDTH: f64 = 800.0;
 
 #[derive(Default)]
@@ -40,11 +41,19 @@ impl Picture {
             r##"<svg xmlns="http://www.w3.org/2000/svg" width="{width:.0}" height="{height:.0}" viewBox="0 0 {width:.0} {height:.0}" font-family="sans-serif">
 <marker id="head" markerUnits="userSpaceOnUse" markerWidth="10" markerHeight="10" refX="9" refY="5" orient="auto-start-reverse"><path d="M0 0L10 5L0 10z" fill="#555"/></marker>
 <rect width="100%" height="100%" fill="white"/>
-<text x="10" y="22" font-size="16">{title}</text><text x="10" y="42" font-size="12">{subtitle}</text>
-<g transform="translate(0 {CAPTION_HEIGHT})" text-anchor="middle">
-{shapes}{texts}</g></svg>"##
+<g id="graph" transform="translate(0 {CAPTION_HEIGHT})" text-anchor="middle">
+{shapes}<g pointer-events="none">{texts}</g></g>
+<g font-size="12" stroke="white" stroke-width="5" paint-order="stroke">
+<text x="10" y="22" font-size="16">{title}</text><text x="10" y="42">{subtitle}</text><text id="help" x="10" y="60" fill="#555"/></g>
+<script><![CDATA[{ZOOM_SCRIPT}]]></script></svg>"##
         )
     }
+}
+
+/// The layout crate hands on a shape's "properties" untouched, so they carry its tooltip.
+fn title(tooltip: Option<String>) -> String {
+    let lines: Vec<String> = tooltip.iter().flat_map(|it| it.lines()).map(xml_text).collect();
+    format!("<title>{}</title>", lines.join("\n"))
 }
 
 fn stroke(look: &StyleAttr) -> String {
@@ -57,18 +66,19 @@ impl RenderBackend for Picture {
         at: Point,
         size: Point,
         look: &StyleAttr,
-        _: Option<String>,
+        tooltip: Option<String>,
         _: Option<ClipHandle>,
     ) {
         self.include(at.add(size));
         let fill = look.fill_color.map_or("none".to_owned(), |color| color.to_web_color());
         self.shapes += &format!(
-            r#"<rect x="{:.0}" y="{:.0}" width="{:.0}" height="{:.0}" rx="4" fill="{fill}" {}/>"#,
+            r#"<rect x="{:.0}" y="{:.0}" width="{:.0}" height="{:.0}" rx="4" fill="{fill}" {}>{}</rect>"#,
             at.x,
             at.y,
             size.x,
             size.y,
-            stroke(look)
+            stroke(look),
+            title(tooltip)
         );
     }
 
@@ -93,7 +103,7 @@ impl RenderBackend for Picture {
         is_dashed: bool,
         (at_start, _): (bool, bool),
         look: &StyleAttr,
-        _: Option<String>,
+        tooltip: Option<String>,
         _: &str,
     ) {
         let mut curve = String::new();
@@ -109,8 +119,9 @@ impl RenderBackend for Picture {
         // An edge that points upward has been turned round.
         let head = if at_start { "marker-start" } else { "marker-end" };
         self.shapes += &format!(
-            r#"<path d="{curve}" fill="none" {head}="url(#head)" {}{dashes}/>"#,
-            stroke(look)
+            r#"<path d="{curve}" fill="none" {head}="url(#head)" {}{dashes}>{}</path>"#,
+            stroke(look),
+            title(tooltip)
         );
     }
 

@@ -11,6 +11,7 @@ use libdd_profiling_protobuf::prost_impls as schema;
 use prost::Message;
 
 use super::caption;
+use super::notes::Notes;
 use crate::profile::{Frame, Metric, Profile, Sample, TRUNCATED, Unit};
 use crate::query::packed::{frame_bytes, pack, unpack};
 use crate::query::{Charge, PackedProfile, Selection};
@@ -181,7 +182,7 @@ impl Builder {
             builder.add(profile, samples, column);
         }
         let is_cpu = main.metric == Metric::Cpu;
-        let notices = caption::notices(main);
+        let notices = Notes::of(main).sentences();
         builder.out = schema::Profile {
             period_type: Some(if is_cpu {
                 builder.value_type("cpu", "nanoseconds")

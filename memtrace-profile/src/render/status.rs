@@ -3,10 +3,10 @@
 use std::cmp::Reverse;
 use std::io::{self, Write};
 
-use super::caption;
+use super::notes;
 use crate::text::printable;
 use crate::time::{self, start_of};
-use crate::trace::{EndReason, Levels, Summary, Trace};
+use crate::trace::{EndReason, Levels, Point, Summary, Trace};
 use crate::units::{self, bytes, signed_bytes};
 
 /// Differences smaller than this need no explaining.
@@ -65,7 +65,7 @@ fn write_deaths(summaries: &[Summary], out: &mut dyn Write) -> io::Result<()> {
     if deaths.first().is_some_and(|(end, _)| end.reason == EndReason::OomKilled) {
         writeln!(
             out,
-            "A limit counts more than processes do. To see what filled it: memtrace explain --previous"
+            "A limit also counts tmpfs files and kernel memory. To see what filled it: memtrace explain --previous"
         )?;
     }
     Ok(())
@@ -99,8 +99,8 @@ fn details(Summary { trace, totals }: &Summary) -> Vec<(&'static str, String)> {
             0 => "exact".to_owned(),
             interval => format!("estimated from samples up to {} apart", bytes(interval)),
         };
-        // Go's heap counts from the program's start, and so is no growth.
-        let sign = if trace.has_allocator(Trace::GO) { "" } else { "+" };
+        // Go's heap and a dump count from the program's start, and so are no growth.
+        let sign = if trace.has_allocator(Trace::GO) || trace.is_from_dumps() { "" } else { "+" };
         rows.push((
             "heap",
             format!(
@@ -110,8 +110,19 @@ fn details(Summary { trace, totals }: &Summary) -> Vec<(&'static str, String)> {
             ),
         ));
     }
+    let notes = notes::losses(&flows.losses).into_iter().chain(trace.notices.clone());
+    rows.extend(beside_the_heap(trace, totals).into_iter().filter(|_| !trace.is_from_dumps()));
+    rows.extend(notes.map(|note| ("note", note)));
+    rows
+}
+
+/// What only a trace of a live process knows.
+fn beside_the_heap(
+    trace: &Trace,
+    Point { levels, flows, .. }: &Point,
+) -> Vec<(&'static str, String)> {
     let accuracy = if flows.mapping_interval > 0 { ", estimated" } else { "" };
-    rows.push(("mappings", format!("+{}{accuracy}", bytes(levels.mapped_bytes))));
+    let mut rows = vec![("mappings", format!("+{}{accuracy}", bytes(levels.mapped_bytes)))];
     let growth = levels.resident_bytes.wrapping_sub(trace.resident_at_attach) as i64;
     rows.push(("resident", format!("{}, to {}", signed_bytes(growth), resident(levels))));
     rows.extend(explain_the_rest(growth, trace, levels).map(|text| ("the rest", text)));
@@ -125,8 +136,6 @@ fn details(Summary { trace, totals }: &Summary) -> Vec<(&'static str, String)> {
             flows.probe_hits
         ),
     ));
-    rows.extend(caption::losses(&flows.losses).map(|text| ("note", text)));
-    rows.extend(trace.notices.iter().map(|notice| ("note", notice.clone())));
     rows
 }
 

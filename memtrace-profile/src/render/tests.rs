@@ -39,7 +39,10 @@ fn a_cut_stack_and_a_nameless_frame_say_so() {
     profile.frames[0] = Frame { library: "libz.so.1".into(), offset: 0x2a, ..Frame::default() };
     profile.samples[0].cut = Some(Cut::TooDeep);
     assert_eq!(text(|out| folded::write(&profile, out)), "p;[truncated];libz.so.1+0x2a 7\n");
-    assert_eq!(caption::notices(&profile), ["100% has a truncated stack: deeper than 256 frames"]);
+    assert_eq!(
+        notes::Notes::of(&profile).sentences(),
+        ["100% has a truncated stack: deeper than 256 frames"]
+    );
 }
 
 #[test]

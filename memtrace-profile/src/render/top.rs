@@ -2,9 +2,9 @@
 
 use std::io::{self, Write};
 
+use super::names;
 use crate::analysis::top::Row;
 use crate::profile::Profile;
-use crate::text::printable;
 
 pub fn write(profile: &Profile, rows: &[Row], out: &mut dyn Write) -> io::Result<()> {
     let (unit, total, mut sum) = (profile.metric.unit(), profile.total(), 0);
@@ -16,7 +16,8 @@ pub fn write(profile: &Profile, rows: &[Row], out: &mut dyn Write) -> io::Result
         )
     };
     line(["flat", "flat%", "sum%", "cum", "cum%", "name"])?;
-    for Row { name, flat, cumulative } in rows {
+    let names = names::all_short(rows.iter().map(|row| &*row.name));
+    for (Row { flat, cumulative, .. }, name) in rows.iter().zip(names) {
         sum += flat;
         line([
             &unit.format(*flat),
@@ -24,7 +25,7 @@ pub fn write(profile: &Profile, rows: &[Row], out: &mut dyn Write) -> io::Result
             &share(sum),
             &unit.format(*cumulative),
             &share(*cumulative),
-            &printable(name),
+            &name,
         ])?;
     }
     Ok(())

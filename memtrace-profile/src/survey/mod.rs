@@ -13,7 +13,7 @@ pub use self::kind::Kind;
 pub use self::part::{Part, Row};
 pub use self::subject::Subject;
 use crate::time::UnixMs;
-use crate::trace::Point;
+use crate::trace::{Point, Timeline};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
@@ -49,6 +49,17 @@ pub struct Usage {
 pub struct Series {
     pub subject: Subject,
     pub surveys: Vec<Survey>,
+}
+
+impl Series {
+    /// The little that a trace's own points tell. This stands in where there are no real surveys.
+    pub fn from_points(Timeline { trace, points }: &Timeline) -> Self {
+        let subject = Subject::of_trace(trace);
+        Self {
+            surveys: points.iter().map(|it| Survey::from_point(&subject, it)).collect(),
+            subject,
+        }
+    }
 }
 
 impl Usage {

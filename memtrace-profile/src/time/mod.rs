@@ -6,6 +6,6 @@ mod period;
 mod tick;
 mod zone;
 
-pub use moment::{Time, UnixMs, describe, describe_range, now, rfc3339};
+pub use moment::{Time, UnixMs, describe, describe_range, now, rfc3339, zone_at};
 pub use period::period_of;
 pub use tick::{Tick, start_of, tick_of};

@@ -1,5 +1,6 @@
 //! Moments in history: how they are typed, and how they are shown.
 
+use std::fmt;
 use std::str::FromStr;
 
 use jiff::{Timestamp, ZonedDateTime};
@@ -90,6 +91,18 @@ impl FromStr for Time {
     }
 }
 
+/// Writes a time in a form that is read again as the same time.
+impl fmt::Display for Time {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match *self {
+            Self::Ago(ago) if ago.is_multiple_of(3_600_000) => write!(f, "{}h", ago / 3_600_000),
+            Self::Ago(ago) if ago.is_multiple_of(60_000) => write!(f, "{}m", ago / 60_000),
+            Self::Ago(ago) => write!(f, "{}s", ago as f64 / 1000.0),
+            Self::Absolute(moment) => write!(f, "@{}", moment as f64 / 1000.0),
+        }
+    }
+}
+
 fn timestamp(moment: UnixMs) -> Timestamp {
     let milliseconds = moment.try_into().unwrap_or(i64::MAX);
     Timestamp::from_millisecond(milliseconds).unwrap_or(Timestamp::MAX)
@@ -97,6 +110,12 @@ fn timestamp(moment: UnixMs) -> Timestamp {
 
 fn local(moment: UnixMs) -> ZonedDateTime {
     timestamp(moment).to_zoned_datetime(jiff::tz::TimeZone::system())
+}
+
+/// The name that [`describe`] gives the local zone at a moment, and how many seconds that is ahead of UTC.
+pub fn zone_at(moment: UnixMs) -> (String, i32) {
+    let local = local(moment);
+    (local.strftime("%Z").to_string(), local.offset().seconds())
 }
 
 pub fn rfc3339(moment: UnixMs) -> String {

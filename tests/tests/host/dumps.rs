@@ -3,8 +3,8 @@
 use std::fs;
 
 use memtrace_tests::{
-    Recording, Running, Scratch, Source, assert_fails, command, go, go_pprof, http, memtrace,
-    program, stdout_of, text,
+    Browser, Engine, Recording, Running, Scratch, Source, assert_fails, command, go, go_pprof,
+    http, memtrace, program, stdout_of, text,
 };
 use serde_json::Value;
 
@@ -131,6 +131,8 @@ fn a_series_gives_a_history_to_every_report() {
     let first = format!("@{}", series.traces()[0]["started_ms"]);
     assert_eq!(series.report(&["--at", &first]).under("grows"), round);
     assert_eq!(series.json(&["diff", "--since", &first])["change"], 2 * round);
+    assert_eq!(series.json(&["diff"])["change"], 2 * round);
+    assert!(!series.status().contains("overhead"), "{}", series.status());
     assert_eq!(
         run.files[1].json(&["diff", "--base", &run.files[0]])["change"],
         round + SPIKE_BYTES
@@ -150,7 +152,10 @@ fn a_series_gives_a_history_to_every_report() {
     let points = timelines[0]["points"].as_array().unwrap().iter();
     let levels = points.map(|it| it["levels"]["heap_bytes"].as_u64().unwrap() - run.truth("stays"));
     assert_eq!(Vec::from_iter(levels), [round, 2 * round + SPIKE_BYTES, 3 * round]);
-    assert!(http::get(&format!("{page}profile"), None).1.contains("inlined_step"));
+    let browser = Browser::open(Engine::Chromium, page);
+    browser.wait_for("#top", "inlined_step");
+    browser.click("#show-overview");
+    browser.wait_for("#verdict", "how old its blocks are");
 }
 
 #[test]

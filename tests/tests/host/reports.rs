@@ -3,8 +3,8 @@
 use std::fs;
 
 use memtrace_tests::{
-    Daemon, Recording, Running, Scratch, Source, command, go_pprof, memtrace, program, stdout_of,
-    wait_until,
+    Daemon, Recording, Running, Scratch, Source, binary, command, go_pprof, memtrace, program,
+    quoted, stdout_of, wait_until,
 };
 use serde_json::Value;
 
@@ -46,7 +46,83 @@ fn diff_matches_another_run_by_name() {
         assert_eq!(row(&table, function)["flat_change"], bytes - base.truth.0[function]);
     }
     let svg = stdout_of(&mut later.ask(&["diff", "--base", &base.file, "--format", "flame"]));
-    assert!(svg.contains("small_blocks (900,000 bytes, 25.00%; +16.67%)"), "{svg}");
+    for title in
+        ["small_blocks [+585.9 KiB: 293.0 KiB → 878.9 KiB]", "main [+2.3 MiB: 1.1 MiB → 3.4 MiB]"]
+    {
+        assert!(svg.contains(title), "{svg}");
+    }
+    let other = Recording::of(&[&program("templates")]);
+    let svg = stdout_of(&mut other.ask(&["diff", "--base", &base.file, "--format", "flame"]));
+    assert!(svg.contains("small_blocks [-293.0 KiB: 293.0 KiB → 0 B]"), "{svg}");
+}
+
+#[test]
+fn tables_charge_the_users_line_and_shorten_names_that_json_keeps() {
+    let recording = Recording::of(&[&program("templates")]);
+    let line = format!("templates.cpp:{}", recording.truth.0["line"]);
+    let first = |options: &[&str]| {
+        let table = stdout_of(recording.ask(&["top", "--by", "line"]).args(options));
+        table.lines().nth(1).unwrap().to_owned()
+    };
+    assert!(first(&[]).ends_with(&line), "{}", first(&[]));
+    assert!(first(&["--charge", "caller"]).contains("/include/c++/"));
+    let name = |options: &[&str]| {
+        recording.json(&[&["top", "--by", "line"], options].concat())["rows"][0]["name"].to_string()
+    };
+    assert!(name(&[]).contains("/include/c++/") && name(&["--charge", "origin"]).contains(&line));
+
+    let rows = &recording.json(&["top", "--focus", "Holder"])["rows"];
+    assert_eq!([&rows[0]["flat"], &rows[1]["flat"]], [50000, 30000]);
+    assert!(rows[0]["name"].as_str().unwrap().len() > 2000);
+    let table = stdout_of(&mut recording.ask(&["top", "--focus", "Holder"]));
+    let names: Vec<&str> = table.lines().filter_map(|it| Some(&it[it.find("Holder")?..])).collect();
+    assert!(
+        names[0] != names[1] && names.iter().all(|it| it.starts_with("Holder<…>::keep")),
+        "{table}"
+    );
+}
+
+#[test]
+fn the_answer_comes_first_and_minor_notes_share_a_line() {
+    let recording = Recording::with(&["--sample", "4KiB"], &[&program("templates")], |_| {});
+    let said = |options: &[&str]| {
+        Running::start({
+            let mut top = recording.ask(&["top", "-n", "0"]);
+            top.args(options);
+            top
+        })
+        .read_to_end()
+    };
+    let (brief, whole) = (said(&[]), said(&["--notes"]));
+    assert!(brief.trim_start().starts_with("flat") && !brief.contains("note: "), "{brief}");
+    assert!(
+        brief.lines().last().unwrap().contains("allocations were sampled; tracing has ended"),
+        "{brief}"
+    );
+    let notices = recording.report(&[]).notices;
+    assert!(notices.len() >= 2 && notices.iter().all(|it| whole.contains(it)), "{whole}");
+}
+
+#[test]
+fn a_slow_answer_shows_progress_on_a_terminal_and_then_erases_it() {
+    let mut target = leaking();
+    let daemon = Daemon::exact(&target.pid());
+    target.step();
+    let scratch = Scratch::default();
+    let (screen, server) = (scratch.path("screen"), daemon.options());
+    let top = [&*binary("memtrace"), "top", &server[0], &server[1]].map(quoted).join(" ");
+    let mut terminal = daemon.process.stopped_during(|| {
+        let mut script = command(&["script", "--quiet", "--flush", "--command", &top, &screen]);
+        script.env("TERM", "xterm");
+        let terminal = Running::start(script);
+        wait_until("progress is shown", || {
+            fs::read_to_string(&screen).is_ok_and(|it| it.contains("… "))
+        });
+        terminal
+    });
+    let shown = terminal.read_to_end();
+    let (_, last) = shown.rsplit_once("\r\x1b[K").unwrap();
+    assert!(last.trim_start().starts_with("flat") && !last.contains('…'), "{shown:?}");
 }
 
 /// Returns a moment between two steps of a target, as `--since` takes it.

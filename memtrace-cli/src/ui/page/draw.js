@@ -25,12 +25,12 @@ export function format(value, unit = "bytes") {
   return `${(value / 1024 ** power).toFixed(power ? 1 : 0)} ${["B", "KiB", "MiB", "GiB", "TiB"][power]}`;
 }
 
-/** Unix seconds as local time, in a form that `--since` takes: `2026-01-31 14:05:00 +01:00`. */
-export function formatTime(seconds) {
-  const ahead = -60 * new Date(seconds * 1000).getTimezoneOffset();
-  const iso = (time) => new Date(time * 1000).toISOString();
-  const clock = iso(seconds + ahead).slice(0, 19).replace("T", " ");
-  return `${clock} ${ahead < 0 ? "-" : "+"}${iso(Math.abs(ahead)).slice(11, 16)}`;
+export const formatChange = (bytes) => (bytes < 0 ? "-" : "+") + format(Math.abs(bytes));
+
+/** A moment in the zone in which memtrace writes all its times, and in the same form: `2026-01-31 14:05:00 CET`. */
+export function formatTime(milliseconds, [zone, secondsAhead]) {
+  const clock = new Date(milliseconds + 1000 * secondsAhead);
+  return isNaN(clock) ? "" : `${clock.toISOString().slice(0, 19).replace("T", " ")} ${zone}`;
 }
 
 export const percent = (part, whole) => `${((100 * part) / (whole || 1)).toFixed(1)}%`;

@@ -105,7 +105,7 @@ pub(in crate::analysis) fn on(place: &Place<'_>) -> Finding {
         Kind::Unexplained | Kind::Cgroup => {
             let text = match (place.heap, place.process) {
                 (Some(heap), _) => format!("{size} of {} in {owner} is {}.", heap.name, part.name),
-                (None, Some(_)) if part.name == Part::ADDED => format!("{owner} has added {size} since it was last looked into."),
+                (None, Some(_)) if part.name == Part::ADDED => format!("{owner} has added {size} since its last survey."),
                 (None, Some(_)) if part.name == Part::UNSURVEYED => format!("{owner} has {size} of anonymous memory."),
                 (None, Some(_)) => format!(
                     "{size} of {owner} is anonymous memory with no known owner. The program, or a runtime \
@@ -151,7 +151,7 @@ fn in_use(place: &Place<'_>) -> String {
     let Some(heap) = place.heap else { return text };
     if let Some(row) = heap.sizes.iter().max_by_key(|row| row.in_use_bytes) {
         text += &format!(
-            " The most is in blocks of {}: {} in {}.",
+            " The largest share is in blocks of {}: {} in {}.",
             row.name,
             bytes(row.in_use_bytes),
             counted(row.blocks, "block")
@@ -166,7 +166,7 @@ fn in_use(place: &Place<'_>) -> String {
 fn threads(place: &Place<'_>) -> Finding {
     let count = place.part.count.unwrap_or(0);
     let remedy = match place.process_has(Kind::JavaHeap) {
-        true => format!("See what they are with `jcmd {} Thread.print`, and shut down each executor that is done with.", place.typed_pid()),
+        true => format!("See what they are with `jcmd {} Thread.print`, and shut down each executor that is no longer needed.", place.typed_pid()),
         false => "Join or detach each thread, since one that has ended keeps its stack until then. Put a bound on thread pools.".to_owned(),
     };
     let text = format!(

@@ -54,7 +54,7 @@ pub(super) fn advise(place: &Place<'_>) -> Finding {
     let (cause, returnable) = (cause(heap, free, allocator), free.returnable_bytes.unwrap_or(0));
     let why = match cause {
         Cause::Arenas => format!(
-            "spread over {} arenas, none of which lends to another",
+            "spread over {} arenas, which are separate heaps for different threads",
             heap.count.unwrap_or(0)
         ),
         Cause::PastPeak => "left from a time when more was in use".to_owned(),

@@ -1,11 +1,13 @@
 //! Where the memory is: one tree made of the latest surveys, and what a reader should conclude from it.
 
 pub(super) mod advice;
+mod bands;
 mod finding;
 mod free_memory;
 pub(super) mod notable;
 mod place;
 
+pub use self::bands::Bands;
 pub use self::finding::{Cause, Finding};
 pub(super) use self::place::Place;
 use crate::query::{Scope, SurveyQuery};
@@ -99,6 +101,12 @@ impl Explanation {
         before.iter().for_each(|(_, before)| add_departed(&mut root, before));
         let at_ms = series.iter().map(|it| last(it).at_ms).max().unwrap_or_else(time::now);
         Self { root, subjects, at_ms, before, findings, notices }
+    }
+
+    /// The memory limit of the subjects, if they are all in one cgroup and that has one.
+    pub fn limit_bytes(&self) -> Option<u64> {
+        let ((first, usage), others) = self.subjects.split_first()?;
+        usage.filter(|_| others.iter().all(|(it, _)| it.cgroup == first.cgroup))?.limit_bytes
     }
 }
 

@@ -21,6 +21,7 @@ mod verdict;
 mod workers;
 
 pub use self::account::{Account, PartGrowth};
+pub use self::origin::cut_at_origins;
 use self::parts::Judged;
 pub use self::pools::Pool;
 use self::stacks::{Points, Verdicts};
@@ -95,7 +96,8 @@ impl Leaks {
         let is_still = judges_parts && doubts.is_empty();
         if judges_parts {
             has_gaps |= !gaps.is_empty();
-            notices.extend(gaps.into_iter().chain(doubts));
+            // A doubt qualifies what the stacks have shown, so it means nothing where those were not judged.
+            notices.extend(gaps.into_iter().chain(doubts.into_iter().filter(|_| has_verdict)));
         } else {
             findings.clear();
         }

@@ -1,7 +1,7 @@
 //! Finds the user's own line in a stack: past the standard library, the runtime and the allocation wrappers.
 
 use super::group::is_telling;
-use crate::profile::Frame;
+use crate::profile::{Frame, Profile};
 use crate::record::CodeKind;
 
 /// The files of the C and C++ libraries, the allocators and the runtimes begin like this.
@@ -123,6 +123,19 @@ pub(super) fn of<'a>(frames: &[&'a Frame]) -> Option<&'a Frame> {
     let has_go = host.iter().any(|it| it.is_go());
     line.or_else(|| host.iter().rfind(|it| is_users(it) && (it.function.is_some() || !has_go)))
         .copied()
+}
+
+/// Ends each stack at its origin, so that a table charges that line with what is allocated below it. A stack
+/// without any frame of the user's own stays whole.
+pub fn cut_at_origins(profile: &mut Profile) {
+    let Profile { samples, frames, .. } = profile;
+    for sample in samples {
+        let stack: Vec<&Frame> =
+            sample.frames.iter().filter_map(|&it| frames.get(it as usize)).collect();
+        let depth =
+            of(&stack).and_then(|origin| stack.iter().rposition(|&it| std::ptr::eq(it, origin)));
+        sample.frames.truncate(depth.map_or(usize::MAX, |depth| depth + 1));
+    }
 }
 
 /// The line by which the stacks of Python, Go and JavaScript are judged together. One such line reaches the

@@ -109,6 +109,11 @@ impl Suspect {
         suspect
     }
 
+    /// The metric under which its stacks appear.
+    pub fn metric(&self) -> Metric {
+        if self.is_mapped { Metric::MappedSpace } else { Metric::InuseSpace }
+    }
+
     /// All that it holds now, also what is too young to be judged.
     pub(super) fn held_bytes(&self) -> u64 {
         self.history.last().copied().unwrap_or(0).max(self.bytes)

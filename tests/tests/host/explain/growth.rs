@@ -76,7 +76,7 @@ fn each_kind_of_growth_is_one_entry_with_its_rate() {
 #[test]
 fn the_steady_twin_of_each_kind_passes() {
     let text = stdout_of(&mut record("steady").ask(&["leaks", "--fail-above", "1B/s"]));
-    assert!(text.ends_with("No leak found: nothing keeps growing.\n"), "{text}");
+    assert!(text.starts_with("No leak found: nothing keeps growing.\n"), "{text}");
 }
 
 /// Waits until the daemon gives one entry for the process, which has these phrases.

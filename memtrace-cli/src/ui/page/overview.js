@@ -1,0 +1,71 @@
+// The verdict of `memtrace leaks` and the account of `memtrace explain`, in the words that those commands use.
+
+import { NO_PLACE, change } from "./address.js";
+import { element, fill, notes, part, withCode } from "./dom.js";
+import { format, formatChange } from "./draw.js";
+
+/** What tells a suspect from the others in the address, also when their order changes. */
+export const keyOf = ({ trace, calls }) => {
+  const { name, source } = calls.find((call) => call.is_origin) ?? calls[0] ?? {};
+  return `${trace} ${name} ${source ?? ""}`.trim();
+};
+
+export function showOverview({ verdict, account, processes }) {
+  fill(part("verdict"), verdict.error ?? verdictOf(verdict, processes.length > 1));
+  fill(part("account"), account.error ?? accountOf(account));
+}
+
+const paragraph = (kind, text) => text && element(kind, {}, text);
+
+function verdictOf({ answer, growth, parts, entries, unlisted, headline, notes: all }, hasSeveral) {
+  const [important, minor] = notes(all);
+  const entry = ({ title, figures, sentences, stack }) => {
+    // The flamegraph merges processes of one name, so it is narrowed to the suspect's own.
+    const onclick = () =>
+      change({ tab: "stacks", metric: stack.metric, of: hasSeveral && `${stack.trace}`, zoom: stack.path, suspect: keyOf(stack), search: null });
+    return element(
+      stack ? "button.entry" : "div.entry",
+      stack && { onclick },
+      element("strong", {}, title),
+      element("span.figures", {}, figures),
+      sentences.map((sentence) => element("span", {}, withCode(sentence))),
+      stack && element("span.link", {}, "Show this stack"),
+    );
+  };
+  return [
+    paragraph("p.answer", answer),
+    element("div", {}, important),
+    paragraph("p", growth),
+    element("table", {}, parts.map(([size, name]) => element("tr", {}, element("td.number", {}, size), element("td", {}, name)))),
+    element("div", {}, entries.map(entry)),
+    unlisted > 0 && paragraph("p", `${unlisted} more are not listed.`),
+    paragraph("p.faint", headline),
+    minor,
+  ];
+}
+
+function accountOf({ headline, lines, findings, notes: all }) {
+  const share = (bytes) => `${(100 * bytes) / (lines[0].bytes || 1)}%`;
+  const line = ({ branches, label, kind, offset, bytes, change: grown, remarks, metric }) => {
+    const bar = element("div.bar", {});
+    Object.assign(bar.style, { marginLeft: share(offset), width: share(bytes), background: `var(--${kind})` });
+    const onclick = () => change({ tab: "stacks", metric, ...NO_PLACE });
+    const name = metric ? element("button.link", { onclick, title: "Show the stacks that were traced" }, label) : label;
+    return element(
+      "tr",
+      {},
+      element("td.branch", {}, element("span.strokes", {}, branches), element("span", {}, name, " ", element("small.faint", {}, remarks.join("; ")))),
+      element("td.number", {}, format(bytes)),
+      element("td.number", {}, grown !== null && formatChange(grown)),
+      element("td.bars", {}, bar),
+    );
+  };
+  const [first, ...others] = findings.map(({ text, remedy }) => element("div.entry", {}, element("strong", {}, text), element("span", {}, withCode(remedy))));
+  return [
+    first ?? paragraph("div", "No part stands out."),
+    paragraph("p.faint", `From the latest stored survey. ${headline}`),
+    element("table.parts", {}, lines.map(line)),
+    others,
+    notes(all),
+  ];
+}

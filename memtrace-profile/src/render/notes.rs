@@ -1,0 +1,210 @@
+//! What a reader should know beside a report's figures.
+//!
+//! Scripts match the wording of these sentences in JSON, so it must not change. A person gets the ones that
+//! may change what to do next, and the others gathered into one line.
+
+use std::collections::BTreeMap;
+
+use serde::Serialize;
+
+use crate::profile::{Frame, Metric, Profile};
+use crate::record::{CodeKind, Cut};
+use crate::text::printable;
+use crate::time::{self, start_of};
+use crate::trace::{EndReason, Loss, Losses, Trace};
+use crate::units;
+
+/// With more traces than this, their notices are counted and not listed.
+const MAX_LISTED: usize = 3;
+/// Truncated stacks are a minor matter while they hold less than this share of the total.
+const MINOR_CUT_SHARE: f64 = 0.05;
+
+/// The notices that leave nothing for the reader to do: a phrase of each, and its gist. They are told by their
+/// words because a store keeps them as sentences.
+const MINOR: [(&str, &str); 12] = [
+    (" were not traced", "the trace began late"),
+    ("The trace goes on through the gate", "the process was patched with the gate"),
+    ("The trace uses the gate", "the process was patched with the gate"),
+    ("seen through the gate, a sampler", "the process was patched with the gate"),
+    ("blocks from before the gate", "older blocks are estimated"),
+    ("another memtrace has put a gate", "the gate is shared"),
+    ("Its heap is sampled less often", "sampling was reduced"),
+    ("Its mapping calls are sampled", "sampling was reduced"),
+    ("It gets fewer CPU samples", "sampling was reduced"),
+    ("Go's heap comes from its own profile", "Go's heap comes from its own profile"),
+    ("what is trivial beside the growth", "trivial growth is not listed"),
+    ("is from a census", "malloc's parts are from an earlier census"),
+];
+
+struct Note {
+    sentence: String,
+    /// What the sentence means for the figures, where a newcomer could not tell.
+    meaning: &'static str,
+    /// A few words that stand for the sentence if it is minor.
+    gist: Option<String>,
+}
+
+/// The notes of one report, in order.
+#[derive(Default)]
+pub struct Notes(Vec<Note>);
+
+/// The notes as a person gets them.
+#[derive(Default, Serialize)]
+pub struct Sorted {
+    /// These may change what the reader should do.
+    pub important: Vec<String>,
+    pub minor: Vec<String>,
+    /// All the minor ones in a few words each.
+    pub gist: String,
+}
+
+impl Notes {
+    /// The notes of an analysis, such as `leaks` or `explain`.
+    pub fn from_sentences(sentences: &[String]) -> Self {
+        let mut notes = Self::default();
+        for sentence in sentences {
+            notes.add(sentence, minor_gist(sentence).map(str::to_owned));
+        }
+        notes
+    }
+
+    pub fn of(profile: &Profile) -> Self {
+        Self::default().and_those_of(profile)
+    }
+
+    #[must_use]
+    pub fn and_those_of(mut self, profile: &Profile) -> Self {
+        if let Some(losses) = losses(&profile.losses) {
+            self.add(&losses, None).meaning = "memtrace could not record these events, so the figures may be wrong by what they allocated or freed";
+        }
+        self.add_cuts(profile);
+        self.add_method(profile);
+        let traces = || profile.traces.iter();
+        // Only the first few are listed, so those of a blind trace come first.
+        let (blind, others): (Vec<_>, Vec<_>) = traces().partition(|trace| trace.blind);
+        let own = (blind.into_iter().chain(others))
+            .flat_map(|trace| trace.notices.iter().map(move |notice| format!("{trace}: {notice}")));
+        self.add_some(own.map(|sentence| (minor_gist(&sentence), sentence)).collect());
+        self.add_some(traces().filter_map(|trace| ending(trace, profile)).collect());
+        self.add_some(profile.notices.iter().map(|it| (minor_gist(it), it.clone())).collect());
+        let unseen: u64 = traces().map(|trace| trace.resident_at_attach).sum();
+        if unseen > 0 && profile.metric != Metric::Cpu {
+            let unseen = units::bytes(unseen);
+            let has_go = traces().any(|it| it.has_allocator(Trace::GO));
+            let exception = if has_go { ", outside of Go's own profile" } else { "" };
+            self.add(
+                &format!("only what was allocated while tracing is shown{exception}; {unseen} was resident before"),
+                Some(format!("{unseen} was resident before tracing began")),
+            );
+        }
+        self
+    }
+
+    /// Every note, in the words that JSON and pprof have.
+    pub fn sentences(self) -> Vec<String> {
+        self.0.into_iter().map(|note| note.sentence).collect()
+    }
+
+    pub fn sorted(self) -> Sorted {
+        let (mut sorted, mut gists) = (Sorted::default(), Vec::new());
+        for Note { sentence, meaning, gist } in self.0 {
+            let text = if meaning.is_empty() { sentence } else { format!("{sentence}. {meaning}") };
+            match gist {
+                None => sorted.important.push(text),
+                Some(gist) => {
+                    sorted.minor.push(text);
+                    gists.extend((!gists.contains(&gist)).then_some(gist));
+                }
+            }
+        }
+        Sorted { gist: gists.join("; "), ..sorted }
+    }
+
+    fn add(&mut self, sentence: &str, gist: Option<String>) -> &mut Note {
+        self.0.push_mut(Note { sentence: printable(sentence).into_owned(), meaning: "", gist })
+    }
+
+    /// Adds the first few of some sentences, each with its gist if it is minor, and counts the rest.
+    fn add_some(&mut self, mut notes: Vec<(Option<&str>, String)>) {
+        // A minor note must not take the place of an important one.
+        if notes.len() > MAX_LISTED {
+            notes.sort_by_key(|(gist, _)| gist.is_some());
+        }
+        let rest = notes.split_off(notes.len().min(MAX_LISTED));
+        for (gist, sentence) in notes {
+            self.add(&sentence, gist.map(str::to_owned));
+        }
+        if let Some((gist, _)) = rest.first() {
+            self.add(&format!("and {} more like that", rest.len()), gist.map(str::to_owned))
+                .meaning = "`memtrace status` has the notes of each process";
+        }
+    }
+
+    /// Says how the figures were got, where that was not by counting every call.
+    fn add_method(&mut self, profile: &Profile) {
+        if profile.metric == Metric::Cpu && profile.samples.is_empty() {
+            self.add("there are no CPU samples: it was idle, or traced with --cpu-hz 0", None);
+        }
+        if profile.in_bursts && profile.metric.is_outstanding() {
+            self.add(
+                "these are survivors of bursts: blocks that outlived the burst that saw them. Frees between \
+                 bursts were not watched, so this shows what is long-lived, and proves no leak",
+                None,
+            )
+            .meaning = "A burst is a short spell of tracing, which memtrace falls back on when tracing all the time costs too much";
+        }
+        if profile.sample_interval != 0 {
+            let interval = units::bytes(profile.sample_interval);
+            let what =
+                if profile.metric == Metric::MappedSpace { "mappings" } else { "allocations" };
+            self.add(
+                &format!("{what} were sampled, at most {interval} apart on average"),
+                Some(format!("{what} were sampled")),
+            );
+        }
+    }
+
+    fn add_cuts(&mut self, profile: &Profile) {
+        let mut by_cause = BTreeMap::new();
+        for sample in &profile.samples {
+            if let Some(cut) = sample.cut {
+                let has_own_limit = |frame: &Frame| frame.kind == CodeKind::Python || frame.is_go();
+                let is_runtimes =
+                    cut == Cut::TooDeep && profile.frames_of(sample).any(has_own_limit);
+                let cause =
+                    if is_runtimes { "deeper than is kept of Python or Go" } else { cut.explain() };
+                *by_cause.entry((cut, cause)).or_insert(0.0) += sample.value as f64;
+            }
+        }
+        for ((_, cause), value) in by_cause {
+            let share = value / profile.total() as f64;
+            let gist = (share < MINOR_CUT_SHARE).then(|| "a few stacks are truncated".to_owned());
+            self.add(&format!("{} has a truncated stack: {cause}", units::percent(share)), gist)
+                .meaning = "That memory is counted, but its outermost callers are unknown";
+        }
+    }
+}
+
+/// A few words for a stored notice, if it leaves nothing for the reader to do.
+pub fn minor_gist(notice: &str) -> Option<&'static str> {
+    MINOR.iter().find(|(phrase, _)| notice.contains(phrase)).map(|&(_, gist)| gist)
+}
+
+fn ending(trace: &Trace, profile: &Profile) -> Option<(Option<&'static str>, String)> {
+    let end = trace.end.filter(|end| end.at_ms <= start_of(profile.window.at))?;
+    let is_expected = match end.reason {
+        EndReason::Exited { status } => status == 0,
+        EndReason::Exec | EndReason::Detached | EndReason::Dumped => true,
+        EndReason::Killed { .. } | EndReason::OomKilled | EndReason::Lost => false,
+    };
+    let (reason, time) = (end.reason, time::describe(end.at_ms));
+    let sentence = format!("{trace} {reason} at {time}, and is shown as it stood then");
+    Some((is_expected.then_some("tracing has ended"), sentence))
+}
+
+pub(super) fn losses(losses: &Losses) -> Option<String> {
+    let counts = losses.iter().map(|(name, count)| format!("{count} {}", name.replace('_', " ")));
+    let remedy =
+        if losses.get(Loss::Allocations) > 0 { ". Raise --max-blocks, or sample" } else { "" };
+    (!losses.is_empty()).then(|| format!("lost: {}{remedy}", counts.collect::<Vec<_>>().join(", ")))
+}

@@ -1,0 +1,220 @@
+//! A leak verdict in words. The terminal and the web page both show this, so they cannot disagree.
+
+use serde::Serialize;
+
+use super::names;
+use crate::analysis::explain::Finding;
+use crate::analysis::interpreter;
+use crate::analysis::leaks::{Account, Leaks, MIN_HISTORY_MS, Suspect};
+use crate::profile::{Frame, TRUNCATED};
+use crate::text::printable;
+use crate::trace::TraceId;
+use crate::units::{bytes, counted, duration, percent, rate, signed_bytes};
+
+/// The account lists this many parts, and none that has changed by less than this.
+const MAX_PARTS: usize = 8;
+const MIN_PART_BYTES: u64 = 64 << 10;
+
+#[derive(Serialize)]
+pub struct Verdict {
+    /// The answer in one line.
+    pub(super) answer: String,
+    /// How much the memory has grown, and how much of that is explained.
+    pub(super) growth: Option<String>,
+    /// The change and the name of each part that has changed much.
+    pub(super) parts: Vec<(String, String)>,
+    /// The first suspects and findings, fastest first.
+    pub(super) entries: Vec<Entry>,
+    pub(super) unlisted: usize,
+}
+
+#[derive(Serialize)]
+pub(super) struct Entry {
+    pub(super) title: String,
+    pub(super) figures: String,
+    pub(super) history: Vec<u64>,
+    pub(super) sentences: Vec<String>,
+    /// A finding has no stack.
+    pub(super) stack: Option<Stack>,
+}
+
+#[derive(Serialize)]
+pub(super) struct Stack {
+    trace: TraceId,
+    metric: &'static str,
+    /// The names that lead to the stack in a flamegraph, from its process on.
+    path: Vec<String>,
+    /// Innermost first.
+    pub(super) calls: Vec<Call>,
+}
+
+#[derive(Serialize)]
+pub(super) struct Call {
+    pub(super) name: String,
+    pub(super) source: Option<String>,
+    is_origin: bool,
+}
+
+impl Verdict {
+    /// The verdict with its first `count` entries.
+    pub fn new(leaks: &Leaks, count: usize) -> Self {
+        let suspects = leaks.suspects.iter().take(count);
+        let suspects = suspects.map(|it| (it.bytes_per_second, Entry::of_suspect(it, leaks)));
+        let findings = leaks.findings.iter().map(|it| (it.speed(), Entry::of_finding(it)));
+        let mut entries: Vec<(f64, Entry)> = suspects.chain(findings).collect();
+        entries.sort_by(|a, b| b.0.total_cmp(&a.0));
+        // An account of a few seconds would say nothing.
+        let account = Some(&leaks.account)
+            .filter(|it| leaks.has_verdict || it.seconds * 1000 >= MIN_HISTORY_MS);
+        Self {
+            answer: answer(leaks),
+            growth: account.map(growth),
+            parts: account.map(parts).unwrap_or_default(),
+            entries: entries.into_iter().take(count).map(|(_, entry)| entry).collect(),
+            unlisted: (leaks.suspects.len() + leaks.findings.len()).saturating_sub(count),
+        }
+    }
+}
+
+fn answer(leaks: &Leaks) -> String {
+    let finding_speed = leaks.findings.first().map(Finding::speed);
+    let suspect = leaks.suspects.first().filter(|it| Some(it.bytes_per_second) >= finding_speed);
+    let first = match (suspect, leaks.findings.first()) {
+        (Some(suspect), _) => {
+            let code = match (&suspect.pool, &suspect.origin) {
+                (Some(pool), _) => pool.kind.to_owned(),
+                (None, Some(origin)) => place(origin),
+                (None, None) => names::short(&suspect.function),
+            };
+            format!("Suspected leak: {} in {code}.", rate(suspect.bytes_per_second))
+        }
+        (None, Some(finding)) => format!(
+            "Growing: {}, by {}. No leaking stack explains that.",
+            subject(finding),
+            rate(finding.speed())
+        ),
+        (None, None) if !leaks.has_verdict => "No verdict.".to_owned(),
+        (None, None) if leaks.has_gaps => {
+            "No leak found where there is a verdict, but some of the memory has none.".to_owned()
+        }
+        (None, None) if leaks.is_still => "No leak found: nothing keeps growing.".to_owned(),
+        (None, None) => {
+            "No leak found: no stack that was judged keeps growing without freeing its old blocks."
+                .to_owned()
+        }
+    };
+    match (leaks.suspects.len() + leaks.findings.len()).saturating_sub(1) {
+        0 => first,
+        more => {
+            format!("{first} See also {} of growth below.", counted(more as u64, "other cause"))
+        }
+    }
+}
+
+/// A function, with its file and line if those are known.
+fn place(frame: &Frame) -> String {
+    let source = frame.source().map(|source| format!(", at {source}")).unwrap_or_default();
+    format!("{}{}", names::short(&frame.name()), printable(&source))
+}
+
+fn subject(finding: &Finding) -> String {
+    let Finding { name, owner, .. } = finding;
+    printable(&if owner.is_empty() { name.clone() } else { format!("{name} in {owner}") })
+        .into_owned()
+}
+
+fn growth(account: &Account) -> String {
+    let (time, change) =
+        (duration(account.seconds.saturating_mul(1000)), account.bytes.unsigned_abs());
+    let share = |bytes: u64| percent(bytes as f64 / change.max(1) as f64);
+    let explained = match (account.explained_bytes, account.found_bytes) {
+        (0, 0) => String::new(),
+        (explained, 0) => format!(" The suspects explain {} of that.", share(explained)),
+        (0, found) => format!(" The findings explain {} of that.", share(found)),
+        (explained, found) => format!(
+            " The suspects explain {} of that, and the findings {}.",
+            share(explained),
+            share(found)
+        ),
+    };
+    let verb = if account.bytes < 0 { "shrunk" } else { "grown" };
+    format!("In {time}, the memory has {verb} by {}.{explained}", bytes(change))
+}
+
+fn parts(account: &Account) -> Vec<(String, String)> {
+    let fiftieths = account.parts.iter().map(|part| part.bytes.unsigned_abs() / 50);
+    let least = fiftieths.fold(MIN_PART_BYTES, u64::max);
+    let large = account.parts.iter().filter(|part| part.bytes.unsigned_abs() >= least);
+    let cache = (account.cache_bytes >= least as i64).then_some((
+        account.cache_bytes,
+        "page cache, which the kernel can reclaim, and which does not count",
+    ));
+    let all = large.take(MAX_PARTS).map(|part| (part.bytes, &*part.name)).chain(cache);
+    all.map(|(change, name)| (signed_bytes(change), printable(name).into_owned())).collect()
+}
+
+impl Entry {
+    fn of_finding(finding: &Finding) -> Self {
+        Self {
+            title: subject(finding),
+            figures: format!("{} more, growing by {}", bytes(finding.bytes), rate(finding.speed())),
+            history: Vec::new(),
+            sentences: [&finding.text, &finding.remedy].map(|it| printable(it).into_owned()).into(),
+            stack: None,
+        }
+    }
+
+    fn of_suspect(suspect: &Suspect, leaks: &Leaks) -> Self {
+        let name = names::short(suspect.pool.as_ref().map_or(&suspect.function, |pool| pool.kind));
+        let trace = leaks.profile.traces.iter().find(|trace| trace.id == suspect.trace);
+        let process = trace.map_or_else(|| printable(&suspect.process).into(), ToString::to_string);
+        let spread = match suspect.stacks {
+            0 | 1 => String::new(),
+            stacks => format!(", through {stacks} stacks"),
+        };
+        let origin = suspect.origin.as_ref().filter(|_| suspect.pool.is_none());
+        let limit = suspect.limit_bytes.zip(suspect.seconds_to_limit).map(|(limit, seconds)| {
+            let time = duration(seconds.saturating_mul(1000).min(1 << 60));
+            format!("At this rate the limit of {} is reached in {time}.", bytes(limit))
+        });
+        let sentences = [
+            Some(printable(&suspect.evidence).into_owned()),
+            origin.map(|origin| format!("It begins in {}.", place(origin))),
+            limit,
+        ];
+        Self {
+            title: format!("{name} in {process}{spread}"),
+            figures: format!(
+                "{}, growing by {}",
+                bytes(suspect.bytes),
+                rate(suspect.bytes_per_second)
+            ),
+            history: suspect.history.clone(),
+            sentences: sentences.into_iter().flatten().collect(),
+            stack: Some(Stack::of(suspect, leaks.shows_interpreter)),
+        }
+    }
+}
+
+impl Stack {
+    fn of(suspect: &Suspect, shows_interpreter: bool) -> Self {
+        let mut shown: Vec<u32> = (0..suspect.frames.len() as u32).collect();
+        if !shows_interpreter {
+            interpreter::fold_stack(&mut shown, &suspect.frames);
+        }
+        let frames = || shown.iter().map(|&index| &suspect.frames[index as usize]);
+        let cut = suspect.stack.first().filter(|name| *name == TRUNCATED);
+        let start = std::iter::once(&suspect.process).chain(cut).cloned();
+        let call = |frame: &Frame| Call {
+            name: names::short(&frame.name()),
+            source: frame.source().map(|it| printable(&it).into_owned()),
+            is_origin: suspect.origin.as_ref() == Some(frame),
+        };
+        Self {
+            trace: suspect.trace,
+            metric: suspect.metric().name(),
+            path: start.chain(frames().map(|frame| frame.name().into_owned())).collect(),
+            calls: frames().rev().map(call).collect(),
+        }
+    }
+}
