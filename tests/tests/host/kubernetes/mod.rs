@@ -5,7 +5,9 @@ mod node;
 
 use std::fs;
 
-use memtrace_tests::{Daemon, Running, Source, binary, program, stdout_of, wait_until};
+use memtrace_tests::{
+    Browser, Daemon, Engine, Running, Source, binary, program, stdout_of, wait_until,
+};
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use serde_json::{Value, json};
@@ -127,6 +129,14 @@ fn pods_are_labelled_by_a_watch_that_the_manifests_rights_allow() {
             && of("gated").unwrap()["probes"] == "the gate"
             && of("shy").is_none()
     );
+
+    let (_server, page) = crate::ui::serve(daemon.ask(&["ui", "--pod", "plain"]));
+    let browser = Browser::open(Engine::Chromium, &page);
+    browser.wait_for("#verdict", "in shop/plain");
+    browser.wait_for("#account", "shop/plain");
+    browser.click(".chip[name=pod]");
+    browser.wait_for("#processes", "in shop/gated");
+    drop(browser);
 
     for (annotation, is_gated) in [("false", false), ("true", true)] {
         cluster.run(&format!(
