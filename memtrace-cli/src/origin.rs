@@ -19,7 +19,7 @@ pub(crate) struct Origin {
     /// Read a recording or a daemon's data directory; or dumps of jemalloc, gperftools or pprof, or a directory of those
     #[arg(short, long, value_name = "FILE|DIR", num_args = 1..)]
     input: Vec<PathBuf>,
-    /// Look here first for the binaries and debug files that name the frames of dumps; may be repeated
+    /// For heap dumps only: look here first for their binaries and debug files. May be repeated
     #[arg(long, value_name = "DIR", value_parser = directory)]
     debug_dir: Vec<PathBuf>,
     /// Ask this daemon. Its token, if it wants one, is read from MEMTRACE_TOKEN or --token-file
@@ -38,6 +38,13 @@ pub(crate) struct Origin {
 
 impl Origin {
     pub(crate) fn open(&self) -> Result<Box<dyn Source>> {
+        ensure!(
+            self.debug_dir.is_empty()
+                || self.dumps.get().is_some()
+                || !self.input.iter().all(|it| is_recording(it)),
+            "a report takes --debug-dir only for heap dumps. A trace gets its names while it is recorded, so give \
+             --debug-dir to `memtraced` or `memtrace record`, and trace again"
+        );
         match &self.input[..] {
             [] => {}
             [path] if self.dumps.get().is_none() && is_recording(path) => {

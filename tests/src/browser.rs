@@ -68,6 +68,7 @@ impl Engine {
 
 impl Browser {
     /// Keys that have no character, as WebDriver numbers them.
+    pub const BACKSPACE: &str = "\u{e003}";
     pub const ENTER: &str = "\u{e007}";
     pub const ESCAPE: &str = "\u{e00c}";
     pub const UP: &str = "\u{e013}";

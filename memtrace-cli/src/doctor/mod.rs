@@ -167,7 +167,7 @@ impl Report {
             &format!("{trace} makes {bound} {rate:.0} allocations a second untraced"),
         );
         let text = format!(
-            "tracing takes {} of a core for {trace}, at {:.0} probe hits a second",
+            "tracing every allocation takes {} of a core for {trace}, at {:.0} probe hits a second",
             percent(outcome.cost()),
             outcome.hits_per_second()
         );

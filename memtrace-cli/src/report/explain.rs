@@ -85,7 +85,12 @@ impl Explain {
             Format::Json => writeln!(out, "{}", explain::json(&explanation)),
             Format::Svg => explain::write_svg(&explanation, detail, out),
         });
-        self.footer.note(Notes::from_sentences(&explanation.notices));
+        let mut notes = Notes::from_sentences(&explanation.notices);
+        let pids = &question.query.filter.pids;
+        if !is_past && !self.origin.is_file() && self.origin.is_local() {
+            left_out_children(pids).inspect(|note| notes.advise(note, None));
+        }
+        self.footer.note(notes);
         written
     }
 
@@ -129,6 +134,31 @@ fn stored_instead(
 #[cfg(all(target_os = "linux", target_arch = "x86_64"))]
 fn look(filter: &Filter, cgroup: Option<&str>) -> Result<Vec<Series>> {
     memtrace_tracer::survey_now(filter, cgroup, &())
+}
+
+/// `memtraced --pid` traces a process's children too, so a reader may take them to be in this report as well.
+#[cfg(all(target_os = "linux", target_arch = "x86_64"))]
+fn left_out_children(pids: &[u32]) -> Option<String> {
+    const MAX_LISTED: usize = 16;
+    let below = pids
+        .iter()
+        .flat_map(|&pid| memtrace_tracer::descendants(memtrace_tracer::Pid(pid)))
+        .flatten();
+    let children: std::collections::BTreeSet<u32> =
+        below.map(|(child, _)| child.0).filter(|it| !pids.contains(it)).collect();
+    let listed: Vec<String> = children.iter().take(MAX_LISTED).map(u32::to_string).collect();
+    (!children.is_empty()).then(|| {
+        format!(
+            "child processes are not included, and there are {}. To see them, add --pid {}",
+            children.len(),
+            listed.join(",")
+        )
+    })
+}
+
+#[cfg(not(all(target_os = "linux", target_arch = "x86_64")))]
+fn left_out_children(_: &[u32]) -> Option<String> {
+    None
 }
 
 #[cfg(not(all(target_os = "linux", target_arch = "x86_64")))]

@@ -1,5 +1,7 @@
 //! What follows a report, on standard error: what it covers, and the notes on how far it can be trusted.
 
+use std::io::{self, IsTerminal};
+
 use memtrace_profile::profile::Profile;
 use memtrace_profile::render::caption;
 use memtrace_profile::render::notes::{Notes, Sorted};
@@ -13,8 +15,14 @@ pub(super) struct Footer {
 
 impl Footer {
     pub(super) fn describe(&self, profile: &Profile) {
-        eprintln!("{}", caption::headline(profile));
+        self.begin(&caption::headline(profile));
         self.note(Notes::of(profile));
+    }
+
+    /// A script finds the headline on the first line, and a person finds it set off from the report.
+    pub(super) fn begin(&self, headline: &str) {
+        let is_below_report = io::stdout().is_terminal() && io::stderr().is_terminal();
+        eprintln!("{}{headline}", if is_below_report { "\n" } else { "" });
     }
 
     pub(super) fn note(&self, notes: Notes) {

@@ -3,7 +3,7 @@
 use anyhow::{Result, ensure};
 use memtrace_profile::analysis;
 use memtrace_profile::analysis::leaks::Extent;
-use memtrace_profile::render::{caption, leaks};
+use memtrace_profile::render::{leaks, verdict};
 use memtrace_profile::units::{parse_rate, rate};
 
 use super::footer::Footer;
@@ -47,7 +47,7 @@ impl Leaks {
             Format::Text => leaks::write_text(&found, self.suspects, out),
             Format::Json => writeln!(out, "{}", leaks::json(&found)),
         });
-        eprintln!("\n{}", caption::headline(&found.profile));
+        self.footer.begin(&verdict::headline(&found));
         self.footer.note(leaks::notes(&found));
         written?;
         if let Some(most) = self.fail_above {

@@ -7,7 +7,7 @@ use clap::builder::{PossibleValuesParser, TypedValueParser};
 use memtrace_profile::analysis::{self, top::By};
 use memtrace_profile::profile::Profile;
 use memtrace_profile::render::notes::Notes;
-use memtrace_profile::render::{diff, top};
+use memtrace_profile::render::{caption, diff, top};
 use serde_json::json;
 
 use super::footer::Footer;
@@ -51,7 +51,11 @@ impl Rows {
         all.get(..self.rows).filter(|_| self.rows != 0).unwrap_or(all)
     }
 
-    fn count_the_rest<T>(&self, all: &[T]) {
+    /// Says what the columns are, and how many rows are not shown.
+    fn explain<T>(&self, all: &[T], is_text: bool) {
+        if is_text && !all.is_empty() {
+            eprintln!("flat is what a row allocates itself, and cum adds all that it calls.");
+        }
         if self.first(all).len() < all.len() {
             eprintln!("These are {} of {} rows. --rows shows more.", self.rows, all.len());
         }
@@ -92,8 +96,9 @@ impl Top {
             Format::Text => top::write(&profile, rows, out),
             Format::Json => writeln!(out, "{}", json!({ "total": profile.total(), "rows": rows })),
         });
-        self.rows.count_the_rest(&all);
-        self.footer.describe(&profile);
+        self.footer.begin(&caption::headline(&profile));
+        self.rows.explain(&all, self.format == Format::Text);
+        self.footer.note(Notes::of(&profile));
         written
     }
 }
@@ -168,11 +173,15 @@ impl Diff {
             }
             DiffFormat::Flame => diff::write_flame(&sides, out),
         });
+        self.footer.begin(&diff::headline(&sides));
         if format != DiffFormat::Flame {
-            self.rows.count_the_rest(&all);
+            self.rows.explain(&all, format == DiffFormat::Text);
         }
-        eprintln!("{}", diff::headline(&sides));
         self.footer.note(Notes::of(&sides.later));
+        if self.base.is_some() {
+            let notes = Notes::of(&sides.base).sorted().important;
+            notes.iter().for_each(|note| eprintln!("note: in --base: {note}"));
+        }
         written
     }
 }

@@ -16,19 +16,22 @@ use crate::selection::Selection;
 /// [`Error::Unavailable`] means that the source is out of reach. The page then keeps what it shows, and tries again.
 pub(super) fn to(
     question: &str,
-    parameters: &[(String, String)],
+    parameters: Vec<(String, String)>,
     options: &Selection,
 ) -> Result<String> {
     if question == "options" {
         return text(&options.chosen().parameters());
     }
     let (source, kind) = open(&options.origin)?;
+    let (held, parameters): (Vec<_>, Vec<_>) =
+        parameters.into_iter().partition(|it| it.0 == "held");
+    let held = held.first().and_then(|(_, moment)| moment.parse().ok());
     // The page sends its whole selection, so that its user can undo the command line's options.
-    let whole = || query::Selection::default().with_parameters(parameters);
+    let whole = || query::Selection::default().with_parameters(&parameters);
     // The page of the first release asked the last four questions, and added to those options.
-    let added = || options.chosen().with_parameters(parameters);
+    let added = || options.chosen().with_parameters(&parameters);
     match question {
-        "overview" => text(&Overview::new(whole()?, &*source, kind)?),
+        "overview" => text(&Overview::new(whole()?, held, &*source, kind)?),
         "stacks" => text(&Panel::new(Stacks::new(&whole()?, &*source), &*source)?),
         "profile" => text(&Stacks::new(&added()?, &*source)?),
         "status" => text(&source.status(&Filter { trace: None, ..added()?.query.filter })?),

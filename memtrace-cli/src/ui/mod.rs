@@ -93,7 +93,7 @@ async fn serve(
         None => {
             let name = name.to_owned();
             let answer = tokio::task::spawn_blocking(move || {
-                answers::to(&name, &parameters, &site.selection)
+                answers::to(&name, parameters, &site.selection)
             });
             let failed = |error: JoinError| Err(Error::Unavailable(error.to_string()));
             ("application/json", answer.await.unwrap_or_else(failed))

@@ -5,9 +5,9 @@ use memtrace_profile::analysis::leaks::{Extent, Leaks};
 use memtrace_profile::profile::Metric;
 use memtrace_profile::query::{At, Filter, Query, Scope, Selection, SurveyQuery};
 use memtrace_profile::render::explain::{self, Detail, Line};
+use memtrace_profile::render::leaks;
 use memtrace_profile::render::notes::{Notes, Sorted};
 use memtrace_profile::render::verdict::Verdict;
-use memtrace_profile::render::{caption, leaks};
 use memtrace_profile::time::{self, Time, UnixMs, start_of};
 use memtrace_profile::trace::{EndReason, Summary, TraceId};
 use memtrace_profile::{Result, Source};
@@ -57,24 +57,31 @@ struct Process {
 struct Judged {
     #[serde(flatten)]
     verdict: Verdict,
-    headline: String,
+    at_ms: UnixMs,
     notes: Sorted,
 }
 
 #[derive(Serialize)]
 struct Account {
     headline: String,
+    all_clear: &'static str,
     lines: Vec<Line>,
     findings: Vec<Finding>,
     notes: Sorted,
 }
 
 impl Overview {
-    pub(super) fn new(selection: Selection, source: &dyn Source, kind: SourceKind) -> Result<Self> {
+    /// A page that is paused gives the moment at which it is `held`.
+    pub(super) fn new(
+        selection: Selection,
+        held: Option<UnixMs>,
+        source: &dyn Source,
+        kind: SourceKind,
+    ) -> Result<Self> {
         let mut selection = selection.with_metric(Metric::InuseSpace);
         let query = &mut selection.query;
         let summaries = source.status(&Filter { trace: None, ..query.filter.clone() })?;
-        let live_at_ms = last_live_moment(&summaries, query);
+        let live_at_ms = last_live_moment(&summaries, query).map(|last| held.unwrap_or(last));
         let pinned = |query: &mut Query| {
             query.at = query.at.or(live_at_ms.map(Time::Absolute).map(At::Time))
         };
@@ -129,7 +136,7 @@ impl Judged {
     fn new(leaks: &Leaks) -> Self {
         Self {
             verdict: Verdict::new(leaks, MAX_ENTRIES),
-            headline: caption::headline(&leaks.profile),
+            at_ms: start_of(leaks.profile.window.at),
             notes: leaks::notes(leaks).sorted(),
         }
     }
@@ -139,6 +146,7 @@ impl Account {
     fn new(explanation: Explanation) -> Self {
         Self {
             headline: explain::headline(&explanation),
+            all_clear: explain::ALL_CLEAR,
             lines: explain::lines(&explanation, Detail::Brief),
             notes: Notes::from_sentences(&explanation.notices).sorted(),
             findings: explanation.findings,

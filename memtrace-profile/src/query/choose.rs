@@ -27,18 +27,21 @@ pub(super) fn by_default<'a>(
 /// The last to end of each container and process name, with any that ran beside it to its last second,
 /// as a server's workers do.
 ///
-/// With `prefers_deaths`, a successor that was merely let go does not hide its predecessor's end.
+/// With `prefers_deaths`, a process that was merely detached counts only if none has died. So it does not hide its
+/// predecessor's end, and what was traced yesterday does not mix with the process that was killed today.
 fn last_to_end<'a>(traces: &[&'a StoredTrace], prefers_deaths: bool) -> Vec<&'a StoredTrace> {
-    let ended = || traces.iter().filter_map(|&stored| Some((stored, stored.trace.end?.at_ms)));
-    let mut last: HashMap<_, (bool, UnixMs, TraceId, UnixMs)> = HashMap::new();
+    let has_died =
+        |it: &&StoredTrace| it.trace.end.is_some_and(|end| end.reason != EndReason::Detached);
+    let takes_only_deaths = prefers_deaths && traces.iter().any(has_died);
+    let candidates = || traces.iter().filter(|it| !takes_only_deaths || has_died(it));
+    let ended = || candidates().filter_map(|&stored| Some((stored, stored.trace.end?.at_ms)));
+    let mut last: HashMap<_, (UnixMs, TraceId, UnixMs)> = HashMap::new();
     for (stored, end) in ended() {
-        let has_died =
-            prefers_deaths && stored.trace.end.is_some_and(|end| end.reason != EndReason::Detached);
         let latest = last.entry(stored.lineage()).or_default();
-        *latest = (has_died, end, stored.trace.id, stored.trace.started_ms).max(*latest);
+        *latest = (end, stored.trace.id, stored.trace.started_ms).max(*latest);
     }
     let is_last = |&(stored, end): &(&'a StoredTrace, UnixMs)| {
-        let (_, last_end, id, started) = last[&stored.lineage()];
+        let (last_end, id, started) = last[&stored.lineage()];
         id == stored.trace.id || end.abs_diff(last_end) <= 1000 && end > started
     };
     ended().filter(is_last).map(|(stored, _)| stored).collect()

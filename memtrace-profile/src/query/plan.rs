@@ -6,6 +6,7 @@ use super::question::{At, Query};
 use crate::profile::Window;
 use crate::store::{Snapshot, StoredTrace};
 use crate::time::{self, Tick, UnixMs, start_of, tick_of};
+use crate::trace::EndReason;
 use crate::{Error, Result};
 
 #[derive(Clone)]
@@ -94,6 +95,7 @@ impl Plan {
         if query.at == Some(At::Peak) && covered.iter().any(lacks_peaks) {
             notices.push("an older version recorded this, and did not see short peaks".to_owned());
         }
+        notices.extend(others_beside_a_kill(&covered).filter(|_| query.previous));
         notices.extend(spike.as_ref().map(Spike::notice));
         let parts: Vec<_> =
             covered.into_iter().map(|stored| (stored.clone(), snap(asked, stored))).collect();
@@ -105,6 +107,17 @@ impl Plan {
         });
         Ok(Self { parts, window, notices, spike })
     }
+}
+
+/// Whoever asks for the previous life most often wants the one that was OOM-killed, and not those of other programs.
+fn others_beside_a_kill(covered: &[&StoredTrace]) -> Option<String> {
+    let kill = |it: &StoredTrace| it.trace.end.filter(|end| end.reason == EndReason::OomKilled);
+    let (_, victim) =
+        covered.iter().filter_map(|it| Some((kill(it)?.at_ms, it))).max_by_key(|it| it.0)?;
+    covered.iter().any(|it| it.lineage() != victim.lineage()).then(|| {
+        let trace = &victim.trace;
+        format!("this covers the last run of several programs. To see only {trace}, which was OOM-killed, use --trace {}", trace.id)
+    })
 }
 
 /// The window as it was asked for, widened to whole ticks.

@@ -23,11 +23,12 @@ pub struct Selection {
 /// Reads the pattern of `--focus` or `--ignore`, which is a regular expression.
 ///
 /// People paste names such as `operator[]` and `main.(*Cache).Put`, which are not valid as one. Those are taken
-/// as plain text. A pattern that leaves a bracket open is more likely a slip, and stays an error.
+/// as plain text. Any other fault, such as an open bracket or the glob `*alloc*`, stays an error.
 pub fn parse_pattern(text: &str) -> Result<Regex, regex::Error> {
     let is_closed =
         |[open, close]: [char; 2]| text.matches(open).count() == text.matches(close).count();
-    Regex::new(text).or_else(|error| match [['(', ')'], ['[', ']']].into_iter().all(is_closed) {
+    let is_name = text.contains(['(', '[']) && [['(', ')'], ['[', ']']].into_iter().all(is_closed);
+    Regex::new(text).or_else(|error| match is_name {
         true => Regex::new(&regex::escape(text)),
         false => Err(error),
     })
@@ -180,6 +181,6 @@ mod tests {
         for name in ["std::map<int>::operator[]", "main.(*Cache).Put"] {
             assert!(parse_pattern(name).unwrap().is_match(name), "{name}");
         }
-        assert!(parse_pattern("(parse|load").is_err());
+        assert!(parse_pattern("(parse|load").is_err() && parse_pattern("*alloc*").is_err());
     }
 }

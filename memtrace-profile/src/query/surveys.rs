@@ -143,7 +143,10 @@ fn cgroups(
     };
     if let Some(at) = at {
         chosen = if query.previous { chosen } else { matching };
-        chosen.retain(|it| (it.subject.started_ms..=end_of(it)).contains(&at));
+        // The end of the newest tick lies a little in the future, and a live cgroup covers that too.
+        chosen.retain(|it| {
+            it.subject.started_ms <= at && it.subject.end.is_none_or(|end| at <= end.at_ms)
+        });
     }
     let covered = chosen.into_iter().map(|stored| {
         let at = at.unwrap_or(end_of(stored));

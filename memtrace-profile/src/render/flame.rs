@@ -79,7 +79,7 @@ pub(super) fn draw(
 
 pub(super) fn options<'a>(profile: &Profile, subtitle: String) -> Options<'a> {
     let mut options = Options::default();
-    options.title = profile.title().to_owned();
+    options.title = format!("{} (click to zoom, Ctrl-F to search)", profile.title());
     options.subtitle = Some(subtitle);
     options.count_name = profile.metric.unit().name().to_owned();
     options.bgcolors = Some(BackgroundColor::Grey);

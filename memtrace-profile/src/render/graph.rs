@@ -71,12 +71,19 @@ impl Look {
     }
 }
 
-fn caption(profile: &Profile, graph: &Graph) -> [String; 2] {
+fn caption(profile: &Profile, graph: &Graph) -> [String; 3] {
     let pruned = match graph.pruned_nodes {
         0 => String::new(),
-        count => format!(" ({count} small functions left out; dashes pass through them)"),
+        count => format!(" ({count} small functions left out)"),
     };
-    [format!("{}{pruned}", profile.title()), caption::headline(profile)]
+    let has_dashes = graph.edges.iter().any(|edge| !edge.is_direct);
+    let dashes =
+        if has_dashes { " A dashed call passes through functions that are left out." } else { "" };
+    [
+        format!("{}{pruned}", profile.title()),
+        caption::headline(profile),
+        format!("A box with “1 of 5” has 1 of its own, and 5 with all that it calls.{dashes}"),
+    ]
 }
 
 pub fn write_dot(profile: &Profile, graph: &Graph, out: &mut dyn Write) -> io::Result<()> {

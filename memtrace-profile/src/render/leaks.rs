@@ -22,15 +22,16 @@ fn sparkline(values: &[u64]) -> String {
 }
 
 pub fn write_text(leaks: &Leaks, count: usize, out: &mut dyn Write) -> io::Result<()> {
-    let Verdict { answer, growth, parts, entries, unlisted } = Verdict::new(leaks, count);
+    let Verdict { answer, growth, parts, entries, unlisted, innocents, .. } =
+        Verdict::new(leaks, count);
     writeln!(out, "{answer}")?;
     growth.iter().try_for_each(|growth| writeln!(out, "\n{growth}"))?;
     parts.iter().try_for_each(|(change, name)| writeln!(out, "  {change:>11}  {name}"))?;
     (1..).zip(&entries).try_for_each(|(rank, entry)| write_entry(rank, entry, out))?;
-    match unlisted {
-        0 => Ok(()),
-        _ => writeln!(out, "\nand {unlisted} more, which --suspects shows"),
+    if unlisted > 0 {
+        writeln!(out, "\nand {unlisted} more, which --suspects shows")?;
     }
+    innocents.iter().try_for_each(|innocents| writeln!(out, "\n{innocents}"))
 }
 
 fn write_entry(rank: u32, entry: &Entry, out: &mut dyn Write) -> io::Result<()> {

@@ -1,7 +1,7 @@
 //! Shortens the names of C++ templates and Rust generics for a table or a label, where they would fill
 //! many lines. JSON and tooltips keep every name whole.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use crate::text::printable;
 
@@ -33,20 +33,32 @@ pub fn short(name: &str) -> String {
 /// Shortens the names of one table, so that different names still read differently.
 pub(super) fn all_short<'a>(names: impl Iterator<Item = &'a str>) -> Vec<String> {
     let pairs: Vec<(&str, String)> = names.map(|name| (name, short(name))).collect();
-    let mut alike: BTreeMap<&str, Vec<&str>> = BTreeMap::new();
-    pairs.iter().for_each(|(name, short)| alike.entry(short).or_default().push(name));
-    let distinct = |(name, short): &(&str, String)| {
-        let others = alike[&**short].iter().filter(|other| *other != name);
+    let mut alike: BTreeMap<&str, BTreeSet<&str>> = BTreeMap::new();
+    pairs.iter().for_each(|(name, short)| _ = alike.entry(short).or_default().insert(name));
+    let mut uses: BTreeMap<String, usize> = BTreeMap::new();
+    let distinct = |&(name, ref short): &(&str, String)| {
+        // In a sorted set, the name that shares the longest start with this one is next to it.
+        let group = &alike[&**short];
+        let neighbours =
+            group.range(..name).next_back().into_iter().chain(group.range(name..).nth(1));
         let shared =
             |other: &&str| name.bytes().zip(other.bytes()).take_while(|(a, b)| a == b).count();
-        let Some(shared) = others.map(shared).max() else { return short.clone() };
-        let before = &name[..name.floor_char_boundary(shared)];
-        let word = before.trim_end_matches(|c: char| c.is_alphanumeric() || c == '_').len();
-        let start = name.floor_char_boundary(word.max(shared.saturating_sub(EXCERPT_CHARS / 2)));
-        let excerpt: String = name[start..].chars().take(EXCERPT_CHARS).collect();
-        format!("{short} [with …{}…]", printable(&excerpt))
+        let Some(shared) = neighbours.map(shared).max() else { return short.clone() };
+        let label = format!("{short} [with …{}…]", excerpt(name, shared));
+        match uses.entry(label.clone()).and_modify(|count| *count += 1).or_insert(1) {
+            1 => label,
+            count => format!("{label} #{count}"),
+        }
     };
     pairs.iter().map(distinct).collect()
+}
+
+/// A few printable characters of `name`, from the start of the word in which byte `at` lies.
+fn excerpt(name: &str, at: usize) -> String {
+    let before = &name[..name.floor_char_boundary(at)];
+    let word = before.trim_end_matches(|c: char| c.is_alphanumeric() || c == '_').len();
+    let start = name.floor_char_boundary(word.max(at.saturating_sub(EXCERPT_CHARS / 2)));
+    printable(&name[start..]).chars().take(EXCERPT_CHARS).collect()
 }
 
 /// The name with only so many levels of template arguments, or `None` if its brackets do not match.
@@ -111,6 +123,14 @@ mod tests {
             shown[0].starts_with("f<…> [with …Session") && shown[1].contains("…Sensor"),
             "{shown:?}"
         );
+    }
+
+    #[test]
+    fn names_that_differ_in_two_places_all_read_differently() {
+        let filler = "x".repeat(90);
+        let names =
+            ["AP", "AQ", "BP", "BQ"].map(|it| format!("f<{}{filler}, {}>", &it[..1], &it[1..]));
+        assert_eq!(BTreeSet::from_iter(all_short(names.iter().map(String::as_str))).len(), 4);
     }
 
     proptest! {

@@ -7,6 +7,7 @@ use std::collections::BTreeMap;
 
 use serde::Serialize;
 
+use crate::analysis::leaks::origin_of;
 use crate::profile::{Frame, Metric, Profile};
 use crate::record::{CodeKind, Cut};
 use crate::text::printable;
@@ -16,8 +17,12 @@ use crate::units;
 
 /// With more traces than this, their notices are counted and not listed.
 const MAX_LISTED: usize = 3;
-/// Truncated stacks are a minor matter while they hold less than this share of the total.
-const MINOR_CUT_SHARE: f64 = 0.05;
+/// Stacks that are truncated or have no names are a minor matter while they hold less than this share of the total.
+const MINOR_SHARE: f64 = 0.05;
+/// Only so many of the largest stacks are searched for frames without names.
+const MAX_EXAMINED: usize = 200;
+/// Samples that lie further apart than this many bytes may be too few for a useful margin.
+const ROUGH_INTERVAL: u64 = 1 << 20;
 
 /// The notices that leave nothing for the reader to do: a phrase of each, and its gist. They are told by their
 /// words because a store keeps them as sentences.
@@ -46,7 +51,10 @@ struct Note {
 
 /// The notes of one report, in order.
 #[derive(Default)]
-pub struct Notes(Vec<Note>);
+pub struct Notes {
+    for_scripts: Vec<String>,
+    for_people: Vec<Note>,
+}
 
 /// The notes as a person gets them.
 #[derive(Default, Serialize)]
@@ -79,6 +87,7 @@ impl Notes {
         }
         self.add_cuts(profile);
         self.add_method(profile);
+        self.add_missing_names(profile);
         let traces = || profile.traces.iter();
         // Only the first few are listed, so those of a blind trace come first.
         let (blind, others): (Vec<_>, Vec<_>) = traces().partition(|trace| trace.blind);
@@ -102,12 +111,12 @@ impl Notes {
 
     /// Every note, in the words that JSON and pprof have.
     pub fn sentences(self) -> Vec<String> {
-        self.0.into_iter().map(|note| note.sentence).collect()
+        self.for_scripts
     }
 
     pub fn sorted(self) -> Sorted {
         let (mut sorted, mut gists) = (Sorted::default(), Vec::new());
-        for Note { sentence, meaning, gist } in self.0 {
+        for Note { sentence, meaning, gist } in self.for_people {
             let text = if meaning.is_empty() { sentence } else { format!("{sentence}. {meaning}") };
             match gist {
                 None => sorted.important.push(text),
@@ -121,23 +130,44 @@ impl Notes {
     }
 
     fn add(&mut self, sentence: &str, gist: Option<String>) -> &mut Note {
-        self.0.push_mut(Note { sentence: printable(sentence).into_owned(), meaning: "", gist })
+        let sentence = printable(sentence).into_owned();
+        self.for_scripts.push(sentence.clone());
+        self.for_people.push_mut(Note { sentence, meaning: "", gist })
+    }
+
+    /// Adds a note that only a person gets.
+    pub fn advise(&mut self, sentence: &str, gist: Option<&str>) {
+        let (sentence, gist) = (printable(sentence).into_owned(), gist.map(str::to_owned));
+        self.for_people.push(Note { sentence, meaning: "", gist });
     }
 
     /// Adds the first few of some sentences, each with its gist if it is minor, and counts the rest.
     fn add_some(&mut self, mut notes: Vec<(Option<&str>, String)>) {
-        // A minor note must not take the place of an important one.
-        if notes.len() > MAX_LISTED {
-            notes.sort_by_key(|(gist, _)| gist.is_some());
-        }
-        let rest = notes.split_off(notes.len().min(MAX_LISTED));
-        for (gist, sentence) in notes {
-            self.add(&sentence, gist.map(str::to_owned));
-        }
-        if let Some((gist, _)) = rest.first() {
-            self.add(&format!("and {} more like that", rest.len()), gist.map(str::to_owned))
-                .meaning = "`memtrace status` has the notes of each process";
-        }
+        let more = notes.len().saturating_sub(MAX_LISTED);
+        let listed = |notes: &[(Option<&str>, String)]| -> Vec<Note> {
+            let note = |sentence: &str, meaning, gist: Option<&str>| Note {
+                sentence: printable(sentence).into_owned(),
+                meaning,
+                gist: gist.map(str::to_owned),
+            };
+            let rest = notes.get(MAX_LISTED).map(|(gist, _)| {
+                note(
+                    &format!("and {more} more like that"),
+                    "`memtrace status` has the notes of each process",
+                    *gist,
+                )
+            });
+            notes
+                .iter()
+                .take(MAX_LISTED)
+                .map(|(gist, it)| note(it, "", *gist))
+                .chain(rest)
+                .collect()
+        };
+        self.for_scripts.extend(listed(&notes).into_iter().map(|note| note.sentence));
+        // For a person, a minor note must not take the place of an important one.
+        notes.sort_by_key(|(gist, _)| gist.is_some());
+        self.for_people.extend(listed(&notes));
     }
 
     /// Says how the figures were got, where that was not by counting every call.
@@ -157,10 +187,40 @@ impl Notes {
             let interval = units::bytes(profile.sample_interval);
             let what =
                 if profile.metric == Metric::MappedSpace { "mappings" } else { "allocations" };
-            self.add(
-                &format!("{what} were sampled, at most {interval} apart on average"),
-                Some(format!("{what} were sampled")),
+            let is_rough = profile.sample_interval > ROUGH_INTERVAL
+                && profile.margin() > Some(profile.total() / 2);
+            let gist = (!is_rough).then(|| format!("{what} were sampled"));
+            let note = self
+                .add(&format!("{what} were sampled, at most {interval} apart on average"), gist);
+            if is_rough {
+                note.meaning = "That is the widest gap in any part of this window, and it makes the margin wide. Leave that \
+                     time out with --since, or trace with a higher --max-overhead or a smaller --sample";
+            }
+        }
+        if profile.metric == Metric::MappedSpace {
+            let gist = "mappings count address space, resident or not";
+            self.advise("a mapping counts at its full size, though only the pages that were touched take memory", Some(gist));
+        }
+    }
+
+    /// Says how to get names, if much of the total is allocated in a stripped file of the user's own.
+    fn add_missing_names(&mut self, profile: &Profile) {
+        let mut unnamed: BTreeMap<&str, f64> = BTreeMap::new();
+        for sample in profile.samples.iter().take(MAX_EXAMINED) {
+            let origin = origin_of(&Vec::from_iter(profile.frames_of(sample)));
+            if let Some(frame) = origin.filter(|it| it.function.is_none()) {
+                *unnamed.entry(&frame.library).or_default() += sample.value as f64;
+            }
+        }
+        // A dump has notes of its own on each file that gave no names.
+        let is_traced = !profile.traces.iter().any(Trace::is_from_dumps);
+        unnamed.retain(|_, value| is_traced && *value >= MINOR_SHARE * profile.total() as f64);
+        for file in unnamed.into_keys().take(MAX_LISTED) {
+            let advice = format!(
+                "{file} is stripped, so its frames are offsets and not names. Find its debug file, and trace again with \
+                 `memtraced --debug-dir DIR`. Or look up an offset with `addr2line -fe DEBUG_FILE`"
             );
+            self.advise(&advice, None);
         }
     }
 
@@ -178,7 +238,7 @@ impl Notes {
         }
         for ((_, cause), value) in by_cause {
             let share = value / profile.total() as f64;
-            let gist = (share < MINOR_CUT_SHARE).then(|| "a few stacks are truncated".to_owned());
+            let gist = (share < MINOR_SHARE).then(|| "a few stacks are truncated".to_owned());
             self.add(&format!("{} has a truncated stack: {cause}", units::percent(share)), gist)
                 .meaning = "That memory is counted, but its outermost callers are unknown";
         }

@@ -9,7 +9,7 @@ use layout::core::style::StyleAttr;
 
 use crate::text::xml_text;
 
-const CAPTION_HEIGHT: f64 = 70.0;
+const CAPTION_HEIGHT: f64 = 88.0;
 const ZOOM_SCRIPT: &str = include_str!("zoom.js");
 const MIN_WIDTH: f64 = 800.0;
 
@@ -28,14 +28,10 @@ impl Picture {
             (self.width.max(corner.x + 60.0), self.height.max(corner.y + 20.0));
     }
 
-    pub(super) fn write(
-        &self,
-        [title, subtitle]: &[String; 2],
-        out: &mut dyn Write,
-    ) -> io::Result<()> {
+    pub(super) fn write(&self, caption: &[String; 3], out: &mut dyn Write) -> io::Result<()> {
         let (width, height) = (self.width.max(MIN_WIDTH), self.height + CAPTION_HEIGHT);
-        let (title, subtitle, Self { shapes, texts, .. }) =
-            (xml_text(title), xml_text(subtitle), self);
+        let ([title, subtitle, key], Self { shapes, texts, .. }) =
+            (caption.each_ref().map(|it| xml_text(it)), self);
         writeln!(
             out,
             r##"<svg xmlns="http://www.w3.org/2000/svg" width="{width:.0}" height="{height:.0}" viewBox="0 0 {width:.0} {height:.0}" font-family="sans-serif">
@@ -44,7 +40,7 @@ impl Picture {
 <g id="graph" transform="translate(0 {CAPTION_HEIGHT})" text-anchor="middle">
 {shapes}<g pointer-events="none">{texts}</g></g>
 <g font-size="12" stroke="white" stroke-width="5" paint-order="stroke">
-<text x="10" y="22" font-size="16">{title}</text><text x="10" y="42">{subtitle}</text><text id="help" x="10" y="60" fill="#555"/></g>
+<text x="10" y="22" font-size="16">{title}</text><text x="10" y="42">{subtitle}</text><text x="10" y="60">{key}</text><text id="help" x="10" y="78" fill="#555"/></g>
 <script><![CDATA[{ZOOM_SCRIPT}]]></script></svg>"##
         )
     }

@@ -122,7 +122,8 @@ fn beside_the_heap(
     Point { levels, flows, .. }: &Point,
 ) -> Vec<(&'static str, String)> {
     let accuracy = if flows.mapping_interval > 0 { ", estimated" } else { "" };
-    let mut rows = vec![("mappings", format!("+{}{accuracy}", bytes(levels.mapped_bytes)))];
+    let mut rows =
+        vec![("mappings", format!("+{} of address space{accuracy}", bytes(levels.mapped_bytes)))];
     let growth = levels.resident_bytes.wrapping_sub(trace.resident_at_attach) as i64;
     rows.push(("resident", format!("{}, to {}", signed_bytes(growth), resident(levels))));
     rows.extend(explain_the_rest(growth, trace, levels).map(|text| ("the rest", text)));
@@ -184,5 +185,9 @@ fn explain_the_rest(resident_growth: i64, trace: &Trace, levels: &Levels) -> Opt
     } else {
         "memory that the allocator keeps after free, or pages allocated before tracing and touched late"
     };
-    Some(format!("{}, likely {cause}. See `memtrace explain`", signed_bytes(rest)))
+    let side = if rest < 0 { "less" } else { "more" };
+    Some(format!(
+        "{}, likely {cause}. The resident memory has grown by that much {side} than the heap and the mappings. See `memtrace explain`",
+        signed_bytes(rest)
+    ))
 }

@@ -5,7 +5,7 @@ use crate::analysis::graph::Graph;
 use crate::analysis::top::{By, rows};
 use crate::profile::{Frame, Profile, Sample};
 use crate::record::Cut;
-use crate::trace::{Levels, Point, Summary, Trace};
+use crate::trace::{End, EndReason, Levels, Point, Summary, Trace};
 
 fn profile(process: &str, functions: &[&str]) -> Profile {
     let named = |name: &&str| Frame { function: Some((*name).to_owned()), ..Frame::default() };
@@ -116,4 +116,16 @@ fn recursion_counts_once_and_a_pruned_caller_leaves_an_indirect_call() {
     let graph = Graph::new(&profile, 10);
     let edges: Vec<_> = graph.edges.iter().map(|edge| (edge.value, edge.is_direct)).collect();
     assert_eq!((graph.pruned_nodes, edges), (1, vec![(606, true), (6, true), (2, false)]));
+}
+
+#[test]
+fn an_oom_kill_is_never_hidden_behind_minor_notes_and_json_keeps_its_order() {
+    let reasons = [EndReason::Detached, EndReason::Exec, EndReason::Detached, EndReason::OomKilled];
+    let ended = |reason| Trace { end: Some(End { at_ms: 0, reason }), ..Trace::default() };
+    let profile = Profile { traces: reasons.map(ended).into(), ..Profile::default() };
+    let sorted = notes::Notes::of(&profile).sorted();
+    assert!(matches!(&sorted.important[..], [note] if note.contains("OOM-killed")));
+    assert_eq!(sorted.gist, "tracing has ended");
+    let sentences = notes::Notes::of(&profile).sentences();
+    assert!(sentences[1].contains("called exec") && sentences[3] == "and 1 more like that");
 }

@@ -2,14 +2,14 @@
 
 use serde::Serialize;
 
-use super::names;
+use super::{caption, names};
 use crate::analysis::explain::Finding;
 use crate::analysis::interpreter;
-use crate::analysis::leaks::{Account, Leaks, MIN_HISTORY_MS, Suspect};
+use crate::analysis::leaks::{Account, Leaks, MIN_HISTORY_MS, Suspect, cleared};
 use crate::profile::{Frame, TRUNCATED};
 use crate::text::printable;
 use crate::trace::TraceId;
-use crate::units::{bytes, counted, duration, percent, rate, signed_bytes};
+use crate::units::{bytes, duration, percent, rate, signed_bytes};
 
 /// The account lists this many parts, and none that has changed by less than this.
 const MAX_PARTS: usize = 8;
@@ -26,6 +26,9 @@ pub struct Verdict {
     /// The first suspects and findings, fastest first.
     pub(super) entries: Vec<Entry>,
     pub(super) unlisted: usize,
+    pub(super) innocents: Option<String>,
+    /// What the stacks that were judged cover, and how far their figures can be trusted.
+    headline: String,
 }
 
 #[derive(Serialize)]
@@ -68,12 +71,23 @@ impl Verdict {
             .filter(|it| leaks.has_verdict || it.seconds * 1000 >= MIN_HISTORY_MS);
         Self {
             answer: answer(leaks),
-            growth: account.map(growth),
+            innocents: innocents(leaks),
+            headline: headline(leaks),
+            growth: account.map(|it| growth(it, leaks.is_narrowed)),
             parts: account.map(parts).unwrap_or_default(),
             entries: entries.into_iter().take(count).map(|(_, entry)| entry).collect(),
             unlisted: (leaks.suspects.len() + leaks.findings.len()).saturating_sub(count),
         }
     }
+}
+
+/// The total in a profile's headline could be taken for that of the verdict, so this says what it is.
+pub fn headline(leaks: &Leaks) -> String {
+    format!(
+        "Traced {}: {}",
+        leaks.profile.title().to_lowercase(),
+        caption::headline(&leaks.profile)
+    )
 }
 
 fn answer(leaks: &Leaks) -> String {
@@ -83,16 +97,18 @@ fn answer(leaks: &Leaks) -> String {
         (Some(suspect), _) => {
             let code = match (&suspect.pool, &suspect.origin) {
                 (Some(pool), _) => pool.kind.to_owned(),
+                (None, Some(origin)) if suspect.threads.is_some() => {
+                    format!("threads started by {}", place(origin))
+                }
                 (None, Some(origin)) => place(origin),
                 (None, None) => names::short(&suspect.function),
             };
-            format!("Suspected leak: {} in {code}.", rate(suspect.bytes_per_second))
+            let (process, speed) = (process(suspect, leaks), rate(suspect.bytes_per_second));
+            format!("Suspected leak in {process}: {speed} in {code}.")
         }
-        (None, Some(finding)) => format!(
-            "Growing: {}, by {}. No leaking stack explains that.",
-            subject(finding),
-            rate(finding.speed())
-        ),
+        (None, Some(finding)) => {
+            format!("Growing: {}, by {}.", subject(finding), rate(finding.speed()))
+        }
         (None, None) if !leaks.has_verdict => "No verdict.".to_owned(),
         (None, None) if leaks.has_gaps => {
             "No leak found where there is a verdict, but some of the memory has none.".to_owned()
@@ -105,10 +121,24 @@ fn answer(leaks: &Leaks) -> String {
     };
     match (leaks.suspects.len() + leaks.findings.len()).saturating_sub(1) {
         0 => first,
-        more => {
-            format!("{first} See also {} of growth below.", counted(more as u64, "other cause"))
-        }
+        more => format!(
+            "{first} With {more} more below, the growth is {}.",
+            rate(leaks.bytes_per_second)
+        ),
     }
+}
+
+fn process(suspect: &Suspect, leaks: &Leaks) -> String {
+    let trace = leaks.profile.traces.iter().find(|trace| trace.id == suspect.trace);
+    trace.map_or_else(|| printable(&suspect.process).into(), ToString::to_string)
+}
+
+/// The sentence on the large holders that are no suspects, if there are any.
+fn innocents(leaks: &Leaks) -> Option<String> {
+    let holder =
+        |(function, held): (String, u64)| format!("{} ({})", names::short(&function), bytes(held));
+    let holders: Vec<String> = cleared(leaks).into_iter().map(holder).collect();
+    (!holders.is_empty()).then(|| format!("Large, but not suspected: {}.", holders.join(", ")))
 }
 
 /// A function, with its file and line if those are known.
@@ -123,7 +153,7 @@ fn subject(finding: &Finding) -> String {
         .into_owned()
 }
 
-fn growth(account: &Account) -> String {
+fn growth(account: &Account, is_narrowed: bool) -> String {
     let (time, change) =
         (duration(account.seconds.saturating_mul(1000)), account.bytes.unsigned_abs());
     let share = |bytes: u64| percent(bytes as f64 / change.max(1) as f64);
@@ -138,7 +168,8 @@ fn growth(account: &Account) -> String {
         ),
     };
     let verb = if account.bytes < 0 { "shrunk" } else { "grown" };
-    format!("In {time}, the memory has {verb} by {}.{explained}", bytes(change))
+    let scope = if is_narrowed { ", counting the stacks that you have left out" } else { "" };
+    format!("In {time}, the memory has {verb} by {}{scope}.{explained}", bytes(change))
 }
 
 fn parts(account: &Account) -> Vec<(String, String)> {
@@ -165,9 +196,14 @@ impl Entry {
     }
 
     fn of_suspect(suspect: &Suspect, leaks: &Leaks) -> Self {
-        let name = names::short(suspect.pool.as_ref().map_or(&suspect.function, |pool| pool.kind));
-        let trace = leaks.profile.traces.iter().find(|trace| trace.id == suspect.trace);
-        let process = trace.map_or_else(|| printable(&suspect.process).into(), ToString::to_string);
+        let name = match (&suspect.pool, suspect.threads, &suspect.origin) {
+            (Some(pool), ..) => pool.kind.to_owned(),
+            (None, Some(_), Some(origin)) => {
+                format!("threads started by {}", names::short(&origin.name()))
+            }
+            (None, ..) => names::short(&suspect.function),
+        };
+        let process = process(suspect, leaks);
         let spread = match suspect.stacks {
             0 | 1 => String::new(),
             stacks => format!(", through {stacks} stacks"),
@@ -179,7 +215,7 @@ impl Entry {
         });
         let sentences = [
             Some(printable(&suspect.evidence).into_owned()),
-            origin.map(|origin| format!("It begins in {}.", place(origin))),
+            origin.map(|origin| format!("The nearest code of your own is {}.", place(origin))),
             limit,
         ];
         Self {

@@ -347,6 +347,42 @@ fn a_query_covers_the_live_traces_unless_it_asks_otherwise() {
 }
 
 #[test]
+fn the_previous_life_is_not_mixed_with_what_was_merely_detached() {
+    let file = NamedTempFile::new().unwrap();
+    let mut writer = Writer::open(file.path(), history(86_400, 1 << 30)).unwrap();
+    let lives = [
+        ("old", EndReason::Detached),
+        ("cron", EndReason::Exited { status: 0 }),
+        ("web", EndReason::OomKilled),
+    ];
+    for ((name, reason), id) in lives.into_iter().zip(1..) {
+        let (start, end) = (START + 10 * id, START + 10 * id + 1);
+        let ending = Some(End { at_ms: start_of(end), reason });
+        let trace = Trace {
+            id: TraceId(id),
+            name: name.into(),
+            started_ms: start_of(start),
+            end: ending,
+            allocators: vec!["glibc".into()],
+            ..Trace::default()
+        };
+        let point = Some(Point { start, end, ..Point::default() });
+        writer.append(&[Update { trace, point, ..Update::default() }]).unwrap();
+    }
+    let (reader, previous) =
+        (Reader::beside_writer(file.path()).unwrap(), Query { previous: true, ..Query::default() });
+    assert_eq!(covered(&reader, previous.clone()), [2, 3]);
+    assert!(
+        reader
+            .profile(&previous)
+            .unwrap()
+            .notices
+            .concat()
+            .contains("which was OOM-killed, use --trace 3")
+    );
+}
+
+#[test]
 fn a_recording_covers_all_and_peak_is_the_latest_largest() {
     let (file, writer) = four_traces(Purpose::Recording);
     writer.close().unwrap();

@@ -384,3 +384,35 @@ impl fmt::Display for Notice {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use memtrace_profile::render::notes::minor_gist;
+
+    use super::*;
+
+    /// Reports tell the minor notices by their words.
+    #[test]
+    fn only_notices_that_need_no_action_are_minor() {
+        let overrun = Overrun { overhead: 1.0, hits_per_second: 1.0, budget: Budget(0.25) };
+        let file = String::new;
+        for (notice, is_minor) in [
+            (Notice::LateStart(Duration::ZERO), true),
+            (Notice::MovedToGate(overrun), true),
+            (Notice::GateForMovedCode { file: file() }, true),
+            (Notice::GateForObjects, true),
+            (Notice::Resampled { blocks: 2, kept: 1 }, true),
+            (Notice::GateShared, true),
+            (Notice::SampledLess(overrun), true),
+            (Notice::MappingsSampled(overrun), true),
+            (Notice::FewerCpuSamples(overrun), true),
+            (Notice::GoHeapHasNoAges, true),
+            (Notice::WatchedInBursts(overrun), false),
+            (Notice::CodeMoved { file: file() }, false),
+            (Notice::ObjectsUnseen { cause: None }, false),
+            (Notice::MissedCalls { is_certain: true }, false),
+        ] {
+            assert_eq!(minor_gist(&notice.to_string()).is_some(), is_minor, "{notice}");
+        }
+    }
+}

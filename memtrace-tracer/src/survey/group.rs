@@ -208,7 +208,11 @@ pub(super) fn anonymous_bytes(process: &Process) -> Option<u64> {
 }
 
 fn kernel(charge: &Charge, in_advance: u64) -> Part {
-    let uses = charge.kernel.iter().copied().chain([("charged in advance", in_advance, true)]);
+    let uses = charge.kernel.iter().copied().chain([(
+        "charged in advance, and not used yet",
+        in_advance,
+        true,
+    )]);
     let parts = uses.map(|(name, bytes, is_reclaimable)| Part {
         reclaimable_bytes: if is_reclaimable { bytes } else { 0 },
         ..Part::new(Kind::Kernel, name, bytes)

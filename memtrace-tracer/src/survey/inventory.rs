@@ -79,8 +79,11 @@ impl Inventory {
         let name = format!("malloc ({allocator})");
         let blocks = self.amount(&Owner::Heap(index));
         let mut whole = blocks.part(Kind::Malloc, &name, Measure::Resident);
-        let tables =
-            self.amount(&Owner::HeapTables(index)).part(Kind::Mapped, "its own tables", measure);
+        let tables = self.amount(&Owner::HeapTables(index)).part(
+            Kind::Mapped,
+            "the allocator's own tables",
+            measure,
+        );
         let Some(Ok(census)) = census else {
             let mut whole = Part { count: *arenas, ..blocks.part(Kind::Malloc, &name, measure) };
             whole.add_figures(&tables);

@@ -73,7 +73,8 @@ pub fn survey_now(
             true =>
                 "no process is in a cgroup that accounts for memory. Choose a process with --pid",
             false =>
-                "no running process matches. For one that has ended, add --previous. Pods are \
+                "no running process matches. For one that has ended, add --previous. For a cgroup \
+                that is no container's, use --cgroup with its path. Pods are \
                 known only to a daemon that runs with --kubernetes",
         }
     );

@@ -204,6 +204,12 @@ fn only_the_binary_that_ran_gives_names() {
     assert_unnamed(&["has changed", "follow no call"]);
     run.scratch.copy(program("dumping-jemalloc-static"), "bin/server");
     assert_unnamed(&["has changed", "another size"]);
+    let compared = run.files[1].ask(&["diff", "--base", &run.files[0]]).output().unwrap();
+    assert!(
+        memtrace_tests::text(&compared.stderr)
+            .lines()
+            .any(|it| it.contains("in --base") && it.contains("has changed"))
+    );
 
     let stripped = run.scratch.path("debug/server");
     for (option, file) in

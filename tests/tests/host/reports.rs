@@ -3,8 +3,8 @@
 use std::fs;
 
 use memtrace_tests::{
-    Daemon, Recording, Running, Scratch, Source, binary, command, go_pprof, memtrace, program,
-    quoted, stdout_of, wait_until,
+    Daemon, Recording, Running, Scratch, Source, assert_fails, binary, command, go_pprof, memtrace,
+    program, quoted, stdout_of, wait_until,
 };
 use serde_json::Value;
 
@@ -101,6 +101,31 @@ fn the_answer_comes_first_and_minor_notes_share_a_line() {
     );
     let notices = recording.report(&[]).notices;
     assert!(notices.len() >= 2 && notices.iter().all(|it| whole.contains(it)), "{whole}");
+}
+
+#[test]
+fn a_stripped_program_gets_the_way_to_its_names() {
+    let scratch = Scratch::default();
+    let stripped = scratch.copy(program("templates"), "bare");
+    stdout_of(&mut command(&["strip", &stripped]));
+    let recording = Recording::of(&[&stripped]);
+    let said = Running::start(recording.ask(&["top"])).read_to_end();
+    assert!(
+        said.contains("note: bare is stripped") && said.contains("memtraced --debug-dir"),
+        "{said}"
+    );
+    assert_fails(
+        &mut recording.ask(&["top", "--debug-dir", "/usr"]),
+        1,
+        &["only for heap dumps", "memtraced"],
+    );
+}
+
+#[test]
+fn explain_says_that_it_leaves_out_children() {
+    let parent = Running::target(&["sh", "-c", "exec 3<&0; cat <&3 & echo ready; wait"]);
+    let said = Running::start(memtrace(&["explain", "--pid", &parent.pid()])).read_to_end();
+    assert!(said.contains(&format!("To see them, add --pid {}", parent.child_pid())), "{said}");
 }
 
 #[test]

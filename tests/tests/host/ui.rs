@@ -179,11 +179,17 @@ fn a_live_page_leads_from_a_suspect_to_its_line_and_rides_out_a_lost_daemon(engi
         &[Browser::ESCAPE, &Browser::DOWN.repeat(7), Browser::UP, Browser::ENTER].concat(),
     );
     browser.wait_for("#frame h2", "handle");
-    browser.type_into("#search", "operator[]");
-    wait_until("the search matches", || !browser.text("#matched").starts_with("0 B"));
+    browser.type_into("#search", "operator[]x");
+    browser.wait_for("#matched", "0 B (0.0%) matched");
+    browser.type_into("#search", Browser::BACKSPACE);
+    browser.wait_for("#matched", "iB (");
     browser.type_into("#top button[title*=_Rb_tree_node]", Browser::ENTER);
     browser.wait_for("#frame h2", "<…>");
     assert!(browser.text("#frame .whole").contains("std::pair<long const, std::vector<char"));
+
+    browser.type_into("[name=ignore]", &format!("log_request{}", Browser::ENTER));
+    wait_until("the cache is left out", || !browser.text("#top").contains("_M_construct"));
+    assert_eq!(browser.text("#state"), paused);
 
     browser.click("#pause");
     daemon.stop();
@@ -214,11 +220,15 @@ fn after_an_oom_kill_the_page_shows_what_filled_the_limit() {
     ];
     let mut target = sandbox.target(&cgroup.joining(&words));
     daemon.process.read_until("(closed_files)");
-    target.resume();
-    daemon.process.read_until("was OOM-killed");
-
     let (_server, page) = serve(daemon.ask(&["ui"]));
     let browser = Browser::open(Engine::Chromium, &page);
+    browser.wait_for("#account", "of a 24.0 MiB limit");
+    assert!(
+        browser.text("#state").starts_with("Live")
+            && browser.text("#account td").starts_with("cgroup")
+    );
+
+    target.resume();
     browser.wait_for("#kills", "was OOM-killed at");
     browser.click("#kills button");
     browser.wait_for("#account", "The OOM killer struck");

@@ -22,17 +22,30 @@ let shown = { overview: null, stacks: null };
 /** Why the last attempt failed, and whether that was for a lost connection. */
 let failure = null;
 let isPaused = false;
+/** The last live moment that was shown. A paused page stays at it, whatever is selected. */
+let heldAt = null;
 let isLate = false;
 let isOpening = !view().has("tab");
 let attempt = null;
 let timer = null;
 
 async function ask(question, signal) {
-  const response = await fetch(question, { signal }).catch(() => {
-    throw Object.assign(new Error("`memtrace ui` does not answer. Is it still running?"), { isLost: true });
-  });
-  if (response.ok) return { question, ...(await response.json()) };
-  throw Object.assign(new Error(await response.text()), { isLost: response.status !== 400 });
+  const received = async (response) => [response.status, await (response.ok ? response.json() : response.text())];
+  const [status, body] = await fetch(question, { signal })
+    .then(received)
+    .catch(() => [0, "`memtrace ui` does not answer. Is it still running?"]);
+  if (status === 200) return body;
+  throw Object.assign(new Error(body), { isLost: status !== 400 });
+}
+
+/**
+ * The moment that the view shows, unless that is simply the end of the history. A window that has an end is judged as
+ * of that end, so a suspect's stack is shown as of then too.
+ */
+function momentOf(overview) {
+  const now = view();
+  const isAtWindowsEnd = now.has("until") && !now.has("at") && (now.get("tab") === "overview" || now.has("suspect"));
+  return (isAtWindowsEnd && overview.verdict.at_ms) || overview.live_at_ms;
 }
 
 /** Asks for what the view lacks. With `isRefresh`, it asks for a new moment too. */
@@ -41,19 +54,28 @@ async function load({ isRefresh = false } = {}) {
   clearTimeout(timer);
   const { signal } = (attempt = new AbortController());
   const begun = performance.now();
-  timer = setTimeout(() => draw((isLate = true)), LATE_MS);
+  timer = setTimeout(() => {
+    isLate = true;
+    draw();
+  }, LATE_MS);
   let { overview, stacks } = shown;
   try {
     const question = `overview?${only(SELECTION)}`;
-    if (isRefresh || failure || overview?.question !== question) [overview, stacks] = [await ask(question, signal), null];
+    if (isRefresh || failure || overview?.question !== question) {
+      const held = isPaused && !isRefresh && heldAt ? `&held=${heldAt}` : "";
+      [overview, stacks] = [{ question, ...(await ask(question + held, signal)) }, null];
+    }
     if (view().get("tab") === "stacks") {
       const parameters = only([...SELECTION, "metric"]);
-      if (overview.live_at_ms) parameters.set("at", `@${overview.live_at_ms / 1000}`);
+      const moment = momentOf(overview);
+      if (moment) parameters.set("at", `@${moment / 1000}`);
+      if (moment !== overview.live_at_ms) parameters.delete("until");
       if (view().has("of")) parameters.set("trace", view().get("of"));
-      if (stacks?.question !== `stacks?${parameters}`) stacks = await ask(`stacks?${parameters}`, signal);
+      const question = `stacks?${parameters}`;
+      if (stacks?.question !== question) stacks = { question, ...(await ask(question, signal)) };
     }
     if (signal.aborted) return;
-    [shown, failure] = [{ overview, stacks }, null];
+    [shown, failure, heldAt] = [{ overview, stacks }, null, overview.live_at_ms ?? heldAt];
   } catch (error) {
     if (signal.aborted) return;
     failure = error;
@@ -77,7 +99,7 @@ function follow() {
 function draw() {
   const { overview, stacks } = shown;
   document.body.classList.toggle("busy", attempt !== null && !overview);
-  showControls(overview, { failure, isPaused, isLate });
+  showControls(overview, { failure, isPaused, isLate, moment: overview && momentOf(overview) });
   if (!overview) return;
   showOverview(overview);
   showStacks(stacks, overview);

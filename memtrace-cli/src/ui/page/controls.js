@@ -45,8 +45,8 @@ function showSelection(zone, processes) {
 
 function showProcesses(processes, isLost) {
   const option = ({ trace, name, heap_bytes, end }) =>
-    element("option", { value: trace }, `${name} · ${format(heap_bytes)} · ${end ?? (isLost ? "state unknown" : "live")}`);
-  fill(part("processes"), element("option", { value: "" }, "All current processes"), processes.map(option));
+    element("option", { value: trace }, `${name} · traced heap ${format(heap_bytes)} · ${end ?? (isLost ? "state unknown" : "live")}`);
+  fill(part("processes"), element("option", { value: "" }, view().has("previous") ? "The processes that ended last" : "All current processes"), processes.map(option));
   const chosen = view().get("trace") ?? "";
   // Setting the value again would move the highlight in a list that is open.
   if (part("processes").value !== chosen) part("processes").value = chosen;
@@ -63,8 +63,8 @@ function showKills(processes) {
   fill(part("kills"), latest.slice(0, MAX_KILLS).map(kill));
 }
 
-function showState(overview, { failure, isPaused, isLate }) {
-  const moment = overview?.live_at_ms ?? overview?.timeline.moments?.at(-1);
+function showState(overview, { failure, isPaused, isLate, moment }) {
+  moment ??= overview?.verdict.at_ms ?? overview?.timeline.moments?.at(-1);
   const [state, words] = [
     [failure?.isLost, "lost", "Connection lost"],
     [isLate, "paused", "Waiting for an answer"],

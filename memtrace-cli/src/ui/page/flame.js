@@ -120,7 +120,8 @@ export class Flame {
     this.#listeners.onChoose(path.map((node) => this.#frame(node)), this.#cursor.length === this.#zoom.length);
     this.#draw();
     const { scrollTop, clientHeight } = this.#scroller;
-    if (this.#hasScrolled || !clientHeight || !this.#stacks.tree.size.length) return;
+    // The tree on show may be an older one that lacks the frame. Then the scrolling waits for the next.
+    if (this.#hasScrolled || !clientHeight || path.length < this.#cursor.length) return;
     const bottom = (path.length + 1) * ROW;
     this.#scroller.scrollTop = Math.max(bottom - clientHeight, Math.min(scrollTop, bottom - 3 * ROW));
     this.#hasScrolled = true;

@@ -17,7 +17,7 @@ export function showOverview({ verdict, account, processes }) {
 
 const paragraph = (kind, text) => text && element(kind, {}, text);
 
-function verdictOf({ answer, growth, parts, entries, unlisted, headline, notes: all }, hasSeveral) {
+function verdictOf({ answer, growth, parts, entries, unlisted, innocents, headline, notes: all }, hasSeveral) {
   const [important, minor] = notes(all);
   const entry = ({ title, figures, sentences, stack }) => {
     // The flamegraph merges processes of one name, so it is narrowed to the suspect's own.
@@ -39,12 +39,13 @@ function verdictOf({ answer, growth, parts, entries, unlisted, headline, notes: 
     element("table", {}, parts.map(([size, name]) => element("tr", {}, element("td.number", {}, size), element("td", {}, name)))),
     element("div", {}, entries.map(entry)),
     unlisted > 0 && paragraph("p", `${unlisted} more are not listed.`),
+    paragraph("p", innocents),
     paragraph("p.faint", headline),
     minor,
   ];
 }
 
-function accountOf({ headline, lines, findings, notes: all }) {
+function accountOf({ headline, all_clear, lines, findings, notes: all }) {
   const share = (bytes) => `${(100 * bytes) / (lines[0].bytes || 1)}%`;
   const line = ({ branches, label, kind, offset, bytes, change: grown, remarks, metric }) => {
     const bar = element("div.bar", {});
@@ -62,7 +63,7 @@ function accountOf({ headline, lines, findings, notes: all }) {
   };
   const [first, ...others] = findings.map(({ text, remedy }) => element("div.entry", {}, element("strong", {}, text), element("span", {}, withCode(remedy))));
   return [
-    first ?? paragraph("div", "No part stands out."),
+    first ?? paragraph("div", all_clear),
     paragraph("p.faint", `From the latest stored survey. ${headline}`),
     element("table.parts", {}, lines.map(line)),
     others,

@@ -10,6 +10,7 @@ const NAMES = {
   cgroup: "other cgroups", process: "other processes", malloc: "malloc", malloc_free: "malloc: free, but resident",
   java_heap: "Java heap", go_heap: "Go heap", python_arenas: "Python's arenas", thread_stacks: "thread stacks",
   mapped: "other mappings", files: "files", shared_memory: "shared memory and tmpfs", page_cache: "page cache",
+  unexplained: "other anonymous memory",
 };
 const NOTHING = { moments: [], bands: [], heap: [] };
 

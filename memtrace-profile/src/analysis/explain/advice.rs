@@ -194,9 +194,10 @@ pub(in crate::analysis) fn shared_file(place: &Place<'_>, file: &Part) -> Findin
              it down, write to a disk, or give the tmpfs a size (in Kubernetes, the emptyDir's sizeLimit)."
         ),
         (_, true) => format!(
-            "It has no name on any file system, so it goes only when the program closes and unmaps it. Truncating \
-             it through /proc/{}/fd gives {size} back now, and destroys its contents.",
-            place.typed_pid()
+            "It has no name on any file system, so it goes only when the program closes and unmaps it. While that \
+             runs, `ls -l /proc/{}/fd/* | grep deleted` finds its descriptor, and `truncate -s 0` on that path gives \
+             {size} back and destroys the contents.",
+            place.pid().map_or("[0-9]*".to_owned(), |pid| pid.to_string())
         ),
         _ => "Lower the setting that sizes it, such as a database's shared buffers. `ipcs -m` lists the System V \
             segments, and `df -t tmpfs` the file systems."

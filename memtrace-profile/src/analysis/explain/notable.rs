@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use super::{Finding, Place, advice};
 use crate::survey::{Kind, Part, Subject, Survey};
 
-/// Less than this is nobody's problem.
+/// Less than this is nobody's problem. `render::explain::ALL_CLEAR` tells the reader this figure.
 const MIN_BYTES: u64 = 8 << 20;
 /// This many processes of one name are a pile.
 pub(in crate::analysis) const MANY_WORKERS: u64 = 8;

@@ -3,6 +3,7 @@
 
 mod account;
 mod adjust;
+mod cleared;
 mod detail;
 mod doubling;
 mod group;
@@ -21,7 +22,9 @@ mod verdict;
 mod workers;
 
 pub use self::account::{Account, PartGrowth};
+pub use self::cleared::cleared;
 pub use self::origin::cut_at_origins;
+pub(crate) use self::origin::of as origin_of;
 use self::parts::Judged;
 pub use self::pools::Pool;
 use self::stacks::{Points, Verdicts};
@@ -61,6 +64,8 @@ pub struct Leaks {
     /// How fast the suspects and the findings grow together, with those that are too small to be listed.
     pub bytes_per_second: f64,
     pub notices: Vec<String>,
+    /// Whether `--focus` or `--ignore` has left stacks out. The account still covers all memory.
+    pub is_narrowed: bool,
     /// Whether the text is to show CPython's own C frames. The suspects have them in any case.
     pub shows_interpreter: bool,
 }
@@ -91,8 +96,8 @@ impl Leaks {
             subjects::judge(&selection, &profile, &summaries, &points, &series, &mut suspects);
         gaps.extend(failure.map(|error| format!("no verdict on what only surveys show: {error}")));
         // Growth under the stacks that the user has left out would come back as a finding.
-        let judges_parts =
-            extent == Extent::Everything && selection.focus.is_none() && selection.ignore.is_none();
+        let is_narrowed = selection.focus.is_some() || selection.ignore.is_some();
+        let judges_parts = extent == Extent::Everything && !is_narrowed;
         let is_still = judges_parts && doubts.is_empty();
         if judges_parts {
             has_gaps |= !gaps.is_empty();
@@ -133,6 +138,7 @@ impl Leaks {
             is_still,
             bytes_per_second,
             notices,
+            is_narrowed,
             shows_interpreter: selection.shows_interpreter,
         })
     }

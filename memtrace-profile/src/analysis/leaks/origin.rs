@@ -109,7 +109,7 @@ fn is_users(frame: &Frame) -> bool {
 }
 
 /// `frames` are outermost first.
-pub(super) fn of<'a>(frames: &[&'a Frame]) -> Option<&'a Frame> {
+pub(crate) fn of<'a>(frames: &[&'a Frame]) -> Option<&'a Frame> {
     let (host, called) = frames
         .split_at(frames.iter().position(|it| it.kind == CodeKind::Python).unwrap_or(frames.len()));
     // Nothing tells the user's own extension from that of a wheel, so below Python only its lines count.

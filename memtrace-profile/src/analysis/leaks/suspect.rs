@@ -69,10 +69,10 @@ impl Suspect {
             (Shape::Doubling, _) => {
                 "it is a vector or a table that keeps being replaced by a larger one".to_owned()
             }
-            (Shape::Blocks, 0) => "it frees next to nothing".to_owned(),
+            (Shape::Blocks, 0) => "it frees almost nothing".to_owned(),
             (Shape::Blocks, age) => {
                 format!(
-                    "next to nothing that outlives {} is ever freed",
+                    "it almost never frees a block that is older than {}",
                     duration(u64::from(age) * 1000)
                 )
             }

@@ -9,4 +9,4 @@ mod text;
 pub use self::json::json;
 pub use self::outline::{Detail, Line, lines};
 pub use self::picture::write_svg;
-pub use self::text::{headline, write_text};
+pub use self::text::{ALL_CLEAR, headline, write_text};

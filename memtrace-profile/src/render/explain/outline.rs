@@ -69,7 +69,7 @@ pub(super) fn label(part: &Part) -> String {
 fn metric(part: &Part) -> Option<Metric> {
     let is_heap =
         matches!(part.kind, Kind::Malloc | Kind::MallocInUse | Kind::GoHeap | Kind::PythonArenas);
-    let is_traced_mapping = part.kind == Kind::Mapped && part.name == Part::TRACED_MAPPINGS;
+    let is_traced_mapping = part.kind == Kind::ThreadStacks || part.name == Part::TRACED_MAPPINGS;
     is_heap.then_some(Metric::InuseSpace).or(is_traced_mapping.then_some(Metric::MappedSpace))
 }
 

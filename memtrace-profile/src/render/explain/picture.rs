@@ -3,7 +3,7 @@
 use std::io::{self, Write};
 
 use super::outline::{Detail, Line, lines};
-use super::text::headline;
+use super::text::{ALL_CLEAR, headline};
 use crate::analysis::explain::Explanation;
 use crate::render::notes::Notes;
 use crate::survey::Kind;
@@ -35,7 +35,7 @@ pub fn write_svg(explanation: &Explanation, detail: Detail, out: &mut dyn Write)
     let mut findings = explanation.findings.iter();
     match findings.next() {
         Some(first) => page.paragraphs(&first.text, &first.remedy),
-        None => page.paragraphs("No part stands out.", ""),
+        None => page.paragraphs(ALL_CLEAR, ""),
     }
     page.paragraphs("", &headline(explanation));
 

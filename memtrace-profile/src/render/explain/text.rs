@@ -10,6 +10,8 @@ use crate::time;
 use crate::trace::EndReason;
 use crate::units::{bytes, signed_bytes};
 
+/// The answer where there is no finding.
+pub const ALL_CLEAR: &str = "No part stands out. Parts under 8 MiB are too small to be judged.";
 /// A label that is longer than this pushes its own figures aside, and not those of the other lines.
 const MAX_ALIGNED_CHARS: usize = 60;
 
@@ -46,8 +48,11 @@ pub fn write_text(
 ) -> io::Result<()> {
     let mut findings = (explanation.findings.iter())
         .map(|Finding { text, remedy, .. }| format!("{}\n{}", printable(text), printable(remedy)));
-    let answer = findings.next().unwrap_or_else(|| "No part stands out.".to_owned());
-    writeln!(out, "{answer}\n\n{}\n", headline(explanation))?;
+    // Among several subjects the answer is their ranking, and a finding about one of them would pass for it.
+    if explanation.subjects.len() <= 1 {
+        writeln!(out, "{}\n", findings.next().unwrap_or_else(|| ALL_CLEAR.to_owned()))?;
+    }
+    writeln!(out, "{}\n", headline(explanation))?;
     let lines = lines(explanation, detail);
     let lengths = lines.iter().map(|it| it.branches.chars().count() + it.label.chars().count());
     let width = lengths.filter(|&it| it <= MAX_ALIGNED_CHARS).max().unwrap_or(0);

@@ -11,11 +11,11 @@ const SECONDS: u64 = 26;
 
 /// Each kind of `growing.cpp`, with the kind of its one suspect or finding, and a phrase of what that says.
 const KINDS: [(&str, &str, &str); 12] = [
-    ("heap", "heap", "frees next to nothing"),
+    ("heap", "heap", "frees almost nothing"),
     ("vector", "heap", "replaced by a larger one"),
     ("table", "heap", "replaced by a larger one"),
     ("backlog", "malloc_in_use", "backlog holds the most"),
-    ("mapping", "mapping", "frees next to nothing"),
+    ("mapping", "mapping", "frees almost nothing"),
     ("threads", "mapping", "never joined"),
     ("file", "shared_memory", "/spill"),
     ("memfd", "shared_memory", "memfd:spill"),

@@ -13,8 +13,9 @@ use crate::tcp::certificate;
 use crate::ui::sessions;
 
 /// A command that does not end by itself has begun to work when it prints this.
-const ENDLESS: [(&str, &str); 5] = [
+const ENDLESS: [(&str, &str); 6] = [
     ("memtraced --all", "watching for processes"),
+    ("memtraced --cgroup", "watching for processes"),
     ("memtraced ", "tracing pid"),
     ("memtrace ui", "http://127.0.0.1:"),
     ("memtrace watch", "\"levels\""),
@@ -69,15 +70,19 @@ fn the_readme_and_every_typed_command_work_on_pid_1234_also_with_grpcurl() {
     let [certificate, _] = certificate(machine.directory(), "DNS:localhost");
     fs::copy(certificate, machine.directory().path("company-ca.pem")).unwrap();
     fs::write(machine.directory().path("token"), "a-token-for-reading-only").unwrap();
+    for directory in ["rootfs", "build"] {
+        fs::create_dir(machine.directory().path(directory)).unwrap();
+    }
     machine.start_as_1234("./sessions");
 
     let mut commands: Vec<String> = Page::all().flat_map(|page| page.commands()).collect();
     commands
         .retain(|it| ["memtrace ", "memtraced ", "grpcurl "].iter().any(|name| it.contains(name)));
+    let program = |line: &str| {
+        line.split(' ').find(|it| *it != "sudo" && !it.contains('=')).map(str::to_owned)
+    };
     commands.retain(|it| {
-        !["kubectl ", "helm ", "docker ", "cargo ", "systemctl ", "usermod "]
-            .iter()
-            .any(|name| it.contains(name))
+        program(it).is_some_and(|it| ["memtrace", "memtraced", "grpcurl"].contains(&&*it))
     });
     // `stop` leaves nothing to ask about, and a daemon cannot start beside another.
     commands.sort_by_key(|it| (it.contains("memtrace stop"), it.clone()));
@@ -93,11 +98,12 @@ fn the_readme_and_every_typed_command_work_on_pid_1234_also_with_grpcurl() {
 fn try_out(machine: &Machine, line: &str) {
     let may_fail = ELSEWHERE.iter().any(|word| line.contains(word));
     let mut running = Running::start(machine.command(line));
-    if let Some((_, phrase)) = ENDLESS.iter().find(|(words, _)| line.contains(words))
-        && !line.contains(" -i ")
-    {
-        running.read_until(phrase);
-        return machine.interrupt(running);
+    if let Some((_, phrase)) = ENDLESS.iter().find(|(words, _)| line.contains(words)) {
+        // Where its file is missing, `ui` says so in its first line, and ends.
+        let first = running.read_until(if line.contains(" -i ") { "" } else { phrase });
+        if first.contains(phrase) {
+            return machine.interrupt(running);
+        }
     }
     let said = running.read_to_end();
     let allowed: &[i32] = if may_fail { &[0, 1, 125, 127] } else { &[0] };
