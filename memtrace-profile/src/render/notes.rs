@@ -26,7 +26,7 @@ const ROUGH_INTERVAL: u64 = 1 << 20;
 
 /// The notices that leave nothing for the reader to do: a phrase of each, and its gist. They are told by their
 /// words because a store keeps them as sentences.
-const MINOR: [(&str, &str); 12] = [
+const MINOR: [(&str, &str); 13] = [
     (" were not traced", "the trace began late"),
     ("The trace goes on through the gate", "the process was patched with the gate"),
     ("The trace uses the gate", "the process was patched with the gate"),
@@ -38,6 +38,7 @@ const MINOR: [(&str, &str); 12] = [
     ("It gets fewer CPU samples", "sampling was reduced"),
     ("Go's heap comes from its own profile", "Go's heap comes from its own profile"),
     ("what is trivial beside the growth", "trivial growth is not listed"),
+    ("which is too little to judge yet", "some growth is too small to judge yet"),
     ("is from a census", "malloc's parts are from an earlier census"),
 ];
 

@@ -39,7 +39,7 @@ impl Picture {
 <rect width="100%" height="100%" fill="white"/>
 <g id="graph" transform="translate(0 {CAPTION_HEIGHT})" text-anchor="middle">
 {shapes}<g pointer-events="none">{texts}</g></g>
-<g font-size="12" stroke="white" stroke-width="5" paint-order="stroke">
+<path d="M0 0H99999V{CAPTION_HEIGHT}H0z" fill="white" opacity="0.9"/><g font-size="12">
 <text x="10" y="22" font-size="16">{title}</text><text x="10" y="42">{subtitle}</text><text x="10" y="60">{key}</text><text id="help" x="10" y="78" fill="#555"/></g>
 <script><![CDATA[{ZOOM_SCRIPT}]]></script></svg>"##
         )

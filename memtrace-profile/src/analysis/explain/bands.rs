@@ -39,7 +39,9 @@ impl Bands {
         bands.retain(|_, band| band.iter().any(|&bytes| bytes > 0));
         let mut bands: Vec<_> = bands.into_iter().collect();
         // What the kernel can reclaim goes on top, since only the bands below it can bring an OOM kill.
-        bands.sort_by_key(|&(kind, _)| matches!(kind, Kind::Files | Kind::PageCache));
+        bands.sort_by_key(|&(kind, _)| {
+            (matches!(kind, Kind::Files | Kind::PageCache), kind == Kind::Process)
+        });
         Self(bands)
     }
 }
@@ -64,7 +66,9 @@ fn add(part: &Part, amounts: &mut Amounts) {
         return part.parts.iter().for_each(|part| add(part, amounts));
     }
     let free = part.part(Kind::MallocFree).map_or(0, |free| free.bytes.min(part.bytes));
-    for (kind, bytes) in [(part.kind, part.bytes - free), (Kind::MallocFree, free)] {
+    // What a process has added since its own last survey will have its parts at the next, so it is not unexplained.
+    let kind = if part.name == Part::ADDED { Kind::Process } else { part.kind };
+    for (kind, bytes) in [(kind, part.bytes - free), (Kind::MallocFree, free)] {
         let sum = amounts.entry(kind).or_default();
         *sum = sum.saturating_add(bytes);
     }

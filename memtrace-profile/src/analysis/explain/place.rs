@@ -84,8 +84,9 @@ impl<'a> Place<'a> {
 
     /// How to see the stacks behind the heap or the mappings.
     pub(super) fn tracing_remedy(&self) -> String {
-        match self.heap.unwrap_or(self.part).traced_bytes.is_some() || self.subject.trace.is_some()
-        {
+        let has_traced_part =
+            self.process.is_some_and(|it| it.parts.iter().any(|it| it.traced_bytes.is_some()));
+        match has_traced_part || self.subject.trace.is_some() {
             true => {
                 "`memtrace leaks` names the code that keeps adding to it, if any does.".to_owned()
             }

@@ -86,7 +86,7 @@ fn remarks(part: &Part) -> Vec<String> {
             }
         }),
         part.returnable_bytes.map(|it| format!("{} can be given back", bytes(it))),
-        part.traced_bytes.map(|it| format!("{} of it has traced stacks", bytes(it))),
+        part.traced_bytes.map(|it| format!("stacks for {}", bytes(it))),
         (is_leaf && part.reclaimable_bytes == part.bytes && part.bytes > 0)
             .then(|| "the kernel can reclaim it".to_owned()),
         (part.huge_bytes > 0).then(|| {
