@@ -6,7 +6,7 @@ use clap::builder::{PossibleValuesParser, TypedValueParser};
 use memtrace_profile::Source;
 use memtrace_profile::profile::{Metric, Profile};
 use memtrace_profile::query::{self, At, Filter, Query};
-
+use memtrace_profile::render::notes::Notes;
 use memtrace_profile::time::Time;
 use memtrace_profile::trace::TraceId;
 use regex::Regex;
@@ -107,9 +107,17 @@ impl Selection {
         Ok((self.chosen(), Progress::during("Opening the source", || self.origin.open())?))
     }
 
-    /// The profile for a picture or a table.
-    pub(crate) fn profile(&self) -> Result<Profile> {
+    /// The profile for a picture or a table, and its notes.
+    pub(crate) fn profile(&self) -> Result<(Profile, Notes)> {
         let (selection, source) = self.open()?;
-        Ok(Progress::during("Reading the stacks", || selection.shown_profile(&*source))?)
+        Progress::during("Reading the stacks", || {
+            let profile = selection.shown_profile(&*source)?;
+            let mut notes = Notes::of(&profile);
+            // A summary has the latest figures, so it says nothing of an earlier moment.
+            if self.metric.is_none() && self.at.is_none() {
+                notes.point_to_mappings(&profile, &source.status(&selection.query.filter)?);
+            }
+            Ok((profile, notes))
+        })
     }
 }

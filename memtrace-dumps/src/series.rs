@@ -40,7 +40,7 @@ impl Series {
         let mut notices = named.notices.clone();
         if moments.iter().any(Moment::was_moved) {
             notices.push(
-                "some dumps are shown later than their files' times, so that each has a second of its own, in order"
+                "some dumps have the same time, or times that are out of order, so they are shown one second apart"
                     .to_owned(),
             );
         }

@@ -7,8 +7,9 @@ use std::sync::Arc;
 
 use memtrace_profile::profile::{Metric, Profile};
 use memtrace_profile::query::{Filter, Query, SurveyQuery};
-use memtrace_profile::time::start_of;
+use memtrace_profile::time::{describe, start_of};
 use memtrace_profile::trace::{Summary, Timeline, TraceId};
+use memtrace_profile::units::bytes;
 use memtrace_profile::{Error, Result, Source, survey};
 
 use crate::choice::{Choice, with_list};
@@ -17,6 +18,8 @@ use crate::moment::Moment;
 use crate::naming::Namer;
 use crate::process::Processes;
 use crate::series::Series;
+
+const MAX_LISTED_DUMPS: usize = 8;
 
 /// Dumps that have been read and named. Each process that wrote some is a trace. A clone shares them.
 #[derive(Clone)]
@@ -80,12 +83,21 @@ impl Dumps {
     }
 }
 
+/// Lists the times that `--at` and `--since` can choose from.
+fn last_dumps(series: &Series) -> String {
+    let points = series.points();
+    let last = points[points.len().saturating_sub(MAX_LISTED_DUMPS)..].iter();
+    let each =
+        last.map(|it| format!("{} at {}", bytes(it.levels.heap_bytes), describe(start_of(it.end))));
+    format!("the latest dumps hold {}", Vec::from_iter(each).join("; "))
+}
+
 impl Source for Dumps {
     fn status(&self, filter: &Filter) -> Result<Vec<Summary>> {
         let summary = |series: &Series| {
             let mut summary = series.summary();
             let notice = "a dump does not tell the resident size, the mappings or its own cost";
-            summary.trace.notices.push(notice.to_owned());
+            summary.trace.notices.extend([last_dumps(series), notice.to_owned()]);
             summary.trace.notices.extend_from_slice(&self.left_out);
             summary
         };

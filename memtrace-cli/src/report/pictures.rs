@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use memtrace_profile::analysis;
-use memtrace_profile::render::{flame, graph};
+use memtrace_profile::render::{caption, flame, graph};
 
 use super::footer::Footer;
 use super::output::Output;
@@ -30,10 +30,11 @@ pub(crate) struct Flame {
 impl Flame {
     pub(crate) fn run(self) -> Result<()> {
         self.output.spare(self.selection.origin.inputs())?;
-        let profile = self.selection.profile()?;
+        let (profile, notes) = self.selection.profile()?;
         self.output.refuse_terminal("a flamegraph is an SVG file, for a browser", "out.svg")?;
         let written = self.output.write(|out| flame::write(&profile, self.reverse, out));
-        self.footer.describe(&profile);
+        self.footer.begin(&caption::headline(&profile));
+        self.footer.note(notes);
         written
     }
 }
@@ -68,7 +69,7 @@ pub(crate) struct Graph {
 impl Graph {
     pub(crate) fn run(self) -> Result<()> {
         self.output.spare(self.selection.origin.inputs())?;
-        let profile = self.selection.profile()?;
+        let (profile, notes) = self.selection.profile()?;
         let is_dot = self
             .format
             .map_or(self.output.has_extension("dot"), |format| format == GraphFormat::Dot);
@@ -78,7 +79,8 @@ impl Graph {
         let calls = || analysis::graph::Graph::new(&profile, self.nodes.into());
         let write = if is_dot { graph::write_dot } else { graph::write_svg };
         let written = self.output.write(|out| write(&profile, &calls(), out));
-        self.footer.describe(&profile);
+        self.footer.begin(&caption::headline(&profile));
+        self.footer.note(notes);
         written
     }
 }

@@ -8,6 +8,8 @@ use memtrace_profile::analysis::{self, top::By};
 use memtrace_profile::profile::Profile;
 use memtrace_profile::render::notes::Notes;
 use memtrace_profile::render::{caption, diff, top};
+use memtrace_profile::time::{Time, start_of};
+use memtrace_profile::trace::Trace;
 use serde_json::json;
 
 use super::footer::Footer;
@@ -54,7 +56,12 @@ impl Rows {
     /// Says what the columns are, and how many rows are not shown.
     fn explain<T>(&self, all: &[T], is_text: bool) {
         if is_text && !all.is_empty() {
-            eprintln!("flat is what a row allocates itself, and cum adds all that it calls.");
+            let hint = if self.by == By::Function {
+                " --by line shows the lines of your own code."
+            } else {
+                ""
+            };
+            eprintln!("flat is what a row allocates itself, and cum adds all that it calls.{hint}");
         }
         if self.first(all).len() < all.len() {
             eprintln!("These are {} of {} rows. --rows shows more.", self.rows, all.len());
@@ -86,7 +93,7 @@ pub(crate) struct Top {
 impl Top {
     pub(crate) fn run(self) -> Result<()> {
         self.output.spare(self.selection.origin.inputs())?;
-        let mut profile = self.selection.profile()?;
+        let (mut profile, notes) = self.selection.profile()?;
         let all = Progress::during("Adding up", || {
             self.rows.charge(&mut profile, self.format == Format::Text);
             analysis::top::rows(&profile, self.rows.by, self.rows.cum)
@@ -98,7 +105,7 @@ impl Top {
         });
         self.footer.begin(&caption::headline(&profile));
         self.rows.explain(&all, self.format == Format::Text);
-        self.footer.note(Notes::of(&profile));
+        self.footer.note(notes);
         written
     }
 }
@@ -177,7 +184,18 @@ impl Diff {
         if format != DiffFormat::Flame {
             self.rows.explain(&all, format == DiffFormat::Text);
         }
-        self.footer.note(Notes::of(&sides.later));
+        let mut notes = Notes::of(&sides.later);
+        let [first, last] = [&sides.base, &sides.later].map(|side| side.window.at);
+        let is_whole_series =
+            self.base.is_none() && selection.query.since.is_none() && last.since(first) > 1;
+        if is_whole_series && sides.later.traces.iter().all(Trace::is_from_dumps) {
+            let middle = Time::Absolute(start_of(last - last.since(first) / 2));
+            let advice = format!(
+                "this includes the program's start-up. To see what still grew in the second half, add --since {middle}"
+            );
+            notes.advise(&advice, None);
+        }
+        self.footer.note(notes);
         if self.base.is_some() {
             let notes = Notes::of(&sides.base).sorted().important;
             notes.iter().for_each(|note| eprintln!("note: in --base: {note}"));

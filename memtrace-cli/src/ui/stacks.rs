@@ -1,8 +1,9 @@
 //! The page's flamegraph, and the list of functions beside it.
 
+use memtrace_profile::analysis::leaks::cut_at_origins;
 use memtrace_profile::analysis::top::{self, By, Row};
 use memtrace_profile::analysis::tree::Tree;
-use memtrace_profile::profile::Frame;
+use memtrace_profile::profile::{Frame, Profile};
 use memtrace_profile::query::Selection;
 use memtrace_profile::render::notes::{Notes, Sorted};
 use memtrace_profile::render::{caption, names};
@@ -21,6 +22,8 @@ pub(super) struct Stacks {
     unit: &'static str,
     total: u64,
     top: Vec<Row>,
+    /// The same as `top`, with each stack charged to the nearest function of the user's own.
+    origins: Vec<Row>,
     tree: Tree,
     /// The short form of each of the tree's labels, where that differs.
     short_labels: Vec<Option<String>>,
@@ -31,8 +34,7 @@ pub(super) struct Stacks {
 
 impl Stacks {
     pub(super) fn new(selection: &Selection, source: &dyn Source) -> Result<Self> {
-        let profile = selection.shown_profile(source)?;
-        let rows = top::rows(&profile, By::Function, false).into_iter();
+        let mut profile = selection.shown_profile(source)?;
         let tree = Tree::new(&profile, false);
         let short =
             |(name, _): &(String, _)| Some(names::short(name)).filter(|short| short != name);
@@ -44,11 +46,21 @@ impl Stacks {
             metric: profile.metric.name(),
             unit: profile.metric.unit().name(),
             total: profile.total(),
-            top: rows.take_while(|row| row.flat > 0).take(TOP_ROWS).collect(),
+            top: largest(&profile),
             short_labels: tree.labels.iter().map(short).collect(),
             frames: tree.frames(&profile),
             sources: profile.frames.iter().map(Frame::source).collect(),
             tree,
+            // This cuts the stacks short, so it comes last.
+            origins: {
+                cut_at_origins(&mut profile);
+                largest(&profile)
+            },
         })
     }
+}
+
+fn largest(profile: &Profile) -> Vec<Row> {
+    let rows = top::rows(profile, By::Function, false).into_iter();
+    rows.take_while(|row| row.flat > 0).take(TOP_ROWS).collect()
 }

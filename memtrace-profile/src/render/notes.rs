@@ -12,7 +12,7 @@ use crate::profile::{Frame, Metric, Profile};
 use crate::record::{CodeKind, Cut};
 use crate::text::printable;
 use crate::time::{self, start_of};
-use crate::trace::{EndReason, Loss, Losses, Trace};
+use crate::trace::{EndReason, Loss, Losses, Point, Summary, Trace};
 use crate::units;
 
 /// With more traces than this, their notices are counted and not listed.
@@ -21,6 +21,8 @@ const MAX_LISTED: usize = 3;
 const MINOR_SHARE: f64 = 0.05;
 /// Only so many of the largest stacks are searched for frames without names.
 const MAX_EXAMINED: usize = 200;
+/// Mappings that have grown by less than this are not worth a look.
+const MIN_MAPPED_BYTES: u64 = 8 << 20;
 /// Samples that lie further apart than this many bytes may be too few for a useful margin.
 const ROUGH_INTERVAL: u64 = 1 << 20;
 
@@ -134,6 +136,23 @@ impl Notes {
         let sentence = printable(sentence).into_owned();
         self.for_scripts.push(sentence.clone());
         self.for_people.push_mut(Note { sentence, meaning: "", gist })
+    }
+
+    /// Warns the reader of a profile of the heap if its processes have grown mostly by mappings.
+    pub fn point_to_mappings(&mut self, profile: &Profile, summaries: &[Summary]) {
+        let is_covered = |it: &&Summary| {
+            profile.traces.binary_search_by_key(&it.trace.id, |trace| trace.id).is_ok()
+        };
+        let beside_heap = |Summary { trace, totals: Point { levels, .. } }: &Summary| {
+            let growth = levels.anonymous_bytes.saturating_sub(trace.anonymous_at_attach);
+            growth.saturating_sub(levels.heap_bytes).min(levels.mapped_bytes)
+        };
+        let mapped =
+            summaries.iter().filter(is_covered).map(beside_heap).fold(0, u64::saturating_add);
+        if mapped > profile.total().max(MIN_MAPPED_BYTES) {
+            let size = units::bytes(mapped);
+            self.advise(&format!("this shows only the heap, and about {size} more may be in mappings. See those with --metric mapped_space"), None);
+        }
     }
 
     /// Adds a note that only a person gets.

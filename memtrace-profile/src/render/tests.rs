@@ -129,3 +129,16 @@ fn an_oom_kill_is_never_hidden_behind_minor_notes_and_json_keeps_its_order() {
     let sentences = notes::Notes::of(&profile).sentences();
     assert!(sentences[1].contains("called exec") && sentences[3] == "and 1 more like that");
 }
+
+#[test]
+fn a_small_heap_beside_large_mappings_points_to_those() {
+    let important = |mapped_bytes| {
+        let levels = Levels { mapped_bytes, anonymous_bytes: 75 << 20, ..Levels::default() };
+        let summary =
+            Summary { trace: Trace::default(), totals: Point { levels, ..Point::default() } };
+        let mut notes = notes::Notes::default();
+        notes.point_to_mappings(&profile("p", &["f"]), &[summary]);
+        notes.sorted().important.concat()
+    };
+    assert!(important(1 << 30).contains("about 75.0 MiB more") && important(0).is_empty());
+}

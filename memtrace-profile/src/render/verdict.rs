@@ -15,6 +15,10 @@ use crate::units::{bytes, duration, percent, rate, signed_bytes};
 const MAX_PARTS: usize = 8;
 const MIN_PART_BYTES: u64 = 64 << 10;
 
+/// The native memory of these Java classes waits for a garbage collection, and may only look leaked until then.
+const COLLECTED: [&str; 3] =
+    ["java.nio.DirectByteBuffer.", "java.util.zip.Deflater.", "java.util.zip.Inflater."];
+
 #[derive(Serialize)]
 pub struct Verdict {
     /// The answer in one line.
@@ -83,11 +87,11 @@ impl Verdict {
 
 /// The total in a profile's headline could be taken for that of the verdict, so this says what it is.
 pub fn headline(leaks: &Leaks) -> String {
-    format!(
-        "Traced {}: {}",
-        leaks.profile.title().to_lowercase(),
-        caption::headline(&leaks.profile)
-    )
+    let profile = &leaks.profile;
+    let has_others =
+        leaks.suspects.iter().any(|it| it.metric().account() != profile.metric.account());
+    let scope = if has_others { ", without the mappings" } else { "" };
+    format!("Traced {}{scope}: {}", profile.title().to_lowercase(), caption::headline(profile))
 }
 
 fn answer(leaks: &Leaks) -> String {
@@ -119,10 +123,12 @@ fn answer(leaks: &Leaks) -> String {
                 .to_owned()
         }
     };
+    let is_spread = leaks.suspects.array_windows().any(|[one, other]| one.trace != other.trace);
+    let place = if is_spread { ", in this and other processes" } else { "" };
     match (leaks.suspects.len() + leaks.findings.len()).saturating_sub(1) {
         0 => first,
         more => format!(
-            "{first} With {more} more below, the growth is {}.",
+            "{first} With {more} more below{place}, the growth is {}.",
             rate(leaks.bytes_per_second)
         ),
     }
@@ -217,6 +223,9 @@ impl Entry {
             Some(printable(&suspect.evidence).into_owned()),
             origin.map(|origin| format!("The nearest code of your own is {}.", place(origin))),
             limit,
+            suspect.stack.iter().any(|name| COLLECTED.iter().any(|class| name.starts_with(class))).then(|| {
+                format!("Java frees this when it collects the objects that own it. To rule out uncollected garbage, run `jcmd {} GC.run` and look again.", suspect.pid)
+            }),
         ];
         Self {
             title: format!("{name} in {process}{spread}"),

@@ -132,6 +132,10 @@ fn a_series_gives_a_history_to_every_report() {
     assert_eq!(series.report(&["--at", &first]).under("grows"), round);
     assert_eq!(series.json(&["diff", "--since", &first])["change"], 2 * round);
     assert_eq!(series.json(&["diff"])["change"], 2 * round);
+    assert!(series.status().contains("the latest dumps hold"));
+    let advice = memtrace_tests::text(&series.ask(&["diff"]).output().unwrap().stderr);
+    let (_, middle) = advice.split_once("add --since ").unwrap();
+    assert!(series.json(&["diff", "--since", middle.lines().next().unwrap()])["change"] != 0);
     assert!(!series.status().contains("overhead"), "{}", series.status());
     assert_eq!(
         run.files[1].json(&["diff", "--base", &run.files[0]])["change"],

@@ -183,6 +183,7 @@ fn a_live_page_leads_from_a_suspect_to_its_line_and_rides_out_a_lost_daemon(engi
     browser.wait_for("#matched", "0 B (0.0%) matched");
     browser.type_into("#search", Browser::BACKSPACE);
     browser.wait_for("#matched", "iB (");
+    assert!(browser.text("#origins").starts_with("open_session"));
     browser.type_into("#top button[title*=_Rb_tree_node]", Browser::ENTER);
     browser.wait_for("#frame h2", "<…>");
     assert!(browser.text("#frame .whole").contains("std::pair<long const, std::vector<char"));

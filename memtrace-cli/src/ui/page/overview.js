@@ -10,9 +10,11 @@ export const keyOf = ({ trace, calls }) => {
   return `${trace} ${name} ${source ?? ""}`.trim();
 };
 
-export function showOverview({ verdict, account, processes }) {
-  fill(part("verdict"), verdict.error ?? verdictOf(verdict, processes.length > 1));
-  fill(part("account"), account.error ?? accountOf(account));
+export function showOverview({ verdict, account, timeline, processes }) {
+  const instead = paragraph("p", "Under Stacks, drag over the timeline to see what has grown in that time.");
+  const hasHistory = timeline.moments?.length > 1;
+  fill(part("verdict"), verdict.error ? [withCode(verdict.error), hasHistory && instead] : verdictOf(verdict, processes.length > 1));
+  fill(part("account"), account.error ? withCode(account.error) : accountOf(account));
 }
 
 const paragraph = (kind, text) => text && element(kind, {}, text);
@@ -64,7 +66,7 @@ function accountOf({ headline, all_clear, lines, findings, notes: all }) {
   const [first, ...others] = findings.map(({ text, remedy }) => element("div.entry", {}, element("strong", {}, text), element("span", {}, withCode(remedy))));
   return [
     first ?? paragraph("div", all_clear),
-    paragraph("p.faint", `From the latest stored survey. ${headline}`),
+    paragraph("p.faint", `These parts are measured every few seconds, or less often while they stay the same. ${headline}`),
     element("table.parts", {}, lines.map(line)),
     others,
     notes(all),

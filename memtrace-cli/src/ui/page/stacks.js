@@ -1,13 +1,14 @@
 // The flamegraph's tab: its search, the frame that is chosen with its callers, and the functions that allocate most.
 
 import { change, view } from "./address.js";
-import { calls, element, fill, notes, part } from "./dom.js";
+import { calls, element, fill, notes, part, withCode } from "./dom.js";
 import { format, percent } from "./draw.js";
 import { Flame } from "./flame.js";
 import { keyOf } from "./overview.js";
 
+const MAX_ORIGINS = 8;
 const NOTHING = {
-  total: 0, top: [], short_labels: [], frames: [], sources: [], notes: { important: [], minor: [] },
+  total: 0, top: [], origins: [], short_labels: [], frames: [], sources: [], notes: { important: [], minor: [] },
   tree: { labels: [], label: [], value: [], size: [] },
 };
 
@@ -30,7 +31,7 @@ export function showStacks(answer, overview) {
   if (part("search").value !== (now.get("search") ?? "")) part("search").value = now.get("search") ?? "";
   stacks = answer && !answer.error ? answer : NOTHING;
   suspects = overview.verdict.entries?.filter((entry) => entry.stack) ?? [];
-  fill(part("headline"), answer?.error ?? answer?.headline ?? "Loading…");
+  fill(part("headline"), withCode(answer?.error ?? answer?.headline ?? "Loading…"));
   fill(part("notes"), notes(stacks.notes));
 
   const names = stacks.tree.labels.map(([name]) => name);
@@ -41,6 +42,7 @@ export function showStacks(answer, overview) {
     const short = stacks.short_labels[names.indexOf(name)] ?? name;
     return element("button.row", { title: name, onclick }, element("span", {}, short), element("span", {}, figure(flat)));
   };
+  fill(part("origins"), stacks.origins.slice(0, MAX_ORIGINS).map(row));
   fill(part("top"), stacks.top.map(row));
 }
 

@@ -7,9 +7,9 @@ const [LEFT, TOP, BOTTOM] = [70, 16, 20];
 /** A limit that is over this many times the memory is drawn at the top, and not to scale. */
 const MAX_LIMIT_RATIO = 5;
 const NAMES = {
-  cgroup: "other cgroups", process: "not yet surveyed", malloc: "malloc", malloc_free: "malloc: free, but resident",
+  cgroup: "other cgroups", process: "not yet measured by part", malloc: "malloc", malloc_free: "malloc: free, but resident",
   java_heap: "Java heap", go_heap: "Go heap", python_arenas: "Python's arenas", thread_stacks: "thread stacks",
-  mapped: "other mappings", files: "files", shared_memory: "shared memory and tmpfs", page_cache: "page cache",
+  mapped: "mappings", files: "files", shared_memory: "shared memory and tmpfs", page_cache: "page cache",
 };
 const NOTHING = { moments: [], bands: [], heap: [] };
 

@@ -134,8 +134,11 @@ fn borrow_census(part: &mut Part, earlier: &Part) -> bool {
     if part.kind == Kind::Malloc && part.parts.is_empty() && !earlier.parts.is_empty() {
         let mut census = earlier.clone();
         census.scale_to(part.bytes.min(earlier.bytes));
-        let growth =
-            Part::new(Kind::Unexplained, "added since the census", part.bytes - census.bytes);
+        let growth = Part::new(
+            Kind::Unexplained,
+            "added since its blocks were last counted",
+            part.bytes - census.bytes,
+        );
         census.parts.extend((growth.bytes > 0).then_some(growth));
         (part.parts, part.arenas, part.sizes, part.pools) =
             (census.parts, census.arenas, census.sizes, census.pools);

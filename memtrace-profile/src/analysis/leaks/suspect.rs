@@ -69,6 +69,9 @@ impl Suspect {
             (Shape::Doubling, _) => {
                 "it is a vector or a table that keeps being replaced by a larger one".to_owned()
             }
+            (Shape::Blocks, _) if profile.metric == Metric::MappedSpace => {
+                "it calls mmap, and never unmaps some or all of that memory".to_owned()
+            }
             (Shape::Blocks, 0) => "it frees almost nothing".to_owned(),
             (Shape::Blocks, age) => {
                 format!(

@@ -82,7 +82,7 @@ fn remarks(part: &Part) -> Vec<String> {
         size.filter(|_| !matches!(part.kind, Kind::MallocFree | Kind::ThreadStacks)).map(|size| {
             match part.kind {
                 Kind::SharedMemory => format!("the whole file takes {}", bytes(size)),
-                _ => format!("{} allocated", bytes(size)),
+                _ => format!("{} allocated, not all resident", bytes(size)),
             }
         }),
         part.returnable_bytes.map(|it| format!("{} can be given back", bytes(it))),

@@ -15,7 +15,7 @@ const KINDS: [(&str, &str, &str); 12] = [
     ("vector", "heap", "replaced by a larger one"),
     ("table", "heap", "replaced by a larger one"),
     ("backlog", "malloc_in_use", "backlog holds the most"),
-    ("mapping", "mapping", "frees almost nothing"),
+    ("mapping", "mapping", "never unmaps"),
     ("threads", "mapping", "never joined"),
     ("file", "shared_memory", "/spill"),
     ("memfd", "shared_memory", "memfd:spill"),
