@@ -133,6 +133,7 @@ fn a_live_page_leads_from_a_suspect_to_its_line_and_rides_out_a_lost_daemon(engi
     let start_daemon = || {
         Daemon::with(&targets[0].pid(), |daemon| {
             daemon.args(["--pid", &targets[1].pid(), "--listen", &address]);
+            daemon.args(["--sample", "exact", "--max-overhead", "none"]);
             daemon
                 .args(["--tls-cert", &certificate, "--tls-key", &key])
                 .env("MEMTRACED_TOKEN", "secret");
@@ -149,8 +150,8 @@ fn a_live_page_leads_from_a_suspect_to_its_line_and_rides_out_a_lost_daemon(engi
         targets.each_ref().map(|it| format!("open_session in sessions (pid {})", it.pid()));
     titles.iter().for_each(|title| browser.wait_for("#verdict", title));
     browser.wait_for("#account", "malloc (glibc");
+    browser.wait_for("#state", "Live");
     let [state, verdict, legend] = browser.texts(["#state", "#verdict > .faint", "#legend strong"]);
-    assert!(state.starts_with("Live"), "{state}");
     assert_eq!([last_time(&verdict), last_time(&legend)], [last_time(&state); 2]);
     browser.point_at("#timeline", 0.3, 40.0);
     wait_until("the legend shows the moment that is pointed at", || {
@@ -224,10 +225,8 @@ fn after_an_oom_kill_the_page_shows_what_filled_the_limit() {
     let (_server, page) = serve(daemon.ask(&["ui"]));
     let browser = Browser::open(Engine::Chromium, &page);
     browser.wait_for("#account", "of a 24.0 MiB limit");
-    assert!(
-        browser.text("#state").starts_with("Live")
-            && browser.text("#account td").starts_with("cgroup")
-    );
+    browser.wait_for("#state", "Live");
+    assert!(browser.text("#account td").starts_with("cgroup"));
 
     target.resume();
     browser.wait_for("#kills", "was OOM-killed at");
