@@ -4,12 +4,13 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result};
 use clap::builder::{PossibleValuesParser, TypedValueParser};
-use memtrace_profile::analysis::{self, top::By};
+use memtrace_profile::analysis::{self, diff::Diff as Sides, top::By};
 use memtrace_profile::profile::Profile;
 use memtrace_profile::render::notes::Notes;
 use memtrace_profile::render::{caption, diff, top};
 use memtrace_profile::time::{Time, start_of};
 use memtrace_profile::trace::Trace;
+use memtrace_profile::{Source, query};
 use serde_json::json;
 
 use super::footer::Footer;
@@ -153,26 +154,19 @@ impl Diff {
             if self.output.has_extension("svg") { DiffFormat::Flame } else { DiffFormat::Text };
         let format = self.format.unwrap_or(usual);
         let (selection, source) = self.selection.open()?;
-        let (sides, all) = Progress::during("Comparing the stacks", || {
-            let mut sides = match &self.base {
-                Some(path) => analysis::diff::Diff {
-                    base: selection
-                        .shown_profile(&*self.selection.origin.open_base(path)?)
-                        .context("in --base")?,
-                    later: selection.shown_profile(&*source)?,
-                },
-                None => analysis::diff::Diff::between_moments(&selection, &*source)?,
-            };
-            for side in [&mut sides.base, &mut sides.later] {
-                self.rows.charge(side, format == DiffFormat::Text);
+        let compare = || self.compare(&selection, &*source, format == DiffFormat::Text);
+        let sides = Progress::during("Comparing the stacks", compare)?;
+        let all = match format {
+            DiffFormat::Text | DiffFormat::Json => {
+                Progress::during("Adding up", || sides.rows(self.rows.by, self.rows.cum))
             }
-            let all = sides.rows(self.rows.by, self.rows.cum);
-            anyhow::Ok((sides, all))
-        })?;
+            DiffFormat::Flame => {
+                self.output
+                    .refuse_terminal("a flamegraph is an SVG file, for a browser", "out.svg")?;
+                Vec::new()
+            }
+        };
         let rows = self.rows.first(&all);
-        if format == DiffFormat::Flame {
-            self.output.refuse_terminal("a flamegraph is an SVG file, for a browser", "out.svg")?;
-        }
         let written = self.output.write(|out| match format {
             DiffFormat::Text => diff::write_table(&sides, rows, out),
             DiffFormat::Json => {
@@ -181,25 +175,46 @@ impl Diff {
             DiffFormat::Flame => diff::write_flame(&sides, out),
         });
         self.footer.begin(&diff::headline(&sides));
-        if format != DiffFormat::Flame {
-            self.rows.explain(&all, format == DiffFormat::Text);
+        self.rows.explain(&all, format == DiffFormat::Text);
+        self.footer.note(self.notes(&sides, &selection));
+        written
+    }
+
+    fn compare(
+        &self,
+        selection: &query::Selection,
+        source: &dyn Source,
+        is_text: bool,
+    ) -> Result<Sides> {
+        let mut sides = match &self.base {
+            Some(path) => Sides {
+                base: selection
+                    .shown_profile(&*self.selection.origin.open_base(path)?)
+                    .context("in --base")?,
+                later: selection.shown_profile(source)?,
+            },
+            None => Sides::between_moments(selection, source)?,
+        };
+        for side in [&mut sides.base, &mut sides.later] {
+            self.rows.charge(side, is_text);
         }
-        let mut notes = Notes::of(&sides.later);
-        let [first, last] = [&sides.base, &sides.later].map(|side| side.window.at);
-        let is_whole_series =
-            self.base.is_none() && selection.query.since.is_none() && last.since(first) > 1;
-        if is_whole_series && sides.later.traces.iter().all(Trace::is_from_dumps) {
-            let middle = Time::Absolute(start_of(last - last.since(first) / 2));
+        Ok(sides)
+    }
+
+    fn notes(&self, Sides { base, later }: &Sides, selection: &query::Selection) -> Notes {
+        let (mut notes, seconds) = (Notes::of(later), later.window.at.since(base.window.at));
+        let is_series = later.traces.iter().all(Trace::is_from_dumps) && seconds > 1;
+        if self.base.is_some() {
+            for note in Notes::of(base).sorted().important {
+                notes.advise(&format!("in --base: {note}"), None);
+            }
+        } else if is_series && selection.query.since.is_none() {
+            let middle = Time::Absolute(start_of(later.window.at - seconds / 2));
             let advice = format!(
                 "this includes the program's start-up. To see what still grew in the second half, add --since {middle}"
             );
             notes.advise(&advice, None);
         }
-        self.footer.note(notes);
-        if self.base.is_some() {
-            let notes = Notes::of(&sides.base).sorted().important;
-            notes.iter().for_each(|note| eprintln!("note: in --base: {note}"));
-        }
-        written
+        notes
     }
 }

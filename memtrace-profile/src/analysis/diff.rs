@@ -74,17 +74,18 @@ impl Diff {
             frames: it.frames.iter().map(|frame| frame.saturating_add(first_later)).collect(),
             ..it.clone()
         });
-        let both = Profile {
+        let mut both = Profile {
             traces,
             frames: [&self.base.frames[..], &self.later.frames].concat(),
             samples: base.chain(later).collect(),
             ..Profile::default()
         };
-        [false, true].map(|is_later| {
-            let mut side = both.clone();
-            let (base, later) = side.samples.split_at_mut(self.base.samples.len());
-            (if is_later { base } else { later }).iter_mut().for_each(|other| other.value = 0);
-            Tree::new(&side, false)
+        // Each tree has the stacks of both sides, and those of the other side count as nothing.
+        [[1, 0], [0, 1]].map(|[of_base, of_later]| {
+            let base = self.base.samples.iter().map(|it| it.value * of_base);
+            let values = base.chain(self.later.samples.iter().map(|it| it.value * of_later));
+            both.samples.iter_mut().zip(values).for_each(|(sample, value)| sample.value = value);
+            Tree::new(&both, false)
         })
     }
 
