@@ -3,6 +3,7 @@
 use std::io;
 
 use anyhow::{Result, ensure};
+use memtrace_profile::render::notes::Notes;
 use memtrace_profile::render::pprof::Pprof;
 use memtrace_profile::render::{folded, json};
 
@@ -49,14 +50,14 @@ impl Export {
         match self.format {
             Format::Folded | Format::Json => {
                 let profile = Progress::during(READING, || selection.profile(&*source))?;
-                self.footer.describe(&profile);
+                self.footer.describe(&profile, Notes::of(&profile));
                 let write = if self.format == Format::Json { json::write } else { folded::write };
                 self.output.write(|out| write(&profile, out))
             }
             Format::Pprof => {
                 self.output.refuse_terminal("a pprof profile is binary", "out.pb.gz")?;
                 let pprof = Progress::during(READING, || Pprof::of(&selection, &*source))?;
-                self.footer.describe(pprof.main());
+                self.footer.describe(pprof.main(), Notes::of(pprof.main()));
                 self.output.write(|out| out.write_all(&pprof.compressed()))
             }
             Format::Recording => {

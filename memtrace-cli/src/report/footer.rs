@@ -14,9 +14,9 @@ pub(super) struct Footer {
 }
 
 impl Footer {
-    pub(super) fn describe(&self, profile: &Profile) {
+    pub(super) fn describe(&self, profile: &Profile, notes: Notes) {
         self.begin(&caption::headline(profile));
-        self.note(Notes::of(profile));
+        self.note(notes);
     }
 
     /// A script finds the headline on the first line, and a person finds it set off from the report.

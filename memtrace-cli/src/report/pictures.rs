@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use memtrace_profile::analysis;
-use memtrace_profile::render::{caption, flame, graph};
+use memtrace_profile::render::{flame, graph};
 
 use super::footer::Footer;
 use super::output::Output;
@@ -33,8 +33,7 @@ impl Flame {
         let (profile, notes) = self.selection.profile()?;
         self.output.refuse_terminal("a flamegraph is an SVG file, for a browser", "out.svg")?;
         let written = self.output.write(|out| flame::write(&profile, self.reverse, out));
-        self.footer.begin(&caption::headline(&profile));
-        self.footer.note(notes);
+        self.footer.describe(&profile, notes);
         written
     }
 }
@@ -79,8 +78,7 @@ impl Graph {
         let calls = || analysis::graph::Graph::new(&profile, self.nodes.into());
         let write = if is_dot { graph::write_dot } else { graph::write_svg };
         let written = self.output.write(|out| write(&profile, &calls(), out));
-        self.footer.begin(&caption::headline(&profile));
-        self.footer.note(notes);
+        self.footer.describe(&profile, notes);
         written
     }
 }

@@ -82,16 +82,12 @@ impl Overview {
         let query = &mut selection.query;
         let summaries = source.status(&Filter { trace: None, ..query.filter.clone() })?;
         let live_at_ms = last_live_moment(&summaries, query).map(|last| held.unwrap_or(last));
-        let pinned = |query: &mut Query| {
-            query.at = query.at.or(live_at_ms.map(Time::Absolute).map(At::Time))
+        let now = Query {
+            at: query.at.or(live_at_ms.map(Time::Absolute).map(At::Time)),
+            ..query.clone()
         };
-        let mut now = query.clone();
-        pinned(&mut now);
         // A window with an end is judged and explained as of that end, as the commands do.
-        match query.until.filter(|_| query.at.is_none()) {
-            Some(until) => (query.at, query.until) = (Some(At::Time(until)), None),
-            None => pinned(query),
-        }
+        query.at = query.at.or_else(|| query.until.take().map(At::Time)).or(now.at);
         let question = SurveyQuery { query: query.clone(), cgroup: None, scope: Scope::Roots };
         let explanation = Explanation::stored(&question, source);
         let timeline = Timeline::new(&now, explanation.as_ref().ok(), source);

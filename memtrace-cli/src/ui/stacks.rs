@@ -35,14 +35,14 @@ pub(super) struct Stacks {
 impl Stacks {
     pub(super) fn new(selection: &Selection, source: &dyn Source) -> Result<Self> {
         let mut profile = selection.shown_profile(source)?;
-        let tree = Tree::new(&profile, false);
+        let (tree, notes) = (Tree::new(&profile, false), Notes::of(&profile));
         let short =
             |(name, _): &(String, _)| Some(names::short(name)).filter(|short| short != name);
         Ok(Self {
             title: profile.title(),
             headline: caption::headline(&profile),
-            notices: Notes::of(&profile).sentences(),
-            notes: Notes::of(&profile).sorted(),
+            notices: notes.sentences(),
+            notes: notes.sorted(),
             metric: profile.metric.name(),
             unit: profile.metric.unit().name(),
             total: profile.total(),

@@ -52,6 +52,26 @@ struct Note {
     gist: Option<String>,
 }
 
+impl Note {
+    fn new(sentence: &str, gist: Option<&str>) -> Self {
+        Self {
+            sentence: printable(sentence).into_owned(),
+            meaning: "",
+            gist: gist.map(str::to_owned),
+        }
+    }
+
+    /// The first few of some sentences, each with its gist if it is minor, and a count of the rest.
+    fn first_few(notes: &[(Option<&str>, String)]) -> Vec<Self> {
+        let (first, rest) = notes.split_at(notes.len().min(MAX_LISTED));
+        let count = rest.first().map(|&(gist, _)| Self {
+            meaning: "`memtrace status` has the notes of each process",
+            ..Self::new(&format!("and {} more like that", rest.len()), gist)
+        });
+        first.iter().map(|(gist, sentence)| Self::new(sentence, *gist)).chain(count).collect()
+    }
+}
+
 /// The notes of one report, in order.
 #[derive(Default)]
 pub struct Notes {
@@ -74,7 +94,7 @@ impl Notes {
     pub fn from_sentences(sentences: &[String]) -> Self {
         let mut notes = Self::default();
         for sentence in sentences {
-            notes.add(sentence, minor_gist(sentence).map(str::to_owned));
+            notes.add(sentence, minor_gist(sentence));
         }
         notes
     }
@@ -106,15 +126,15 @@ impl Notes {
             let exception = if has_go { ", outside of Go's own profile" } else { "" };
             self.add(
                 &format!("only what was allocated while tracing is shown{exception}; {unseen} was resident before"),
-                Some(format!("{unseen} was resident before tracing began")),
+                Some(&format!("{unseen} was resident before tracing began")),
             );
         }
         self
     }
 
     /// Every note, in the words that JSON and pprof have.
-    pub fn sentences(self) -> Vec<String> {
-        self.for_scripts
+    pub fn sentences(&self) -> Vec<String> {
+        self.for_scripts.clone()
     }
 
     pub fn sorted(self) -> Sorted {
@@ -132,10 +152,10 @@ impl Notes {
         Sorted { gist: gists.join("; "), ..sorted }
     }
 
-    fn add(&mut self, sentence: &str, gist: Option<String>) -> &mut Note {
-        let sentence = printable(sentence).into_owned();
-        self.for_scripts.push(sentence.clone());
-        self.for_people.push_mut(Note { sentence, meaning: "", gist })
+    fn add(&mut self, sentence: &str, gist: Option<&str>) -> &mut Note {
+        let note = self.for_people.push_mut(Note::new(sentence, gist));
+        self.for_scripts.push(note.sentence.clone());
+        note
     }
 
     /// Warns the reader of a profile of the heap if its processes have grown mostly by mappings.
@@ -157,37 +177,14 @@ impl Notes {
 
     /// Adds a note that only a person gets.
     pub fn advise(&mut self, sentence: &str, gist: Option<&str>) {
-        let (sentence, gist) = (printable(sentence).into_owned(), gist.map(str::to_owned));
-        self.for_people.push(Note { sentence, meaning: "", gist });
+        self.for_people.push(Note::new(sentence, gist));
     }
 
-    /// Adds the first few of some sentences, each with its gist if it is minor, and counts the rest.
     fn add_some(&mut self, mut notes: Vec<(Option<&str>, String)>) {
-        let more = notes.len().saturating_sub(MAX_LISTED);
-        let listed = |notes: &[(Option<&str>, String)]| -> Vec<Note> {
-            let note = |sentence: &str, meaning, gist: Option<&str>| Note {
-                sentence: printable(sentence).into_owned(),
-                meaning,
-                gist: gist.map(str::to_owned),
-            };
-            let rest = notes.get(MAX_LISTED).map(|(gist, _)| {
-                note(
-                    &format!("and {more} more like that"),
-                    "`memtrace status` has the notes of each process",
-                    *gist,
-                )
-            });
-            notes
-                .iter()
-                .take(MAX_LISTED)
-                .map(|(gist, it)| note(it, "", *gist))
-                .chain(rest)
-                .collect()
-        };
-        self.for_scripts.extend(listed(&notes).into_iter().map(|note| note.sentence));
+        self.for_scripts.extend(Note::first_few(&notes).into_iter().map(|note| note.sentence));
         // For a person, a minor note must not take the place of an important one.
         notes.sort_by_key(|(gist, _)| gist.is_some());
-        self.for_people.extend(listed(&notes));
+        self.for_people.extend(Note::first_few(&notes));
     }
 
     /// Says how the figures were got, where that was not by counting every call.
@@ -210,8 +207,10 @@ impl Notes {
             let is_rough = profile.sample_interval > ROUGH_INTERVAL
                 && profile.margin() > Some(profile.total() / 2);
             let gist = (!is_rough).then(|| format!("{what} were sampled"));
-            let note = self
-                .add(&format!("{what} were sampled, at most {interval} apart on average"), gist);
+            let note = self.add(
+                &format!("{what} were sampled, at most {interval} apart on average"),
+                gist.as_deref(),
+            );
             if is_rough {
                 note.meaning = "That is the widest gap in any part of this window, and it makes the margin wide. Leave that \
                      time out with --since, or trace with a higher --max-overhead or a smaller --sample";
@@ -258,7 +257,7 @@ impl Notes {
         }
         for ((_, cause), value) in by_cause {
             let share = value / profile.total() as f64;
-            let gist = (share < MINOR_SHARE).then(|| "a few stacks are truncated".to_owned());
+            let gist = (share < MINOR_SHARE).then_some("a few stacks are truncated");
             self.add(&format!("{} has a truncated stack: {cause}", units::percent(share)), gist)
                 .meaning = "That memory is counted, but its outermost callers are unknown";
         }

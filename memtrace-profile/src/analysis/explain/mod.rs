@@ -42,15 +42,8 @@ impl Explanation {
                  services of the processes that it selects. For one process, use --pid"
             )));
         }
-        let coarse = source.timelines(query)?.into_iter().map(|timeline| {
-            let subject = Subject::of_trace(&timeline.trace);
-            let ends = timeline.points.first().into_iter().chain(timeline.points.last());
-            Series {
-                surveys: ends.map(|point| Survey::from_point(&subject, point)).collect(),
-                subject,
-            }
-        });
-        let mut explanation = Self::new(coarse.collect(), query.since.is_some());
+        let coarse = source.timelines(query)?.iter().map(Series::from_points).collect();
+        let mut explanation = Self::new(coarse, query.since.is_some());
         explanation.findings.clear();
         explanation.notices.push(
             "there is no survey, so only the kernel's totals are known. The process was traced for \
