@@ -25,6 +25,10 @@ pub struct BlockKey {
     pub address: u64,
 }
 
+/// How many blocks the table holds before userspace has enlarged it.
+pub const FEW_BLOCKS: u32 = 1 << 17;
+/// How many changes each of the larger maps for a tick's changes holds.
+pub const MANY_CHANGES: u32 = 1 << 17;
 pub const FILTER_ENTRIES: u32 = 1 << 15;
 
 impl BlockKey {
@@ -77,14 +81,10 @@ impl Tally {
     pub fn add(&self, weight: RawWeight) {
         self.bytes.add(weight.bytes);
         self.objects.add(weight.objects);
-        self.variance.add(weight.variance);
-    }
-
-    #[inline(always)]
-    pub fn subtract(&self, weight: RawWeight) {
-        self.bytes.subtract(weight.bytes);
-        self.objects.subtract(weight.objects);
-        self.variance.subtract(weight.variance);
+        // An exact weight has no variance, and an atomic addition costs more than this test.
+        if weight.variance != 0 {
+            self.variance.add(weight.variance);
+        }
     }
 }
 

@@ -34,6 +34,10 @@ pub trait Memory {
     fn read_return_address(&self, address: u64) -> Option<u64> {
         self.read(address)
     }
+
+    /// Announces several reads in the few hundred bytes from `address` on, which may then cost less.
+    #[inline(always)]
+    fn prefetch(&self, _address: u64) {}
 }
 
 impl<M: Memory> Memory for &M {
@@ -45,6 +49,11 @@ impl<M: Memory> Memory for &M {
     #[inline(always)]
     fn read_return_address(&self, address: u64) -> Option<u64> {
         M::read_return_address(self, address)
+    }
+
+    #[inline(always)]
+    fn prefetch(&self, address: u64) {
+        M::prefetch(self, address);
     }
 }
 

@@ -76,6 +76,8 @@ bitflags! {
         const IN_HEAP = 8;
         /// The gate lies in front of CPython's allocator, which passes some calls on to `malloc`.
         const PYTHON_OBJECTS = 16;
+        /// The kernel has the probed instruction make a system call, which costs less than a trap.
+        const CALLED = 32;
     }
 }
 

@@ -178,17 +178,24 @@ const _: () = assert!(size_of::<TraceState>().is_multiple_of(64));
 pub struct Hits {
     pub emulated: u64,
     pub stepped: u64,
+    pub called: u64,
     pub returns: u64,
     /// Allocations whose recording was left to chance. With none, the figures are exact.
     pub thinned: u64,
 }
 
 impl Hits {
+    /// The hits on instructions, as opposed to those on returns.
+    pub fn on_instructions(self) -> u64 {
+ self.emulated + self.stepped + self.called
+}
+
     #[must_use]
     pub fn combine(self, other: Self, operation: fn(u64, u64) -> u64) -> Self {
         Self {
             emulated: operation(self.emulated, other.emulated),
             stepped: operation(self.stepped, other.stepped),
+            called: operation(self.called, other.called),
             returns: operation(self.returns, other.returns),
             thinned: operation(self.thinned, other.thinned),
         }

@@ -1,13 +1,12 @@
 //! Gathers a tick's changes: in a small map, then in a large one, and past that through the ring.
 
 use aya_ebpf::bindings::BPF_NOEXIST;
-use aya_ebpf::maps::HashMap;
 use memtrace_common::event::{self, Kind};
-use memtrace_common::ledger::{Change, ChangeKey, Clock, StackHash};
+use memtrace_common::ledger::{Change, ChangeKey, Clock, MANY_CHANGES, StackHash};
 use memtrace_common::sampling::RawWeight;
 
 use crate::maps::{
-    CHANGES_0, CHANGES_1, EVENTS, MORE_CHANGES, MORE_CHANGES_0, MORE_CHANGES_1, SPILLED, find,
+    CHANGES_0, CHANGES_1, EVENTS, MORE_CHANGES, SPILLED, find,
 };
 use crate::ring::{self, Share};
 use crate::trace::Trace;
@@ -34,29 +33,31 @@ pub(crate) fn note(
     };
     let header = trace.header(Kind::CHANGE);
     record.write(event::Change { header, clock, key, weight: *weight, is_free: is_free.into() });
-    record.submit(0);
+    record.submit(ring::wake_in_time(size_of::<event::Change>()));
     true
 }
 
 #[inline(always)]
 fn entry(trace: Trace, clock: Clock, key: &ChangeKey) -> Option<&'static Change> {
-    let spilled = SPILLED.get(clock.side() as u32)?;
+    // If another CPU adds the same key first, its entry is as good.
+    let (spilled, only_new) = (SPILLED.get(clock.side() as u32)?, BPF_NOEXIST.into());
     if spilled.get() == 0 {
         let few = if clock.side() == 0 { &CHANGES_0 } else { &CHANGES_1 };
-        if let Some(change) = find(few, key).or_else(|| add(few, key)) {
-            return Some(change);
+        let change = find(few, key).or_else(|| {
+            let _ = few.insert(key, Change::default(), only_new);
+            find(few, key)
+        });
+        if change.is_some() {
+            return change;
         }
         spilled.set(1);
     }
-    let more = if clock.side() == 0 { &MORE_CHANGES_0 } else { &MORE_CHANGES_1 };
-    find(more, key).or_else(|| {
-        (trace.state.spills.add(1) < u64::from(MORE_CHANGES) / 4 * 3).then(|| add(more, key))?
+    let more = MORE_CHANGES.get(clock.side() as u32)?;
+    // SAFETY: the reasons of `find` hold for this map too.
+    let find_more = || unsafe { more.get(key) };
+    find_more().or_else(|| {
+        (trace.state.spills.add(1) < u64::from(MANY_CHANGES) / 4 * 3).then_some(())?;
+        let _ = more.insert(key, Change::default(), only_new);
+        find_more()
     })
-}
-
-#[inline(always)]
-fn add(changes: &'static HashMap<ChangeKey, Change>, key: &ChangeKey) -> Option<&'static Change> {
-    // If another CPU got there first, its entry is as good.
-    let _ = changes.insert(key, Change::default(), BPF_NOEXIST.into());
-    find(changes, key)
 }

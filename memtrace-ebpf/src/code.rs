@@ -37,7 +37,7 @@ pub(crate) fn mapped(trace: Trace, start: u64, length: u64, descriptor: Option<u
         if let Some(descriptor) = descriptor {
             describe_file(event, descriptor);
         }
-        entry.submit(0);
+        entry.submit(ring::WAKE_NOW);
     }
 }
 

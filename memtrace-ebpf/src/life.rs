@@ -6,6 +6,7 @@ use memtrace_common::event::{Ending, Header, Kind, Life, OOM_KILLED};
 use memtrace_common::trace::{Followed, Slot};
 
 use crate::maps::{EVENTS, LOST_LIFE_EVENTS, PROCESS_EVENTS, PROCESSES, TRACES, find};
+use crate::ring::WAKE_NOW;
 use crate::spare::{self, Runner};
 use crate::task::{Task, field};
 use crate::thread::Thread;
@@ -27,7 +28,7 @@ fn followed() -> Option<(u32, Followed)> {
 fn report(kind: Kind, slot: Slot, pid: u32, detail: u32) -> Option<()> {
     let (source, trace) = (Task::current_pid().unwrap_or(0), Trace::in_slot(slot));
     let header = Header { kind, trace: trace.map_or(0, |trace| trace.id as u32) };
-    EVENTS.output::<Life>(Life { header, pid, source, detail, _padding: 0 }, 0).err()?;
+    EVENTS.output::<Life>(Life { header, pid, source, detail, _padding: 0 }, WAKE_NOW).err()?;
     count_loss(slot);
     if let Some(trace) = trace
         && matches!(kind, Kind::EXEC | Kind::EXIT)

@@ -1,12 +1,13 @@
 //! The maps that userspace uses too. A map that only one module uses is declared in that module.
 
 use aya_ebpf::bindings::{BPF_F_MMAPABLE, BPF_F_NO_PREALLOC};
-use aya_ebpf::macros::map;
+use aya_ebpf::btf_maps::{self, ArrayOfMaps};
+use aya_ebpf::macros::{btf_map, map};
 use aya_ebpf::maps::{Array, HashMap, PerCpuArray, RingBuf};
 use memtrace_common::event::RING_BYTES;
 use memtrace_common::kernel::{Peek, SymbolText};
 use memtrace_common::ledger::{
-    Block, BlockKey, Change, ChangeKey, Clock, FILTER_ENTRIES, HeapId, StackKey, Tally,
+    Block, BlockKey, Change, ChangeKey, Clock, FEW_BLOCKS, FILTER_ENTRIES, HeapId, StackKey,
 };
 use memtrace_common::shared::Shared;
 use memtrace_common::table::{MAX_PAGES, Page, PageId};
@@ -14,13 +15,16 @@ use memtrace_common::trace::{Followed, Hits, MAX_STACKS, MAX_TRACES, TraceState}
 use memtrace_common::walk::{hotspot, python};
 
 const FEW_CHANGES: u32 = 1 << 12;
-pub(crate) const MORE_CHANGES: u32 = 1 << 17;
 
 /// Entries are allocated as they come, so a hash map at rest costs only its buckets: 16 bytes for
 /// each entry that it could hold.
 pub(crate) const fn on_demand<K, V>(entries: u32) -> HashMap<K, V> {
     HashMap::with_max_entries(entries, BPF_F_NO_PREALLOC)
 }
+
+/// Places for `N` such hash maps, which are empty until userspace has made maps of the size that it wants.
+type Later<K, V, const N: usize> =
+    ArrayOfMaps<btf_maps::HashMap<K, V, 1, { BPF_F_NO_PREALLOC as usize }>, N>;
 
 #[map]
 pub(crate) static TRACES: Array<TraceState> =
@@ -34,9 +38,10 @@ pub(crate) static PROCESSES: HashMap<u32, Followed> = on_demand(1 << 15);
 #[map]
 pub(crate) static LOST_LIFE_EVENTS: Array<Shared> = Array::with_max_entries(1, BPF_F_MMAPABLE);
 
-/// Userspace sizes this to fit the quota.
 #[map]
-pub(crate) static BLOCKS: HashMap<BlockKey, Block> = on_demand(1);
+pub(crate) static BLOCKS: HashMap<BlockKey, Block> = on_demand(FEW_BLOCKS);
+#[btf_map]
+pub(crate) static MORE_BLOCKS: Later<BlockKey, Block, 1> = Later::new();
 /// How many blocks fall in each class of [`BlockKey::filter_index`]. It is small enough to stay in the
 /// CPU's cache, and spares most frees of unsampled blocks a lookup in `BLOCKS`.
 #[map]
@@ -44,9 +49,9 @@ pub(crate) static FILTER: Array<Shared> = Array::with_max_entries(FILTER_ENTRIES
 /// The private heaps that hold recorded blocks, or have held any, by their addresses.
 #[map]
 pub(crate) static HEAPS: HashMap<BlockKey, HeapId> = on_demand(1 << 14);
-/// What each stack has outstanding. Userspace has been told the frames of every stack in here.
+/// The stacks whose frames userspace has been told, each with the last second in which it was met again.
 #[map]
-pub(crate) static STACKS: HashMap<StackKey, Tally> = on_demand(MAX_STACKS);
+pub(crate) static STACKS: HashMap<StackKey, Shared> = on_demand(MAX_STACKS);
 #[map]
 static CLOCK: Array<Clock> = Array::with_max_entries(1, 0);
 /// Emptying a map takes a pass over all its buckets, so a tick's changes go to a small one first.
@@ -54,10 +59,9 @@ static CLOCK: Array<Clock> = Array::with_max_entries(1, 0);
 pub(crate) static CHANGES_0: HashMap<ChangeKey, Change> = on_demand(FEW_CHANGES);
 #[map]
 pub(crate) static CHANGES_1: HashMap<ChangeKey, Change> = on_demand(FEW_CHANGES);
-#[map]
-pub(crate) static MORE_CHANGES_0: HashMap<ChangeKey, Change> = on_demand(MORE_CHANGES);
-#[map]
-pub(crate) static MORE_CHANGES_1: HashMap<ChangeKey, Change> = on_demand(MORE_CHANGES);
+/// There is one of these for each side of the clock.
+#[btf_map]
+pub(crate) static MORE_CHANGES: Later<ChangeKey, Change, 2> = Later::new();
 
 /// For each side, nonzero if its larger map is in use.
 #[map]

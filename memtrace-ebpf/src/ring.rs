@@ -1,6 +1,7 @@
-//! Who may use how much of the ring buffer of events, which all traces share.
+//! Who may use how much of the ring buffer of events, which all traces share, and which events wake
+//! its reader.
 
-use aya_ebpf::bindings::BPF_RB_AVAIL_DATA;
+use aya_ebpf::bindings::{BPF_RB_AVAIL_DATA, BPF_RB_FORCE_WAKEUP, BPF_RB_NO_WAKEUP};
 use aya_ebpf::helpers::generated::bpf_ringbuf_query;
 use memtrace_common::event::RING_BYTES;
 
@@ -21,15 +22,41 @@ pub(crate) enum Share {
     Ordinary = 7,
 }
 
+/// The flags for an event that userspace must see at once. Left to itself, the kernel would wake nobody
+/// for an event that lies behind an unread one.
+pub(crate) const WAKE_NOW: u64 = BPF_RB_FORCE_WAKEUP as u64;
+/// Events that can wait wake the reader each time that they have filled this much more of the ring.
+const WAKE_BYTES: u64 = 128 << 10;
+/// The kernel puts a header of this size before each event.
+const HEADER_BYTES: u64 = 8;
+
+#[inline(always)]
+fn used_bytes() -> u64 {
+    // SAFETY: `EVENTS` is a ring buffer.
+    unsafe { bpf_ringbuf_query(context_pointer(&EVENTS), BPF_RB_AVAIL_DATA.into()) }
+}
+
+/// The flags for an event of this size that only the next turn needs. Waking the reader costs the
+/// sender an interrupt, and the reader far more than the event does.
+#[inline(always)]
+pub(crate) fn wake_in_time(bytes: usize) -> u64 {
+    let is_due = used_bytes() % WAKE_BYTES + HEADER_BYTES + bytes as u64 >= WAKE_BYTES;
+    if is_due { WAKE_NOW } else { BPF_RB_NO_WAKEUP.into() }
+}
+
 #[inline(always)]
 pub(crate) fn has_room(share: Share) -> bool {
-    // SAFETY: `EVENTS` is a ring buffer.
-    let used = unsafe { bpf_ringbuf_query(context_pointer(&EVENTS), BPF_RB_AVAIL_DATA.into()) };
-    used < RING_BYTES as u64 / 8 * share as u64
+    used_bytes() < RING_BYTES as u64 / 8 * share as u64
 }
 
 /// Whether the ring has room for an event, and userspace has room for more of this trace's.
 #[inline(always)]
 pub(crate) fn admits(trace: Trace, share: Share) -> bool {
     trace.state.congested.get() == 0 && has_room(share)
+}
+
+/// Sends an event that only the next turn needs. Returns whether there was room.
+#[inline(always)]
+pub(crate) fn send_in_time<T: 'static>(event: &T) -> bool {
+    EVENTS.output::<T>(event, wake_in_time(size_of::<T>())).is_ok()
 }

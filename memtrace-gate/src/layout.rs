@@ -31,24 +31,26 @@ pub const IS_ADOPTING: u64 = SETTINGS + 0x100;
 pub const ADOPTED_COUNT: u64 = IS_ADOPTING + 8;
 /// A cache line for each: the bytes left until a sample, then the interval they were drawn at.
 pub const COUNTDOWNS: Range<u64> = SETTINGS + 0x1000..SETTINGS + 0x1000 + (64 << COUNTDOWN_BITS);
-/// For each hash of an address, how many sampled blocks have it.
+/// For each hash of an address, how many sampled blocks have it. A free whose byte is not zero leaves the
+/// fast path, so there are many more bytes than blocks.
 pub const FILTER: u64 = COUNTDOWNS.end;
-/// The sampled blocks, in buckets of eight. Four hashes, far apart, share a bucket.
+/// The sampled blocks, in buckets of eight. Hashes with the same low bits share a bucket.
 pub const SET: u64 = FILTER + (1 << FILTER_BITS);
 /// The addresses of the blocks that direct probes have recorded.
-pub const ADOPTED: u64 = SET + (16 << FILTER_BITS);
+pub const ADOPTED: u64 = SET + (64 << BUCKET_BITS);
 pub const TOTAL_BYTES: u64 = ADOPTED + 8 * MAX_ADOPTED;
 
 pub const COUNTDOWN_BITS: u32 = 10;
-pub const FILTER_BITS: u32 = 16;
+pub const FILTER_BITS: u32 = 19;
+pub const BUCKET_BITS: u32 = 14;
 /// 2^16 over the golden ratio, which spreads addresses that are evenly spaced.
 pub const HASH_FACTOR: i32 = 0x9e37;
 /// Gives blocks 16 bytes apart the next byte of the filter, so that a program's working set needs
 /// few cache lines of it; and being odd, still spreads blocks that are pages apart.
-pub const FILTER_FACTOR: i32 = 4255;
+pub const FILTER_FACTOR: i32 = 533;
 
 /// How many blocks the set holds with room to spare: three to a bucket.
-pub const CAPACITY: u64 = 3 << (FILTER_BITS - 2);
+pub const CAPACITY: u64 = 3 << BUCKET_BITS;
 pub const MAX_ADOPTED: u64 = CAPACITY / 2;
 
 #[repr(C)]

@@ -143,6 +143,7 @@ impl Cursor {
         if frame == 0 {
             return Err(Outcome::Complete);
         }
+        memory.prefetch(frame);
         self.frame = read(memory, frame.wrapping_add(walker.frame_previous))?;
         let kind = read(memory, frame.wrapping_add(walker.frame_kind))? & 0xff;
         let mark = |address| Some(Frame::new(ModuleId::PYTHON_MARK, address));
@@ -216,9 +217,14 @@ impl Walker {
         let mix = |digest: u64, word: u64| {
             (digest.rotate_left(29) ^ word).wrapping_mul(0x9e37_79b9_7f4a_7c15)
         };
+        memory.prefetch(code);
         let (name, file) = (field(code, self.code_name), field(code, self.code_file));
+        let serial = if self.code_version == 0 { self.code_first_line } else { self.code_version };
+        let own =
+            field(code, serial) << 32 ^ field(field(code, self.code_lines), self.object_length);
         // The name and the file are freed with their code, so their contents count too.
         let ending = |string: u64| {
+            memory.prefetch(string);
             let length = field(string, self.object_length);
             mix(
                 length,
@@ -226,9 +232,6 @@ impl Walker {
                     >> shift_for(length),
             )
         };
-        let serial = if self.code_version == 0 { self.code_first_line } else { self.code_version };
-        let own =
-            field(code, serial) << 32 ^ field(field(code, self.code_lines), self.object_length);
         (mix(mix(mix(0, own), ending(name)), ending(file)) >> 36) as u32
     }
 

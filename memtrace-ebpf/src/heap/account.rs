@@ -1,12 +1,12 @@
-//! Keeps the live blocks, each stack's total and the tick's changes in step.
+//! Keeps the live blocks and the tick's changes in step.
 
-use aya_ebpf::bindings::BPF_NOEXIST;
-use memtrace_common::ledger::{Block, BlockKey, Clock, HeapId, StackHash, StackKey, round_birth};
-use memtrace_common::sampling::{MAX_INTERVAL, MIN_INTERVAL, RawWeight, floor_for_occupancy};
+use memtrace_common::ledger::{Block, Clock, HeapId, StackHash, round_birth};
+use memtrace_common::sampling::{MAX_INTERVAL, MIN_INTERVAL, RawWeight};
 use memtrace_common::trace::Swing;
 
+use super::table::{insert, take};
 use crate::changes;
-use crate::maps::{BLOCKS, FILTER, STACKS, clock, find};
+use crate::maps::clock;
 use crate::trace::Trace;
 
 /// How many samples are taken at each interval while it is doubling.
@@ -45,9 +45,6 @@ fn record(
         take(trace, address);
         return None;
     }
-    if let Some(outstanding) = find(&STACKS, &StackKey { trace: trace.id, stack }) {
-        outstanding.add(weight);
-    }
     let [bytes, objects] = &trace.state.swings[clock.side()];
     bytes.net.add(weight.bytes);
     objects.net.add(weight.objects);
@@ -79,18 +76,6 @@ pub(super) fn free(trace: Trace, address: u64) {
     }
 }
 
-/// Removes a block from the table, leaving it outstanding until it is released or put back.
-#[inline(always)]
-pub(super) fn take(trace: Trace, address: u64) -> Option<Block> {
-    let key = BlockKey { trace: trace.id, address };
-    let class = FILTER.get(key.filter_index()).filter(|class| class.get() != 0)?;
-    let block = *find(&BLOCKS, &key)?;
-    BLOCKS.remove(key).ok()?;
-    class.subtract(1);
-    follow_occupancy(trace, trace.state.blocks.subtract(1));
-    Some(block)
-}
-
 #[inline(always)]
 pub(super) fn put_back(trace: Trace, address: u64, block: &Block) {
     if insert(trace, address, block).is_none() {
@@ -102,9 +87,6 @@ pub(super) fn put_back(trace: Trace, address: u64, block: &Block) {
 
 #[inline(always)]
 pub(super) fn release(trace: Trace, block: &Block) {
-    if let Some(outstanding) = find(&STACKS, &StackKey { trace: trace.id, stack: block.stack }) {
-        outstanding.subtract(block.weight);
-    }
     let is_noted = clock().is_some_and(|clock| {
         let [bytes, objects] = &trace.state.swings[clock.side()];
         lower(bytes, block.weight.bytes);
@@ -132,25 +114,5 @@ pub(super) fn close_peak(trace: Trace, clock: Clock) {
     for swing in &trace.state.swings[clock.side()] {
         lower(swing, 0);
         swing.net.set((i64::MIN / 2) as u64);
-    }
-}
-
-#[inline(always)]
-fn insert(trace: Trace, address: u64, block: &Block) -> Option<()> {
-    let key = BlockKey { trace: trace.id, address };
-    BLOCKS.insert(key, block, BPF_NOEXIST.into()).ok()?;
-    FILTER.get(key.filter_index())?.add(1);
-    follow_occupancy(trace, trace.state.blocks.add(1));
-    Some(())
-}
-
-#[inline(always)]
-fn follow_occupancy(Trace { state, .. }: Trace, blocks: u64) {
-    if state.adaptive.get() != 0 {
-        let floor = floor_for_occupancy(blocks, state.quota.get());
-        // Every probe reads this cache line, so it is written only when it must be.
-        if floor != state.floor.get() {
-            state.floor.set(floor);
-        }
     }
 }

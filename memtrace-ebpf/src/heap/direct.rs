@@ -6,7 +6,7 @@ use memtrace_common::probe::{Argument, Flags, Probe, Role};
 use memtrace_common::sampling::{is_certain, is_drawn, weigh};
 use memtrace_common::trace::{Hits, returns};
 
-use super::{account, private};
+use super::{account, private, table};
 use crate::stack::{StackWalker, identify_or_hand_over};
 use crate::task::{
     context_pointer, now_ns, random, read_kernel, read_user, string_bytes, work_since,
@@ -104,7 +104,7 @@ pub(super) fn enter(
     call.interval = interval;
     call.old.born = 0;
     if probe.role != Role::ALLOCATE_INTO
-        && let Some(old) = account::take(trace, call.pointer)
+        && let Some(old) = table::take(trace, call.pointer)
     {
         call.old = old;
     }

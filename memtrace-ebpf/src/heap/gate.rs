@@ -4,7 +4,7 @@ use aya_ebpf::bindings::pt_regs;
 use memtrace_common::probe::{Flags, OldBlock, Probe};
 use memtrace_common::sampling::weigh_countdown;
 
-use super::{account, private};
+use super::{account, private, table};
 use crate::arch;
 use crate::maps::{PYTHON_WALKERS, find};
 use crate::stack::identify_or_hand_over;
@@ -17,7 +17,7 @@ pub(super) fn take(trace: Trace, registers: &pt_regs) -> Option<()> {
     // SAFETY: this is the one use of the thread's state in this run of the program.
     let Thread { resizing, .. } = unsafe { Thread::current_or_new()? };
     let address = arch::first_argument(registers);
-    *resizing = Resizing { trace: trace.id, address, block: account::take(trace, address)? };
+    *resizing = Resizing { trace: trace.id, address, block: table::take(trace, address)? };
     Some(())
 }
 

@@ -4,6 +4,7 @@ mod account;
 mod direct;
 mod gate;
 mod private;
+mod table;
 
 use aya_ebpf::bindings::pt_regs;
 use memtrace_common::probe::{Flags, Probe, Role};
@@ -22,6 +23,8 @@ pub(crate) fn hit(probe: Probe, registers: &pt_regs) -> Option<()> {
         hits.returns += 1;
     } else if probe.flags.contains(Flags::STEPPED) {
         hits.stepped += 1;
+    } else if probe.flags.contains(Flags::CALLED) {
+        hits.called += 1;
     } else {
         hits.emulated += 1;
     }

@@ -9,7 +9,7 @@ use memtrace_common::ledger::{BlockKey, HeapId};
 use memtrace_common::probe::Role;
 
 use super::account;
-use crate::maps::{EVENTS, HEAPS, clock, find};
+use crate::maps::{HEAPS, clock, find};
 use crate::ring::{self, Share};
 use crate::trace::Trace;
 
@@ -50,7 +50,7 @@ pub(super) fn called(trace: Trace, role: Role, address: u64) -> Option<()> {
     let (header, clock) = (trace.header(Kind::HEAP_DESTROYED), clock()?);
     account::close_peak(trace, clock);
     let event = HeapDestroyed { header, clock, heap, _padding: 0 };
-    if !ring::has_room(Share::Ordinary) || EVENTS.output::<HeapDestroyed>(event, 0).is_err() {
+    if !ring::has_room(Share::Ordinary) || !ring::send_in_time(&event) {
         state.losses.frees.add(state.blocks.get());
     }
     Some(())

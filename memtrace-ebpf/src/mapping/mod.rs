@@ -12,7 +12,6 @@ use memtrace_common::arch::syscall::{BRK, MMAP, MPROTECT, MREMAP, MUNMAP, PKEY_M
 use memtrace_common::event::{Kind, Mapping};
 use memtrace_common::ledger::StackHash;
 
-use crate::maps::EVENTS;
 use crate::ring::{self, Share};
 use crate::stack::identify_or_hand_over;
 use crate::task::{count_work, now_ns};
@@ -71,7 +70,7 @@ fn report(trace: Trace, registers: &pt_regs, result: &u64, stride: u64) -> Optio
         result: *result,
         stride,
     };
-    if !ring::admits(trace, Share::Ordinary) || EVENTS.output::<Mapping>(event, 0).is_err() {
+    if !ring::admits(trace, Share::Ordinary) || !ring::send_in_time(&event) {
         trace.state.losses.mappings.add(1);
     }
     if maps_code(registers) {

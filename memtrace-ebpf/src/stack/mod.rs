@@ -5,6 +5,7 @@ mod snapshot;
 mod tables;
 mod user;
 mod walker;
+mod window;
 
 pub(crate) use self::snapshot::identify_or_hand_over;
 pub(crate) use self::tables::code_range;

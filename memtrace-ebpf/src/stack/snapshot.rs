@@ -88,6 +88,6 @@ fn send<const N: usize>(trace: Trace, walker: &mut StackWalker, used: u64) -> Op
     snapshot.header = trace.header(Kind::SNAPSHOT);
     snapshot.hash = hash;
     snapshot.registers = *walker.start();
-    entry.submit(0);
+    entry.submit(ring::WAKE_NOW);
     Some(hash)
 }

@@ -2,6 +2,7 @@
 
 use memtrace_common::memory::Memory;
 
+use super::window::Window;
 use crate::task::{Task, field, read_user};
 
 /// The current thread's stack, as it would be without return probes.
@@ -9,6 +10,8 @@ use crate::task::{Task, field, read_user};
 pub(crate) struct UserStack {
     /// The innermost probe comes first.
     return_probes: [ReturnProbe; 3],
+    /// This is open only during a walk.
+    window: Window,
 }
 
 #[repr(C)]
@@ -54,21 +57,40 @@ impl UserStack {
     #[inline(always)]
     pub(crate) fn caller_at(&mut self, slot: u64) -> Option<u64> {
         self.find_return_probes();
-        self.read_return_address(slot)
+        self.replaced_at(slot).or_else(|| read_user(slot))
+    }
+
+    #[inline(always)]
+    fn replaced_at(&self, slot: u64) -> Option<u64> {
+        self.return_probes.iter().find(|probe| probe.slot == slot).map(|probe| probe.original)
+    }
+
+    /// Forgets what a walk has read.
+    #[inline(always)]
+    pub(super) fn end_walk(&self) {
+        self.window.close();
     }
 }
 
 impl Memory for UserStack {
     #[inline(always)]
     fn read(&self, address: u64) -> Option<u64> {
-        read_user(address)
+        self.window.read(address).or_else(|| read_user(address))
     }
 
     #[inline(always)]
     fn read_return_address(&self, address: u64) -> Option<u64> {
-        match self.return_probes.iter().find(|probe| probe.slot == address) {
-            Some(probe) => Some(probe.original),
-            None => read_user(address),
-        }
+        self.replaced_at(address).or_else(|| {
+            // The return addresses of the next few callers lie just above this one.
+            if !self.window.holds(address) {
+                self.window.open(address);
+            }
+            self.read(address)
+        })
+    }
+
+    #[inline(always)]
+    fn prefetch(&self, address: u64) {
+        self.window.open(address);
     }
 }

@@ -6,8 +6,9 @@ use aya_ebpf::helpers::generated::{bpf_get_stack, bpf_loop, bpf_ringbuf_output};
 use memtrace_common::arch::{Registers, Rule};
 use memtrace_common::event::{Kind, Stack};
 use memtrace_common::frame::{Frame, ModuleId};
-use memtrace_common::ledger::{StackHash, StackKey, Tally};
+use memtrace_common::ledger::{StackHash, StackKey};
 use memtrace_common::memory::{Memory, Outcome};
+use memtrace_common::shared::Shared;
 use memtrace_common::trace::MAX_STACKS;
 use memtrace_common::walk::{
     CAPACITY, MAX_KERNEL_FRAMES, MAX_STEPS, Target, Walk, hotspot, python,
@@ -15,7 +16,7 @@ use memtrace_common::walk::{
 
 use super::tables::locate;
 use super::user::UserStack;
-use crate::maps::{EVENTS, HOTSPOT_WALKERS, PYTHON_WALKERS, STACKS, find};
+use crate::maps::{EVENTS, HOTSPOT_WALKERS, PYTHON_WALKERS, STACKS, clock, find};
 use crate::ring::{self, Share};
 use crate::task::{Task, context_pointer, field};
 use crate::trace::Trace;
@@ -103,6 +104,7 @@ impl StackWalker {
             self.walk_python();
         }
         self.repeat(MAX_STEPS as u32, step_callback);
+        self.thread.stack.end_walk();
         self.walk.outcome()
     }
 
@@ -126,7 +128,11 @@ impl StackWalker {
         self.walk.event.hash = StackHash((self.walk.event.outcome + 1) ^ self.walk.salt() << 3);
         self.repeat(self.walk.depth() as u32, hash_callback);
         let key = StackKey { trace: trace.id, stack: self.walk.event.hash };
-        if find(&STACKS, &key).is_some() {
+        if let Some(met) = find(&STACKS, &key) {
+            // Other CPUs read this cache line, so it is written only when it must be.
+            if let Some(now) = clock().map(|it| it.second().into()).filter(|&now| now != met.get()) {
+                met.set(now);
+            }
             return key.stack;
         }
         let is_greedy = trace.state.stacks.get() >= u64::from(MAX_STACKS) / 4 * 3;
@@ -136,7 +142,7 @@ impl StackWalker {
             return StackHash::LOST;
         }
         // With no room in the map, the stack is merely reported again next time.
-        if !is_greedy && STACKS.insert(key, Tally::default(), BPF_NOEXIST.into()).is_ok() {
+        if !is_greedy && STACKS.insert(key, Shared::new(0), BPF_NOEXIST.into()).is_ok() {
             trace.state.stacks.add(1);
         }
         key.stack
@@ -152,6 +158,7 @@ impl StackWalker {
         // The walk has replaced the marks that it has passed, so it is begun again.
         self.walk.begin(&self.start, 0, 0);
         self.walk_python();
+        self.thread.stack.end_walk();
         self.send(trace, Kind::PYTHON_FRAMES).then_some(())
     }
 
@@ -172,9 +179,12 @@ impl StackWalker {
     fn send(&mut self, trace: Trace, kind: Kind) -> bool {
         self.walk.event.header = trace.header(kind);
         let size = size_of::<Stack>() as u64 + self.walk.depth().min(CAPACITY as u64) * 8;
+        // A runtime may drop a function at any moment, so userspace must name its frames at once.
+        let is_urgent = self.thread.python().is_some() || self.thread.hotspot().is_some();
+        let flags = if is_urgent { ring::WAKE_NOW } else { ring::wake_in_time(size as usize) };
         let event = (&raw mut self.walk.event).cast();
         // SAFETY: the frames follow the event in memory, and `size` stays within them.
-        unsafe { bpf_ringbuf_output(context_pointer(&EVENTS), event, size, 0) == 0 }
+        unsafe { bpf_ringbuf_output(context_pointer(&EVENTS), event, size, flags) == 0 }
     }
 }
 

@@ -27,6 +27,9 @@ pub(crate) struct Thread {
     pub(crate) walker: StackWalker,
 }
 
+// The hash map adds a header of its own, and the kernel allocates from classes of sizes.
+const _: () = assert!(size_of::<Thread>() + 64 <= 8192);
+
 impl Thread {
     #[inline(always)]
     pub(crate) fn id() -> u32 {

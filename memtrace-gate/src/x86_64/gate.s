@@ -9,6 +9,15 @@
 memtrace_gate_\name:
     .endm
 
+# A place that reports to memtrace, and returns. memtrace probes one of its two instructions: the jump,
+# which every kernel emulates, or the `nop` after it, which a new kernel turns into a system call.
+    .macro probe name
+    export probe_\name
+    jmp 9f
+9:  .byte 0x66, 0x2e, 0x0f, 0x1f, 0x84, 0, 0, 0, 0, 0
+    ret
+    .endm
+
     export start
 .Lstart:
 
@@ -124,8 +133,7 @@ memtrace_gate_\name:
     mov r10, rdi
     or r10, rcx
     jz 1f
-    export probe_sample                     # Each probe is on a jump, which the kernel emulates.
-    jmp 1f
+    probe sample
 1:  ret
 
 .Lload_old_block:
@@ -144,14 +152,10 @@ memtrace_gate_\name:
     mov r11, [rbp - 64]
     ret
 
-    export probe_take
-    jmp 1f
-1:  ret
+    probe take
 
 # Reports a call on the private heap in rdi, whose role is in rax.
-    export probe_heap
-    jmp 1f
-1:  ret
+    probe heap
 
 # Calls r11, a function that may jump to another gated one. That one then sees us as its caller.
     export wrap
@@ -168,8 +172,7 @@ memtrace_gate_\name:
     call .Ladopt
 2:  call .Lremove
     jnc 1f
-    export probe_free
-    jmp 1f
+    probe free
 1:  ret
 
 # Adds the listed blocks to the set, and from then on reports only the frees of blocks in the set.
@@ -204,7 +207,7 @@ memtrace_gate_\name:
     shr eax, 32 - {FILTER_BITS}
     lea r10, [rip + .Lstart + {FILTER}]
     add r10, rax
-    and eax, (1 << ({FILTER_BITS} - 2)) - 1
+    and eax, (1 << {BUCKET_BITS}) - 1
     shl eax, 6
     lea r11, [rip + .Lstart + {SET}]
     add r11, rax
@@ -364,4 +367,5 @@ memtrace_gate_\name:
 
     .purgem export
     .purgem locate
+    .purgem probe
     .popsection

@@ -16,6 +16,7 @@ std::arch::global_asm!(
     ADOPTED = const layout::ADOPTED,
     FILTER = const layout::FILTER,
     FILTER_BITS = const layout::FILTER_BITS,
+    BUCKET_BITS = const layout::BUCKET_BITS,
     FILTER_FACTOR = const layout::FILTER_FACTOR,
     SET = const layout::SET,
     INTERVAL = const layout::SETTINGS + offset_of!(GateSettings, interval) as u64,
@@ -93,7 +94,10 @@ pub(crate) fn routines() -> Routines {
     }
 }
 
-/// The offsets of the instructions to probe. `memtrace_common::probe::Role` says what each reports.
+/// How far the `nop` of each place that reports lies after its jump.
+pub const NOP_AFTER_JUMP: u64 = 2;
+
+/// The offsets of the jumps to probe. `memtrace_common::probe::Role` says what each reports.
 pub struct ProbeOffsets {
     pub free: FileOffset,
     pub take: FileOffset,

@@ -14,7 +14,7 @@ use super::seats::Seats;
 use super::workers::Workers;
 use crate::family::{Action, Answer, Event, Family, RequestId, Rules};
 use crate::kernel::Kernel;
-use crate::model::{AttachFailure, GateUse, Pid, Policy, Settings, Start};
+use crate::model::{AttachFailure, GateUse, Pid, Policy, Sampling, Settings, Start};
 use crate::modules::ModuleCache;
 use crate::target::{Hold, HoldCause, PidFd, Process, descendants};
 use crate::trace::{self, Assignment, Input, Trace};
@@ -209,7 +209,11 @@ impl FamilyEdge {
             Assignment { pid, policy, start, slot: Arc::clone(&slot), hold, tick: loan.tick };
         let (kernel, modules) = (Arc::clone(&self.kernel), Arc::clone(&self.modules));
         let settings = Arc::clone(&self.settings);
+        let needs_room = loan.seats.has_had_any() || settings.sampling != Sampling::Auto;
         loan.seats.add(pid, slot, loan.workers, move || {
+ if needs_room {
+ kernel.enlarge_maps();
+ }
             Trace::attach(assignment, kernel, modules, &settings)
         });
         None

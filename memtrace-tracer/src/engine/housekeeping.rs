@@ -5,7 +5,9 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Instant;
 
+use memtrace_common::ledger::FEW_BLOCKS;
 use memtrace_common::trace::MAX_STACKS;
+use memtrace_profile::time;
 
 use super::message::Message;
 use super::seats::Seats;
@@ -16,6 +18,8 @@ use crate::modules::ModuleCache;
 
 /// The table of blocks is swept once ended traces have left this many in it.
 const BLOCKS_WORTH_A_SWEEP: u64 = 10_000;
+/// A sweep spares the stacks that have come up again within this many seconds.
+const STACK_LIFETIME: u32 = 60;
 
 pub(super) struct Housekeeping {
     kernel: Arc<Kernel>,
@@ -60,11 +64,15 @@ impl Housekeeping {
         if sweeps_stacks {
             self.new_stacks = 0;
         }
+        let is_filling = seats.slots().any(|slot| slot.blocks() > u64::from(FEW_BLOCKS) / 2);
         let slots = seats.slots().filter(|_| blocks.is_some() || sweeps_stacks);
         let live: HashMap<_, _> = slots.map(|slot| (slot.id(), Arc::clone(slot))).collect();
         let (kernel, modules, last_id) =
             (Arc::clone(&self.kernel), Arc::clone(&self.modules), seats.last_id());
         let tidy = move || {
+            if is_filling {
+ kernel.enlarge_maps();
+}
             modules.evict(Instant::now());
             // A trace may begin while the sweep is under way.
             let is_dead = |id| id <= last_id && !live.contains_key(&id);
@@ -72,7 +80,8 @@ impl Housekeeping {
                 kernel.blocks().sweep(is_dead)?;
             }
             if sweeps_stacks {
-                kernel.sweep_stacks(|id| live.get(&id), is_dead)?;
+                let since = time::tick_of(time::now()) - STACK_LIFETIME;
+kernel.sweep_stacks(since, |id| live.get(&id), is_dead)?;
             }
             Ok(blocks.unwrap_or(0))
         };

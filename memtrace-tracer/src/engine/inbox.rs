@@ -35,13 +35,7 @@ pub(super) struct Inbox {
 
 impl Inbox {
     pub(super) fn push(&mut self, input: Input) {
-        // A process may make many thousands of these a second, and only the next turn needs them.
-        let can_wait = matches!(
-            input,
-            Input::Event(TraceEvent::MappingCall(_) | TraceEvent::Spilled(..))
-                | Input::AllocatorStacks(_)
-        );
-        self.is_urgent |= !can_wait || self.waiting.bytes > WORTH_A_VISIT;
+        self.is_urgent |= !can_wait(&input) || self.waiting.bytes > WORTH_A_VISIT;
         if matches!(input, Input::LinkThreadExited) {
             self.has_link_thread_exited = true;
         } else {
@@ -75,6 +69,19 @@ impl Inbox {
             unread.bytes += self.waiting.bytes;
             (self.waiting, self.is_urgent) = (unread, true);
         }
+    }
+}
+
+/// A process may make many thousands of these a second, and only the next turn needs them.
+fn can_wait(input: &Input) -> bool {
+    match input {
+        // A runtime may drop a function at any moment, and its name with it.
+        Input::Event(TraceEvent::Stack(_, stack)) => {
+            !stack.frames.iter().any(|it| it.module().is_python() || it.module().is_hotspot())
+        }
+        Input::Event(TraceEvent::MappingCall(_) | TraceEvent::Spilled(..))
+        | Input::AllocatorStacks(_) => true,
+        _ => false,
     }
 }
 

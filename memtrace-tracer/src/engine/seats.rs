@@ -83,6 +83,10 @@ impl Seats {
         self.seats.len()
     }
 
+    pub(super) fn has_had_any(&self) -> bool {
+ self.last_id != TraceId::default()
+}
+
     /// No trace with a higher ID than this has been seated yet.
     pub(super) fn last_id(&self) -> TraceId {
         self.last_id

@@ -9,14 +9,14 @@ use std::slice;
 
 use anyhow::{Context, Result, ensure};
 use memtrace_binary::path_of;
-use memtrace_common::address::Address;
+use memtrace_common::address::{Address, FileOffset};
 use memtrace_common::probe::{Argument, Flags, Probe, Role, Site};
 use memtrace_common::sampling::MAX_INTERVAL;
 use memtrace_gate::layout::{self, GateSettings};
 use memtrace_gate::{Patch, Redirect, patches_in, redirects_in};
 use nix::fcntl::{FcntlArg, fcntl};
 
-use super::arch::probe_offsets;
+use super::arch::{NOP_AFTER_JUMP, probe_offsets};
 use super::rewrite::{Edit, Rewrite};
 use super::tables;
 use crate::kernel::Peeker;
@@ -206,9 +206,12 @@ impl Gate {
         self.address..self.address + layout::TOTAL_BYTES
     }
 
-    pub(crate) fn sites(&self) -> [Site; 4] {
-        let flags =
-            if self.redirects().is_empty() { Flags::empty() } else { Flags::PYTHON_OBJECTS };
+    /// The places to probe: the gate's `nop` instructions if probes on those `make_calls`, or else its jumps.
+    pub(crate) fn sites(&self, make_calls: bool) -> [Site; 4] {
+        let mut flags = Flags::empty();
+        flags.set(Flags::PYTHON_OBJECTS, !self.redirects().is_empty());
+        flags.set(Flags::CALLED, make_calls);
+        let skip = if make_calls { NOP_AFTER_JUMP } else { 0 };
         let offsets = probe_offsets();
         [
             (offsets.free, Role::FREE),
@@ -216,10 +219,10 @@ impl Gate {
             (offsets.sample, Role::GATE_SAMPLE),
             (offsets.heap, Role::GATE_HEAP),
         ]
-        .map(|(offset, role)| {
+        .map(|(FileOffset(offset), role)| {
             let mut probe = Probe::new(role, flags);
             probe.pointer = Argument::FIRST;
-            Site { offset, probe }
+            Site { offset: FileOffset(offset + skip), probe }
         })
     }
 

@@ -9,34 +9,50 @@ use memtrace_common::sampling::RawWeight;
 use memtrace_common::shared::Shared;
 use memtrace_profile::trace::TraceId;
 
+use super::late_map::LateMap;
 use super::map::{Map, SharedArray};
 use super::programs::Programs;
 use super::slots::TraceSlot;
 
 pub(crate) struct BlockTable {
-    blocks: Map<BlockKey, Block>,
+    /// The programs put a block into `more` if `few` has no room.
+    few: Map<BlockKey, Block>,
+    more: LateMap<BlockKey, Block>,
     filter: SharedArray<Shared>,
     heaps: Map<BlockKey, HeapId>,
     capacity: u64,
 }
 
 impl BlockTable {
-    pub(super) fn open(programs: &Programs, capacity: u64) -> Result<Self> {
+    pub(super) fn open(programs: &Programs, capacity: u32) -> Result<Self> {
         Ok(Self {
-            blocks: programs.map("BLOCKS")?,
+            few: programs.map("BLOCKS")?,
+more: LateMap::new(programs, "MORE_BLOCKS", 0, capacity)?,
             filter: programs.shared_array("FILTER")?,
             heaps: programs.map("HEAPS")?,
-            capacity,
+            capacity: capacity.into(),
         })
     }
 
-    /// How many blocks all traces together can hold.
+    pub(super) fn enlarge(&self) -> io::Result<()> {
+        self.more.make()
+    }
+
+    fn maps(&self) -> impl Iterator<Item = &Map<BlockKey, Block>> {
+        std::iter::once(&self.few).chain(self.more.get())
+    }
+
+    fn for_each(&self, mut visit: impl FnMut(&BlockKey, &Block)) -> io::Result<()> {
+        self.maps().try_for_each(|map| map.for_each(&mut visit))
+    }
+
+    /// How many blocks all traces together can hold, once the table has been enlarged.
     pub(crate) fn capacity(&self) -> u64 {
         self.capacity
     }
 
     pub(crate) fn sweep(&self, is_dead: impl Fn(TraceId) -> bool) -> io::Result<()> {
-        self.blocks.for_each(|key, _| _ = is_dead(TraceId(key.trace as u32)) && self.delete(key))
+        self.for_each(|key, _| _ = is_dead(TraceId(key.trace as u32)) && self.delete(key))
     }
 
     /// Forgets the private heaps of a trace that has ended.
@@ -50,7 +66,7 @@ impl BlockTable {
     /// The blocks of one trace. This takes a pass over the whole table.
     pub(crate) fn of(&self, slot: &TraceSlot) -> io::Result<Vec<(Address, Block)>> {
         let mut found = Vec::new();
-        self.blocks.for_each(|key, &block| {
+        self.for_each(|key, &block| {
             found.extend((key.trace == slot.key()).then_some((Address(key.address), block)))
         })?;
         Ok(found)
@@ -69,7 +85,8 @@ impl BlockTable {
         block: &(Address, Block),
         weight: RawWeight,
     ) -> bool {
-        let replace = |key| self.blocks.replace(&key, &Block { weight, ..block.1 }).is_ok();
+        let new = Block { weight, ..block.1 };
+let replace = |key| self.maps().any(|map| map.replace(&key, &new).is_ok());
         self.key_if_live(slot, block).is_some_and(replace)
     }
 
@@ -80,12 +97,12 @@ impl BlockTable {
         (address, block): &(Address, Block),
     ) -> Option<BlockKey> {
         let key = BlockKey { trace: slot.key(), address: address.0 };
-        let found = self.blocks.get(&key).ok()?;
+        let found = self.maps().find_map(|map| map.get(&key).ok())?;
         (bytemuck::bytes_of(&found) == bytemuck::bytes_of(block)).then_some(key)
     }
 
     fn delete(&self, key: &BlockKey) -> bool {
         let class = &self.filter.as_slice()[key.filter_index() as usize];
-        self.blocks.remove(key).then(|| class.subtract(1)).is_some()
+        self.maps().any(|map| map.remove(key)).then(|| class.subtract(1)).is_some()
     }
 }

@@ -21,7 +21,7 @@ use super::map::{Map, SharedArray};
 use crate::model::RawChange;
 
 /// For each key, this has what was allocated and what was freed.
-type Changes = Map<ChangeKey, [RawWeight; 2]>;
+pub(super) type Changes = Map<ChangeKey, [RawWeight; 2]>;
 
 /// The changes that the maps gathered between two turns.
 pub(crate) type Gathered = HashMap<TraceId, Vec<RawChange>>;
@@ -32,9 +32,8 @@ pub(crate) struct Collector {
     lost_life_events: SharedArray<Shared>,
     clock: Clock,
     clock_map: Map<u32, Clock>,
-    /// The programs fill one side of each of these pairs while the other side is emptied.
+    /// The programs fill one of these while the other is emptied.
     changes: [Changes; 2],
-    more_changes: [Changes; 2],
     spilled: SharedArray<Shared>,
     log: aya_log::EbpfLogger<&'static dyn log::Log>,
 }
@@ -50,7 +49,6 @@ impl Collector {
             clock,
             clock_map,
             changes: [programs.map("CHANGES_0")?, programs.map("CHANGES_1")?],
-            more_changes: [programs.map("MORE_CHANGES_0")?, programs.map("MORE_CHANGES_1")?],
             spilled: programs.shared_array("SPILLED")?,
             log: programs.take_log()?,
             kernel,
@@ -80,8 +78,8 @@ impl Collector {
             let change = raw_change(key, weights, filled, period_ns);
             gathered.entry(TraceId(key.trace)).or_default().push(change);
         };
-        if self.spilled.as_slice()[filled.side()].take() != 0 {
-            self.more_changes[filled.side()].drain(&mut visit)?;
+        if self.spilled.as_slice()[filled.side()].take() != 0 && let Some(more) = self.kernel.more_changes(filled) {
+            more.drain(&mut visit)?;
         }
         self.changes[filled.side()].drain(visit)?;
         Ok(gathered)

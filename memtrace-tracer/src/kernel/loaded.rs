@@ -4,22 +4,25 @@ use std::collections::HashMap;
 use std::fs::File;
 use std::io::{self, Read};
 use std::os::fd::{AsFd, OwnedFd};
-use std::sync::{Arc, Mutex, PoisonError, Weak};
+use std::sync::{Arc, Mutex, Once, PoisonError, Weak};
 
 use anyhow::{Result, bail};
 use memtrace_binary::Stamp;
-use memtrace_common::ledger::{StackHash, StackKey};
+use memtrace_common::ledger::{ChangeKey, Clock, MANY_CHANGES, StackHash, StackKey};
 use memtrace_common::probe::Site;
 use memtrace_common::sampling::RawWeight;
 use memtrace_common::trace::{Followed, Hits, Slot};
 use memtrace_common::walk::{RuntimeWalker, hotspot, python};
+use memtrace_profile::time::Tick;
 use memtrace_profile::trace::TraceId;
 
 use super::blocks::BlockTable;
 use super::closer::Links;
+use super::collector::Changes;
 use super::cpu::CpuSampler;
 use super::hazards;
 use super::hook::{self, Hook};
+use super::late_map::LateMap;
 use super::layout::Layout;
 use super::map::{GracePeriod, Map};
 use super::mapping_hook::{MappingHooks, MappingLinks};
@@ -50,10 +53,13 @@ pub(crate) struct Kernel {
     slots: Arc<Slots>,
     pages: Arc<Pages>,
     processes: Map<u32, Followed>,
-    stacks: Map<StackKey, RawWeight>,
+    /// Each stack has the last second in which the programs met it again, or 0.
+    stacks: Map<StackKey, u64>,
     hotspot_walkers: Map<u64, hotspot::Walker>,
     python_walkers: Map<u64, python::Walker>,
     blocks: BlockTable,
+    more_changes: [LateMap<ChangeKey, [RawWeight; 2]>; 2],
+    enlargement: Once,
     grace_period: GracePeriod,
 }
 
@@ -79,8 +85,9 @@ impl Crowd {
 impl Kernel {
     pub(crate) fn load(settings: &Settings) -> Result<Self> {
         let grace_period = GracePeriod::new().or_else(explain_refusal)?;
-        let (layout, block_capacity) = (Layout::read()?, settings.max_blocks.max(MIN_BLOCKS));
-        let programs = Arc::new(Programs::new(&layout, block_capacity)?);
+        let layout = Layout::read()?;
+        let programs = Arc::new(Programs::new(&layout)?);
+        let more_changes = |side| LateMap::new(&programs, "MORE_CHANGES", side, MANY_CHANGES);
         let life_hooks = [
             Hook::load(&programs, c"sched_process_fork", &["process_fork", "fork_spare"])?,
             Hook::load(&programs, c"sched_process_exec", &["process_exec", "exec_spare"])?,
@@ -109,7 +116,9 @@ impl Kernel {
             stacks: programs.map("STACKS")?,
             hotspot_walkers: programs.map("HOTSPOT_WALKERS")?,
             python_walkers: programs.map("PYTHON_WALKERS")?,
-            blocks: BlockTable::open(&programs, block_capacity.into())?,
+            blocks: BlockTable::open(&programs, settings.max_blocks.max(MIN_BLOCKS))?,
+more_changes: [more_changes(0)?, more_changes(1)?],
+enlargement: Once::new(),
             grace_period,
             programs,
         })
@@ -127,6 +136,11 @@ impl Kernel {
     /// The nanoseconds that these hits took, on a file where `others` other traces have links too.
     pub(crate) fn cost_of(&self, hits: Hits, others: u64) -> u64 {
         self.costs.of(hits, others)
+    }
+
+    /// Whether a probe on the right `nop` makes a system call in place of a trap.
+    pub(crate) fn has_calling_probes(&self) -> bool {
+        self.costs.has_calling_probes()
     }
 
     /// Counts the caller among the traces that probe a file, for as long as the result is held.
@@ -150,6 +164,25 @@ impl Kernel {
 
     pub(crate) fn blocks(&self) -> &BlockTable {
         &self.blocks
+    }
+
+    /// Makes the large maps, unless that has been done. Until then there is room for one trace under
+    /// `--sample auto`, whose credit keeps it from filling more than half of the table in a second.
+    pub(crate) fn enlarge_maps(&self) {
+        self.enlargement.call_once(|| {
+            let made = self.more_changes.iter().try_for_each(LateMap::make);
+            if let Err(error) = made.and_then(|()| self.blocks.enlarge()) {
+                tracing::warn!(
+                    "cannot enlarge the BPF maps: {error}. Allocations that find no room will count \
+                     as lost. Give memtrace more memory, or lower --max-blocks"
+                );
+            }
+        });
+    }
+
+    /// The larger map of changes for this side of the clock, if it has been made.
+    pub(super) fn more_changes(&self, clock: Clock) -> Option<&Changes> {
+        self.more_changes[clock.side()].get()
     }
 
     /// The CPU time that one sample stands for.
@@ -253,16 +286,18 @@ impl Kernel {
         }
     }
 
-    /// Forgets the stacks of the `live` traces that hold nothing, and every stack of a dead trace.
+    /// Forgets the stacks of the `live` traces that have not come up again `since` then, and every stack
+    /// of a dead trace.
     pub(crate) fn sweep_stacks<'a>(
         &self,
+        since: Tick,
         live: impl Fn(TraceId) -> Option<&'a Arc<TraceSlot>>,
         is_dead: impl Fn(TraceId) -> bool,
     ) -> io::Result<()> {
-        self.stacks.for_each(|key, outstanding| {
+        self.stacks.for_each(|key, &met| {
             let trace = TraceId(key.trace as u32);
             match live(trace) {
-                Some(slot) if outstanding.objects == 0 => self.forget_stack(slot, key.stack),
+                Some(slot) if met < since.0.into() => self.forget_stack(slot, key.stack),
                 None if is_dead(trace) => _ = self.stacks.remove(key),
                 _ => {}
             }

@@ -1,7 +1,7 @@
 //! Typed access to the programs' maps.
 
 use std::marker::PhantomData;
-use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::{io, slice};
 
 use anyhow::{Result, bail, ensure};
@@ -17,9 +17,9 @@ use super::sys;
 const BATCH: usize = 1024;
 
 pub(super) fn data_of(map: &aya::maps::Map) -> Result<&MapData> {
-    use aya::maps::Map::{Array, HashMap, PerCpuArray, RingBuf};
+    use aya::maps::Map::{Array, ArrayOfMaps, HashMap, PerCpuArray, RingBuf};
     match map {
-        Array(data) | HashMap(data) | PerCpuArray(data) | RingBuf(data) => Ok(data),
+        Array(data) | ArrayOfMaps(data) | HashMap(data) | PerCpuArray(data) | RingBuf(data) => Ok(data),
         _ => bail!("the BPF object has a map of an unexpected type"),
     }
 }
@@ -42,6 +42,10 @@ impl<K: Pod, V: Pod> Map<K, V> {
             _ => 1,
         };
         Ok(Self { fd: data.fd().as_fd().try_clone_to_owned()?, values_per_key, types: PhantomData })
+    }
+
+    pub(super) fn create_hash(entries: u32) -> io::Result<Self> {
+        Ok(Self { fd: sys::create_hash::<K, V>(entries)?, values_per_key: 1, types: PhantomData })
     }
 
     pub(super) fn get(&self, key: &K) -> io::Result<V> {
@@ -103,6 +107,12 @@ impl<K: Pod, V: Pod> Map<K, V> {
                 return Ok(());
             }
         }
+    }
+}
+
+impl<K, V> AsFd for Map<K, V> {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.fd.as_fd()
     }
 }
 

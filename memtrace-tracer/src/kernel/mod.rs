@@ -8,6 +8,7 @@ mod cpu;
 mod events;
 mod hazards;
 mod hook;
+mod late_map;
 mod layout;
 mod loaded;
 mod map;

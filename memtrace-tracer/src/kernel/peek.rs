@@ -24,7 +24,7 @@ pub(crate) struct Peeker {
 impl Peeker {
     /// This loads a copy of the BPF object, since `memtrace detach` has no tracer.
     pub(crate) fn load() -> Result<Self> {
-        let programs = Programs::new(&Layout::read()?, 1)?;
+        let programs = Programs::new(&Layout::read()?)?;
         Ok(Self { program: programs.load_iterator("peek_memory")?, request: programs.map("PEEK")? })
     }
 

@@ -35,11 +35,10 @@ pub(super) struct Programs {
 }
 
 impl Programs {
-    pub(super) fn new(layout: &Layout, block_capacity: u32) -> Result<Self> {
+    pub(super) fn new(layout: &Layout) -> Result<Self> {
         let ebpf = aya::EbpfLoader::new()
             .btf(None)
             .override_global("SETTINGS", bytemuck::bytes_of(&settings(layout)?), true)
-            .map_max_entries("BLOCKS", block_capacity)
             .load(OBJECT)
             .context(
                 "cannot create the BPF maps. Check that the kernel is Linux 6.1 or later, and that \

@@ -7,7 +7,7 @@ use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
 
 use aya_obj::generated::{
-    BPF_F_SLEEPABLE, BPF_F_UPROBE_MULTI_RETURN, bpf_attr, bpf_cmd, bpf_insn, bpf_map_type,
+    BPF_F_NO_PREALLOC, BPF_F_SLEEPABLE, BPF_F_UPROBE_MULTI_RETURN, bpf_attr, bpf_cmd, bpf_insn, bpf_map_type,
     bpf_prog_info,
 };
 use memtrace_common::address::FileOffset;
@@ -187,6 +187,18 @@ pub(super) fn iterate_threads(program: BorrowedFd<'_>, pid: Pid) -> io::Result<F
     attributes.iter_create.link_fd = raw(link.as_fd());
     // SAFETY: the attributes hold no addresses.
     unsafe { bpf_new_fd(bpf_cmd::BPF_ITER_CREATE, &mut attributes) }.map(File::from)
+}
+
+/// Creates a hash map whose entries are allocated as they come.
+pub(super) fn create_hash<K, V>(entries: u32) -> io::Result<OwnedFd> {
+    let mut attributes = blank();
+    // SAFETY: zeros are a valid value of every member of the union.
+    let create = unsafe { &mut attributes.__bindgen_anon_1 };
+    (create.map_type, create.map_flags) = (bpf_map_type::BPF_MAP_TYPE_HASH as u32, BPF_F_NO_PREALLOC);
+    (create.key_size, create.value_size) = (size_of::<K>() as u32, size_of::<V>() as u32);
+    create.max_entries = entries;
+    // SAFETY: the attributes hold no addresses.
+    unsafe { bpf_new_fd(bpf_cmd::BPF_MAP_CREATE, &mut attributes) }
 }
 
 /// Creates an array of one element: a number, or with `inner`, a map like it.

@@ -72,10 +72,6 @@ impl<'a> Allocator<'a> {
         ensure!(self.twins().next().is_none(), "it has loaded that file twice");
         Ok(())
     }
-
-    fn link(self, gate: &Gate) -> Result<Links> {
-        self.linker.link(gate.file(), &gate.sites())
-    }
 }
 
 pub(super) struct Gating {
@@ -205,7 +201,7 @@ impl Gating {
             notices.push(Notice::GateShared);
         }
         self.ranges.push(gate.range());
-        Ok(Gated { links: allocator.link(&gate)?, gate })
+        Ok(Gated { links: allocator.linker.link_gate(&gate)?, gate })
     }
 
     /// Puts a gate in place of direct probes, whose `breakpoints` come out in the same step. The gate
@@ -239,7 +235,7 @@ impl Gating {
                 self.ranges.retain(|range| *range != gate.range());
                 self.ranges.push(gate.range());
                 prepare(gate)?;
-                allocator.link(gate)
+                allocator.linker.link_gate(gate)
             })
         });
         self.awaits_thread = installed.as_ref().is_err_and(|error| error.is::<NoThread>());

@@ -12,7 +12,7 @@ use memtrace_common::probe::{Argument, Role, Site};
 use memtrace_common::trace::returns;
 
 use super::library::Library;
-use crate::gate::Edit;
+use crate::gate::{Edit, Gate};
 use crate::govern::Phase;
 use crate::kernel::{Crowd, Kernel, LinkKind, Links, TraceSlot};
 use crate::target::Process;
@@ -50,6 +50,10 @@ impl<'a> Linker<'a> {
             true => links,
             false => links.context("its first thread has exited, so it needs classic uprobes"),
         }
+    }
+
+    pub(super) fn link_gate(self, gate: &Gate) -> Result<Links> {
+        self.link(gate.file(), &gate.sites(self.kernel.has_calling_probes()))
     }
 
     /// Takes off a trace's last return probes, once probes on `ret` instructions have taken their place.

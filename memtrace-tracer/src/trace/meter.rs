@@ -14,7 +14,7 @@ use crate::target::{CpuSupply, Process};
 // The programs cannot time what the kernel does around them. These figures were measured in virtual
 // machines, where interrupts cost most, as the slowdown of a loop less the time that was counted.
 
-/// A reported mapping call wakes the tracer.
+/// The tracer applies each reported mapping call to its model.
 const MAPPING_CALL_NS: u64 = 1000;
 /// A CPU sample takes a timer's interrupt.
 const CPU_SAMPLE_NS: u64 = 4000;
@@ -219,8 +219,9 @@ impl CostMeter {
         let (elapsed, Totals { hits, busy_ns, .. }) =
             self.at_last_second.advance(self.at_last_turn);
         let samples = std::mem::take(&mut self.samples);
-        let traps =
-            Hits { emulated: hits.emulated.min(samples * TRAPS_PER_SAMPLE), ..Hits::default() };
+        let [emulated, called] =
+            [hits.emulated, hits.called].map(|hits| hits.min(samples * TRAPS_PER_SAMPLE));
+        let traps = Hits { emulated, called, ..Hits::default() };
         let (interval, spent_ns) = match watching {
             Watching::Directly(_) | Watching::BothWays(_) => (self.interval, busy_ns),
             // Behind a gate only samples are trapped, so the traps are part of what a sample costs.
@@ -231,5 +232,5 @@ impl CostMeter {
 }
 
 fn count(hits: Hits) -> u64 {
-    hits.emulated + hits.stepped + hits.returns
+    hits.on_instructions() + hits.returns
 }

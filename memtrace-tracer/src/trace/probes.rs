@@ -367,7 +367,7 @@ impl Probes {
             }
         }
         for Gated { gate, links } in gated(&mut self.attached).chain(self.objects.gated()) {
-            *links = linker.link(gate.file(), &gate.sites())?;
+            *links = linker.link_gate(gate)?;
         }
         self.slot.retire_sessions();
         self.take_off(unsafe_links, linker);

@@ -2,4 +2,4 @@
 
 mod x86_64;
 
-pub(super) use self::x86_64::{Detour, GatePlan, REACH, Stalled, probe_offsets};
+pub(super) use self::x86_64::{Detour, GatePlan, NOP_AFTER_JUMP, REACH, Stalled, probe_offsets};

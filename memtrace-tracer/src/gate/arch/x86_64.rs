@@ -11,7 +11,7 @@ use libc::user_regs_struct;
 use memtrace_common::address::Address;
 pub(crate) use memtrace_gate::x86_64::GatePlan;
 use memtrace_gate::x86_64::runtime::detour_code;
-pub(crate) use memtrace_gate::x86_64::runtime::probe_offsets;
+pub(crate) use memtrace_gate::x86_64::runtime::{NOP_AFTER_JUMP, probe_offsets};
 use nix::errno::Errno;
 use nix::sys::ptrace;
 

@@ -82,3 +82,11 @@ pub(crate) extern "C" fn stepped_function() {
 pub(crate) extern "C" fn failing_malloc() {
     std::arch::naked_asm!("push rbx", "pop rbx", "xor eax, eax", "ret")
 }
+
+/// A function that begins with the `nop` of ten bytes, which the kernel's `arch_uprobe_optimize` turns
+/// into a system call. Linux 6.18 did that to the `nop` of five bytes instead, but left the code that
+/// makes the call out of a forked child, which then crashed.
+#[unsafe(naked)]
+pub(crate) extern "C" fn nop_function() {
+    std::arch::naked_asm!(".byte 0x66, 0x2e, 0x0f, 0x1f, 0x84, 0, 0, 0, 0, 0", "ret")
+}
