@@ -6,7 +6,7 @@ use std::os::fd::{AsFd, AsRawFd};
 use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
 
-use memmap2::Mmap;
+use memmap2::{Mmap, UncheckedAdvice};
 
 /// A value that changes whenever a file's contents do.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -78,5 +78,12 @@ impl MappedFile {
 
     pub(crate) fn bytes(&self) -> &[u8] {
         &self.bytes
+    }
+
+    /// Unmaps the pages that have been read so far. Any that is read again comes back from the file.
+    pub(crate) fn release(&self) {
+        // SAFETY: the mapping is shared and read-only, so dropping its pages changes none of its bytes.
+        // If the call fails, they merely stay.
+        let _ = unsafe { self.bytes.unchecked_advise(UncheckedAdvice::DontNeed) };
     }
 }

@@ -187,8 +187,8 @@ pub struct Hits {
 impl Hits {
     /// The hits on instructions, as opposed to those on returns.
     pub fn on_instructions(self) -> u64 {
- self.emulated + self.stepped + self.called
-}
+        self.emulated + self.stepped + self.called
+    }
 
     #[must_use]
     pub fn combine(self, other: Self, operation: fn(u64, u64) -> u64) -> Self {

@@ -5,9 +5,7 @@ use memtrace_common::event::{self, Kind};
 use memtrace_common::ledger::{Change, ChangeKey, Clock, MANY_CHANGES, StackHash};
 use memtrace_common::sampling::RawWeight;
 
-use crate::maps::{
-    CHANGES_0, CHANGES_1, EVENTS, MORE_CHANGES, SPILLED, find,
-};
+use crate::maps::{CHANGES_0, CHANGES_1, EVENTS, MORE_CHANGES, SPILLED, find};
 use crate::ring::{self, Share};
 use crate::trace::Trace;
 

@@ -29,7 +29,7 @@ mod survey;
 mod target;
 mod trace;
 
-pub use engine::{Examination, Freshness, Tracer, TracerHandle};
+pub use engine::{Attention, Examination, Freshness, Tracer, TracerHandle};
 pub use gate::AbandonedGate;
 pub use kernel::ProcessEvents;
 pub use memtrace_binary::Declaration;

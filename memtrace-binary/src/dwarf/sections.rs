@@ -111,7 +111,7 @@ impl Sections {
         let place = Elf::parse(self.0.bytes()).ok()?.dwarf_section(name)?;
         let stored = place.data(self.0.bytes()).ok()?;
         if stored.format != CompressionFormat::None {
-            return inflate(stored).map(Contents::Inflated);
+            return inflate(stored).map(Contents::Inflated).inspect(|_| self.0.release());
         }
         let start = place.offset as usize;
         Some(Contents::Mapped(Rc::clone(&self.0), start..start + stored.data.len()))

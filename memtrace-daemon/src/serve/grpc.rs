@@ -202,6 +202,7 @@ impl Memtrace for Service {
     }
 
     async fn watch(&self, filter: Request<v1::Filter>) -> Answer<Self::WatchStream> {
-        self.0.feed.subscribe(&filter.into_inner().into(), self.0.store.clone()).map(Response::new)
+        let (filter, attention) = (filter.into_inner().into(), self.0.tracer.pay_attention());
+        self.0.feed.subscribe(&filter, self.0.store.clone(), attention).map(Response::new)
     }
 }

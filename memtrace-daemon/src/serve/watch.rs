@@ -12,6 +12,7 @@ use memtrace_profile::record::{Account, Change, StackId, Update};
 use memtrace_profile::store::Reader;
 use memtrace_profile::time::Tick;
 use memtrace_profile::trace::{Trace, TraceId};
+use memtrace_tracer::Attention;
 use tokio::sync::broadcast::{self, error::RecvError};
 use tokio::sync::mpsc;
 use tokio_stream::wrappers::ReceiverStream;
@@ -60,6 +61,7 @@ impl Feed {
         &self,
         filter: &Filter,
         store: PathBuf,
+        attention: Attention,
     ) -> Result<ReceiverStream<Result<v1::Tick, Status>>, Status> {
         let matches = filter.matcher().map_err(status_of)?;
         let sender =
@@ -72,7 +74,7 @@ impl Feed {
         }
         let (ticks, (client, stream)) = (sender.subscribe(), mpsc::channel(1));
         tokio::task::spawn_blocking(move || {
-            let watcher = Watcher::new(store);
+            let (watcher, _attention) = (Watcher::new(store), attention);
             if let Err(error) = watcher.run(ticks, matches, &client) {
                 let _ = client.blocking_send(Err(status_of(error)));
             }

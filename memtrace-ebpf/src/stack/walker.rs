@@ -130,7 +130,8 @@ impl StackWalker {
         let key = StackKey { trace: trace.id, stack: self.walk.event.hash };
         if let Some(met) = find(&STACKS, &key) {
             // Other CPUs read this cache line, so it is written only when it must be.
-            if let Some(now) = clock().map(|it| it.second().into()).filter(|&now| now != met.get()) {
+            if let Some(now) = clock().map(|it| it.second().into()).filter(|&now| now != met.get())
+            {
                 met.set(now);
             }
             return key.stack;

@@ -1,7 +1,8 @@
 //! One round of the loop: wait, drain, decide, act. And once a second, a turn.
 
-use std::sync::Arc;
 use std::sync::mpsc::{Receiver, Sender};
+use std::sync::{Arc, Weak};
+use std::thread::sleep;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
@@ -13,6 +14,7 @@ use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 
 use super::clock::WallClock;
+use super::doze::{CROWD, Occasion, ROLL_CALL_SECONDS};
 use super::family_edge::{FamilyEdge, Loan};
 use super::housekeeping::Housekeeping;
 use super::message::{Mailbox, Message, Visit};
@@ -32,6 +34,10 @@ use crate::trace::{Input, Report, Turn};
 /// processes are still rid of their gates within the 30 s that Kubernetes allows.
 const STOP_PATIENCE: Duration = Duration::from_secs(20);
 
+/// While new stacks keep coming, the ring is drained only this often. Each drain wakes a worker, which costs
+/// more than a dozen stacks do.
+const STACK_BATCH: Duration = Duration::from_micros(500);
+
 pub(super) struct EventLoop {
     collector: Collector,
     family: FamilyEdge,
@@ -42,6 +48,9 @@ pub(super) struct EventLoop {
     messages: Receiver<Message>,
     wall_clock: WallClock,
     next_step: Instant,
+    next_drain: Instant,
+    /// Others hold a copy of this while they want every trace's ticks at once.
+    audience: Arc<()>,
     /// Whether more processes may come, even when there is none.
     is_open_ended: bool,
     /// Whether a trace has been detached, whose last changes someone may be waiting for.
@@ -73,6 +82,8 @@ impl EventLoop {
             messages,
             wall_clock: WallClock::new(),
             next_step: Instant::now() + STEP,
+            next_drain: Instant::now(),
+            audience: Arc::default(),
             is_open_ended: false,
             has_detached: false,
             kernel,
@@ -81,6 +92,10 @@ impl EventLoop {
 
     pub(super) fn mailbox(&self) -> &Mailbox {
         &self.mailbox
+    }
+
+    pub(super) fn audience(&self) -> Weak<()> {
+        Arc::downgrade(&self.audience)
     }
 
     pub(super) fn number_traces_from(&mut self, first: TraceId) {
@@ -167,6 +182,7 @@ impl EventLoop {
         self.seats.dispatch(&self.workers, step);
         let alarms = [self.workers.supervise(now), self.family.next_alarm(now)];
         self.wait(alarms.into_iter().flatten().fold(alarm.min(self.next_step), Instant::min))?;
+        sleep(self.next_drain.saturating_duration_since(Instant::now()));
 
         if let Some(ticks) = &mut ticks
             && let Some(milliseconds) = self.wall_clock.step()
@@ -212,6 +228,7 @@ impl EventLoop {
                 Event::Trace(id, event) => {
                     if matches!(event, TraceEvent::Stack(..)) {
                         self.housekeeping.count_stack();
+                        self.next_drain = Instant::now() + STACK_BATCH;
                     }
                     self.seats.post(id, Input::Event(event));
                 }
@@ -322,7 +339,7 @@ impl EventLoop {
         let ends_second = ticks.until_second_ends(tick).is_zero();
         // The kernel reports an exit before the pidfd shows it. So a process that is dead now, and is
         // still a member after the drain, has exited without a report.
-        let checks_all = self.seats.count() < 10 || ends_second && tick.is_multiple_of(4);
+        let checks_all = self.seats.count() < CROWD || ends_second && tick.is_multiple_of(4);
         let dead = if checks_all { self.family.dead() } else { Vec::new() };
         self.seats.note_code();
         let gathered = self.collector.turn_over(next).context("cannot read the kernel's maps")?;
@@ -336,10 +353,17 @@ impl EventLoop {
         }
         let capacity =
             ends_second.then(|| self.housekeeping.capacity(&self.seats, self.is_open_ended));
+        let occasion = if Arc::strong_count(&self.audience) > 1 {
+            Occasion::Alarm
+        } else if ticks.is_turn_wanted() || tick.is_multiple_of(ROLL_CALL_SECONDS) {
+            Occasion::RollCall
+        } else {
+            Occasion::Routine
+        };
         let number = ticks.open_turn(tick, ends_second, began);
         let (next, skips) = (self.collector.clock(), self.kernel.take_skips());
         let turn = Turn { number, tick, next, began, finished, capacity, skips };
-        self.seats.post_turn(turn, gathered);
+        self.seats.post_turn(turn, occasion, gathered);
         if ends_second && !self.family.family().is_stopping() {
             // The visit for this turn serves as a step too, which saves each quiet trace one visit.
             self.next_step = began + STEP;

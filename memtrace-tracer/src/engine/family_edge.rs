@@ -211,9 +211,9 @@ impl FamilyEdge {
         let settings = Arc::clone(&self.settings);
         let needs_room = loan.seats.has_had_any() || settings.sampling != Sampling::Auto;
         loan.seats.add(pid, slot, loan.workers, move || {
- if needs_room {
- kernel.enlarge_maps();
- }
+            if needs_room {
+                kernel.enlarge_maps();
+            }
             Trace::attach(assignment, kernel, modules, &settings)
         });
         None

@@ -1,6 +1,7 @@
 //! Asking things of the tracer from other threads.
 
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use memtrace_profile::trace::TraceId;
@@ -18,16 +19,26 @@ pub enum Freshness {
     Behind,
 }
 
+/// For as long as this is kept, even an idle trace hands in each tick at once.
+pub struct Attention {
+    _audience: Option<Arc<()>>,
+}
+
 #[derive(Clone)]
 pub struct TracerHandle {
     mailbox: Mailbox,
     /// Queries have a queue of their own, which outlasts the loop until the last tick is stored.
     queries: Sender<Sender<()>>,
+    audience: Weak<()>,
 }
 
 impl TracerHandle {
-    pub(super) fn new(mailbox: Mailbox, queries: Sender<Sender<()>>) -> Self {
-        Self { mailbox, queries }
+    pub(super) fn new(mailbox: Mailbox, queries: Sender<Sender<()>>, audience: Weak<()>) -> Self {
+        Self { mailbox, queries, audience }
+    }
+
+    pub fn pay_attention(&self) -> Attention {
+        Attention { _audience: self.audience.upgrade() }
     }
 
     /// Detaches from everything, and stores that last moment.

@@ -71,8 +71,8 @@ impl Housekeeping {
             (Arc::clone(&self.kernel), Arc::clone(&self.modules), seats.last_id());
         let tidy = move || {
             if is_filling {
- kernel.enlarge_maps();
-}
+                kernel.enlarge_maps();
+            }
             modules.evict(Instant::now());
             // A trace may begin while the sweep is under way.
             let is_dead = |id| id <= last_id && !live.contains_key(&id);
@@ -81,7 +81,7 @@ impl Housekeeping {
             }
             if sweeps_stacks {
                 let since = time::tick_of(time::now()) - STACK_LIFETIME;
-kernel.sweep_stacks(since, |id| live.get(&id), is_dead)?;
+                kernel.sweep_stacks(since, |id| live.get(&id), is_dead)?;
             }
             Ok(blocks.unwrap_or(0))
         };

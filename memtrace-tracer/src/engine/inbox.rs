@@ -72,7 +72,8 @@ impl Inbox {
     }
 }
 
-/// A process may make many thousands of these a second, and only the next turn needs them.
+/// Whether an input can wait for the next one that cannot. A process may make many thousands of stacks and
+/// mapping calls a second, and only the next turn needs them.
 fn can_wait(input: &Input) -> bool {
     match input {
         // A runtime may drop a function at any moment, and its name with it.
@@ -81,6 +82,7 @@ fn can_wait(input: &Input) -> bool {
         }
         Input::Event(TraceEvent::MappingCall(_) | TraceEvent::Spilled(..))
         | Input::AllocatorStacks(_) => true,
+        Input::Turn(_, gathering) => gathering.is_deferred,
         _ => false,
     }
 }

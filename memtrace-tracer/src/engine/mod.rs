@@ -4,6 +4,7 @@
 //! a trace travels with its job, so that one trace's wait is never another's.
 
 mod clock;
+mod doze;
 mod event_loop;
 mod family_edge;
 mod handle;
@@ -15,5 +16,5 @@ mod ticks;
 mod tracer;
 mod workers;
 
-pub use self::handle::{Freshness, TracerHandle};
+pub use self::handle::{Attention, Freshness, TracerHandle};
 pub use self::tracer::{Examination, Tracer};

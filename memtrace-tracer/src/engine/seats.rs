@@ -7,10 +7,11 @@ use std::time::{Duration, Instant};
 use memtrace_profile::time::UnixMs;
 use memtrace_profile::trace::{End, EndReason, TraceId};
 
+use super::doze::{Activity, CROWD, Doze, Occasion};
 use super::inbox::{Batch, Inbox};
 use super::message::{Message, Visit};
 use super::workers::Workers;
-use crate::kernel::{Gathered, TraceSlot};
+use crate::kernel::{Gathered, Totals, TraceSlot};
 use crate::model::{AttachFailure, Pid};
 use crate::trace::{Gathering, Input, Library, Report, Trace, Turn};
 
@@ -28,6 +29,7 @@ struct Seat {
     /// This is empty while a worker has the trace.
     trace: Option<Box<Trace>>,
     inbox: Inbox,
+    doze: Doze,
     /// What the kernel was last told.
     is_congested: bool,
     is_ended: bool,
@@ -62,6 +64,7 @@ impl Seats {
             slot,
             trace: None,
             inbox,
+            doze: Doze::default(),
             is_congested: false,
             is_ended: false,
             answered: None,
@@ -84,8 +87,8 @@ impl Seats {
     }
 
     pub(super) fn has_had_any(&self) -> bool {
- self.last_id != TraceId::default()
-}
+        self.last_id != TraceId::default()
+    }
 
     /// No trace with a higher ID than this has been seated yet.
     pub(super) fn last_id(&self) -> TraceId {
@@ -134,12 +137,24 @@ impl Seats {
         self.seats.values_mut().for_each(|seat| seat.code_mapped = seat.slot.code_mapped());
     }
 
-    pub(super) fn post_turn(&mut self, turn: Turn, mut gathered: Gathered) {
+    /// `occasion` is what the turn is to a trace in a crowd that has no reason of its own to stay awake.
+    pub(super) fn post_turn(&mut self, turn: Turn, occasion: Occasion, mut gathered: Gathered) {
         self.last_turn = turn.number;
+        let may_doze = self.seats.len() >= CROWD && !turn.skips.any();
         for (id, seat) in &mut self.seats {
             let (changes, counters) =
                 (gathered.remove(id).unwrap_or_default(), seat.slot.take_counters(turn.next));
-            let gathering = Gathering { changes, counters, code_mapped: seat.code_mapped };
+            let is_untroubled = may_doze
+                && !seat.is_ended
+                && counters.losses.is_empty()
+                && seat.trace.as_ref().is_some_and(|trace| trace.samples_cpu());
+            let Totals { hits, cpu_samples: (cpu_samples, _), .. } = counters.totals;
+            let is_deferred = seat.doze.on_turn(
+                Activity { hits: hits.on_instructions(), cpu_samples },
+                if is_untroubled { occasion } else { Occasion::Alarm },
+            );
+            let gathering =
+                Gathering { changes, counters, is_deferred, code_mapped: seat.code_mapped };
             seat.inbox.push(Input::Turn(turn, Box::new(gathering)));
         }
     }
@@ -159,8 +174,11 @@ impl Seats {
             if std::mem::replace(&mut seat.is_congested, is_congested) != is_congested {
                 seat.slot.set_congested(is_congested);
             }
+            let is_awake =
+                || !seat.doze.goes_on(seat.slot.cpu_samples()) || seat.slot.needs_attention();
             let has_work = |trace: &mut Box<Trace>| {
-                seat.inbox.is_urgent() || step.is_some_and(|now| trace.wants_visit(now))
+                seat.inbox.is_urgent()
+                    || step.is_some_and(|now| is_awake() && trace.wants_visit(now))
             };
             if let Some(trace) = seat.trace.take_if(has_work) {
                 let batch = seat.inbox.take();

@@ -57,6 +57,10 @@ impl Ticks {
         self.is_turn_wanted = true;
     }
 
+    pub(super) fn is_turn_wanted(&self) -> bool {
+        self.is_turn_wanted
+    }
+
     pub(super) fn add_query(&mut self, query: Sender<()>) {
         self.queries.push(query);
         self.want_turn();

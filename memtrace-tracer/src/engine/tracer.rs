@@ -61,7 +61,7 @@ impl Tracer {
             naming::DebugCache::new(settings.debug_cache.clone(), settings.debug_cache_bytes);
         let (event_loop, (asker, queries)) =
             (EventLoop::new(Arc::clone(&kernel), settings)?, mpsc::channel());
-        let handle = TracerHandle::new(event_loop.mailbox().clone(), asker);
+        let handle = TracerHandle::new(event_loop.mailbox().clone(), asker, event_loop.audience());
         let asker = handle.clone();
         Ok(Self {
             surveyor: Surveyor::start(Box::new(move |id| asker.facts(id)))?,
@@ -152,8 +152,10 @@ impl Tracer {
     /// Traces until every process has ended, the duration has passed, or it is told to stop. `store`
     /// is called on another thread, with each tick.
     pub fn run(mut self, store: impl FnMut(NamedTick) -> Result<()> + Send) -> Result<()> {
-        naming::return_free_memory();
         let ((ticks, backlog), kernel_names) = (Ticks::new(), KernelNames::load(&self.kernel)?);
+        naming::return_free_memory();
+        // Locked memory cannot be given back, and then merely stays.
+        let _ = naming::return_unused_code();
         let deadline = self.duration.and_then(|duration| Instant::now().checked_add(duration));
         let mailbox = self.event_loop().mailbox().clone();
         let on_allocator_stacks =

@@ -137,6 +137,12 @@ impl Governor {
         decisions
     }
 
+    /// Takes in a reading that comes too late to be acted on.
+    pub(crate) fn on_past_usage(&mut self, then: Usage) {
+        self.window.advance(then);
+        self.last = then;
+    }
+
     fn throttle(
         &mut self,
         second: &Stretch,

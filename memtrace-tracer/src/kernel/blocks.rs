@@ -27,7 +27,7 @@ impl BlockTable {
     pub(super) fn open(programs: &Programs, capacity: u32) -> Result<Self> {
         Ok(Self {
             few: programs.map("BLOCKS")?,
-more: LateMap::new(programs, "MORE_BLOCKS", 0, capacity)?,
+            more: LateMap::new(programs, "MORE_BLOCKS", 0, capacity)?,
             filter: programs.shared_array("FILTER")?,
             heaps: programs.map("HEAPS")?,
             capacity: capacity.into(),
@@ -86,7 +86,7 @@ more: LateMap::new(programs, "MORE_BLOCKS", 0, capacity)?,
         weight: RawWeight,
     ) -> bool {
         let new = Block { weight, ..block.1 };
-let replace = |key| self.maps().any(|map| map.replace(&key, &new).is_ok());
+        let replace = |key| self.maps().any(|map| map.replace(&key, &new).is_ok());
         self.key_if_live(slot, block).is_some_and(replace)
     }
 

@@ -78,7 +78,9 @@ impl Collector {
             let change = raw_change(key, weights, filled, period_ns);
             gathered.entry(TraceId(key.trace)).or_default().push(change);
         };
-        if self.spilled.as_slice()[filled.side()].take() != 0 && let Some(more) = self.kernel.more_changes(filled) {
+        if self.spilled.as_slice()[filled.side()].take() != 0
+            && let Some(more) = self.kernel.more_changes(filled)
+        {
             more.drain(&mut visit)?;
         }
         self.changes[filled.side()].drain(visit)?;

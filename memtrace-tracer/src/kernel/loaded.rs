@@ -73,6 +73,12 @@ pub(crate) struct Skips {
     pub(crate) calls_for_audit: bool,
 }
 
+impl Skips {
+    pub(crate) fn any(self) -> bool {
+        self.life_events || self.mapping_calls || self.calls_for_audit
+    }
+}
+
 /// The traces that have direct probes on one file.
 pub(crate) struct Crowd(Arc<()>);
 
@@ -117,8 +123,8 @@ impl Kernel {
             hotspot_walkers: programs.map("HOTSPOT_WALKERS")?,
             python_walkers: programs.map("PYTHON_WALKERS")?,
             blocks: BlockTable::open(&programs, settings.max_blocks.max(MIN_BLOCKS))?,
-more_changes: [more_changes(0)?, more_changes(1)?],
-enlargement: Once::new(),
+            more_changes: [more_changes(0)?, more_changes(1)?],
+            enlargement: Once::new(),
             grace_period,
             programs,
         })

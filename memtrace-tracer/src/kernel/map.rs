@@ -19,7 +19,9 @@ const BATCH: usize = 1024;
 pub(super) fn data_of(map: &aya::maps::Map) -> Result<&MapData> {
     use aya::maps::Map::{Array, ArrayOfMaps, HashMap, PerCpuArray, RingBuf};
     match map {
-        Array(data) | ArrayOfMaps(data) | HashMap(data) | PerCpuArray(data) | RingBuf(data) => Ok(data),
+        Array(data) | ArrayOfMaps(data) | HashMap(data) | PerCpuArray(data) | RingBuf(data) => {
+            Ok(data)
+        }
         _ => bail!("the BPF object has a map of an unexpected type"),
     }
 }

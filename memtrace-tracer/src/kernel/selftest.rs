@@ -34,8 +34,8 @@ pub(super) struct Costs {
 
 impl Costs {
     pub(super) fn has_calling_probes(self) -> bool {
- self.called_ns.is_some()
-}
+        self.called_ns.is_some()
+    }
 
     /// The time that these hits took, on a file where `others` other traces have links too.
     pub(super) fn of(self, hits: Hits, others: u64) -> u64 {

@@ -263,6 +263,11 @@ impl TraceSlot {
         self.state().blocks.get()
     }
 
+    /// The number of CPU samples since the trace began.
+    pub(crate) fn cpu_samples(&self) -> u64 {
+        self.state().cpu_samples.count.get()
+    }
+
     pub(crate) fn totals(&self) -> Totals {
         // The lookup of an array's element cannot fail.
         let per_cpu = self.slots.hits.get_all(&self.number.0.into()).unwrap_or_default();

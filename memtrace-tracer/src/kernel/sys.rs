@@ -7,8 +7,8 @@ use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
 
 use aya_obj::generated::{
-    BPF_F_NO_PREALLOC, BPF_F_SLEEPABLE, BPF_F_UPROBE_MULTI_RETURN, bpf_attr, bpf_cmd, bpf_insn, bpf_map_type,
-    bpf_prog_info,
+    BPF_F_NO_PREALLOC, BPF_F_SLEEPABLE, BPF_F_UPROBE_MULTI_RETURN, bpf_attr, bpf_cmd, bpf_insn,
+    bpf_map_type, bpf_prog_info,
 };
 use memtrace_common::address::FileOffset;
 
@@ -194,7 +194,8 @@ pub(super) fn create_hash<K, V>(entries: u32) -> io::Result<OwnedFd> {
     let mut attributes = blank();
     // SAFETY: zeros are a valid value of every member of the union.
     let create = unsafe { &mut attributes.__bindgen_anon_1 };
-    (create.map_type, create.map_flags) = (bpf_map_type::BPF_MAP_TYPE_HASH as u32, BPF_F_NO_PREALLOC);
+    (create.map_type, create.map_flags) =
+        (bpf_map_type::BPF_MAP_TYPE_HASH as u32, BPF_F_NO_PREALLOC);
     (create.key_size, create.value_size) = (size_of::<K>() as u32, size_of::<V>() as u32);
     create.max_entries = entries;
     // SAFETY: the attributes hold no addresses.

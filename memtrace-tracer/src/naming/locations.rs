@@ -1,8 +1,8 @@
 //! Numbers and names the places in the code that one trace's stacks pass through.
 
-use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
+use foldhash::{HashMap, HashSet};
 use memtrace_binary::Binary;
 use memtrace_common::address::ElfAddress;
 use memtrace_common::frame::{Frame, ModuleId};

@@ -1,6 +1,11 @@
 //! memtrace's own memory: how much of it symbol files may take, how it grows, and giving it back.
 
-use crate::model::Pid;
+use std::io;
+
+use memtrace_common::address::Address;
+use nix::errno::Errno;
+
+use crate::model::{Mapping, Pid};
 use crate::target::{Cgroup, Process, Resident};
 
 /// Symbol files may take one part in this many of the memory limit.
@@ -48,4 +53,22 @@ pub(crate) fn return_free_memory() {
     unsafe {
         libc::malloc_trim(0)
     };
+}
+
+/// Unmaps the pages of our own code and constants, of which most were needed only to start. Those that are
+/// used again come back from the page cache.
+pub(crate) fn return_unused_code() -> io::Result<()> {
+    let own = Address(return_unused_code as fn() -> _ as usize as u64);
+    let mappings = Process::open(Pid::own())?.mappings()?;
+    let Some(code) = mappings.iter().find(|it| it.range.contains(&own)) else { return Ok(()) };
+    // The read-only data after the code has been relocated, and differs from the file.
+    let is_as_in_file = |it: &&Mapping| {
+        it.inode == code.inode && it.range.start <= code.range.start && !it.is_writable
+    };
+    for Mapping { range, .. } in mappings.iter().filter(is_as_in_file) {
+        let (start, length) = (range.start.0 as *mut libc::c_void, range.end - range.start);
+        // SAFETY: nothing has written to these pages, so the kernel maps the same bytes again.
+        Errno::result(unsafe { libc::madvise(start, length as usize, libc::MADV_DONTNEED) })?;
+    }
+    Ok(())
 }

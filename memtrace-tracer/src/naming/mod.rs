@@ -23,7 +23,7 @@ use memtrace_profile::time::Tick;
 use memtrace_profile::trace::{EndReason, TraceId};
 
 pub(crate) use self::debug_cache::DebugCache;
-pub(crate) use self::memory::return_free_memory;
+pub(crate) use self::memory::{return_free_memory, return_unused_code};
 use self::stacks::TraceNames;
 use self::symbols::Symbols;
 use crate::kernel::KernelNames;

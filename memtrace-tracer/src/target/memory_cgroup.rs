@@ -1,17 +1,21 @@
 //! One cgroup of the memory controller, by its directory: its charge, its members and its OOM kills.
 
-use std::fs;
+use std::fs::{self, File};
 use std::io;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use super::cgroup::NO_LIMIT;
+use super::cgroup_gauge::CgroupGauge;
 use super::cgroup_mounts::{self, MOUNTS};
 use super::charge::{Charge, figure};
 use crate::model::Pid;
 
 /// A cgroup's descendants past this many are not looked into.
 const MAX_DESCENDANTS: usize = 4096;
+/// The names of two files, in version 1 and in version 2.
+const TOTAL: [&str; 2] = ["memory.usage_in_bytes", "memory.current"];
+const EVENTS: [&str; 2] = ["memory.oom_control", "memory.events"];
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub(crate) struct MemoryCgroup {
@@ -95,7 +99,11 @@ impl MemoryCgroup {
 
     /// The whole charge, which costs much less to read than its parts do.
     pub(crate) fn total(&self) -> io::Result<u64> {
-        number(&self.file(["memory.usage_in_bytes", "memory.current"]))
+        number(&self.file(TOTAL))
+    }
+
+    pub(crate) fn gauge(&self) -> io::Result<CgroupGauge> {
+        Ok(CgroupGauge::new(File::open(self.file(TOTAL))?, File::open(self.file(EVENTS))?))
     }
 
     pub(crate) fn own_limit(&self) -> Option<u64> {
@@ -148,7 +156,7 @@ impl MemoryCgroup {
 
     /// How many processes the OOM killer has ended in it.
     pub(crate) fn oom_kills(&self) -> Option<u64> {
-        let events = fs::read_to_string(self.file(["memory.oom_control", "memory.events"]));
+        let events = fs::read_to_string(self.file(EVENTS));
         Some(figure(&events.ok()?, "oom_kill"))
     }
 

@@ -5,6 +5,7 @@ mod activity;
 pub(crate) mod arch;
 pub(crate) mod borrow;
 mod cgroup;
+mod cgroup_gauge;
 mod cgroup_mounts;
 mod charge;
 mod claim;
@@ -32,6 +33,7 @@ mod tree;
 
 pub use self::cgroup::Cgroup;
 pub(crate) use self::cgroup::MemoryLimit;
+pub(crate) use self::cgroup_gauge::CgroupGauge;
 pub(crate) use self::charge::Charge;
 pub(crate) use self::claim::{Claim, NotAlone};
 pub(crate) use self::cpu_supply::CpuSupply;

@@ -13,7 +13,7 @@ use super::code_map::CodeMap;
 use super::meter::CostMeter;
 use super::probes::Probes;
 use crate::govern::{BlockCapacity, Decision, GateWish, Governor, Orders, Phase, Source, Watching};
-use crate::kernel::{Counters, Kernel, TraceSlot};
+use crate::kernel::{Counters, Kernel, Totals, TraceSlot};
 use crate::model::{Budget, Notice, Overrun, RawChange, Settings};
 use crate::target::Process;
 
@@ -95,6 +95,10 @@ impl CostControl {
             Err(error) => self.notices.push(Notice::NoCpuSamples { cause: format!("{error:#}") }),
         }
         self.meter.set_cpu_timers(!self.cpu_links.is_empty());
+    }
+
+    pub(super) fn samples_cpu(&self) -> bool {
+        !self.cpu_links.is_empty()
     }
 
     pub(super) fn stop_sampling_cpu(&mut self) {
@@ -199,6 +203,14 @@ impl CostControl {
             }
         };
         self.notices.extend(overrun.map(notice));
+    }
+
+    /// Makes up for the readings that were not taken up to a turn at which the process was all but idle.
+    /// Without them, the cost of a sudden burst would be spread over all of that time.
+    pub(super) fn on_idle_turn(&mut self, totals: Totals, at: Instant) {
+        if let Some(usage) = self.meter.idle_usage(totals, at) {
+            self.governor.on_past_usage(usage);
+        }
     }
 
     /// The flows of a turn that `began` then, for a trace that was watched `until` then. Any corrections

@@ -122,9 +122,8 @@ impl CostMeter {
     /// process that has gone counts as having used no time.
     pub(super) fn usage(&mut self, process: &Process, others: u64) -> Usage {
         let (totals, at, before) = (self.slot.totals(), Instant::now(), self.usage);
-        let (elapsed, new) = self.at_last_usage.advance(Reading { at, totals });
         self.others = others;
-        let mut added = self.costs(new, elapsed.mul_f64(self.gate_share), Duration::ZERO);
+        let (elapsed, mut added) = self.costs_until(Reading { at, totals });
         let cpu = process.cpu_time().unwrap_or_default();
         let is_active = cpu.saturating_sub(before.cpu) > elapsed.mul_f64(before.cores * IDLE);
         let mut switching = Duration::ZERO;
@@ -137,12 +136,33 @@ impl CostMeter {
             added.cpu_timers = switching;
             self.cpu_timers += switching;
         }
+        self.advance_usage(cpu, added, switching)
+    }
+
+    /// The same as of an earlier instant, up to which the process had all but no CPU time. There are none if a
+    /// later reading has been taken.
+    pub(super) fn idle_usage(&mut self, totals: Totals, at: Instant) -> Option<Usage> {
+        (at > self.usage.at).then(|| {
+            let (_, added) = self.costs_until(Reading { at, totals });
+            self.advance_usage(self.usage.cpu, added, Duration::ZERO)
+        })
+    }
+
+    /// Moves on to a new reading, and returns the time and the costs since the last.
+    fn costs_until(&mut self, reading: Reading) -> (Duration, Costs) {
+        let (elapsed, new) = self.at_last_usage.advance(reading);
+        (elapsed, self.costs(new, elapsed.mul_f64(self.gate_share), Duration::ZERO))
+    }
+
+    /// Brings the running totals up to the last reading.
+    fn advance_usage(&mut self, cpu: Duration, added: Costs, switching: Duration) -> Usage {
+        let (Reading { at, totals }, before) = (self.at_last_usage, self.usage);
         let cores = self.supply.cores();
         self.usage = Usage {
             at,
             cpu,
             cores,
-            available: before.available + elapsed.mul_f64(cores),
+            available: before.available + (at - before.at).mul_f64(cores),
             costs: before.costs + added,
             switching: before.switching + switching,
             hits: count(totals.hits),

@@ -73,6 +73,9 @@ pub(crate) struct Turn {
 pub(crate) struct Gathering {
     pub(crate) changes: Vec<RawChange>,
     pub(crate) counters: Counters,
+    /// The process was all but idle, and the turn has been left to wait for a later one. The process as it
+    /// is by then says nothing of this turn.
+    pub(crate) is_deferred: bool,
     /// The serial number of the last mapping of code before the turn. Every report up to that one has
     /// been delivered, unless it was lost.
     pub(crate) code_mapped: u64,

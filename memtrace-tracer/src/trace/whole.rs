@@ -176,6 +176,10 @@ impl Trace {
         self.life == Life::Finished
     }
 
+    pub(crate) fn samples_cpu(&self) -> bool {
+        self.control.samples_cpu()
+    }
+
     /// Whether the trace has work to do even without any input.
     pub(crate) fn wants_visit(&self, now: Instant) -> bool {
         self.is_recording() && (self.control.wants_reading(now) || self.slot.needs_attention())
@@ -407,7 +411,8 @@ impl Trace {
         self.reports.extend([Report::Breakpoints(Vec::new()), Report::LetGo]);
     }
 
-    fn on_turn(&mut self, turn: Turn, Gathering { mut changes, counters, code_mapped }: Gathering) {
+    fn on_turn(&mut self, turn: Turn, gathering: Gathering) {
+        let Gathering { mut changes, counters, is_deferred, code_mapped } = gathering;
         let until = match self.life {
             Life::Recording { since }
                 if turn.finished < since && changes.is_empty() && counters.losses.is_empty() =>
@@ -420,11 +425,14 @@ impl Trace {
             Life::Finished => return,
         };
         let rise = counters.rise;
+        if is_deferred {
+            self.control.on_idle_turn(counters.totals, turn.finished);
+        }
         let mut flows =
             self.control.on_turn(counters, &mut changes, [turn.began, until], &self.probes);
         flows.losses.add(Loss::MappingCalls, turn.skips.mapping_calls.into());
         flows.losses.add(Loss::ProcessEvents, turn.skips.life_events.into());
-        if self.is_recording() {
+        if self.is_recording() && !is_deferred {
             self.memory.follow(&self.process);
             self.heaps.go().into_iter().for_each(|it| it.read_if_due(&self.code, &self.process));
             self.make_up_for(&flows, code_mapped, turn);

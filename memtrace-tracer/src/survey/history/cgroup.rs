@@ -1,5 +1,6 @@
 //! One watched cgroup, from one survey to the next.
 
+use std::io;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::{Duration, Instant};
@@ -10,17 +11,23 @@ use memtrace_profile::time;
 use memtrace_profile::trace::{End, EndReason};
 
 use super::handle::{Desk, Watcher};
-use super::pace::{Alarm, Pace, differ};
+use super::pace::{Alarm, Interest, Pace, Rhythm, Shares, differ, exceed};
 use super::process::TracedProcess;
 use crate::model::Pid;
 use crate::survey::group::Group;
 use crate::survey::process::Depth;
 use crate::survey::unit::Unit;
 use crate::target::thread_cpu_time;
-use crate::target::{Charge, Process};
+use crate::target::{CgroupGauge, Charge, Process};
 
-/// The share of one core that a cgroup's own surveys may take.
-const SHARE: f64 = 0.004;
+/// A cgroup has only outlines, which get half of a share. The first share is each cgroup's own, and the second
+/// is divided among all cgroups.
+const SHARES: Shares = Shares { keen: 0.004, routine: 0.0016 };
+const RHYTHM: Rhythm = Rhythm {
+    // A young cgroup is surveyed often even if it is still, since a verdict on it takes several surveys.
+    when_still: |age| (age / 12).min(Duration::from_secs(30)),
+    thrift: |_| Duration::from_secs(60),
+};
 /// A cgroup that has come this much closer to its limit is surveyed at once, for the sake of a post-mortem.
 const STEP_OF_LIMIT: u64 = 20;
 
@@ -33,7 +40,13 @@ pub(super) struct WatchedCgroup {
     subject: Option<Subject>,
     pace: Pace,
     alarm: Alarm,
-    /// The charge at the last look, and at the last survey.
+    gauge: Option<CgroupGauge>,
+    /// The highest total at which the charge was read, and the most that a survey has found unreclaimable.
+    peak_total: u64,
+    peak_surveyed: u64,
+    /// The total at the last look at which it had changed.
+    total: u64,
+    /// The charge as it was last read, and at the last survey.
     charge: Charge,
     surveyed: Charge,
     /// The OOM kills so far, in it and in the cgroup above.
@@ -51,11 +64,6 @@ pub(super) enum Need {
     Census,
 }
 
-/// A young cgroup is surveyed often even if it is still, since a verdict on it takes several surveys.
-fn longest_interval(age: Duration) -> Duration {
-    (age / 12).min(Duration::from_secs(30))
-}
-
 impl WatchedCgroup {
     pub(super) fn new(unit: Unit, now: Instant) -> Self {
         let oom_kills = [unit.cgroup.oom_kills(), unit.cgroup.oom_kills_above()];
@@ -65,7 +73,11 @@ impl WatchedCgroup {
             killed_at: None,
             unit,
             subject: None,
-            pace: Pace::new(SHARE, longest_interval, now),
+            pace: Pace::new(SHARES, RHYTHM, now),
+            gauge: None,
+            peak_total: 0,
+            peak_surveyed: 0,
+            total: 0,
             alarm,
             charge,
             surveyed,
@@ -73,38 +85,67 @@ impl WatchedCgroup {
         }
     }
 
+    /// Notes how many cgroups are being watched.
+    pub(super) fn set_company(&mut self, count: usize) {
+        self.pace.set_shares(Shares { routine: SHARES.routine / count.max(1) as f64, ..SHARES });
+    }
+
+    fn is_over_half(&self) -> bool {
+        self.charge.usage().fullness().is_some_and(|it| it > 0.5)
+    }
+
     /// Whether it could reach its limit within a second or so.
     pub(super) fn is_racing(&self) -> bool {
-        let is_over_half = self.charge.usage().fullness().is_some_and(|it| it > 0.5);
-        self.subject.is_some() && is_over_half && !self.pace.is_calm()
+        self.subject.is_some() && self.is_over_half() && !self.pace.is_calm()
     }
 
     pub(super) fn note_census(&mut self, cost: Duration) {
         self.alarm.note(cost, Instant::now());
     }
 
-    /// Reads the charge, which is cheap, and says what else is due.
-    pub(super) fn look(&mut self, desk: &Desk, now: Instant) -> Need {
-        let Ok(total) = self.unit.cgroup.total() else {
-            self.end(desk);
-            return Need::Nothing;
+    /// Reads the total, and the rest of the charge if that may hold news. Fails if the cgroup has gone.
+    fn follow_charge(&mut self, desk: &Desk, now: Instant) -> io::Result<()> {
+        let known = self.gauge.take().and_then(|gauge| Some((gauge.total().ok()?, gauge)));
+        let is_new = known.is_none();
+        let (total, gauge) = match known {
+            Some(known) => known,
+            None => (self.unit.cgroup.total()?, self.unit.cgroup.gauge()?),
         };
+        let has_changed = differ(total, self.total);
+        let has_kills = has_changed && gauge.oom_kills().ok() != self.oom_kills[0];
         // At the limit the total stands still, while the page cache gives way to what cannot be reclaimed.
         let is_full = self.charge.limit.is_some_and(|limit| total >= limit - limit / STEP_OF_LIMIT);
-        if differ(total, self.charge.total) || is_full || self.charge.neighbours > 0 {
+        let could_be_in_danger = self.is_over_half() && self.charge.neighbours > 0
+            || has_changed && self.charge.limit.is_some_and(|it| total.max(self.total) > it / 2);
+        (self.gauge, self.total) = (Some(gauge), if has_changed { total } else { self.total });
+        let may_be_due = exceed(total, self.peak_total)
+            || has_changed && self.pace.affords_outline(Interest::Routine, now);
+        if is_new || has_kills || is_full || could_be_in_danger || may_be_due {
             self.charge = self.unit.cgroup.charge().unwrap_or_default();
+            self.peak_total = self.peak_total.max(total);
             self.check_for_kills(desk);
+        }
+        Ok(())
+    }
+
+    /// Looks at the charge, and says what else is due.
+    pub(super) fn look(&mut self, desk: &Desk, now: Instant) -> Need {
+        if self.follow_charge(desk, now).is_err() {
+            self.end(desk);
+            return Need::Nothing;
         }
         let (bytes, before) =
             (self.charge.usage().unreclaimable_bytes, self.surveyed.usage().unreclaimable_bytes);
         let fullness = self.charge.usage().fullness().unwrap_or(0.0);
+        let is_notable = self.is_over_half() || exceed(bytes, self.peak_surveyed);
+        let interest = if is_notable { Interest::Keen } else { Interest::Routine };
         match self.charge.limit {
             _ if self.killed_at.is_some_and(|it| now < it + AFTERMATH) => Need::Nothing,
             Some(_) if self.alarm.rings(fullness, now) => Need::Census,
             Some(limit) if bytes >= before + limit / STEP_OF_LIMIT && fullness > 0.5 => {
                 Need::Survey
             }
-            _ if self.pace.is_outline_due(bytes, now) => Need::Survey,
+            _ if self.pace.is_outline_due(bytes, interest, now) => Need::Survey,
             _ => Need::Nothing,
         }
     }
@@ -126,6 +167,7 @@ impl WatchedCgroup {
     /// Notes that the cgroup was due, and is not to be surveyed.
     pub(super) fn pass_over(&mut self, now: Instant) {
         self.surveyed = self.charge.clone();
+        self.peak_surveyed = self.peak_surveyed.max(self.charge.usage().unreclaimable_bytes);
         self.pace.note(
             Depth::Outline,
             Duration::from_millis(10),
@@ -175,6 +217,7 @@ impl WatchedCgroup {
             has_changed,
             Instant::now(),
         );
+        self.peak_surveyed = self.peak_surveyed.max(bytes);
         (self.charge, self.surveyed, self.subject) =
             (charge.clone(), charge, Some(subject.clone()));
         desk.hand_in(SurveyUpdate { subject, survey }, Duration::ZERO);
@@ -210,6 +253,7 @@ impl WatchedCgroup {
     }
 
     fn close(&mut self, reason: EndReason, desk: &Desk) {
+        (self.peak_total, self.peak_surveyed) = (0, 0);
         if let Some(subject) = self.subject.take() {
             let subject = Subject { end: Some(End { at_ms: time::now(), reason }), ..subject };
             desk.hand_in(SurveyUpdate { subject, survey: None }, Duration::ZERO);

@@ -40,10 +40,15 @@ pub(super) struct Desk {
     papers: Mutex<Papers>,
 }
 
+/// A live trace, as of its last tick.
+pub(super) struct LastTick {
+    pub(super) trace: Trace,
+    pub(super) levels: Levels,
+}
+
 #[derive(Default)]
 struct Papers {
-    /// Each live trace, as of its last tick.
-    traces: BTreeMap<TraceId, (Trace, Levels)>,
+    traces: BTreeMap<TraceId, Arc<LastTick>>,
     watchers: BTreeMap<MemoryCgroup, Vec<Weak<Watcher>>>,
     /// The surveys that wait for the next tick, and what they have cost each trace.
     finished: Vec<SurveyUpdate>,
@@ -74,7 +79,10 @@ impl Surveyor {
             point.flows.overhead_ns +=
                 papers.costs.remove(&trace.id).unwrap_or_default().as_nanos() as u64;
             match trace.end {
-                None => _ = papers.traces.insert(trace.id, (trace.clone(), point.levels.clone())),
+                None => {
+                    let tick = LastTick { trace: trace.clone(), levels: point.levels.clone() };
+                    papers.traces.insert(trace.id, Arc::new(tick));
+                }
                 Some(end) => {
                     papers.traces.remove(&trace.id);
                     papers.growths.remove(&trace.id);
@@ -105,8 +113,8 @@ impl Surveyor {
 
     /// What the trace of a process, if it has one, adds to a survey.
     pub fn traced(&self, pid: Pid) -> Option<Traced> {
-        let (trace, levels) =
-            self.desk.traces().into_values().find(|(trace, _)| trace.pid == pid.0)?;
+        let tick = self.desk.traces().into_values().find(|tick| tick.trace.pid == pid.0)?;
+        let LastTick { trace, levels } = &*tick;
         let mappings = self.desk.ask_trace(trace.id)?.mappings;
         Some(Traced { id: trace.id, heap_bytes: levels.heap_bytes, mappings })
     }
@@ -171,7 +179,7 @@ impl Desk {
         Some(Watch(watcher))
     }
 
-    pub(super) fn traces(&self) -> BTreeMap<TraceId, (Trace, Levels)> {
+    pub(super) fn traces(&self) -> BTreeMap<TraceId, Arc<LastTick>> {
         self.lock().traces.clone()
     }
 

@@ -16,38 +16,71 @@ const CENSUS_SECONDS_PER_BYTE: f64 = 0.5 / (1 << 30) as f64;
 const NEAR: f64 = 0.9;
 const CLEAR: f64 = 0.8;
 
+/// How much a survey is likely to tell.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Interest {
+    /// The subject is growing in a way that only surveys can explain, or is in danger.
+    Keen,
+    Routine,
+}
+
+/// The shares of one core that a subject's surveys may take, by their interest. Half of a share is for
+/// outlines, and half for censuses.
+#[derive(Clone, Copy)]
+pub(super) struct Shares {
+    pub(super) keen: f64,
+    pub(super) routine: f64,
+}
+
+/// The limits on the interval between two surveys, for a subject of a given age.
+#[derive(Clone, Copy)]
+pub(super) struct Rhythm {
+    /// A subject that does not change is surveyed this often, if its share allows.
+    pub(super) when_still: fn(Duration) -> Duration,
+    /// An outline that the keen share allows waits no longer than this for the routine one.
+    pub(super) thrift: fn(Duration) -> Duration,
+}
+
+/// When a survey ended, and what it cost.
+#[derive(Clone, Copy)]
+struct Expense {
+    at: Instant,
+    seconds: f64,
+}
+
+impl Expense {
+    fn time_to_earn(self, share: f64) -> Duration {
+        Duration::from_secs_f64((2.0 * self.seconds / share).min(86_400.0))
+    }
+}
+
 pub(super) struct Pace {
-    /// The share of one core that the subject's surveys may take. Half is for outlines, and half for censuses.
-    share: f64,
+    shares: Shares,
+    rhythm: Rhythm,
     begun: Instant,
-    /// The longest interval, for a subject of a given age.
-    longest: fn(Duration) -> Duration,
     last: Option<(Instant, u64)>,
     interval: Duration,
-    /// The cost of the last survey has been earned at this time, and that of the last census at the other.
-    outline_at: Instant,
-    census_at: Option<Instant>,
+    outline: Expense,
+    census: Option<Expense>,
 }
 
 pub(super) fn differ(bytes: u64, other: u64) -> bool {
     bytes.abs_diff(other) >= MIN_CHANGE_BYTES.max(bytes / 1000)
 }
 
+/// Whether `bytes` are more than `other`, by enough to count as a change.
+pub(super) fn exceed(bytes: u64, other: u64) -> bool {
+    bytes > other && differ(bytes, other)
+}
+
 impl Pace {
-    pub(super) fn new(share: f64, longest: fn(Duration) -> Duration, now: Instant) -> Self {
-        Self {
-            share,
-            begun: now,
-            longest,
-            last: None,
-            interval: SHORTEST,
-            outline_at: now,
-            census_at: None,
-        }
+    pub(super) fn new(shares: Shares, rhythm: Rhythm, now: Instant) -> Self {
+        let outline = Expense { at: now, seconds: 0.0 };
+        Self { shares, rhythm, begun: now, last: None, interval: SHORTEST, outline, census: None }
     }
 
-    pub(super) fn set_share(&mut self, share: f64) {
-        self.share = share;
+    pub(super) fn set_shares(&mut self, shares: Shares) {
+        self.shares = shares;
     }
 
     /// Whether the last survey found nothing new.
@@ -55,27 +88,46 @@ impl Pace {
         self.interval > SHORTEST
     }
 
-    /// Whether a survey is due, for a subject that has no censuses.
-    pub(super) fn is_outline_due(&self, bytes: u64, now: Instant) -> bool {
-        self.due(bytes, now).is_some() && now >= self.outline_at
-    }
-
-    fn time_to_earn(&self, seconds: f64) -> Duration {
-        Duration::from_secs_f64((2.0 * seconds / self.share).min(86_400.0))
-    }
-
-    /// The survey that is due for a subject that now has this many bytes.
-    pub(super) fn due(&self, bytes: u64, now: Instant) -> Option<Depth> {
-        let is_time = self.last.is_none_or(|(at, then)| {
-            now >= at + if differ(bytes, then) { SHORTEST } else { self.interval }
-        });
-        let expected = self.time_to_earn(bytes as f64 * CENSUS_SECONDS_PER_BYTE);
-        let census_at = self.census_at.unwrap_or(self.begun + expected.saturating_sub(ADVANCE));
-        match is_time {
-            true if now >= census_at => Some(Depth::Census),
-            true if now >= self.outline_at => Some(Depth::Outline),
-            _ => None,
+    fn share(&self, interest: Interest) -> f64 {
+        match interest {
+            Interest::Keen => self.shares.keen,
+            Interest::Routine => self.shares.routine.min(self.shares.keen),
         }
+    }
+
+    fn is_time(&self, bytes: u64, now: Instant) -> bool {
+        self.last.is_none_or(|(at, then)| {
+            now >= at + if differ(bytes, then) { SHORTEST } else { self.interval }
+        })
+    }
+
+    /// Whether the last survey without a census has been paid for.
+    pub(super) fn affords_outline(&self, interest: Interest, now: Instant) -> bool {
+        let [least, wanted] =
+            [Interest::Keen, interest].map(|it| self.outline.time_to_earn(self.share(it)));
+        let pause = wanted.min((self.rhythm.thrift)(now - self.begun)).max(least);
+        now >= self.outline.at + pause
+    }
+
+    /// Whether such a survey is due, for a subject that now has this many bytes.
+    pub(super) fn is_outline_due(&self, bytes: u64, interest: Interest, now: Instant) -> bool {
+        self.is_time(bytes, now) && self.affords_outline(interest, now)
+    }
+
+    /// The survey that is due, for a subject that may have a census.
+    pub(super) fn due(&self, bytes: u64, interest: Interest, now: Instant) -> Option<Depth> {
+        let census_at = match self.census {
+            Some(last) => last.at + last.time_to_earn(self.share(interest)),
+            None => {
+                let first =
+                    Expense { at: self.begun, seconds: bytes as f64 * CENSUS_SECONDS_PER_BYTE };
+                first.at + first.time_to_earn(self.shares.keen).saturating_sub(ADVANCE)
+            }
+        };
+        if self.is_time(bytes, now) && now >= census_at {
+            return Some(Depth::Census);
+        }
+        self.is_outline_due(bytes, interest, now).then_some(Depth::Outline)
     }
 
     /// Notes a survey that has just ended. It `has_changed` if it found anything that the last did not.
@@ -87,12 +139,12 @@ impl Pace {
         has_changed: bool,
         now: Instant,
     ) {
-        let earned_at = now + self.time_to_earn(cost.as_secs_f64());
+        let expense = Expense { at: now, seconds: cost.as_secs_f64() };
         match depth {
-            Depth::Outline => self.outline_at = earned_at,
-            Depth::Census => self.census_at = Some(earned_at),
+            Depth::Outline => self.outline = expense,
+            Depth::Census => self.census = Some(expense),
         }
-        let longest = (self.longest)(now - self.begun).max(SHORTEST);
+        let longest = (self.rhythm.when_still)(now - self.begun).max(SHORTEST);
         self.interval = if has_changed { SHORTEST } else { (3 * self.interval).min(longest) };
         self.last = Some((now, bytes));
     }
@@ -126,13 +178,14 @@ mod tests {
     use super::*;
 
     /// The outlines and the censuses of an hour, and the seconds that they took.
-    fn hour(share: f64, bytes: fn(u64) -> u64) -> (u32, u32, f64) {
+    fn hour(keen: f64, interest: Interest, bytes: fn(u64) -> u64) -> (u32, u32, f64) {
         let start = Instant::now();
+        let rhythm = Rhythm { when_still: |_| Duration::from_secs(30), thrift: |age| age / 5 };
         let (mut pace, mut counts, mut before) =
-            (Pace::new(share, |_| Duration::from_secs(30), start), (0, 0, 0.0), 0);
+            (Pace::new(Shares { keen, routine: 0.002 }, rhythm, start), (0, 0, 0.0), 0);
         for second in 0..3600 {
             let (now, bytes) = (start + Duration::from_secs(second), bytes(second));
-            let Some(depth) = pace.due(bytes, now) else { continue };
+            let Some(depth) = pace.due(bytes, interest, now) else { continue };
             let (count, cost) = match depth {
                 Depth::Outline => (&mut counts.0, 0.01),
                 Depth::Census => (&mut counts.1, 0.5),
@@ -147,15 +200,24 @@ mod tests {
     #[test]
     fn cheap_surveys_come_often_and_dear_ones_seldom_inside_the_share() {
         for share in [0.002, 0.025] {
-            let (outlines, censuses, seconds) = hour(share, |second| (1 << 30) + (second << 20));
+            let (outlines, censuses, seconds) =
+                hour(share, Interest::Keen, |second| (1 << 30) + (second << 20));
             assert!(outlines > 10 * censuses && censuses > 2, "{outlines} {censuses}");
             assert!(seconds <= share * 3600.0 + 0.5, "{seconds}");
         }
     }
 
     #[test]
+    fn routine_surveys_keep_to_their_share_but_for_the_outlines_of_a_young_subject() {
+        let (outlines, censuses, seconds) =
+            hour(0.025, Interest::Routine, |second| (1 << 30) + (second << 20));
+        assert!((365..385).contains(&outlines) && censuses == 8, "{outlines} {censuses}");
+        assert!(seconds <= 0.002 * 3600.0 + 0.7, "{seconds}");
+    }
+
+    #[test]
     fn a_still_subject_soon_reaches_its_longest_interval() {
-        let (outlines, censuses, _) = hour(0.025, |_| 1 << 30);
+        let (outlines, censuses, _) = hour(0.025, Interest::Keen, |_| 1 << 30);
         assert!((120..130).contains(&(outlines + censuses)), "{outlines} {censuses}");
     }
 

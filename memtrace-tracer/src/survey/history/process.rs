@@ -1,14 +1,14 @@
 //! One traced process, from one survey to the next.
 
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use memtrace_profile::record::SurveyUpdate;
 use memtrace_profile::survey::Subject;
 use memtrace_profile::time;
-use memtrace_profile::trace::{Levels, Trace};
 
-use super::handle::{Desk, Watch};
-use super::pace::{Pace, differ};
+use super::handle::{Desk, LastTick, Watch};
+use super::pace::{Interest, Pace, Rhythm, Shares, differ, exceed};
 use crate::model::{Budget, Pid};
 use crate::survey::group::anonymous_bytes;
 use crate::survey::images::Outlines;
@@ -20,18 +20,27 @@ use crate::target::{Cgroup, Footprint, MemoryCgroup, Process};
 
 /// Surveys may take this much of a trace's budget. The governor keeps all else under 0.8 of it.
 const BUDGET_SHARE: f64 = 0.1;
-/// A process whose memory stands still needs few surveys, since its trace shows that it does.
-const LONGEST_INTERVAL: Duration = Duration::from_secs(300);
+/// They take no more than this share of a core while the trace itself explains how the process grows.
+const ROUTINE_SHARE: f64 = 0.002;
+const RHYTHM: Rhythm = Rhythm {
+    // A process whose memory stands still needs few surveys, since its trace shows that it does.
+    when_still: |_| Duration::from_secs(300),
+    // A verdict on the whole trace needs a survey in its last quarter.
+    thrift: |age| age / 5,
+};
 
 pub(super) struct TracedProcess {
     process: Process,
-    trace: Trace,
-    levels: Levels,
+    tick: Arc<LastTick>,
+    /// Whether a tick has come since the last look. None does while the trace dozes.
+    has_news: bool,
     watch: Option<Watch>,
     pace: Pace,
     footprint: Footprint,
     /// The footprint at the last look.
     bytes: u64,
+    /// The footprint at the last census, and what the trace had seen of it.
+    at_census: (u64, u64),
     last: Option<Last>,
     tried_at: Option<Instant>,
 }
@@ -44,18 +53,23 @@ struct Last {
     held_bytes: u64,
 }
 
+/// The shares of a process whose budget is this many cores.
+fn shares(allowance: f64) -> Shares {
+    Shares { keen: BUDGET_SHARE * allowance, routine: ROUTINE_SHARE }
+}
+
 impl TracedProcess {
-    pub(super) fn open(trace: &Trace, levels: &Levels, desk: &Desk) -> Option<Self> {
-        let process = Process::open(Pid(trace.pid)).ok()?;
-        let pace =
-            Pace::new(BUDGET_SHARE * Budget::FOR_SELECTORS.0, |_| LONGEST_INTERVAL, Instant::now());
-        let watch = desk.watch(&process, &Cgroup::of(&process), trace.pod.clone());
+    pub(super) fn open(tick: Arc<LastTick>, desk: &Desk) -> Option<Self> {
+        let process = Process::open(Pid(tick.trace.pid)).ok()?;
+        let pace = Pace::new(shares(Budget::FOR_SELECTORS.0), RHYTHM, Instant::now());
+        let watch = desk.watch(&process, &Cgroup::of(&process), tick.trace.pod.clone());
         Some(Self {
             footprint: Footprint::open(&process).ok()?,
             bytes: 0,
             process,
-            trace: trace.clone(),
-            levels: levels.clone(),
+            tick,
+            has_news: true,
+            at_census: (0, 0),
             watch,
             pace,
             last: None,
@@ -63,12 +77,14 @@ impl TracedProcess {
         })
     }
 
-    pub(super) fn update(&mut self, trace: Trace, levels: Levels, desk: &Desk) {
+    pub(super) fn update(&mut self, tick: Arc<LastTick>, desk: &Desk) {
+        let LastTick { trace, levels } = &*tick;
         // A new limit is the sign that the process has been moved to another cgroup.
-        if trace.pod != self.trace.pod || levels.limit_bytes != self.levels.limit_bytes {
+        if trace.pod != self.tick.trace.pod || levels.limit_bytes != self.tick.levels.limit_bytes {
             self.watch = desk.watch(&self.process, &Cgroup::of(&self.process), trace.pod.clone());
         }
-        (self.trace, self.levels) = (trace, levels);
+        self.has_news |= !Arc::ptr_eq(&tick, &self.tick);
+        self.tick = tick;
     }
 
     pub(super) fn pid(&self) -> Pid {
@@ -81,9 +97,21 @@ impl TracedProcess {
 
     /// Looks at the process's footprint, and says which survey is due.
     pub(super) fn due(&mut self, now: Instant) -> Option<Depth> {
+        std::mem::take(&mut self.has_news).then_some(())?;
         // The footprint cannot be read through a thread that has exited.
-        self.bytes = self.footprint.read(&self.process).unwrap_or(self.levels.held_bytes());
-        self.pace.due(self.bytes, now)
+        self.bytes = self.footprint.read(&self.process).unwrap_or(self.tick.levels.held_bytes());
+        let (bytes, traced) = self.at_census;
+        let is_unexplained = exceed(self.bytes, bytes)
+            && self.traced_bytes().saturating_sub(traced) < (self.bytes - bytes) / 2;
+        self.pace.due(
+            self.bytes,
+            if is_unexplained { Interest::Keen } else { Interest::Routine },
+            now,
+        )
+    }
+
+    fn traced_bytes(&self) -> u64 {
+        self.tick.levels.heap_bytes.saturating_add(self.tick.levels.mapped_bytes)
     }
 
     pub(super) fn tried_at(&self) -> Option<Instant> {
@@ -102,12 +130,12 @@ impl TracedProcess {
     pub(super) fn survey(&mut self, depth: Depth, outlines: &mut Outlines, desk: &Desk) {
         self.tried_at = Some(Instant::now());
         // A trace that still answers also proves that the ID had not gone to a stranger when it was opened.
-        let Some(facts) = desk.ask_trace(self.trace.id) else { return };
+        let Some(facts) = desk.ask_trace(self.tick.trace.id) else { return };
         let (began, at_ms) = (thread_cpu_time(), time::now());
         // The thread through which the process was read may have exited.
         let _ = self.process.choose_thread(&Default::default());
         let anonymous_bytes = anonymous_bytes(&self.process).unwrap_or(0);
-        let traced_bytes = Some(self.levels.heap_bytes);
+        let traced_bytes = Some(self.tick.levels.heap_bytes);
         let request = Request { depth, mappings: &facts.mappings, traced_bytes, frames: None };
         let inventory = process::survey(&self.process, request, outlines).ok();
         let survey = inventory.as_ref().map(|it| of_process(it, self.cgroup(), at_ms));
@@ -115,12 +143,15 @@ impl TracedProcess {
         let has_changed = self.last.as_ref().is_none_or(|last| differ(held_bytes, last.held_bytes));
         self.last = inventory.map(|inventory| Last { inventory, anonymous_bytes, held_bytes });
         let cost = thread_cpu_time() - began;
-        self.pace.set_share(BUDGET_SHARE * facts.allowance);
+        if depth == Depth::Census {
+            self.at_census = (self.bytes, self.traced_bytes());
+        }
+        self.pace.set_shares(shares(facts.allowance));
         self.pace.note(depth, cost, self.bytes, has_changed, Instant::now());
         if survey.is_some() {
             let subject = Subject {
                 cgroup: self.cgroup().map(MemoryCgroup::path),
-                ..Subject::of_trace(&self.trace)
+                ..Subject::of_trace(&self.tick.trace)
             };
             desk.hand_in(SurveyUpdate { subject, survey }, cost);
         }

@@ -67,13 +67,11 @@ impl Rounds {
     fn follow_traces(&mut self, desk: &Desk) {
         let traces = desk.traces();
         self.processes.retain(|id, _| traces.contains_key(id));
-        for (id, (trace, levels)) in traces {
+        for (id, tick) in traces {
             match self.processes.get_mut(&id) {
-                Some(traced) => traced.update(trace, levels, desk),
-                None if time::now() < trace.started_ms + MIN_AGE_MS => {}
-                None => self
-                    .processes
-                    .extend(TracedProcess::open(&trace, &levels, desk).map(|it| (id, it))),
+                Some(traced) => traced.update(tick, desk),
+                None if time::now() < tick.trace.started_ms + MIN_AGE_MS => {}
+                None => self.processes.extend(TracedProcess::open(tick, desk).map(|it| (id, it))),
             }
         }
     }
@@ -81,7 +79,9 @@ impl Rounds {
     fn tend(&mut self, cgroup: MemoryCgroup, watchers: &[Arc<Watcher>], desk: &Desk) {
         let now = Instant::now();
         let new = || WatchedCgroup::new(watchers[0].unit.clone(), now);
+        let count = self.cgroups.len();
         let watched = self.cgroups.entry(cgroup.clone()).or_insert_with(new);
+        watched.set_company(count);
         let need = watched.look(desk, now);
         if need == Need::Nothing {
             return;
