@@ -27,7 +27,7 @@ pub struct TracingOptions {
     ///
     /// Without this option, a command that `memtrace record` starts gets the gate from its start,
     /// and a process chosen with --pid gets it once it is too busy for direct probes. `--sample
-    /// exact` never uses the gate.
+    /// exact` uses the gate only with this option.
     #[arg(long, overrides_with = "no_gate")]
     pub gate: bool,
     /// Never patch the process's allocator; use only direct probes (uprobes)
@@ -91,7 +91,7 @@ impl TracingOptions {
     pub fn settings(&self) -> Settings {
         Settings {
             sampling: self.sample,
-            may_patch: !self.no_gate,
+            may_patch: !self.no_gate && (self.gate || self.sample != Sampling::Exact),
             turns_go_profile_on: self.go_heap_profile,
             max_blocks: self.max_blocks,
             cpu_hz: self.cpu_hz,

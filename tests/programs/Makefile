@@ -36,9 +36,9 @@ PROGRAMS = $(ALLOCATORS:%=heap-%) $(ALLOCATORS:%=mappings-%) $(ALLOCATORS:%=volu
 	overflow-glibc libraries-glibc neighbours-glibc small-copy.so large-copy.so \
 	blocked-glibc surge-glibc surge-jemalloc fragile-glibc fragile-jemalloc-static \
 	stall.so clock.so nonsense.so leaky workloads i386 rust-system java/libleak.so
-PROGRAMS += holder mapper batches denying fibers fibers-static wordy
+PROGRAMS += holder mapper swing batches denying fibers fibers-static wordy
 PROGRAMS += mimalloc-api mimalloc-api-static hidden pool oldest preempted spike growing templates
-PROGRAMS += python-shared keys-glibc keys-musl
+PROGRAMS += swing python-shared keys-glibc keys-musl
 PROGRAMS += dumping-jemalloc dumping-jemalloc-static dumping-tcmalloc
 PROGRAMS += $(addprefix census-,glibc glibc-static any-glibc jemalloc jemalloc-static tcmalloc musl mimalloc)
 compiler = $(if $(findstring musl,$1),musl-gcc,$(CC))

@@ -40,6 +40,11 @@ impl Session {
         bail!("a process ended without saying `{phrase}`:\n{before}")
     }
 
+    /// Returns once it and all of its descendants have closed their output.
+    pub(crate) fn read_to_end(&mut self) -> Result<()> {
+        Ok(std::io::copy(&mut self.output, &mut std::io::sink()).map(drop)?)
+    }
+
     pub(crate) fn close_input(&mut self) {
         self.child.stdin = None;
     }
@@ -47,7 +52,7 @@ impl Session {
     /// Ends its input, waits for it to exit, and returns the CPU time of it and its children.
     pub(crate) fn finish(mut self) -> Result<Duration> {
         self.close_input();
-        std::io::copy(&mut self.output, &mut std::io::sink())?;
+        self.read_to_end()?;
         let reaped = || {
             let usage = getrusage(UsageWho::RUSAGE_CHILDREN)?;
             nix::Result::Ok(Duration::from_micros(

@@ -255,7 +255,7 @@ fn try_out(
     telling.or(outcomes.first()).inspect(|outcome| report.process(outcome.trace(), &examination));
     for outcome in outcomes.iter().take(MAX_LISTED).filter(|it| !it.trace().allocators.is_empty()) {
         let refusal = examination.gate_refusals.get(&Pid(outcome.trace().pid));
-        report.load(outcome, budget, refusal, options.settings().allows_gate());
+        report.load(outcome, budget, refusal, options.settings().may_patch);
     }
     if let Some(more @ 1..) = outcomes.len().checked_sub(MAX_LISTED) {
         report.say(

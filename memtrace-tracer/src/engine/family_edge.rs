@@ -60,10 +60,8 @@ impl FamilyEdge {
         settings: Settings,
         mailbox: Mailbox,
     ) -> Self {
-        let rules = Rules {
-            follows_children: settings.follows_children,
-            allows_gate: settings.allows_gate(),
-        };
+        let rules =
+            Rules { follows_children: settings.follows_children, allows_gate: settings.may_patch };
         Self {
             family: Family::new(rules),
             pidfds: HashMap::new(),

@@ -18,6 +18,7 @@ use memtrace_profile::trace::TraceId;
 use super::events::{Event, raw_change};
 use super::loaded::Kernel;
 use super::map::{Map, SharedArray};
+use super::programs::Log;
 use crate::model::RawChange;
 
 /// For each key, this has what was allocated and what was freed.
@@ -35,7 +36,7 @@ pub(crate) struct Collector {
     /// The programs fill one of these while the other is emptied.
     changes: [Changes; 2],
     spilled: SharedArray<Shared>,
-    log: aya_log::EbpfLogger<&'static dyn log::Log>,
+    log: Log,
 }
 
 impl Collector {

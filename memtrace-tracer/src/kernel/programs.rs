@@ -26,17 +26,20 @@ const INITIAL_PID_NAMESPACE: u64 = 0xefff_fffc;
 /// These two programs are `r0 = 0; exit` and `r0 = 1; exit`.
 const RETURN_CONSTANT: [[u64; 2]; 2] = [[0xb7, 0x95], [0xb7 | 1 << 32, 0x95]];
 
+pub(super) type Log = aya_log::EbpfLogger<&'static dyn log::Log>;
+
 pub(super) struct Programs {
     object: Object,
     btf: OwnedFd,
     task_iterator_type: u32,
     /// Programs that are loaded later still refer to these maps by descriptor.
-    maps: Mutex<aya::Ebpf>,
+    maps: Mutex<HashMap<String, aya::maps::Map>>,
+    log: Mutex<Option<Log>>,
 }
 
 impl Programs {
     pub(super) fn new(layout: &Layout) -> Result<Self> {
-        let ebpf = aya::EbpfLoader::new()
+        let mut ebpf = aya::EbpfLoader::new()
             .btf(None)
             .override_global("SETTINGS", bytemuck::bytes_of(&settings(layout)?), true)
             .load(OBJECT)
@@ -60,20 +63,27 @@ impl Programs {
         let text_sections = object.functions.keys().map(|&(section, _)| section).collect();
         object.relocate_maps(maps, &text_sections)?;
         object.relocate_calls(&text_sections)?;
+        // What is not needed to load a program would stay in memory for as long as memtrace runs.
+        (object.btf, object.btf_ext) = (None, None);
+        object.functions.values_mut().for_each(|function| function.line_info = Default::default());
+        let log = aya_log::EbpfLogger::init(&mut ebpf)?;
+        let names: Vec<String> = ebpf.maps().map(|(name, _)| name.to_owned()).collect();
+        let maps = names.into_iter().filter_map(|name| ebpf.take_map(&name).map(|map| (name, map)));
         Ok(Self {
             object,
             btf,
             task_iterator_type: layout.task_iterator_type,
-            maps: Mutex::new(ebpf),
+            maps: Mutex::new(maps.collect()),
+            log: Mutex::new(Some(log)),
         })
     }
 
-    fn maps(&self) -> MutexGuard<'_, aya::Ebpf> {
+    fn maps(&self) -> MutexGuard<'_, HashMap<String, aya::maps::Map>> {
         self.maps.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     fn open<T>(&self, name: &str, open: fn(&aya::maps::Map) -> Result<T>) -> Result<T> {
-        let opened = self.maps().map(name).context("there is no such map").and_then(open);
+        let opened = self.maps().get(name).context("there is no such map").and_then(open);
         opened.with_context(|| format!("cannot use the BPF map {name}"))
     }
 
@@ -87,13 +97,14 @@ impl Programs {
 
     /// Hands over a ring buffer. A ring has only one reader, so a second call for it fails.
     pub(super) fn take_ring(&self, name: &str) -> Result<RingBuf<MapData>> {
-        let ring = self.maps().take_map(name);
+        let ring = self.maps().remove(name);
         Ok(ring.with_context(|| format!("the ring {name} has a reader already"))?.try_into()?)
     }
 
     /// Hands over the programs' log, which has only one reader too.
-    pub(super) fn take_log(&self) -> Result<aya_log::EbpfLogger<&'static dyn log::Log>> {
-        Ok(aya_log::EbpfLogger::init(&mut self.maps())?)
+    pub(super) fn take_log(&self) -> Result<Log> {
+        let log = self.log.lock().unwrap_or_else(PoisonError::into_inner).take();
+        log.context("the programs' log has a reader already")
     }
 
     pub(super) fn load(

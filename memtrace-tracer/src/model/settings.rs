@@ -29,12 +29,6 @@ pub struct Settings {
     pub debug: DebugSwitches,
 }
 
-impl Settings {
-    pub fn allows_gate(&self) -> bool {
-        self.may_patch && self.sampling != Sampling::Exact
-    }
-}
-
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Sampling {
     Auto,

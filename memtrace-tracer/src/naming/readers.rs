@@ -16,6 +16,9 @@ use super::memory::{OwnMemory, return_free_memory};
 
 /// Parsed DWARF is large, and a service soon stops showing new stacks.
 const KEEP_IDLE: Duration = Duration::from_secs(30);
+/// A small reader that had to be opened again is kept this long. A quiet process shows a new stack every
+/// minute or so, and inflating libc's DWARF for each would cost more than all the rest of its trace.
+const KEEP_REOPENED: Duration = Duration::from_secs(600);
 /// A large reader that no live trace needs is kept only in case its program is run again at once.
 const KEEP_UNNEEDED: Duration = Duration::from_secs(3);
 const LARGE_BYTES: u64 = 16 << 20;
@@ -58,6 +61,7 @@ struct Open {
     estimated_bytes: u64,
     measured_bytes: u64,
     last_used: Instant,
+    is_reopened: bool,
 }
 
 impl Open {
@@ -84,11 +88,14 @@ pub(super) struct Readers {
     bytes: u64,
     /// The key is the binary's fingerprint.
     overruns: HashMap<u64, Overruns>,
+    /// When each reader was closed for being idle, if that was lately.
+    closed: HashMap<Key, Instant>,
 }
 
 impl Readers {
     pub(super) fn new() -> Self {
-        Self { memory: OwnMemory::new(), open: HashMap::new(), bytes: 0, overruns: HashMap::new() }
+        let (open, overruns, closed) = Default::default();
+        Self { memory: OwnMemory::new(), open, bytes: 0, overruns, closed }
     }
 
     /// The function at `address`, then each one inlined there. Where the DWARF does not fit, the
@@ -139,7 +146,8 @@ impl Readers {
         let key = (binary.fingerprint(), table);
         let mut open = self.remove(key).unwrap_or_else(|| {
             let (binary, (reader, estimated_bytes)) = (Arc::downgrade(binary), new_reader());
-            Open { binary, reader, estimated_bytes, measured_bytes: 0, last_used: Instant::now() }
+            let (last_used, is_reopened) = (Instant::now(), self.closed.remove(&key).is_some());
+            Open { binary, reader, estimated_bytes, measured_bytes: 0, last_used, is_reopened }
         });
         let room = self.memory.allowance().saturating_sub(self.bytes + open.bytes());
         let (found, growth) =
@@ -226,12 +234,17 @@ impl Readers {
         self.memory.forget_limit();
         self.overruns.retain(|_, overruns| overruns.last.elapsed() < KEEP_IDLE);
         let idle = self.open.extract_if(|&(fingerprint, _), open| {
-            let idle = open.last_used.elapsed();
+            let (idle, is_large) = (open.last_used.elapsed(), open.bytes() > LARGE_BYTES);
             open.binary.strong_count() == 0
-                || idle > KEEP_IDLE
-                || idle > KEEP_UNNEEDED && open.bytes() > LARGE_BYTES && !is_needed(fingerprint)
+                || idle > if open.is_reopened && !is_large { KEEP_REOPENED } else { KEEP_IDLE }
+                || idle > KEEP_UNNEEDED && is_large && !is_needed(fingerprint)
         });
-        let freed: u64 = idle.map(|(_, open)| open.bytes()).sum();
+        self.closed.retain(|_, at| at.elapsed() < KEEP_REOPENED);
+        let mut freed = 0;
+        for (key, open) in idle {
+            self.closed.insert(key, Instant::now());
+            freed += open.bytes();
+        }
         self.bytes -= freed;
         if freed > LARGE_BYTES {
             return_free_memory();

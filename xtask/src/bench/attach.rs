@@ -6,8 +6,9 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 
+use super::micro;
+use super::table::{Spread, Table};
 use super::tools::{Lab, Tool};
-use super::{Spread, micro};
 use crate::session::Session;
 
 const PYTHON: &str = "
@@ -18,7 +19,7 @@ while True:
     kept.append(json.dumps(list(range(300))))
     time.sleep(0.01)";
 
-pub(super) fn run(lab: &Lab) -> Result<()> {
+pub(super) fn run(lab: &Lab) -> Result<Vec<Table>> {
     let [mut seconds, mut megabytes, mut idle_pause, mut busy_pause] =
         [(); 4].map(|()| Spread::default());
     for _ in 0..lab.runs {
@@ -36,15 +37,18 @@ pub(super) fn run(lab: &Lab) -> Result<()> {
         idle_pause.add(pause(lab, &["idle", "1", "32"])?);
         busy_pause.add(pause(lab, &["pairs", "1000000000000", "32"])?);
     }
-    println!("| Attaching | |\n|---|---|");
-    println!("| to python3, from the daemon's start, s | {seconds} |");
-    println!("| the daemon's memory then, BPF maps included, MB | {megabytes} |");
-    println!("| the gate's pause of one thread among 32 that are idle, ms | {idle_pause} |");
-    println!("| and among 32 that all want a CPU, ms | {busy_pause} |\n");
-    Ok(())
+    let mut table = Table::new("Attaching", &["Result"]);
+    table.add("time from the daemon's start until it traces python3, s", &[seconds]);
+    table.add("the daemon's memory 3 s later, BPF maps included, MB", &[megabytes]);
+    table.add(
+        "the pause of one thread while the gate is installed, with 32 idle threads, ms",
+        &[idle_pause],
+    );
+    table.add("the same pause, with 32 threads that all want a CPU, ms", &[busy_pause]);
+    Ok(vec![table])
 }
 
-/// Resident memory, and what the kernel charges for each map. Mapped maps are counted twice.
+/// Resident memory, and what the kernel charges for each map. A map that is mapped too counts once.
 pub(super) fn memory(pid: u32) -> Result<u64> {
     let field = |text: &str, name: &str| {
         text.lines().find_map(|line| {
@@ -56,8 +60,9 @@ pub(super) fn memory(pid: u32) -> Result<u64> {
         let info = fs::read_to_string(entry?.path()).unwrap_or_default();
         maps.extend(field(&info, "map_id:").zip(field(&info, "memlock:")));
     }
-    let resident =
-        field(&fs::read_to_string(format!("/proc/{pid}/status"))?, "VmRSS:").context("no VmRSS")?;
+    let smaps = fs::read_to_string(format!("/proc/{pid}/smaps"))?;
+    let others = smaps.split("VmFlags:").filter(|mapping| !mapping.contains("anon_inode:bpf-map"));
+    let resident: u64 = others.filter_map(|mapping| field(mapping, "Rss:")).sum();
     Ok(resident * 1024 + maps.values().sum::<u64>())
 }
 

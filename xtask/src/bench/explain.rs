@@ -5,7 +5,7 @@ use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
 
-use super::Spread;
+use super::table::{Spread, Table};
 use super::tools::Lab;
 use crate::session::Session;
 
@@ -19,10 +19,10 @@ const HEAPS: [(&str, &str, &str, &str); 6] = [
     ("jemalloc, blocks of 64 B", "jemalloc", "full", "64"),
 ];
 
-pub(super) fn run(lab: &Lab) -> Result<()> {
-    println!(
-        "| Heap | GiB resident | s for each GiB | memtrace's memory, MB | Change in the target, kB |\n|---|---|---|---|---|"
-    );
+pub(super) fn run(lab: &Lab) -> Result<Vec<Table>> {
+    let columns =
+        ["GiB resident", "s for each GiB", "memtrace's memory, MB", "Change in the target, kB"];
+    let mut table = Table::new("Heap", &columns);
     for (description, allocator, shape, block) in HEAPS {
         for gibibytes in [1, 8] {
             // A block of 24 bytes takes 32.
@@ -42,11 +42,13 @@ pub(super) fn run(lab: &Lab) -> Result<()> {
                 megabytes.add(peak_kibibytes * 1024.0 / 1e6);
             }
             let change = resident_kibibytes(target.pid())? - before;
-            println!("| {description} | {size:.1} | {seconds} | {megabytes} | {change} |");
+            table.add(
+                description,
+                &[Spread::of(size), seconds, megabytes, Spread::of(change as f64)],
+            );
         }
     }
-    println!();
-    Ok(())
+    Ok(vec![table])
 }
 
 /// Returns the wall time in seconds, and the peak of memtrace's own memory.

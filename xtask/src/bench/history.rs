@@ -5,14 +5,19 @@ use std::time::Instant;
 
 use anyhow::{Result, ensure};
 
-use super::Spread;
+use super::table::{Spread, Table};
 use super::tools::Lab;
 use crate::shell::Run;
 
-pub(super) fn run(lab: &Lab) -> Result<()> {
-    println!(
-        "| A day of history | the store, MB | `flame --since 10m`, ms | `leaks`, ms | leaking stacks found |\n|---|---|---|---|---|"
-    );
+pub(super) fn run(lab: &Lab) -> Result<Vec<Table>> {
+    let columns = [
+        "The store, MB",
+        "`flame --since 10m`, ms",
+        "`leaks`, ms",
+        "Stacks that leak",
+        "Of those, found",
+    ];
+    let mut table = Table::new("A day of history", &columns);
     for stacks in [10_000, 100_000] {
         let store = lab.scratch.path().join(format!("day-{stacks}.memtrace"));
         Command::new(lab.target_dir.join("release/examples/day"))
@@ -41,9 +46,10 @@ pub(super) fn run(lab: &Lab) -> Result<()> {
                     .sum();
             }
         }
-        let (megabytes, planted) = (store.metadata()?.len() / 1_000_000, stacks / 1000);
-        println!("| {stacks} stacks | {megabytes} | {flame} | {leaks} | {found} of {planted} |");
+        let [megabytes, planted, found] =
+            [store.metadata()?.len() / 1_000_000, stacks / 1000, found]
+                .map(|it| Spread::of(it as f64));
+        table.add(&format!("{stacks} stacks"), &[megabytes, flame, leaks, planted, found]);
     }
-    println!();
-    Ok(())
+    Ok(vec![table])
 }

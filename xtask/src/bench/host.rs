@@ -9,14 +9,19 @@ use anyhow::{Context, Result};
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 
-use super::Spread;
 use super::attach::memory;
+use super::cgroup::{Cgroup, Controller};
+use super::table::{Spread, Table};
 use super::tools::Lab;
 use crate::session::{Session, cpu_time};
 use crate::shell::{Run, quoted};
 
-/// Longer than the period of any of the daemon's chores but merging.
-const WINDOW: Duration = Duration::from_secs(32);
+/// New processes and cgroups are surveyed more often, which is paid once and is over after this long.
+const SETTLING: Duration = Duration::from_secs(60);
+/// This is as long as the period of any of the daemon's chores but the surveys of a still process.
+const WINDOW: Duration = Duration::from_secs(64);
+/// While nothing is traced, these threads do nothing but take surveys and store them.
+const SURVEYING_THREADS: [&str; 2] = ["surveyor", "naming"];
 
 struct Host {
     holder: Session,
@@ -25,14 +30,12 @@ struct Host {
 }
 
 impl Host {
-    /// `count` processes that leak at `kib_per_second`, in ten calls, beside a daemon with these options.
-    fn start(lab: &Lab, count: u32, kib_per_second: u32, options: &str) -> Result<Self> {
-        let [grow, daemon] = ["programs/grow-glibc", "release/memtraced"]
-            .map(|name| quoted(lab.target_dir.join(name)));
-        let seconds = if kib_per_second == 0 { 0 } else { 3600 };
+    /// Runs the shell's commands in `processes`, and then a daemon with these options.
+    fn start(lab: &Lab, processes: &str, options: &str) -> Result<Self> {
+        let daemon = quoted(lab.target_dir.join("release/memtraced"));
         let script = format!(
-            "for i in $(seq {count}); do {grow} {kib_per_second} {seconds} >/dev/null & done; sleep 1
-             exec {daemon} {options} --listen unix:socket --data-dir data-{count}"
+            "{processes}
+             sleep 1; exec {daemon} {options} --listen unix:socket --data-dir $(mktemp -d -p .)"
         );
         let mut unshare = Command::new("unshare");
         unshare
@@ -46,16 +49,46 @@ impl Host {
         Ok(Self { holder, daemon })
     }
 
-    /// Percentages of a core.
-    fn load(&self, lab: &Lab) -> Result<Spread> {
-        let mut load = Spread::default();
-        sleep(Duration::from_secs(8));
+    /// The percentages of a core that the daemon takes: in all, and in its surveying threads.
+    fn load(&self, lab: &Lab) -> Result<[Spread; 2]> {
+        let mut loads: [Spread; 2] = Default::default();
+        let times = || anyhow::Ok([cpu_time(self.daemon)?, self.surveying_time()?]);
+        sleep(SETTLING);
         for _ in 0..lab.runs {
-            let before = cpu_time(self.daemon)?;
+            let before = times()?;
             sleep(WINDOW);
-            load.add(100.0 * (cpu_time(self.daemon)? - before).div_duration_f64(WINDOW));
+            for ((load, after), before) in loads.iter_mut().zip(times()?).zip(before) {
+                load.add(100.0 * (after - before).div_duration_f64(WINDOW));
+            }
         }
-        Ok(load)
+        Ok(loads)
+    }
+
+    fn surveying_time(&self) -> Result<Duration> {
+        let mut nanoseconds = 0;
+        for thread in fs::read_dir(format!("/proc/{}/task", self.daemon))? {
+            let thread = thread?.path();
+            // A passing thread may have ended since it was listed.
+            let read = |name| fs::read_to_string(thread.join(name)).unwrap_or_default();
+            if SURVEYING_THREADS.contains(&read("comm").trim()) {
+                nanoseconds +=
+                    read("schedstat").split(' ').next().unwrap_or_default().parse::<u64>()?;
+            }
+        }
+        Ok(Duration::from_nanos(nanoseconds))
+    }
+
+    /// Stops the daemon, and with it the namespace. Returns how long the daemon took to give up its memory.
+    fn stop(mut self) -> Result<Duration> {
+        let begun = Instant::now();
+        kill(Pid::from_raw(self.daemon as i32), Signal::SIGTERM)?;
+        while fs::read_to_string(format!("/proc/{}/statm", self.daemon))
+            .is_ok_and(|pages| !pages.starts_with('0'))
+        {
+            sleep(Duration::from_millis(5));
+        }
+        let elapsed = begun.elapsed();
+        self.holder.read_to_end().map(|()| elapsed)
     }
 }
 
@@ -77,37 +110,51 @@ fn pair(lab: &Lab, host: &Host, has_own_libc: bool) -> Result<f64> {
     Ok(figure.context("no figure")?.parse::<f64>()? / 1000.0)
 }
 
-pub(super) fn run(lab: &Lab) -> Result<()> {
-    println!("| A whole host | |\n|---|---|");
-    let idle = Host::start(lab, 1000, 0, "--all --when-growing")?;
-    println!("| watching 1,000 idle processes, % of a core | {} |", idle.load(lab)?);
-    drop(idle);
+/// The commands that start `count` processes, which each leak at `kib_per_second` in ten calls.
+fn leaking(lab: &Lab, count: u32, kib_per_second: u32) -> String {
+    let grow = quoted(lab.target_dir.join("programs/grow-glibc"));
+    let seconds = if kib_per_second == 0 { 0 } else { 3600 };
+    format!("for i in $(seq {count}); do {grow} {kib_per_second} {seconds} >/dev/null & done")
+}
 
+/// The loads of a daemon that watches 100 containers, as the chart has it do. Their memory keeps changing.
+fn node(lab: &Lab) -> Result<[Spread; 2]> {
+    let swing = quoted(lab.target_dir.join("programs/swing"));
+    let (mut cgroups, mut processes) = (Vec::new(), String::new());
+    for index in 0..100 {
+        let cgroup = Cgroup::create(Controller::Memory, &index.to_string())?;
+        cgroup.limit_memory(256 << 20)?;
+        processes += &format!("(echo 0 > {} && exec {swing}) &\n", quoted(cgroup.members_file()));
+        cgroups.push(cgroup);
+    }
+    let host = Host::start(lab, &processes, "--all --when-growing")?;
+    let loads = host.load(lab)?;
+    host.stop().map(|_| loads)
+}
+
+pub(super) fn run(lab: &Lab) -> Result<Vec<Table>> {
+    let mut table = Table::new("A whole host", &["Result"]);
+    let [idle, _] = Host::start(lab, &leaking(lab, 1000, 0), "--all --when-growing")?.load(lab)?;
+    table.add("watching 1,000 idle processes, % of a core", &[idle]);
+    let [all, surveys] = node(lab)?;
+    table.add("watching 100 containers, % of a core", &[all]);
+    table.add("of that, taking and storing their surveys", &[surveys]);
+
+    let quiet = Host::start(lab, &leaking(lab, 100, 1), "--name grow-glibc")?;
+    let [all, _] = quiet.load(lab)?;
+    table.add("tracing 100 processes that each allocate ten times a second, % of a core", &[all]);
+    let megabytes = Spread::of((memory(quiet.daemon)? / 1_000_000) as f64);
+    table.add("the daemon's memory then, BPF maps included, MB", &[megabytes]);
     let [mut alone, mut beside] = [(); 2].map(|()| Spread::default());
-
-    let quiet = Host::start(lab, 100, 1, "--name grow-glibc")?;
-    println!(
-        "| tracing 100 that each allocate ten times a second, % of a core | {} |",
-        quiet.load(lab)?
-    );
-    println!(
-        "| the daemon's memory then, BPF maps included, MB | {} |",
-        memory(quiet.daemon)? / 1_000_000
-    );
     for _ in 0..lab.runs * 5 {
         beside.add(pair(lab, &quiet, false)?);
         alone.add(pair(lab, &quiet, true)?);
     }
-    println!("| a malloc/free pair in a process that is not selected, ns | {beside} |");
-    println!("| and with a copy of libc that has no probe, ns | {alone} |");
-
-    let begun = Instant::now();
-    kill(Pid::from_raw(quiet.daemon as i32), Signal::SIGTERM)?;
-    while fs::read_to_string(format!("/proc/{}/statm", quiet.daemon))
-        .is_ok_and(|pages| !pages.starts_with('0'))
-    {
-        sleep(Duration::from_millis(5));
-    }
-    println!("| from SIGTERM to its exit, s | {:.2} |\n", begun.elapsed().as_secs_f64());
-    Ok(())
+    table.add("a malloc/free pair in a process that is not selected, ns", &[beside]);
+    table.add("the same, with a copy of libc that has no probes, ns", &[alone]);
+    table.add(
+        "time from SIGTERM to the daemon's exit, s",
+        &[Spread::of(quiet.stop()?.as_secs_f64())],
+    );
+    Ok(vec![table])
 }

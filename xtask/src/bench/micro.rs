@@ -2,16 +2,19 @@
 
 use anyhow::{Context, Result};
 
-use super::Spread;
+use super::table::{Spread, Table};
 use super::tools::{LIBC, Lab, Tool};
 use crate::session::Session;
 
 /// Each with the number of pairs that takes it a fraction of a second.
-const TOOLS: [(&str, Tool, u64); 10] = [
+const TOOLS: [(&str, Tool, u64); 12] = [
     ("untraced", Tool::Untraced, 20_000_000),
     ("gate, no samples", Tool::Memtrace("--gate --sample 4GiB"), 20_000_000),
     ("gate, `--sample 512KiB`", Tool::Memtrace("--gate --sample 512KiB"), 20_000_000),
+    ("gate, `--sample exact`", Tool::Memtrace("--gate --sample exact"), 200_000),
     ("direct probes, empty programs", Tool::Switched("empty-programs"), 200_000),
+    // With these links, every return is probed.
+    ("the same, with a return probe", Tool::Switched("empty-programs,multi-links"), 200_000),
     ("direct probes, `--sample 512KiB`", Tool::Memtrace("--sample 512KiB"), 200_000),
     ("direct probes, `--sample exact`", Tool::Memtrace("--sample exact"), 100_000),
     ("bpftrace, three probes", Tool::Bpftrace, 30_000),
@@ -20,7 +23,7 @@ const TOOLS: [(&str, Tool, u64); 10] = [
     ("jemalloc, `prof:true`", Tool::Jemalloc { profiles: true }, 20_000_000),
 ];
 
-pub(super) fn run(lab: &Lab) -> Result<()> {
+pub(super) fn run(lab: &Lab) -> Result<Vec<Table>> {
     let mut figures = vec![[Spread::default(), Spread::default()]; TOOLS.len()];
     for _ in 0..lab.runs {
         for ((_, tool, count), row) in TOOLS.into_iter().zip(&mut figures) {
@@ -32,26 +35,16 @@ pub(super) fn run(lab: &Lab) -> Result<()> {
             }
         }
     }
-    println!("| A malloc/free pair, ns | 1 thread | 2 threads |\n|---|---|---|");
-    for ((name, ..), [one, two]) in TOOLS.iter().zip(&figures) {
-        println!("| {name} | {one} | {two} |");
-    }
-    let median = |row: usize| figures[row][0].median();
-    println!("\nThe gate adds {:.1} ns to a pair.", median(1) - median(0));
-    println!(
-        "Sampled probes cost {:.2}× empty ones, and bpftrace {:.1}× as much.",
-        median(4) / median(3),
-        median(6) / median(4)
-    );
-    Ok(())
+    let mut table = Table::new("A malloc/free pair, ns", &["1 thread", "2 threads"]);
+    TOOLS.iter().zip(&figures).for_each(|((name, ..), row)| table.add(name, row));
+    Ok(vec![table])
 }
 
 /// The hooks that watch mappings run for every process on the machine.
-pub(super) fn bystander(lab: &Lab) -> Result<()> {
+pub(super) fn bystander(lab: &Lab) -> Result<Vec<Table>> {
     let traced = start(lab, Tool::Untraced, &["idle", "1"])?;
-    println!(
-        "\n| In another process, ns | untraced | added | added by `sys_exit` |\n|---|---|---|---|"
-    );
+    let mut table =
+        Table::new("In another process, ns", &["untraced", "added", "added by `sys_exit`"]);
     for (name, mode, count) in [
         ("`getppid`", "system-calls", "200000"),
         ("`mmap` and `munmap`", "mappings", "20000"),
@@ -73,9 +66,9 @@ pub(super) fn bystander(lab: &Lab) -> Result<()> {
                 plain.add(before);
             }
         }
-        println!("| {name} | {plain} | {by_effects} | {by_sys_exit} |");
+        table.add(name, &[plain, by_effects, by_sys_exit]);
     }
-    Ok(())
+    Ok(vec![table])
 }
 
 pub(super) fn start(lab: &Lab, tool: Tool, arguments: &[&str]) -> Result<Session> {

@@ -1,9 +1,10 @@
 //! Benchmarks. Each prints a table in Markdown, as docs/performance.md holds them.
 //!
 //! Every figure is CPU time, from runs that alternate with untraced ones, since a shared machine
-//! drifts by more than the smaller effects. Only `services` measures by the clock, as a client would.
+//! drifts by more than the smaller effects. Only `services` and `latency` measure by the clock, as a client would.
 
 mod attach;
+mod cgroup;
 mod chart;
 mod explain;
 mod history;
@@ -12,14 +13,17 @@ mod micro;
 mod programs;
 mod runtimes;
 mod services;
+mod table;
 mod tools;
 
 use std::path::PathBuf;
-use std::{env, fmt};
+use std::{env, fs, thread};
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use clap::ValueEnum;
+use serde_json::{Value, json};
 
+use self::table::Table;
 use crate::install;
 use crate::shell::{Run, as_root, is_root, target_dir};
 
@@ -36,7 +40,7 @@ enum Suite {
     Attach,
     /// Real programs, under memtrace and its peers
     Programs,
-    /// Python and Go, under memtrace and Python's own tracers
+    /// Python, Go and Java, under memtrace and their own profilers
     Runtimes,
     /// `memtrace explain` on heaps of up to 8 GiB
     Explain,
@@ -44,6 +48,8 @@ enum Suite {
     History,
     /// Watching and tracing many processes
     Host,
+    /// redis's latency under the gate
+    Latency,
     /// The throughput and latency of services, with and without CPU limits
     Services,
 }
@@ -58,6 +64,9 @@ pub(crate) struct Options {
     /// In `programs` and `runtimes`, only the tools whose names hold this; in `services`, only such rows
     #[arg(long, default_value = "", hide_default_value = true)]
     only: String,
+    /// Also write the figure of every run to this file, as JSON
+    #[arg(long, value_name = "FILE")]
+    json: Option<PathBuf>,
     /// Everything has been built, under this directory
     #[arg(long, hide = true)]
     built: Option<PathBuf>,
@@ -66,7 +75,13 @@ pub(crate) struct Options {
 pub(crate) fn run(options: &Options) -> Result<()> {
     if options.built.is_none() {
         install::debian_packages(PACKAGES)?;
-        crate::programs::build(&["grow-glibc", "volume-glibc", "census-glibc", "census-jemalloc"])?;
+        crate::programs::build(&[
+            "grow-glibc",
+            "volume-glibc",
+            "census-glibc",
+            "census-jemalloc",
+            "swing",
+        ])?;
         if options.suites.is_empty() || options.suites.contains(&Suite::Services) {
             services::prepare()?;
         }
@@ -83,43 +98,42 @@ pub(crate) fn run(options: &Options) -> Result<()> {
         }
     }
     let lab = tools::Lab::new(options.built.clone().unwrap_or_else(target_dir), options.runs)?;
+    let mut results = json!({ "machine": machine()?, "suites": {} });
+    // The file is written before the first suite too, so that a bad path fails at once.
+    let save = |results: &Value| match &options.json {
+        Some(path) => fs::write(path, format!("{results:#}\n"))
+            .with_context(|| format!("cannot write {}. Choose another --json", path.display())),
+        None => Ok(()),
+    };
+    save(&results)?;
     for suite in if options.suites.is_empty() { Suite::value_variants() } else { &options.suites } {
-        match suite {
-            Suite::Bystander => micro::bystander(&lab)?,
-            Suite::Micro => micro::run(&lab)?,
-            Suite::Attach => attach::run(&lab)?,
-            Suite::Explain => explain::run(&lab)?,
-            Suite::History => history::run(&lab)?,
-            Suite::Host => host::run(&lab)?,
-            Suite::Programs => programs::run(&lab, &options.only)?,
-            Suite::Runtimes => runtimes::run(&lab, &options.only)?,
-            Suite::Services => services::run(&lab, &options.only)?,
-        }
+        let tables = match suite {
+            Suite::Bystander => micro::bystander(&lab),
+            Suite::Micro => micro::run(&lab),
+            Suite::Attach => attach::run(&lab),
+            Suite::Explain => explain::run(&lab),
+            Suite::History => history::run(&lab),
+            Suite::Host => host::run(&lab),
+            Suite::Latency => services::gate_latency::run(&lab),
+            Suite::Programs => programs::run(&lab, &options.only),
+            Suite::Runtimes => runtimes::run(&lab, &options.only),
+            Suite::Services => services::run(&lab, &options.only),
+        }?;
+        let name = suite.to_possible_value().context("a suite has no name")?;
+        results["suites"][name.get_name()] = tables.iter().map(Table::to_json).collect();
+        save(&results)?;
     }
     Ok(())
 }
 
-/// The figures of several runs. Shown as the median, with the least and the greatest.
-#[derive(Clone, Default)]
-struct Spread(Vec<f64>);
-
-impl Spread {
-    fn add(&mut self, figure: f64) {
-        self.0.insert(self.0.partition_point(|&other| other < figure), figure);
-    }
-
-    fn median(&self) -> f64 {
-        self.0[(self.0.len() - 1) / 2].midpoint(self.0[self.0.len() / 2])
-    }
-}
-
-impl fmt::Display for Spread {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let digits = [100.0, 10.0].into_iter().filter(|&limit| self.median().abs() < limit).count();
-        write!(f, "{:.digits$}", self.median())?;
-        match self.0.as_slice() {
-            [least, .., greatest] => write!(f, " ({least:.digits$}–{greatest:.digits$})"),
-            _ => Ok(()),
-        }
-    }
+/// The processor and the kernel, on which every figure depends.
+fn machine() -> Result<Value> {
+    let processors = fs::read_to_string("/proc/cpuinfo")?;
+    let model =
+        processors.lines().find_map(|line| line.strip_prefix("model name")?.split_once(": "));
+    Ok(json!({
+        "processor": model.map(|(_, name)| name),
+        "cores": thread::available_parallelism()?.get(),
+        "kernel": fs::read_to_string("/proc/sys/kernel/osrelease")?.trim(),
+    }))
 }

@@ -8,8 +8,9 @@ use std::time::Duration;
 
 use anyhow::Result;
 
+use super::chart;
+use super::table::{Spread, Table};
 use super::tools::{Attached, JEMALLOC, LIBC, Lab, Tool};
-use super::{Spread, chart};
 use crate::session::Session;
 use crate::shell::Run;
 
@@ -28,59 +29,88 @@ const WORKLOADS: [(&str, Workload); 4] = [
     ("cc1plus", Workload::Compile),
 ];
 
-/// Each with the tool that it is measured against, and its amount of work, of which 100 takes
-/// about four seconds untraced, so that the slow ones end too.
-const TOOLS: [(&str, Tool, Tool, u32); 6] = [
-    (
-        "memtrace, gate, `--sample 512KiB`",
-        Tool::Memtrace("--gate --sample 512KiB"),
-        Tool::Untraced,
-        300,
-    ),
-    ("memtrace, gate, `--sample auto`", Tool::Memtrace("--gate"), Tool::Untraced, 300),
+/// This amount of work takes about a minute untraced.
+const MINUTE: u32 = 1500;
+/// This much is over in about a second, so that what tracing adds to it is what is paid once.
+const MOMENT: u32 = 25;
+const GATE: Tool = Tool::Memtrace("--gate");
+
+/// Each comes with the tool that it is measured against, and its amount of work. The slow ones get less, and so
+/// does jemalloc, which pays nothing once.
+const TOOLS: [(&str, Tool, Tool, u32); 5] = [
+    ("memtrace, `--gate`", GATE, Tool::Untraced, MINUTE),
     (
         "jemalloc, `prof:true`",
         Tool::Jemalloc { profiles: true },
         Tool::Jemalloc { profiles: false },
-        15,
+        MINUTE / 8,
     ),
     ("memtrace, direct probes", Tool::Memtrace("--sample 512KiB"), Tool::Untraced, 4),
     ("heaptrack", Tool::Heaptrack, Tool::Untraced, 4),
     ("bpftrace, three probes", Tool::Bpftrace, Tool::Untraced, 1),
 ];
 
+/// The CPU times of one run, in seconds.
+struct Times {
+    plain: f64,
+    traced: f64,
+    /// What the tracer took until it had attached, and from then on.
+    setup: f64,
+    tracer: f64,
+}
+
+/// Every run of every workload.
+struct Runs(Vec<Vec<Times>>);
+
+impl Runs {
+    fn take(lab: &Lab, tool: Tool, baseline: Tool, amount: u32) -> Result<Self> {
+        let run = |workload: Workload| {
+            let (mut plain, mut traced) =
+                (workload.start(lab, baseline, "plain")?, workload.start(lab, tool, "traced")?);
+            let setup = traced.tracer.as_ref().map_or(0.0, |it| it.setup().as_secs_f64());
+            plain.work(lab, amount)?;
+            traced.work(lab, amount)?;
+            let ([traced, tracer], [plain, _]) = (traced.finish()?, plain.finish()?);
+            Ok(Times { plain, traced, setup, tracer })
+        };
+        let runs = |(_, workload)| (0..lab.runs).map(|_| run(workload)).collect();
+        WORKLOADS.into_iter().map(runs).collect::<Result<_>>().map(Self)
+    }
+
+    fn row(&self, figure: fn(&Times) -> f64) -> Vec<Spread> {
+        self.0.iter().map(|runs| runs.iter().map(figure).collect()).collect()
+    }
+}
+
 /// Measures the tools whose names hold `only`.
-pub(super) fn run(lab: &Lab, only: &str) -> Result<()> {
-    println!(
-        "| Slowdown | {} |\n|---|---|---|---|---|",
-        WORKLOADS.map(|workload| workload.0).join(" | ")
-    );
-    let mut rows = Vec::new();
-    for (name, tool, baseline, percent) in TOOLS.into_iter().filter(|tool| tool.0.contains(only)) {
-        let [mut row, mut alone] = [(); 2].map(|()| vec![Spread::default(); WORKLOADS.len()]);
-        for (column, (_, workload)) in WORKLOADS.into_iter().enumerate() {
-            for _ in 0..lab.runs {
-                let (mut plain, mut traced) =
-                    (workload.start(lab, baseline, "plain")?, workload.start(lab, tool, "traced")?);
-                plain.work(lab, percent)?;
-                traced.work(lab, percent)?;
-                let ((process, tracer), (plain, _)) = (traced.finish()?, plain.finish()?);
-                row[column].add((process + tracer).div_duration_f64(plain));
-                alone[column].add(process.div_duration_f64(plain));
-            }
+pub(super) fn run(lab: &Lab, only: &str) -> Result<Vec<Table>> {
+    let columns = WORKLOADS.map(|workload| workload.0);
+    let (mut table, mut bars, mut has_gate) = (Table::new("Slowdown", &columns), Vec::new(), false);
+    for (name, tool, baseline, amount) in TOOLS.into_iter().filter(|tool| tool.0.contains(only)) {
+        let runs = Runs::take(lab, tool, baseline, amount)?;
+        let slowdowns = runs.row(|it| (it.traced + it.tracer) / it.plain);
+        table.add(name, &slowdowns);
+        if tool == GATE {
+            table.add("… without memtraced's own CPU", &runs.row(|it| it.traced / it.plain));
+            table.add("… in a run that takes, untraced, s", &runs.row(|it| it.plain));
+            has_gate = true;
         }
-        let cells =
-            |row: &[Spread]| row.iter().map(Spread::to_string).collect::<Vec<_>>().join(" | ");
-        println!("| {name} | {} |", cells(&row));
-        if name.contains("gate") {
-            println!("| … without memtraced's own CPU | {} |", cells(&alone));
-        }
-        rows.push((name.replace('`', ""), row.iter().map(Spread::median).collect()));
+        bars.push((name.replace('`', ""), slowdowns.iter().map(Spread::median).collect()));
     }
     let path = lab.target_dir.join("overhead.svg");
-    std::fs::write(&path, chart::draw(&WORKLOADS.map(|workload| workload.0), &rows))?;
-    println!("\nThe chart is in {}.", path.display());
-    Ok(())
+    std::fs::write(&path, chart::draw(&columns, &bars))?;
+    eprintln!("the chart is in {}", path.display());
+    let once = has_gate.then(|| paid_once(lab, &columns)).transpose()?;
+    Ok([table].into_iter().chain(once).collect())
+}
+
+fn paid_once(lab: &Lab, columns: &[&'static str]) -> Result<Table> {
+    let runs = Runs::take(lab, GATE, Tool::Untraced, MOMENT)?;
+    let mut table = Table::new("Paid once, s of CPU time", columns);
+    table.add("by memtraced, until it has attached", &runs.row(|it| it.setup));
+    table.add("by memtraced, from then on", &runs.row(|it| it.tracer));
+    table.add("by the program", &runs.row(|it| it.traced - it.plain));
+    Ok(table)
 }
 
 /// Every workload starts, waits for its input, works, and exits.
@@ -114,13 +144,13 @@ impl Workload {
 }
 
 impl Trial {
-    fn work(&mut self, lab: &Lab, percent: u32) -> Result<()> {
+    fn work(&mut self, lab: &Lab, amount: u32) -> Result<()> {
         match self.workload {
-            Workload::Sqlite => self.target.send(&sql(percent * 15_000))?,
-            Workload::Python => self.target.send(&python(percent * 60))?,
-            Workload::Compile => self.target.send(&source(percent * 4))?,
+            Workload::Sqlite => self.target.send(&sql(amount * 15_000))?,
+            Workload::Python => self.target.send(&python(amount * 60))?,
+            Workload::Compile => self.target.send(&source(amount * 4))?,
             Workload::Redis => {
-                let (socket, requests) = (self.socket, percent * 6000);
+                let (socket, requests) = (self.socket, amount * 6000);
                 let script = format!(
                     "redis-benchmark -s {socket} -q -P 16 -r 100000 -n {requests} -t set,get,lpush,lpop,hset >/dev/null
                     redis-cli -s {socket} shutdown"
@@ -133,20 +163,27 @@ impl Trial {
         Ok(())
     }
 
-    /// The CPU time of the process, and of its tracer.
-    fn finish(self) -> Result<(Duration, Duration)> {
+    /// The seconds of CPU time of the process, and of its tracer.
+    fn finish(self) -> Result<[f64; 2]> {
         self.client.map(Session::finish).transpose()?;
-        Ok((self.target.finish()?, self.tracer.map_or(Ok(Duration::ZERO), Attached::finish)?))
+        let own = self.target.finish()?;
+        let tracer = self.tracer.map_or(Ok(Duration::ZERO), Attached::finish)?;
+        Ok([own, tracer].map(|time| time.as_secs_f64()))
     }
 }
 
+/// Much work is done in several rounds, to keep the table within a few hundred megabytes.
 fn sql(rows: u32) -> String {
-    format!(
+    let rounds = rows.div_ceil(4_500_000);
+    let rows = rows / rounds;
+    let round = format!(
         "create table t as with recursive n(i) as (select 1 union all select i + 1 from n where i < {rows})
             select i, printf('%x', i * 2654435761 % 4294967296) || upper(printf('row %d', i)) as s from n;
         create index by_text on t(s);
-        select count(*), max(length(g)) from (select group_concat(s) as g from t group by substr(s, 1, 4) order by 1);"
-    )
+        select count(*), max(length(g)) from (select group_concat(s) as g from t group by substr(s, 1, 4) order by 1);
+        drop table t;\n"
+    );
+    round.repeat(rounds as usize)
 }
 
 fn python(rounds: u32) -> String {

@@ -1,12 +1,13 @@
-//! How much slower Python and Go run, measured as in `programs`: two twins at once, on one core.
+//! How much slower Python, Go and Java run, measured as in `programs`: two twins at once, on one core.
 
+use std::env;
 use std::path::Path;
 use std::process::Command;
 use std::time::Duration;
 
 use anyhow::Result;
 
-use super::Spread;
+use super::table::{Spread, Table};
 use super::tools::{Attached, LIBC, Lab, Tool};
 use crate::session::Session;
 use crate::shell::{Run, target_dir};
@@ -15,36 +16,49 @@ use crate::{install, programs};
 const PYTHON: &str = "/usr/bin/python3";
 const WHEELS: &[&str] = &["flask==3.1.3", "lxml==6.2.1", "memray==1.21.1", "numpy==2.4.6"];
 
-/// Each has the number of rounds that take about 30 s untraced.
-const WORKLOADS: [(&str, Workload, u32); 3] = [
-    ("python3, Flask", Workload::Python("flask"), 150_000),
-    ("python3, JSON", Workload::Python("json"), 90_000),
-    ("Go service", Workload::Go, 800_000),
+/// Each has the number of rounds that take about a minute untraced.
+const WORKLOADS: [(&str, Workload, u32); 4] = [
+    ("python3, Flask", Workload::Python("flask"), 300_000),
+    ("python3, JSON", Workload::Python("json"), 180_000),
+    ("Go service", Workload::Go, 1_600_000),
+    ("JVM service", Workload::Java, 300_000),
 ];
 
-/// Each has the interpreter's options for it, and the number by which it divides the work, so that the slow
-/// ones end too. Those that are no memtrace see only Python.
-const TOOLS: [(&str, Tool, &str, u32); 5] = [
-    ("memtrace, `--gate`", Tool::Memtrace("--gate"), "", 1),
-    ("memray, without small objects", Tool::Untraced, "-m memray run -qfo /dev/null", 5),
+/// No package has async-profiler, so it is measured only if this variable has the path of its library.
+const ASYNC_PROFILER: &str = "ASYNC_PROFILER";
+
+/// Each has the number by which it divides the work, so that the slow ones end too.
+const PROFILERS: [(&str, Profiler, u32); 6] = [
+    ("memtrace, `--gate`", Profiler::Memtrace, 1),
+    ("memray, without small objects", Profiler::OfPython("-m memray run -qfo /dev/null"), 10),
     (
         "memray, with them",
-        Tool::Untraced,
-        "-m memray run --trace-python-allocators -qfo /dev/null",
-        10,
+        Profiler::OfPython("-m memray run --trace-python-allocators -qfo /dev/null"),
+        20,
     ),
-    ("tracemalloc, 1 frame", Tool::Untraced, "-X tracemalloc=1", 10),
-    ("tracemalloc, 25 frames", Tool::Untraced, "-X tracemalloc=25", 20),
+    ("tracemalloc, 1 frame", Profiler::OfPython("-X tracemalloc=1"), 20),
+    ("tracemalloc, 25 frames", Profiler::OfPython("-X tracemalloc=25"), 40),
+    ("async-profiler, `nativemem=512k`", Profiler::Async, 3),
 ];
 
 #[derive(Clone, Copy, PartialEq)]
 enum Workload {
     Python(&'static str),
     Go,
+    Java,
+}
+
+#[derive(Clone, Copy)]
+enum Profiler {
+    Memtrace,
+    /// Python's own, with the interpreter's options for it.
+    OfPython(&'static str),
+    Async,
 }
 
 pub(super) fn prepare() -> Result<()> {
-    install::debian_packages(&["python3-pip"])?;
+    install::debian_packages(&["libnetty-java", "openjdk-17-jdk", "python3-pip"])?;
+    programs::build(&["java/libleak.so"])?;
     programs::link(&install::wheels("bench-packages", Path::new(PYTHON), WHEELS)?)?;
     let mut go = Command::new(install::conda_package("go-nocgo", &[])?.join("bin/go"));
     go.args(["build", "-ldflags=-s -w", "-o", "busy-go", "source/go/busy.go"]);
@@ -52,27 +66,41 @@ pub(super) fn prepare() -> Result<()> {
     go.current_dir(target_dir().join("programs")).run()
 }
 
-/// Measures the tools whose names hold `only`.
-pub(super) fn run(lab: &Lab, only: &str) -> Result<()> {
-    println!("| Slowdown | {} |\n|---|---|---|---|", WORKLOADS.map(|it| it.0).join(" | "));
-    for (name, tool, options, divisor) in TOOLS.into_iter().filter(|tool| tool.0.contains(only)) {
-        let mut cells = Vec::new();
-        for (_, workload, rounds) in WORKLOADS {
-            let mut slowdown = Spread::default();
-            for _ in (0..lab.runs).filter(|_| workload != Workload::Go || options.is_empty()) {
-                let mut twins =
-                    [workload.start(lab, Tool::Untraced, "")?, workload.start(lab, tool, options)?];
-                twins
-                    .iter_mut()
-                    .try_for_each(|twin| twin.target.send(&(rounds / divisor).to_string()))?;
-                let [plain, traced] = twins.map(Twin::finish);
-                slowdown.add(traced?.div_duration_f64(plain?));
+impl Profiler {
+    /// The tool that attaches and the runtime's options, or `None` if it cannot profile this workload.
+    fn setup(self, workload: Workload) -> Option<(Tool, String)> {
+        match (self, workload) {
+            (Self::Memtrace, _) => Some((Tool::Memtrace("--gate"), String::new())),
+            (Self::OfPython(options), Workload::Python(_)) => {
+                Some((Tool::Untraced, options.to_owned()))
             }
-            cells.push(if slowdown.0.is_empty() { String::new() } else { slowdown.to_string() });
+            (Self::Async, Workload::Java) => {
+                let library = env::var(ASYNC_PROFILER).ok()?;
+                Some((
+                    Tool::Untraced,
+                    format!("-agentpath:{library}=start,nativemem=512k,file=profile.jfr"),
+                ))
+            }
+            (Self::OfPython(_) | Self::Async, _) => None,
         }
-        println!("| {name} | {} |", cells.join(" | "));
     }
-    Ok(())
+}
+
+/// Measures the profilers whose names hold `only`.
+pub(super) fn run(lab: &Lab, only: &str) -> Result<Vec<Table>> {
+    let mut table = Table::new("Slowdown", &WORKLOADS.map(|it| it.0));
+    for (name, profiler, divisor) in PROFILERS.into_iter().filter(|it| it.0.contains(only)) {
+        let cell = |(_, workload, rounds): (_, Workload, u32)| {
+            let Some((tool, options)) = profiler.setup(workload) else {
+                return Ok(Spread::default());
+            };
+            (0..lab.runs)
+                .map(|_| workload.slowdown(lab, tool, &options, rounds / divisor))
+                .collect()
+        };
+        table.add(name, &WORKLOADS.into_iter().map(cell).collect::<Result<Vec<_>>>()?);
+    }
+    Ok(vec![table])
 }
 
 struct Twin {
@@ -83,6 +111,13 @@ struct Twin {
 }
 
 impl Workload {
+    fn slowdown(self, lab: &Lab, tool: Tool, options: &str, rounds: u32) -> Result<f64> {
+        let mut twins = [self.start(lab, Tool::Untraced, "")?, self.start(lab, tool, options)?];
+        twins.iter_mut().try_for_each(|twin| twin.target.send(&rounds.to_string()))?;
+        let [plain, traced] = twins.map(Twin::finish);
+        Ok(traced?.div_duration_f64(plain?))
+    }
+
     fn start(self, lab: &Lab, tool: Tool, options: &str) -> Result<Twin> {
         let programs = lab.target_dir.join("programs");
         let mut command = lab.command(tool, &["taskset", "-c", "0"]);
@@ -96,6 +131,12 @@ impl Workload {
                 .arg(programs.join("source/python/busy.py"))
                 .arg(work),
             Self::Go => command.arg(programs.join("busy-go")),
+            Self::Java => command
+                .args(["java", "-Xms128m", "-Xmx128m"])
+                .args(options.split_whitespace())
+                .arg("-cp")
+                .arg(programs.join("java"))
+                .arg("app.Gateway"),
         };
         let mut target = Session::start(command)?;
         target.read_until("ready")?;

@@ -43,6 +43,10 @@ pub(super) struct Attached {
 }
 
 impl Attached {
+    pub(super) fn setup(&self) -> Duration {
+        self.setup
+    }
+
     /// Its CPU time since it attached. The target must have exited.
     pub(super) fn finish(self) -> Result<Duration> {
         let total =

@@ -35,14 +35,14 @@ pub(super) fn half_load(twin: &mut Instance, throughput: f64, cores: Option<f64>
 /// Traces the subject, and returns its p99 and that of the twin, each at `rate` requests per second.
 pub(super) fn p99s(lab: &Lab, pair: &mut Pair, rate: f64) -> Result<(Duration, Duration)> {
     let Pair { subject, twin, schedule } = pair;
-    let mut tracer = Tracer::start(lab, subject.pid())?;
+    let mut tracer = Tracer::start(lab, subject.pid(), &[])?;
     tracer.wait_until_attached()?;
-    let [traced, untraced] = match schedule {
+    let [mut traced, mut untraced] = match schedule {
         Schedule::SideBySide => side_by_side(subject, twin, rate)?,
         Schedule::InTurns => in_turns(subject, twin, rate)?,
     };
     tracer.overhead().context("the trace did not last while latency was measured")?;
-    Ok((p99(traced), p99(untraced)))
+    Ok((percentile(&mut traced, 99), percentile(&mut untraced, 99)))
 }
 
 fn side_by_side(
@@ -77,7 +77,7 @@ fn latencies(
     instance.load().open_loop(rate, counted)
 }
 
-fn p99(mut latencies: Vec<Duration>) -> Duration {
-    let rank = latencies.len() * 99 / 100;
+pub(super) fn percentile(latencies: &mut [Duration], percent: usize) -> Duration {
+    let rank = latencies.len() * percent / 100;
     *latencies.select_nth_unstable(rank).1
 }

@@ -1,6 +1,6 @@
 //! What tracing with no option costs a service, as its clients see it: throughput and p99 latency.
 
-mod cgroup;
+pub(super) mod gate_latency;
 mod latency;
 mod load;
 mod pair;
@@ -11,7 +11,7 @@ mod tracer;
 use anyhow::{Context, Result};
 
 use self::service::Service;
-use super::Spread;
+use super::table::{Spread, Table};
 use super::tools::Lab;
 use crate::{install, programs};
 
@@ -35,7 +35,7 @@ pub(super) fn prepare() -> Result<()> {
 }
 
 /// Measures the rows whose names hold `only`.
-pub(super) fn run(lab: &Lab, only: &str) -> Result<()> {
+pub(super) fn run(lab: &Lab, only: &str) -> Result<Vec<Table>> {
     let rows: Vec<_> = SERVICES
         .into_iter()
         .flat_map(|(name, service)| {
@@ -45,23 +45,26 @@ pub(super) fn run(lab: &Lab, only: &str) -> Result<()> {
         .collect();
     if rows.is_empty() {
         eprintln!("no row of `services` holds `{only}`: their names are like `redis, 1 core`");
-        return Ok(());
+        return Ok(Vec::new());
     }
-    println!(
-        "| Service | Untraced, requests/s | Loss in the worst 10 s, % | Settled loss, % \
-         | Reported overhead, % | Untraced p99, µs | p99, traced over untraced |\n\
-         |---|---|---|---|---|---|---|"
-    );
+    let columns = [
+        "Untraced, requests/s",
+        "Loss in the worst 10 s, %",
+        "Settled loss, %",
+        "Reported overhead, %",
+        "Untraced p99, µs",
+        "p99, traced over untraced",
+    ];
+    let mut table = Table::new("Service", &columns);
     for (name, service, cores) in rows {
         let mut columns = [(); 6].map(|()| Spread::default());
         for _ in 0..lab.runs {
             let figures = trial(lab, service, cores).context(name.clone())?;
             columns.iter_mut().zip(figures).for_each(|(column, figure)| column.add(figure));
         }
-        println!("| {name} | {} |", columns.map(|column| column.to_string()).join(" | "));
+        table.add(&name, &columns);
     }
-    println!();
-    Ok(())
+    Ok(vec![table])
 }
 
 /// Returns the figures of a row, in the order and the units of the table's columns.

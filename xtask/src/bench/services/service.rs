@@ -8,8 +8,8 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result};
 use tempfile::TempDir;
 
-use super::cgroup::CpuCgroup;
 use super::load::{Batch, Generator};
+use crate::bench::cgroup::{Cgroup, Controller};
 use crate::bench::tools::Lab;
 use crate::session::Session;
 
@@ -25,7 +25,7 @@ pub(super) enum Service {
 pub(super) struct Instance {
     generator: Generator,
     process: Session,
-    cgroup: CpuCgroup,
+    cgroup: Cgroup,
     _directory: TempDir,
 }
 
@@ -39,13 +39,13 @@ impl Instance {
         name: &str,
     ) -> Result<Self> {
         let directory = tempfile::tempdir_in(&lab.scratch)?;
-        let cgroup = CpuCgroup::create(name)?;
+        let cgroup = Cgroup::create(Controller::Cpu, name)?;
         let (process, port) = service.start(lab, &cgroup, &directory)?;
         let generator = Generator::connect(port, service.connections(), service.batch())?;
         let mut instance = Self { generator, process, cgroup, _directory: directory };
         instance.generator.closed_loop(service.warm_up())?;
         if let Some(cores) = cores {
-            instance.cgroup.limit(cores)?;
+            instance.cgroup.limit_cpu(cores)?;
         }
         Ok(instance)
     }
@@ -68,7 +68,7 @@ impl Instance {
 
 impl Service {
     /// Returns the process once it listens, and its port.
-    fn start(self, lab: &Lab, cgroup: &CpuCgroup, directory: &TempDir) -> Result<(Session, u16)> {
+    fn start(self, lab: &Lab, cgroup: &Cgroup, directory: &TempDir) -> Result<(Session, u16)> {
         let programs = std::path::absolute(lab.target_dir.join("programs"))?;
         let launch = |mut command: Command, greeting| {
             command.current_dir(directory);

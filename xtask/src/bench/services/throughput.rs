@@ -37,7 +37,7 @@ pub(super) struct Throughput {
 /// Measures two windows, from the moment that the daemon is started. The second counts as settled.
 pub(super) fn measure(lab: &Lab, pair: &mut Pair) -> Result<Throughput> {
     let mut baseline = rounds(pair, BASELINE)?;
-    let tracer = Tracer::start(lab, pair.subject.pid())?;
+    let tracer = Tracer::start(lab, pair.subject.pid(), &[])?;
     let traced = rounds(pair, 2 * WINDOW)?;
     let reported_overhead = tracer.overhead()?;
     drop(tracer);

@@ -1,4 +1,4 @@
-//! memtraced as a user would start it: with a pid, and no option that changes how it traces.
+//! memtraced as a user would start it: with a pid, and no limits or sampling of the benchmark's choosing.
 
 use std::path::{self, PathBuf};
 use std::process::Command;
@@ -22,12 +22,12 @@ pub(super) struct Tracer {
 
 impl Tracer {
     /// Returns at once, while the daemon has yet to attach.
-    pub(super) fn start(lab: &Lab, pid: u32) -> Result<Self> {
+    pub(super) fn start(lab: &Lab, pid: u32, options: &[&str]) -> Result<Self> {
         let binaries = path::absolute(lab.target_dir.join("release"))?;
         let directory = tempfile::tempdir_in(&lab.scratch)?;
         let mut command = Command::new(binaries.join("memtraced"));
         command.args(["--pid", &pid.to_string(), "--data-dir", "data", "--listen", SOCKET]);
-        command.current_dir(&directory);
+        command.args(options).current_dir(&directory);
         Ok(Self { daemon: Session::start(command)?, binaries, directory })
     }
 
