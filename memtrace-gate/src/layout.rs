@@ -24,18 +24,20 @@ pub const UNUSED: Range<u64> = FILE_BYTES - 0x1000..FILE_BYTES;
 
 pub const SETTINGS: u64 = FILE_BYTES;
 /// This word is nonzero while a trace moves here from direct probes. The set does not know that
-/// trace's blocks yet, so every free is reported, and every byte of the filter is one too high.
+/// trace's blocks yet, so every free is reported, and every bit of the filter is set.
 pub const IS_ADOPTING: u64 = SETTINGS + 0x100;
 /// One more than the length of [`ADOPTED`], once that list is complete. The next free then adopts
 /// the blocks. Only the gate can do that, since the set takes atomic instructions.
 pub const ADOPTED_COUNT: u64 = IS_ADOPTING + 8;
 /// A cache line for each: the bytes left until a sample, then the interval they were drawn at.
 pub const COUNTDOWNS: Range<u64> = SETTINGS + 0x1000..SETTINGS + 0x1000 + (64 << COUNTDOWN_BITS);
-/// For each hash of an address, how many sampled blocks have it. A free whose byte is not zero leaves the
-/// fast path, so there are many more bytes than blocks.
-pub const FILTER: u64 = COUNTDOWNS.end;
+/// A bit for each hash of an address, which is set if a sampled block may have that hash. Every free reads this,
+/// so it must be small enough to stay in the cache, and yet have many more bits than there are blocks.
+pub const FILTER: Range<u64> = COUNTDOWNS.end..COUNTDOWNS.end + (1 << FILTER_BITS) / 8;
+/// A bit for each hash, which is set for good once the set has had no room for a block with that hash.
+pub const OVERFLOWED: u64 = FILTER.end;
 /// The sampled blocks, in buckets of eight. Hashes with the same low bits share a bucket.
-pub const SET: u64 = FILTER + (1 << FILTER_BITS);
+pub const SET: u64 = OVERFLOWED + (1 << FILTER_BITS) / 8;
 /// The addresses of the blocks that direct probes have recorded.
 pub const ADOPTED: u64 = SET + (64 << BUCKET_BITS);
 pub const TOTAL_BYTES: u64 = ADOPTED + 8 * MAX_ADOPTED;
@@ -45,7 +47,7 @@ pub const FILTER_BITS: u32 = 19;
 pub const BUCKET_BITS: u32 = 14;
 /// 2^16 over the golden ratio, which spreads addresses that are evenly spaced.
 pub const HASH_FACTOR: i32 = 0x9e37;
-/// Gives blocks 16 bytes apart the next byte of the filter, so that a program's working set needs
+/// Gives blocks 16 bytes apart the next bit of the filter, so that a program's working set needs
 /// few cache lines of it; and being odd, still spreads blocks that are pages apart.
 pub const FILTER_FACTOR: i32 = 533;
 

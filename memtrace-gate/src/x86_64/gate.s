@@ -176,7 +176,8 @@ memtrace_gate_\name:
 1:  ret
 
 # Adds the listed blocks to the set, and from then on reports only the frees of blocks in the set.
-# Each step goes to whichever thread takes its word first. Changes only rax, r10 and r11.
+# The filter's other bits are cleared one by one, by the frees that find them set. The work goes to whichever
+# thread takes the count first. Changes only rax, r10 and r11.
 .Ladopt:
     push rdi
     push rcx
@@ -189,32 +190,34 @@ memtrace_gate_\name:
     mov rdi, [rdi + 8 * rcx - 8]
     call .Linsert
     jmp 1b
-2:  xchg rcx, [rip + .Lstart + {IS_ADOPTING}]
-    jrcxz 4f
-    lea rdi, [rip + .Lstart + {FILTER}]
-    mov ecx, 1 << ({FILTER_BITS} - 3)
-    mov rax, 0x0101010101010101
-3:  lock sub [rdi + 8 * rcx - 8], rax
-    dec ecx
-    jnz 3b
+2:  mov [rip + .Lstart + {IS_ADOPTING}], rcx
 4:  pop rcx
     pop rdi
     ret
 
-# For the block at rdi, points r10 at its byte of the filter and r11 at its bucket.
-    .macro locate
-    imul eax, edi, {FILTER_FACTOR}
-    shr eax, 32 - {FILTER_BITS}
-    lea r10, [rip + .Lstart + {FILTER}]
-    add r10, rax
+    .macro hash register
+    imul \register, \register, {FILTER_FACTOR}
+    shr \register, 32 - {FILTER_BITS}
+    .endm
+
+# Points r11 at the bucket for the hash in r10.
+    .macro bucket
+    mov eax, r10d
     and eax, (1 << {BUCKET_BITS}) - 1
     shl eax, 6
     lea r11, [rip + .Lstart + {SET}]
     add r11, rax
     .endm
 
-# Adds rdi to the set. If its bucket is full, the filter's top bit sends every free with that hash to
-# the probe from then on: slower, but nothing is missed.
+# For the block at rdi, puts its hash in r10 and points r11 at its bucket.
+    .macro locate
+    mov r10d, edi
+    hash r10d
+    bucket
+    .endm
+
+# Adds rdi to the set. If its bucket is full, every free with that hash goes to the probe from then on:
+# slower, but nothing is missed.
 .Linsert:
     locate
 1:  xor eax, eax
@@ -223,33 +226,64 @@ memtrace_gate_\name:
     add r11, 8
     test r11b, 63
     jnz 1b
-    lock or byte ptr [r10], 0x80
-    ret
-2:  lock inc byte ptr [r10]
+    lock bts [rip + .Lstart + {OVERFLOWED}], r10
+2:  lock bts [rip + .Lstart + {FILTER}], r10
     ret
 
 # Takes rdi out of the set, and sets the carry if it was, or may have been, a sampled block.
 # Changes only rax, r10 and r11.
 .Lremove:
+    locate
     test rdi, rdi
     jz 3f
     cmp qword ptr [rip + .Lstart + {IS_ADOPTING}], 0
-    je 4f
-    call 4f
+    je 1f
+    call 1f
     stc
     ret
-4:  locate
 1:  cmp [r11], rdi
     je 2f
     add r11, 8
     test r11b, 63
     jnz 1b
-    movzx eax, byte ptr [r10]
-    bt eax, 7
+3:  call .Ltidy
+    bt [rip + .Lstart + {OVERFLOWED}], r10
     ret
 2:  mov qword ptr [r11], 0                  # A block has one owner, so nobody else is freeing it.
-    lock dec byte ptr [r10]
+    call .Ltidy
     stc
+    ret
+
+# Clears the filter's bit for the hash in r10, unless a block needs it. Changes only rax and r11.
+#
+# Another thread may add a block with that very hash between the look and the clearing, so there is a second
+# look. That block's free could be missed only if this thread were then preempted before it had set the bit again.
+.Ltidy:
+    cmp qword ptr [rip + .Lstart + {IS_ADOPTING}], 0
+    jne 1f
+    call .Lneeds_bit
+    jc 1f
+    lock btr [rip + .Lstart + {FILTER}], r10
+    call .Lneeds_bit
+    jnc 1f
+    lock bts [rip + .Lstart + {FILTER}], r10
+1:  ret
+
+# Sets the carry if a sampled block has, or may have, the hash in r10. Changes only rax and r11.
+.Lneeds_bit:
+    bt [rip + .Lstart + {OVERFLOWED}], r10
+    jc 3f
+    bucket
+1:  mov rax, [r11]
+    test rax, rax
+    jz 2f
+    hash eax
+    cmp eax, r10d
+    stc
+    je 3f
+2:  add r11, 8
+    test r11b, 63
+    jnz 1b
 3:  ret
 
 # Sets the carry if the return address in rdi lies in the allocator or the gate. Keeps rax.
@@ -366,6 +400,8 @@ memtrace_gate_\name:
 2:  export detour_end
 
     .purgem export
+    .purgem hash
+    .purgem bucket
     .purgem locate
     .purgem probe
     .popsection

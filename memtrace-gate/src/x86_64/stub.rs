@@ -2,8 +2,8 @@
 //! function expects anything in, `rax`, `r10` and `r11`.
 
 use iced_x86::code_asm::{
-    AsmRegister64, CodeAssembler, byte_ptr, eax, edi, esi, esp, get_gpr64, qword_ptr, r9, r10, r11,
-    r11d, rax, rdi, rsi, rsp,
+    AsmRegister64, CodeAssembler, byte_ptr, dword_ptr, eax, edi, esi, esp, get_gpr64, qword_ptr,
+    r9, r10, r11, r11d, rax, rdi, rsi, rsp,
 };
 use iced_x86::{Code, Decoder, DecoderOptions, IcedError, Instruction, MemoryOperand, Register};
 use memtrace_common::probe::Role;
@@ -49,7 +49,7 @@ impl Stub<'_> {
         let (mut slow, mut resume) = (self.code.create_label(), self.code.create_label());
         self.undo_prologue()?;
         self.test_filter(if is_in_heap { rsi } else { rdi })?;
-        self.code.jne(slow)?;
+        self.code.jc(slow)?;
         self.code.set_label(&mut resume)?;
         self.resume_function(self.prologue.entry)?;
         self.code.set_label(&mut slow)?;
@@ -120,7 +120,7 @@ impl Stub<'_> {
         if is_resize {
             self.code.set_label(&mut uncounted)?;
             self.test_filter(subject)?;
-            self.code.jne(unsampled)?;
+            self.code.jc(unsampled)?;
         }
         if function.jumps_to_another {
             self.code.lea(r11, qword_ptr(resume))?;
@@ -187,12 +187,17 @@ impl Stub<'_> {
         Ok(r10)
     }
 
-    /// Clears the zero flag if `block`, which is the first or the second argument, may have been sampled.
+    /// Sets the carry if `block`, which is the first or the second argument, may have been sampled.
     fn test_filter(&mut self, block: AsmRegister64) -> Result {
-        self.code.imul_3(r11d, if block == rdi { edi } else { esi }, FILTER_FACTOR)?;
+        // The hash is worked out twice for want of a register: for the filter's word, and for the bit in it.
+        let block = if block == rdi { edi } else { esi };
+        self.code.imul_3(eax, block, FILTER_FACTOR)?;
+        self.code.shr(eax, 32 - FILTER_BITS + u32::BITS.ilog2())?;
+        self.load_address(r11, self.gate + FILTER.start)?;
+        self.code.mov(eax, dword_ptr(r11 + rax * 4))?;
+        self.code.imul_3(r11d, block, FILTER_FACTOR)?;
         self.code.shr(r11d, 32 - FILTER_BITS)?;
-        self.load_address(rax, self.gate + FILTER)?;
-        self.code.cmp(byte_ptr(rax + r11), 0)
+        self.code.bt(eax, r11d)
     }
 
     fn undo_prologue(&mut self) -> Result {

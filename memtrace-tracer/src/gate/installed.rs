@@ -259,7 +259,7 @@ impl Gate {
         if !self.is_applied() {
             // The blocks in its set have been freed unseen since it was last used.
             self.clear(layout::SETTINGS..layout::COUNTDOWNS.start)?;
-            self.clear(layout::FILTER..layout::ADOPTED)?;
+            self.clear(layout::FILTER.start..layout::ADOPTED)?;
         }
         // Until the gate is steered, it starts exact and soon backs off.
         self.steer(0, 128, 128)
@@ -268,7 +268,7 @@ impl Gate {
     /// Has the gate report every free until [`Self::adopt`]. No patch may lead into the gate yet.
     pub(crate) fn begin_adoption(&self) -> io::Result<()> {
         self.write(layout::IS_ADOPTING, &1_u64.to_le_bytes())?;
-        self.write(layout::FILTER, &vec![1; (layout::SET - layout::FILTER) as usize])
+        self.write(layout::FILTER.start, &vec![u8::MAX; layout::FILTER.count()])
     }
 
     /// Has the gate report the frees of these blocks and of its own samples, and no others any more.
