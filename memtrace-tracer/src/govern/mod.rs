@@ -10,6 +10,7 @@ mod sampling;
 #[cfg(test)]
 mod tests;
 mod throttle;
+mod trend;
 mod usage;
 
 pub(crate) use self::backoff::Backoff;

@@ -1,19 +1,27 @@
 //! Sets the sampling interval. `--sample auto` holds stack walking to about 1% of the CPU time that
-//! the process can get, and thins the samples no more than it must.
+//! the process can get, and thins the samples no more than it must. Behind a gate, where the samples are
+//! most of the cost, it spends all of that only on a process whose growth would otherwise get too few.
 //!
 //! Samples are paid for from a bucket that refills at that rate. The kernel, or the gate, doubles the
 //! interval as soon as its credit runs out; lowering it again is decided here.
 
 use std::time::Duration;
 
-use memtrace_common::sampling::{EXACT_ALLOCATIONS, MIN_INTERVAL, floor_for_occupancy};
+use memtrace_common::sampling::{
+    EXACT_ALLOCATIONS, MAX_INTERVAL, MIN_INTERVAL, floor_for_occupancy,
+};
 use memtrace_gate::layout::CAPACITY;
 
+use super::trend::Trend;
 use crate::model::Sampling;
 
 /// So many samples a second are always affordable, and are enough to learn what one costs.
 const MIN_PER_SECOND: f64 = 20.0;
 const FULL: f64 = EXACT_ALLOCATIONS as f64;
+/// A gate takes as few as one in this many of the samples that it can afford.
+const THRIFT: f64 = 4.0;
+/// It takes more until so many a second fall on the process's growth. A verdict needs far fewer.
+const SAMPLES_OF_GROWTH: f64 = 4.0;
 
 /// The room in the table of blocks, which all traces share.
 #[derive(Clone, Copy, Debug)]
@@ -33,6 +41,10 @@ pub(crate) struct SampleCount {
     /// The CPU time that those samples took.
     pub(crate) spent_ns: u64,
     pub(crate) elapsed: Duration,
+    /// The memory that the process holds now, by the kernel's count.
+    pub(crate) held_bytes: u64,
+    /// Whether every allocator has a gate.
+    pub(crate) is_gated: bool,
 }
 
 /// What the kernel and the gates are to be told.
@@ -105,6 +117,7 @@ struct Tuner {
     /// The samples that have been saved up. This is negative after a burst that the kernel had to throttle.
     bucket: f64,
     ns_per_sample: f64,
+    trend: Trend,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -117,11 +130,11 @@ pub(crate) struct Setting {
 
 impl Tuner {
     fn new() -> Self {
-        Self { bucket: FULL, ns_per_sample: 5000.0 }
+        Self { bucket: FULL, ns_per_sample: 5000.0, trend: Trend::default() }
     }
 
     fn retune(&mut self, count: SampleCount, share: f64) -> Setting {
-        let SampleCount { interval, samples, spent_ns, elapsed } = count;
+        let SampleCount { interval, samples, spent_ns, elapsed, held_bytes, is_gated } = count;
         if samples >= 10 {
             self.ns_per_sample = (spent_ns as f64 / samples as f64).max(500.0);
         }
@@ -129,25 +142,39 @@ impl Tuner {
         let allowance = per_second * elapsed.as_secs_f64();
         self.bucket = (self.bucket + allowance - samples as f64).clamp(-FULL, FULL);
         // The number of samples is about inversely proportional to the interval.
-        let lower = interval as f64 * (samples as f64 / allowance).max(1.0 / 64.0);
-        let interval = match lower as u64 {
-            lower if lower >= interval || self.bucket < 0.0 => interval,
+        let affordable = interval as f64 * (samples as f64 / allowance).max(1.0 / 64.0);
+        let growth = self.trend.follow(held_bytes, elapsed);
+        let needed = growth.map_or(f64::INFINITY, |growth| growth / SAMPLES_OF_GROWTH);
+        let wanted = match affordable as u64 {
             ..MIN_INTERVAL => 0,
-            lower => lower,
+            _ if is_gated => {
+                (needed.clamp(affordable, THRIFT * affordable) as u64).min(MAX_INTERVAL)
+            }
+            affordable => affordable.min(interval),
         };
+        let interval = if self.bucket < 0.0 { wanted.max(interval) } else { wanted };
         Setting { interval, credit: (self.bucket.max(0.0) + per_second) as u64 }
     }
 }
 
 #[cfg(test)]
 mod tests {
-    use memtrace_common::sampling::MAX_INTERVAL;
     use proptest::prelude::*;
 
     use super::*;
 
     /// Plays the kernel's part for a second of 100-byte allocations. Returns the samples taken.
     fn second(tuner: &mut Tuner, setting: &mut Setting, allocations: u64) -> u64 {
+        second_holding(tuner, setting, allocations, None)
+    }
+
+    /// The same for a process that has a gate if it is known to hold so many bytes.
+    fn second_holding(
+        tuner: &mut Tuner,
+        setting: &mut Setting,
+        allocations: u64,
+        held: Option<u64>,
+    ) -> u64 {
         let (mut bytes, mut samples) = (allocations * 100, 0);
         while let Some(left) = bytes.checked_sub(setting.interval.max(100)) {
             (bytes, samples, setting.credit) = (left, samples + 1, setting.credit - 1);
@@ -157,8 +184,11 @@ mod tests {
             }
         }
         let (interval, elapsed) = (setting.interval, Duration::from_secs(1));
-        *setting = tuner
-            .retune(SampleCount { interval, samples, spent_ns: samples * 5000, elapsed }, 0.01);
+        let (spent_ns, held_bytes, is_gated) = (samples * 5000, held.unwrap_or(0), held.is_some());
+        *setting = tuner.retune(
+            SampleCount { interval, samples, spent_ns, elapsed, held_bytes, is_gated },
+            0.01,
+        );
         samples
     }
 
@@ -173,6 +203,22 @@ mod tests {
         assert!((1200..=2200).contains(&per_second), "{per_second} samples a second");
         (0..20).for_each(|_| _ = second(&mut tuner, &mut setting, 500));
         assert_eq!(setting.interval, 0);
+    }
+
+    #[test]
+    fn a_gate_takes_all_the_samples_it_can_afford_only_for_slow_growth() {
+        for (growth, expected) in [(0, 500), (1000, 2000), (400_000, 1000), (50_000_000, 500)] {
+            let (mut tuner, mut setting) =
+                (Tuner::new(), Setting { interval: 0, credit: EXACT_ALLOCATIONS });
+            let mut run = |second: u64, allocations| {
+                second_holding(&mut tuner, &mut setting, allocations, Some(second * growth))
+            };
+            let samples: Vec<u64> = (0..30).map(|second| run(second, 1_000_000)).collect();
+            let is_steady = samples[10..].iter().all(|it| it.abs_diff(expected) <= expected / 50);
+            assert!(is_steady, "{growth} B/s: {samples:?}");
+            (30..50).for_each(|second| _ = run(second, 300));
+            assert_eq!(setting.interval, 0);
+        }
     }
 
     #[test]
@@ -195,14 +241,16 @@ mod tests {
         fn orders_stay_within_what_the_kernel_and_a_gate_can_take(
             max_blocks in 100..1_u64 << 26,
             blocks in 0..1_u64 << 26,
-            seconds in prop::collection::vec((0..=MAX_INTERVAL, 0..1_u64 << 24, 0..=MAX_INTERVAL), 0..30),
+            is_gated: bool,
+            seconds in prop::collection::vec((0..=MAX_INTERVAL, 0..1_u64 << 24, 0..=MAX_INTERVAL, any::<u64>()), 0..30),
         ) {
             let mut control = SamplingControl::new(Sampling::Auto, max_blocks);
-            for (interval, samples, least) in seconds {
+            for (interval, samples, least, held_bytes) in seconds {
                 let (spent_ns, elapsed) = (samples * 3000, Duration::from_secs(1));
-                control.retune(SampleCount { interval, samples, spent_ns, elapsed }, control.capacity, 0.01);
+                let count = SampleCount { interval, samples, spent_ns, elapsed, held_bytes, is_gated };
+                control.retune(count, control.capacity, 0.01);
                 let SamplingOrders { quota, direct, gate, gate_refill, .. } = control.orders(blocks, least);
-                prop_assert!(quota <= max_blocks && direct.interval <= interval);
+                prop_assert!(quota <= max_blocks && (is_gated || direct.interval <= interval));
                 prop_assert!((direct.interval..=MAX_INTERVAL).contains(&gate.interval));
                 prop_assert!((1..=CAPACITY / 2).contains(&gate.credit) && gate_refill > 0);
             }

@@ -245,10 +245,12 @@ impl CostControl {
     pub(super) fn on_second(
         &mut self,
         capacity: BlockCapacity,
+        held_bytes: u64,
         probes: &mut Probes,
         process: &Process,
     ) {
-        let count = self.meter.take_sample_count(probes.watching(), probes.gate_interval());
+        let count =
+            self.meter.take_sample_count(probes.watching(), probes.gate_interval(), held_bytes);
         self.governor.on_second(count, capacity);
         self.steer(probes, process);
     }

@@ -230,11 +230,13 @@ impl CostMeter {
         }
     }
 
-    /// How sampling went from the last call of this up to the last [`Self::take_flows`].
+    /// How sampling went from the last call of this up to the last [`Self::take_flows`], in a process that holds
+    /// these bytes.
     pub(super) fn take_sample_count(
         &mut self,
         watching: Watching,
         gate_interval: u64,
+        held_bytes: u64,
     ) -> SampleCount {
         let (elapsed, Totals { hits, busy_ns, .. }) =
             self.at_last_second.advance(self.at_last_turn);
@@ -247,7 +249,8 @@ impl CostMeter {
             // Behind a gate only samples are trapped, so the traps are part of what a sample costs.
             Watching::ThroughGates => (gate_interval, busy_ns + self.kernel.cost_of(traps, 0)),
         };
-        SampleCount { interval, samples, spent_ns, elapsed }
+        let is_gated = watching == Watching::ThroughGates;
+        SampleCount { interval, samples, spent_ns, elapsed, held_bytes, is_gated }
     }
 }
 

@@ -437,7 +437,8 @@ impl Trace {
             self.heaps.go().into_iter().for_each(|it| it.read_if_due(&self.code, &self.process));
             self.make_up_for(&flows, code_mapped, turn);
             if let Some(capacity) = turn.capacity {
-                self.control.on_second(capacity, &mut self.probes, &self.process);
+                let held_bytes = self.memory.levels().held_bytes();
+                self.control.on_second(capacity, held_bytes, &mut self.probes, &self.process);
             }
         } else if until < turn.began {
             // Only a trace that had ended before the turn is sure to have nothing in the next tick.

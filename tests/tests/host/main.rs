@@ -42,6 +42,7 @@ mod services;
 mod shutdown;
 mod soak;
 mod tcp;
+mod thrift;
 mod ui;
 mod unstoppable;
 mod watch;

@@ -55,6 +55,15 @@ fn through_the_gate_auto_outgrows_the_set_and_loses_nothing() {
     );
 }
 
+/// The gate's set has room for 131,072 blocks, and so has the kernel's table until it is enlarged.
+#[test]
+fn the_gate_is_exact_when_asked_to_be_however_many_blocks_there_are() {
+    let (truth, daemon, _target) =
+        run("volume-glibc", ["sizes", "24000000"], &["--gate", "--sample", "exact"]);
+    assert!(daemon.status().contains("through the gate"), "{}", daemon.status());
+    daemon.report(&[]).assert_exact(&truth);
+}
+
 #[test]
 fn a_busy_process_is_watched_in_bursts_that_keep_only_survivors() {
     let mut target = Running::target(&[&program("volume-glibc"), "busy", "1"]);
