@@ -1,8 +1,8 @@
 //! Feeds any bytes to this crate's parsers. None may panic.
 
 use crate::query::Selection;
-use crate::store::encoding;
 use crate::store::grid::Grid;
+use crate::store::{encoding, pieces};
 use crate::time::{self, Tick, Time};
 use crate::units;
 
@@ -21,10 +21,10 @@ pub fn typed(bytes: &[u8]) {
 
 /// What decodes must encode again to the same sums.
 pub fn store(bytes: &[u8]) {
-    let _ = encoding::decode_locations(bytes);
+    let _ = encoding::decode_locations(bytes, &mut Vec::new());
     let decode = |bytes: &[u8]| {
         let mut changes = Vec::new();
-        encoding::decode_changes(bytes, Tick::MIN, &mut |change| changes.push(change))
+        encoding::decode_changes(pieces::of_slice(bytes), Tick::MIN, |run| changes.extend(run))
             .map(|()| changes)
     };
     let sum = |changes: &[crate::record::Change]| {

@@ -15,21 +15,24 @@ const PROBED_STACKS: usize = 256;
 /// About how many locations the stacks have in all.
 fn locations(store: &Snapshot<'_>, trace: TraceId, stacks: &[StackId]) -> Result<usize> {
     let step = stacks.len().div_ceil(PROBED_STACKS).max(1);
-    let probed = stacks.iter().step_by(step);
-    let depths = probed.map(|&id| Ok(store.stack(trace, id)?.locations.len()));
-    Ok(depths.sum::<Result<usize>>()? * step)
+    let (mut probed, mut depths) = (Vec::from_iter(stacks.iter().copied().step_by(step)), 0);
+    probed.sort_unstable();
+    store.each_stack(trace, &probed, |_, stack| {
+        depths += stack.locations.len();
+        Ok(())
+    })?;
+    Ok(depths * step)
 }
 
 /// Fails if the meter would not grant the samples of these stacks, even without their history.
 pub(super) fn check_samples(
     store: &Snapshot<'_>,
     trace: TraceId,
-    stacks: impl ExactSizeIterator<Item = StackId>,
+    stacks: &[StackId],
 ) -> Result<()> {
     // Reading a few stacks is as quick as estimating them.
     if store.is_metered() && stacks.len() > 16 * PROBED_STACKS {
-        let stacks: Vec<_> = stacks.collect();
-        let bytes = stacks.len() * PackedSamples::BYTES_EACH + locations(store, trace, &stacks)?;
+        let bytes = stacks.len() * PackedSamples::BYTES_EACH + locations(store, trace, stacks)?;
         store.charge(bytes)?;
     }
     Ok(())
@@ -47,16 +50,16 @@ pub(super) fn recording_bytes(
     }
     let (mut rows, mut changes) = (Rows::default(), 0);
     for account in Account::ALL {
-        store.each_bucket(stored, account, window.since..window.at, |_, change| {
-            if change.born < window.until {
-                rows.of(change.stack, || {});
-                changes += 1;
+        store.each_bucket(stored, account, window.since..window.at, |_, run| {
+            if run[0].born < window.until {
+                run.iter().for_each(|change| _ = rows.of(change.stack.0));
+                changes += run.len();
             }
         })?;
     }
-    let trace = stored.trace.id;
+    let (trace, ids) = (stored.trace.id, Vec::from_iter(rows.ids().iter().copied().map(StackId)));
     // Each stack's locations lie in a vector with room to spare, and are then copied and sorted.
-    let stacks = rows.stacks.len() * (size_of::<(StackId, Stack)>() + BLOCK_OVERHEAD)
-        + 3 * size_of::<LocationId>() * locations(store, trace, &rows.stacks)?;
+    let stacks = ids.len() * (size_of::<(StackId, Stack)>() + BLOCK_OVERHEAD)
+        + 3 * size_of::<LocationId>() * locations(store, trace, &ids)?;
     Ok(changes * size_of::<Change>() + stacks + store.location_bytes(trace)?)
 }

@@ -1,12 +1,16 @@
 //! From stored stacks to the frames of a profile.
 
 use std::collections::hash_map::Entry;
+use std::convert::identity;
 use std::hash::{BuildHasher, RandomState};
 
 use foldhash::{HashMap, HashSet};
 
+use super::locations::Locations;
+use super::meter::Charge;
+use super::packed::frame_bytes;
 use crate::profile::Frame;
-use crate::record::{Cut, LocationId, StackId};
+use crate::record::{Cut, StackId};
 use crate::store::{Reader, Snapshot};
 use crate::trace::TraceId;
 use crate::{Error, Result};
@@ -26,8 +30,7 @@ pub struct Names {
     /// This hash has a secret key, so a target cannot choose names whose digests collide.
     digests: RandomState,
     next_index: u32,
-    /// The frames at each location that has been read. Inlining gives a location more than one.
-    locations: HashMap<TraceId, HashMap<LocationId, Vec<u32>>>,
+    locations: HashMap<TraceId, Locations>,
     kept_by_last_sweep: usize,
 }
 
@@ -53,7 +56,7 @@ impl Names {
         // Waiting for the table to double keeps the cost of sweeping in proportion to its growth.
         if self.indices.len() > SPARE_FRAMES.max(2 * self.kept_by_last_sweep) {
             let in_use: HashSet<u32> =
-                self.locations.values().flat_map(HashMap::values).flatten().copied().collect();
+                self.locations.values().flat_map(Locations::all_frames).copied().collect();
             self.indices.retain(|_, index| in_use.contains(index));
             self.kept_by_last_sweep = self.indices.len();
         }
@@ -72,37 +75,48 @@ impl Names {
                     .to_owned(),
             ));
         }
+        let mut places = Vec::from_iter(0..ids.len());
+        places.sort_unstable_by_key(|&place| ids[place]);
+        let ascending = Vec::from_iter(places.iter().map(|&place| ids[place]));
         let store = store.snapshot()?;
-        ids.iter().map(|&id| self.stack(&store, trace, id)).collect()
+        let stacks = self.read(&store, trace, &ascending, &mut Charge::default(), identity)?;
+        let mut stacks = Vec::from_iter(places.into_iter().zip(stacks));
+        stacks.sort_unstable_by_key(|&(place, _)| place);
+        Ok(stacks.into_iter().map(|(_, stack)| stack).collect())
     }
 
-    pub(super) fn stack(
+    /// Like [`Self::stacks`], for `ids` that do not descend, and with a charge for the new frames.
+    /// [`Locations::stacks`] explains `renumber`.
+    pub(super) fn read(
         &mut self,
         store: &Snapshot<'_>,
         trace: TraceId,
-        id: StackId,
-    ) -> Result<NamedStack> {
-        let stack = store.stack(trace, id)?;
-        let mut frames = Vec::with_capacity(stack.locations.len());
-        let locations = self.locations.entry(trace).or_default();
-        for location in stack.locations {
-            let indices = match locations.entry(location) {
-                Entry::Occupied(known) => known.into_mut(),
-                Entry::Vacant(unknown) => {
-                    let indices =
-                        Frame::all_at(store.location(trace, location)?).into_iter().map(|frame| {
-                            let digest = self.digests.hash_one(&frame);
-                            *self.indices.entry(digest).or_insert_with(|| {
-                                self.new_frames.push(frame);
-                                self.next_index += 1;
-                                self.next_index - 1
-                            })
-                        });
-                    unknown.insert(indices.collect())
-                }
-            };
-            frames.extend_from_slice(indices);
+        ids: &[StackId],
+        charge: &mut Charge,
+        renumber: impl FnMut(u32) -> u32,
+    ) -> Result<Vec<NamedStack>> {
+        // A failure drops the trace's locations, some of which would have been left without frames.
+        let mut locations = self.locations.remove(&trace).unwrap_or_default();
+        let name = |location, indices: &mut Vec<u32>| {
+            let known = self.new_frames.len();
+            indices.extend(Frame::all_at(location).into_iter().map(|frame| self.index(frame)));
+            charge.add(self.new_frames[known..].iter().map(frame_bytes).sum())
+        };
+        let stacks = locations.stacks(store, trace, ids, name, renumber)?;
+        self.locations.insert(trace, locations);
+        Ok(stacks)
+    }
+
+    /// The index of a frame. One that the table lacks is added.
+    fn index(&mut self, frame: Frame) -> u32 {
+        match self.indices.entry(self.digests.hash_one(&frame)) {
+            Entry::Occupied(known) => *known.get(),
+            Entry::Vacant(unknown) => {
+                unknown.insert(self.next_index);
+                self.new_frames.push(frame);
+                self.next_index += 1;
+                self.next_index - 1
+            }
         }
-        Ok((frames, stack.cut))
     }
 }

@@ -1,15 +1,17 @@
 //! Answers queries from a store on this machine. Each answer is read from one snapshot of it.
 
+use std::cmp::Reverse;
 use std::fs::File;
+use std::mem::take;
 
 use super::estimate;
 use super::filter::Filter;
-use super::packed::PackedProfile;
+use super::packed::{PackedProfile, PackedSamples};
 use super::plan::Plan;
 use super::question::{Query, Scope, SurveyQuery};
 use super::source::Source;
 use super::{sum, surveys};
-use crate::profile::{Metric, Profile};
+use crate::profile::{Metric, Profile, Sample, Slice};
 use crate::store::{Excerpt, Reader, Snapshot};
 use crate::survey::Series;
 use crate::time::{self, UnixMs};
@@ -35,16 +37,21 @@ impl<'a> View<'a> {
         Plan::new(&self.store, query, self.now)
     }
 
+    fn packed(&self, plan: Plan, query: &Query) -> Result<PackedProfile> {
+        let mut samples = PackedSamples::new(self.store.charge(0)?);
+        let (header, charge) = sum::profile(&self.store, plan, query, |it| samples.push(it))?;
+        Ok(samples.finish(header, charge))
+    }
+
     /// What [`Source::profile`] gives, in less memory.
     pub fn packed_profile(&self, query: &Query) -> Result<PackedProfile> {
-        sum::profile(&self.store, self.plan(query)?, query)
+        self.packed(self.plan(query)?, query)
     }
 
     /// What [`Source::heap_profiles`] gives, in less memory.
     pub fn packed_heap_profiles(&self, query: &Query) -> Result<Vec<PackedProfile>> {
         let plan = self.plan(query)?;
-        let profile =
-            |metric| sum::profile(&self.store, plan.clone(), &Query { metric, ..query.clone() });
+        let profile = |metric| self.packed(plan.clone(), &Query { metric, ..query.clone() });
         Metric::HEAP.into_iter().map(profile).collect()
     }
 }
@@ -58,7 +65,26 @@ impl Source for View<'_> {
     }
 
     fn profile(&self, query: &Query) -> Result<Profile> {
-        Ok(self.packed_profile(query)?.unpack())
+        // All the histories and the sums that they are made from would be too much to hold at once.
+        if query.with_history {
+            return Ok(self.packed_profile(query)?.unpack());
+        }
+        self.sifted_profile(query, |_| false)
+    }
+
+    fn sifted_profile(&self, query: &Query, is_wanted: fn(&[Slice]) -> bool) -> Result<Profile> {
+        let (mut samples, mut charge) = (Vec::new(), self.store.charge(0)?);
+        let (header, _charge) = sum::profile(&self.store, self.plan(query)?, query, |sample| {
+            let history =
+                if is_wanted(&sample.history) { take(&mut sample.history) } else { Vec::new() };
+            let frames = take(&mut sample.frames);
+            charge
+                .add(size_of::<Sample>() + size_of_val(&frames[..]) + size_of_val(&history[..]))?;
+            samples.push(Sample { frames, history, ..*sample });
+            Ok(())
+        })?;
+        samples.sort_by_cached_key(|sample| Reverse(sample.value));
+        Ok(Profile { samples, ..header })
     }
 
     fn heap_profiles(&self, query: &Query) -> Result<Vec<Profile>> {
@@ -108,6 +134,10 @@ impl Source for Reader {
 
     fn profile(&self, query: &Query) -> Result<Profile> {
         View::new(self)?.profile(query)
+    }
+
+    fn sifted_profile(&self, query: &Query, is_wanted: fn(&[Slice]) -> bool) -> Result<Profile> {
+        View::new(self)?.sifted_profile(query, is_wanted)
     }
 
     fn heap_profiles(&self, query: &Query) -> Result<Vec<Profile>> {

@@ -37,6 +37,11 @@ impl Charge {
         Ok(())
     }
 
+    /// Takes over another charge of the same meter.
+    pub(super) fn absorb(&mut self, mut other: Self) {
+        self.bytes += std::mem::take(&mut other.bytes);
+    }
+
     /// Leaves the bytes taken for as long as the meter lives. This is for a part of an answer
     /// that has no place for its charge.
     pub fn keep(mut self) {

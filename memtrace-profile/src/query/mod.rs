@@ -1,11 +1,13 @@
 //! Questions about history, and how a store answers them.
 
 mod choose;
+mod column;
 mod estimate;
 mod filter;
 mod frames;
 mod history;
 mod local;
+mod locations;
 mod meter;
 pub(crate) mod packed;
 mod peak;
@@ -16,6 +18,8 @@ mod selection;
 mod source;
 mod sum;
 mod surveys;
+mod table;
+mod values;
 
 pub use filter::{Filter, globs};
 pub use frames::{NamedStack, Names};

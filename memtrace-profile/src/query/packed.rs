@@ -56,14 +56,10 @@ impl PackedSamples {
         Ok(())
     }
 
-    /// Charges for frames that the profile's table has gained.
-    pub(super) fn charge_for(&mut self, frames: &[Frame]) -> Result<()> {
-        self.charge.add(frames.iter().map(frame_bytes).sum())
-    }
-
-    /// Makes a profile of these samples, and of a `header` that has all the rest.
-    pub(super) fn finish(mut self, header: Profile) -> PackedProfile {
+    /// Makes a profile of these samples, and of a `header` that has all the rest and its own `charge`.
+    pub(super) fn finish(mut self, header: Profile, charge: Charge) -> PackedProfile {
         self.samples.sort_by_key(|sample| Reverse(sample.value));
+        self.charge.absorb(charge);
         PackedProfile { header, samples: self }
     }
 }
@@ -181,6 +177,9 @@ mod tests {
         let mut samples = PackedSamples::new(Charge::default());
         samples.push(&small).unwrap();
         samples.push(&large).unwrap();
-        assert_eq!(samples.finish(Profile::default()).unpack().samples, [large, small]);
+        assert_eq!(
+            samples.finish(Profile::default(), Charge::default()).unpack().samples,
+            [large, small]
+        );
     }
 }

@@ -5,7 +5,7 @@ use std::fs::File;
 use super::filter::Filter;
 use super::question::{Query, SurveyQuery};
 use crate::Result;
-use crate::profile::Profile;
+use crate::profile::{Profile, Slice};
 use crate::survey::Series;
 use crate::trace::{Summary, Timeline};
 
@@ -16,6 +16,12 @@ pub trait Source {
 
     /// The value of the query's metric for each stack.
     fn profile(&self, query: &Query) -> Result<Profile>;
+
+    /// Like [`Self::profile`], but a sample whose history is not wanted may come without it. Histories
+    /// are most of a profile's memory, and few of them look like a leak.
+    fn sifted_profile(&self, query: &Query, _is_wanted: fn(&[Slice]) -> bool) -> Result<Profile> {
+        self.profile(query)
+    }
 
     /// One profile for each of [`Metric::HEAP`](crate::profile::Metric::HEAP), in that order. All four
     /// cover the same traces and window, as of one moment. The query's own metric only decides which

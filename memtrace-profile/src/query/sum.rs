@@ -1,21 +1,26 @@
 //! Sums the ledger into a profile.
 
-use super::estimate;
-use super::frames::Names;
-use super::history;
-use super::packed::{PackedProfile, PackedSamples};
+use super::meter::Charge;
 use super::peak::Spike;
 use super::plan::Plan;
 use super::question::Query;
-use super::rows::Rows;
-use crate::profile::{Metric, Profile, Sample, Window};
-use crate::record::{Account, StackId, VARIANCE_UNIT, Weight};
+use super::table::FrameTable;
+use super::{estimate, history, values};
+use crate::profile::{Profile, Sample, Window};
+use crate::record::Account;
 use crate::store::{Snapshot, StoredTrace};
 use crate::text::printable;
 use crate::trace::Flows;
 use crate::{Error, Result};
 
-pub(super) fn profile(store: &Snapshot<'_>, plan: Plan, query: &Query) -> Result<PackedProfile> {
+/// Hands each sample to `keep`, which may take its frames and its history. Returns the rest of the
+/// profile, and the charge for that.
+pub(super) fn profile(
+    store: &Snapshot<'_>,
+    plan: Plan,
+    query: &Query,
+    mut keep: impl FnMut(&mut Sample) -> Result<()>,
+) -> Result<(Profile, Charge)> {
     let metric = query.metric;
     let Plan { parts, window, notices, spike } = plan;
     if metric.account() == Account::Heap
@@ -28,21 +33,9 @@ pub(super) fn profile(store: &Snapshot<'_>, plan: Plan, query: &Query) -> Result
         return Err(Error::NotCovered(reasons.collect::<Vec<_>>().join("\n")));
     }
     let mut profile = Profile { metric, window, notices, ..Profile::default() };
-    let (mut names, mut until_at) = (Names::default(), Flows::default());
-    let mut samples = PackedSamples::new(store.charge(0)?);
+    let (mut table, mut until_at) = (FrameTable::new(store.charge(0)?), Flows::default());
     for (stored, window) in parts {
-        let trace = stored.trace.id;
-        let mut add = |stack, sample| {
-            let (frames, cut) = names.stack(store, trace, stack)?;
-            let new_frames = names.take_new_frames();
-            samples.charge_for(&new_frames)?;
-            profile.frames.extend(new_frames);
-            samples.push(&Sample { trace, frames, cut, ..sample })
-        };
-        match query.with_history {
-            true => history::each_stack(store, &stored, window, metric, &mut add)?,
-            false => each_value(store, &stored, window, metric, &mut add)?,
-        }
+        each_sample(store, &stored, window, query, &mut table, &mut keep)?;
         let mut in_window = Flows::default();
         for point in store.points(&stored, window.since..window.at)? {
             if point.start < window.until {
@@ -62,6 +55,8 @@ pub(super) fn profile(store: &Snapshot<'_>, plan: Plan, query: &Query) -> Result
         profile.watched_ms = profile.watched_ms.max(in_window.watched_ms);
         profile.traces.push(stored.trace);
     }
+    let charge;
+    (profile.frames, charge) = table.finish();
     // With only some of the blocks asked for, nobody knows how much of the spike was theirs.
     let is_whole = query.since.is_none() && query.until.is_none() && !query.with_history;
     if let Some(Spike { trace, size, .. }) =
@@ -69,51 +64,38 @@ pub(super) fn profile(store: &Snapshot<'_>, plan: Plan, query: &Query) -> Result
     {
         let frames = vec![profile.frames.len() as u32];
         profile.frames.push(Spike::frame());
-        samples.push(&Sample { trace, frames, value: size, ..Sample::default() })?;
+        keep(&mut Sample { trace, frames, value: size, ..Sample::default() })?;
     }
     profile.losses = until_at.losses;
-    Ok(samples.finish(profile))
+    Ok((profile, charge))
 }
 
-/// Visits each stack whose value is not zero, in the order of their IDs, with that value and its variance.
-fn each_value(
+/// Visits the samples of one trace, in the order of their stacks' IDs.
+fn each_sample(
     store: &Snapshot<'_>,
     stored: &StoredTrace,
     window: Window,
-    metric: Metric,
-    mut visit: impl FnMut(StackId, Sample) -> Result<()>,
+    query: &Query,
+    table: &mut FrameTable,
+    visit: &mut impl FnMut(&mut Sample) -> Result<()>,
 ) -> Result<()> {
-    let (mut charge, mut charged) = (store.charge(0)?, Ok(()));
-    let (mut rows, mut sums) = (Rows::default(), Vec::<[Weight; 2]>::new());
-    let end = if metric.is_outstanding() { window.at } else { window.until };
-    store.replay(stored, metric.account(), window.since..end, |change| {
-        if change.born < window.until && charged.is_ok() {
-            let row = rows.of(change.stack, || {
-                charged = charge.add(Rows::BYTES_EACH + size_of::<[Weight; 2]>());
-                sums.push(Default::default());
-            });
-            let [allocated, freed] = &mut sums[row];
-            *allocated += change.allocated;
-            if metric.is_outstanding() {
-                *freed += change.freed;
-            }
-        }
-    })?;
-    charged?;
-    let mut values: Vec<_> = (rows.stacks.into_iter().zip(sums))
-        .map(|(stack, [allocated, freed])| {
-            let value = metric.unit().of(allocated).saturating_sub(metric.unit().of(freed));
-            let variance =
-                allocated.variance.wrapping_sub(freed.variance) as f64 * VARIANCE_UNIT as f64;
-            (stack, value, variance)
-        })
-        .filter(|&(_, value, _)| value != 0)
-        .collect();
-    drop(charge);
-    let _charge = store.charge(size_of_val(&values[..]))?;
-    values.sort_unstable_by_key(|&(stack, ..)| stack);
-    estimate::check_samples(store, stored.trace.id, values.iter().map(|&(stack, ..)| stack))?;
-    values.into_iter().try_for_each(|(stack, value, variance)| {
-        visit(stack, Sample { value, variance, ..Sample::default() })
+    let trace = stored.trace.id;
+    let mut sample = Sample { trace, ..Sample::default() };
+    if query.with_history {
+        return history::each_pass(store, stored, window, query.metric, |histories| {
+            table.each_stack(store, trace, histories.stacks(), |index, stack| {
+                (sample.frames, sample.cut) = stack;
+                histories.fill(index, &mut sample);
+                visit(&mut sample)
+            })
+        });
+    }
+    let (stacks, estimates) = values::of_stacks(store, stored, window, query.metric)?;
+    let _charge = store.charge(size_of_val(&stacks[..]) + size_of_val(&estimates[..]))?;
+    estimate::check_samples(store, trace, &stacks)?;
+    table.each_stack(store, trace, &stacks, |index, stack| {
+        (sample.frames, sample.cut) = stack;
+        (sample.value, sample.variance) = estimates[index];
+        visit(&mut sample)
     })
 }

@@ -75,10 +75,10 @@ impl Excerpt {
         let mut stacks = BTreeSet::new();
         for account in Account::ALL {
             let mut buckets: BTreeMap<_, Vec<_>> = BTreeMap::new();
-            from.each_bucket(stored, account, born.start..at, |tick, change| {
-                if change.born < born.end {
-                    stacks.insert(change.stack);
-                    buckets.entry(tick).or_default().push(change);
+            from.each_bucket(stored, account, born.start..at, |tick, run| {
+                if run[0].born < born.end {
+                    stacks.extend(run.iter().map(|change| change.stack));
+                    buckets.entry(tick).or_default().extend(run);
                 }
             })?;
             for (tick, changes) in buckets {
@@ -87,20 +87,21 @@ impl Excerpt {
         }
         let id = stored.trace.id;
         let mut update = Update { trace: copy.trace, ..Update::default() };
-        for stack in stacks {
-            update.stacks.push((stack, from.stack(id, stack)?));
-        }
-        let stacks = update.stacks.iter();
-        for location in
-            stacks.flat_map(|(_, stack)| &stack.locations).copied().collect::<BTreeSet<_>>()
-        {
-            let mut named = from.location(id, location)?;
+        let stacks = Vec::from_iter(stacks);
+        from.each_stack(id, &stacks, |index, stack| {
+            update.stacks.push((stacks[index], stack.clone()));
+            Ok(())
+        })?;
+        let locations = update.stacks.iter().flat_map(|(_, stack)| &stack.locations).copied();
+        let locations = Vec::from_iter(BTreeSet::from_iter(locations));
+        from.each_location(id, &locations, |index, mut location| {
             // A release that reads only format 1 would refuse a kind of code that it does not know.
-            if self.has_format_1 && named.kind == CodeKind::Python {
-                named.kind = CodeKind::Jit;
+            if self.has_format_1 && location.kind == CodeKind::Python {
+                location.kind = CodeKind::Jit;
             }
-            update.locations.push((location, named));
-        }
+            update.locations.push((locations[index], location));
+            Ok(())
+        })?;
         names::save(db, &update)
     }
 }

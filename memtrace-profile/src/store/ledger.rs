@@ -2,14 +2,15 @@
 
 use std::ops::Range;
 
-use rusqlite::{Connection, params};
+use rusqlite::{Connection, MAIN_DB, params};
 
 use super::encoding::{decode_changes, encode_changes};
 use super::grid::Grid;
+use super::pieces::Pieces;
+use crate::Result;
 use crate::record::{Account, Change};
 use crate::time::Tick;
 use crate::trace::TraceId;
-use crate::{Error, Result};
 
 /// Replaying less than this is quicker than a checkpoint is worth.
 const MIN_BYTES_PER_CHECKPOINT: u64 = 64 << 10;
@@ -42,29 +43,28 @@ impl Table {
 }
 
 impl Ledger<'_> {
-    /// Visits all that happened before `at` to what was allocated from `since` on.
+    /// Visits all that happened before `at` to what was allocated from `since` on, in the runs of
+    /// [`decode_changes`].
     pub(super) fn replay(
         &self,
         since: Tick,
         at: Tick,
-        mut visit: impl FnMut(Change),
+        mut visit: impl FnMut(&[Change]),
     ) -> Result<()> {
         let checkpoint = self.ticks(Table::Checkpoints, since + 1..at + 1)?.pop();
         if let Some(tick) = checkpoint {
-            self.read(Table::Checkpoints, tick..tick + 1, since, &mut |_, change| visit(change))?;
+            self.read(Table::Checkpoints, tick..tick + 1, since, |_, run| visit(run))?;
         }
-        self.read(Table::Buckets, checkpoint.unwrap_or(since)..at, since, &mut |_, change| {
-            visit(change)
-        })
+        self.read(Table::Buckets, checkpoint.unwrap_or(since)..at, since, |_, run| visit(run))
     }
 
     /// Visits what happened in `ticks` to what was allocated in them, with the tick of its bucket.
     pub(super) fn each_bucket(
         &self,
         ticks: Range<Tick>,
-        mut visit: impl FnMut(Tick, Change),
+        visit: impl FnMut(Tick, &[Change]),
     ) -> Result<()> {
-        self.read(Table::Buckets, ticks.clone(), ticks.start, &mut visit)
+        self.read(Table::Buckets, ticks.clone(), ticks.start, visit)
     }
 
     /// Makes one bucket of a period: of those that it holds already, and of `changes`.
@@ -74,9 +74,7 @@ impl Ledger<'_> {
         mut changes: Vec<Change>,
         grid: Grid,
     ) -> Result<()> {
-        self.read(Table::Buckets, period.clone(), Tick::MIN, &mut |_, change| {
-            changes.push(change)
-        })?;
+        self.read(Table::Buckets, period.clone(), Tick::MIN, |_, run| changes.extend(run))?;
         self.delete(Table::Buckets, period.clone())?;
         self.add(period.start, changes, grid)
     }
@@ -118,7 +116,7 @@ impl Ledger<'_> {
             return Ok(());
         }
         let mut changes = Vec::new();
-        self.replay(Tick::MIN, tick, |change| changes.push(change))?;
+        self.replay(Tick::MIN, tick, |run| changes.extend(run))?;
         self.insert(Table::Checkpoints, tick, &encode_changes(changes, grid))
     }
 
@@ -146,15 +144,17 @@ impl Ledger<'_> {
         table: Table,
         ticks: Range<Tick>,
         since: Tick,
-        visit: &mut impl FnMut(Tick, Change),
+        mut visit: impl FnMut(Tick, &[Change]),
     ) -> Result<()> {
         let mut select = self
             .db
-            .prepare_cached(&format!("SELECT changes, tick FROM {} ORDER BY tick", table.rows()))?;
+            .prepare_cached(&format!("SELECT rowid, tick FROM {} ORDER BY tick", table.rows()))?;
         let mut rows = select.query(self.key(ticks))?;
         while let Some(row) = rows.next()? {
-            let (bytes, tick) = (row.get_ref(0)?.as_blob().map_err(Error::damaged)?, row.get(1)?);
-            decode_changes(bytes, since, &mut |change| visit(tick, change))?;
+            let (id, tick) = row.try_into()?;
+            let blob = self.db.blob_open(MAIN_DB, table.name(), "changes", id, true)?;
+            let read_at = |buffer: &mut [u8], offset| Ok(blob.read_at_exact(buffer, offset)?);
+            decode_changes(Pieces::new(blob.len(), read_at), since, |run| visit(tick, run))?;
         }
         Ok(())
     }

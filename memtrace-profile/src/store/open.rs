@@ -13,7 +13,9 @@ use super::files::{Files, Log, log_path};
 use super::schema;
 use crate::{Error, Result};
 
-const READ_ONLY: OpenFlags = OpenFlags::SQLITE_OPEN_READ_ONLY;
+/// A `Connection` is not `Sync`, so SQLite need not take a lock for each column that is read.
+const READ_ONLY: OpenFlags =
+    OpenFlags::SQLITE_OPEN_READ_ONLY.union(OpenFlags::SQLITE_OPEN_NO_MUTEX);
 
 pub(super) struct Opened {
     pub(super) db: Connection,

@@ -142,13 +142,14 @@ impl Snapshot<'_> {
         trace.points(&self.db, ticks)
     }
 
-    /// Visits all that happened in `ticks` to what was allocated in them.
+    /// Visits all that happened in `ticks` to what was allocated in them. The changes come in runs:
+    /// slices that are never empty, and whose changes all have the same `born`.
     pub(crate) fn replay(
         &self,
         trace: &StoredTrace,
         account: Account,
         ticks: Range<Tick>,
-        visit: impl FnMut(Change),
+        visit: impl FnMut(&[Change]),
     ) -> Result<()> {
         trace.ledger(&self.db, account).replay(ticks.start, ticks.end, visit)
     }
@@ -159,16 +160,28 @@ impl Snapshot<'_> {
         trace: &StoredTrace,
         account: Account,
         ticks: Range<Tick>,
-        visit: impl FnMut(Tick, Change),
+        visit: impl FnMut(Tick, &[Change]),
     ) -> Result<()> {
         trace.ledger(&self.db, account).each_bucket(ticks, visit)
     }
 
-    pub(crate) fn stack(&self, trace: TraceId, id: StackId) -> Result<Stack> {
-        names::stack(&self.db, trace, id)
+    /// Visits the stacks with these `ids`, which must not descend, each with its index in `ids`.
+    pub(crate) fn each_stack(
+        &self,
+        trace: TraceId,
+        ids: &[StackId],
+        visit: impl FnMut(usize, &Stack) -> Result<()>,
+    ) -> Result<()> {
+        names::each_stack(&self.db, trace, ids, visit)
     }
 
-    pub(crate) fn location(&self, trace: TraceId, id: LocationId) -> Result<Location> {
-        names::location(&self.db, trace, id)
+    /// The same, for locations.
+    pub(crate) fn each_location(
+        &self,
+        trace: TraceId,
+        ids: &[LocationId],
+        visit: impl FnMut(usize, Location) -> Result<()>,
+    ) -> Result<()> {
+        names::each_location(&self.db, trace, ids, visit)
     }
 }
