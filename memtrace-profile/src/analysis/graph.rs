@@ -44,7 +44,7 @@ impl Graph {
         let node_of: HashMap<usize, usize> = nodes
             .iter()
             .enumerate()
-            .map(|(index, node)| (labels.numbers[&node.name], index))
+            .filter_map(|(index, node)| Some((labels.find(&node.name)?, index)))
             .collect();
         let mut edges: BTreeMap<(usize, usize), (u64, bool)> = BTreeMap::new();
         for sample in &profile.samples {

@@ -44,18 +44,18 @@ pub struct Row {
 /// Largest first, by the flat value or the cumulative one.
 pub fn rows(profile: &Profile, by: By, is_cumulative: bool) -> Vec<Row> {
     let mut labels = Labels::new(profile, |frame| match (by, frame.source()) {
-        (By::Line, Some(source)) => format!("{} {source}", frame.name()),
-        (By::Library, _) => frame.library.clone(),
-        _ => frame.name().into_owned(),
+        (By::Line, Some(source)) => format!("{} {source}", frame.name()).into(),
+        (By::Library, _) => frame.library.as_str().into(),
+        _ => frame.name(),
     });
     let (mut rows, mut stack) = (Vec::new(), Vec::new());
     for sample in &profile.samples {
         stack.clear();
         match profile.trace_of(sample).filter(|_| by == By::Process) {
-            Some(trace) => stack.push(labels.number(trace.to_string(), CodeKind::Native)),
+            Some(trace) => stack.push(labels.number(trace.to_string().into(), CodeKind::Native)),
             None => stack.extend(labels.of(sample)),
         }
-        rows.resize(labels.all.len(), Row::default());
+        rows.resize(labels.len(), Row::default());
         if let Some(&innermost) = stack.last() {
             rows[innermost].flat += sample.value;
         }
@@ -63,7 +63,7 @@ pub fn rows(profile: &Profile, by: By, is_cumulative: bool) -> Vec<Row> {
         stack.dedup();
         stack.iter().for_each(|&label| rows[label].cumulative += sample.value);
     }
-    let named = rows.into_iter().zip(labels.all).map(|(row, (name, _))| Row { name, ..row });
+    let named = rows.into_iter().zip(labels.into_all()).map(|(row, (name, _))| Row { name, ..row });
     let mut rows: Vec<Row> = named.filter(|row| row.cumulative > 0).collect();
     rows.sort_by_key(|row| {
         Reverse((if is_cumulative { row.cumulative } else { row.flat }, row.cumulative, row.flat))

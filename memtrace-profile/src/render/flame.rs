@@ -33,13 +33,19 @@ pub fn write(profile: &Profile, reverse: bool, out: &mut dyn Write) -> io::Resul
     if profile.samples.is_empty() {
         return write_empty(profile, out);
     }
-    let tree = Tree::new(profile, reverse);
+    let options = options(profile, caption::headline(profile));
+    let tree = Tree::pruned(profile, reverse, least_width(profile.total() as f64, &options));
     let look = |node: usize| {
         let (name, kind) = &tree.labels[tree.label[node]];
         let is_code = name != TRUNCATED && profile.traces.iter().all(|trace| trace.name != *name);
         (folded::frame_name(name), if is_code { color(*kind, name) } else { GREY })
     };
-    draw(options(profile, caption::headline(profile)), &tree, &tree.value, look, out)
+    draw(options, &tree, &tree.value, look, out)
+}
+
+/// The width of the thinnest frame that is drawn.
+fn least_width(total: f64, options: &Options<'_>) -> u64 {
+    ((total * options.min_width / 100.0) as u64).max(1)
 }
 
 /// Draws each node of `tree` with its own width, and with the name and the colour that `look` gives it.
@@ -55,7 +61,7 @@ pub(super) fn draw(
 ) -> io::Result<()> {
     let roots = || tree.tops(0..tree.size.len());
     let total: f64 = roots().map(|root| widths[root] as f64).sum();
-    let least = ((total * options.min_width / 100.0) as u64).max(1);
+    let least = least_width(total, &options);
     let (mut lines, mut colors) = (Vec::new(), PaletteMap::default());
     colors.insert("", GREY);
     let mut pending: Vec<_> = roots().map(|root| (root, String::new())).collect();

@@ -77,7 +77,7 @@ pub(super) fn find<'a>(
     labels: &Labels,
     is_filling: bool,
 ) -> Vec<Finding<'a>> {
-    let mut telling = vec![None; labels.all.len()];
+    let mut telling = vec![None; labels.len()];
     let candidates = samples.iter().filter_map(|&sample| {
         let alone = judge(&sample.history).or_else(|| doubling::judge(&sample.history, is_filling));
         (alone.is_some() || could_contribute(&sample.history)).then(|| {
