@@ -7,7 +7,7 @@ use super::packed::PackedProfile;
 use super::question::Query;
 use super::source::Source;
 use crate::analysis::interpreter;
-use crate::profile::{Metric, Profile};
+use crate::profile::{Metric, Profile, Slice};
 use crate::record::Account;
 use crate::{Error, Result};
 
@@ -103,6 +103,15 @@ impl Selection {
     /// Asks `source` for the query's profile, and keeps the selected stacks of it.
     pub fn profile(&self, source: &dyn Source) -> Result<Profile> {
         Ok(self.narrow(source.profile(&self.query)?))
+    }
+
+    /// Like [`Self::profile`], for the profile of [`Source::sifted_profile`].
+    pub(crate) fn sifted_profile(
+        &self,
+        source: &dyn Source,
+        is_wanted: fn(&[Slice]) -> bool,
+    ) -> Result<Profile> {
+        Ok(self.narrow(source.sifted_profile(&self.query, is_wanted)?))
     }
 
     /// Like [`Self::profile`], with the frames that a picture or a table is to show.

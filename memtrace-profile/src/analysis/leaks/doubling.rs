@@ -14,6 +14,11 @@ const PATIENCE: f64 = 1.25;
 
 /// With `is_filling`, the process's resident memory grows steadily, and two steps are enough in place of three.
 pub(super) fn judge(history: &[Slice], is_filling: bool) -> Option<Growth> {
+    let size = history.last()?.held;
+    let is_the_buffer = |slice: &Slice| slice.kept as f64 >= 0.9 * size as f64;
+    if size < MIN_BYTES || !history.iter().any(is_the_buffer) {
+        return None;
+    }
     // Each step has the second at which it was seen, its size, and how long its slice was.
     let (mut steps, mut now) = (Vec::<(f64, u64, f64)>::new(), 0.0);
     for slice in history {
@@ -29,9 +34,8 @@ pub(super) fn judge(history: &[Slice], is_filling: bool) -> Option<Growth> {
             std::cmp::Ordering::Less => return None,
         }
     }
-    let &[.., (earlier, smaller, _), (latest, size, width)] = &steps[..] else { return None };
-    let is_one_buffer = history.iter().any(|slice| slice.kept as f64 >= 0.9 * size as f64);
-    if !is_one_buffer || (size as f64) < MIN_FACTOR * smaller as f64 || size < MIN_BYTES {
+    let &[.., (earlier, smaller, _), (latest, _, width)] = &steps[..] else { return None };
+    if (size as f64) < MIN_FACTOR * smaller as f64 {
         return None;
     }
     // The buffer before last was full at the earlier step, and the last but one at the latest.

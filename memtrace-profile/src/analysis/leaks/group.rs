@@ -70,6 +70,11 @@ pub(super) fn is_telling(name: &str) -> bool {
         && !name.to_lowercase().contains("alloc")
 }
 
+/// Whether a history could be part of a finding, alone or with others. [`find`] ignores all the rest.
+pub(super) fn could_leak(history: &[Slice]) -> bool {
+    could_contribute(history) || judge(history).or_else(|| doubling::judge(history, true)).is_some()
+}
+
 /// `is_filling` says that the process's resident memory grows steadily.
 pub(super) fn find<'a>(
     samples: &[&'a Sample],

@@ -78,7 +78,7 @@ impl Leaks {
         if selection.query.at.is_none() {
             selection.query.at = selection.query.until.take().map(At::Time);
         }
-        let profile = selection.profile(source)?;
+        let profile = selection.sifted_profile(source, group::could_leak)?;
         let summaries = source.status(&selection.query.filter)?;
         let points = stacks::points(&selection.query, &profile, source)?;
         let mut verdicts = stacks::judge(&selection, &profile, &summaries, &points, source)?;
@@ -153,7 +153,7 @@ fn add_mappings(
     source: &dyn Source,
 ) -> Result<()> {
     let selection = selection.with_metric(Metric::MappedSpace);
-    let mapped = match selection.profile(source) {
+    let mapped = match selection.sifted_profile(source, group::could_leak) {
         // The last trace has ended since the heap was asked for.
         Err(crate::Error::NotCovered(_)) => return Ok(()),
         profile => stacks::judge(&selection, &profile?, summaries, points, source)?,

@@ -27,7 +27,7 @@ pub(super) struct Verdicts {
     pub(super) notices: Vec<String>,
 }
 
-/// `profile` is that of the `selection`, with histories.
+/// `profile` is that of the `selection`, with the histories that [could leak](group::could_leak).
 pub(super) fn judge(
     selection: &Selection,
     profile: &Profile,

@@ -63,8 +63,9 @@ fn kept_until(slices: &[Slice], mut until: f64) -> f64 {
 
 /// The growth with the earliest onset that passes every test.
 pub(super) fn judge(history: &[Slice]) -> Option<Growth> {
-    let earliest =
-        |history: &[Slice]| (0..history.len()).find_map(|onset| from_onset(history, onset));
+    let earliest = |history: &[Slice]| {
+        (0..settled_bound(history)).find_map(|onset| from_onset(history, onset))
+    };
     if history.iter().filter(|slice| slice.kept > 0).count() >= 3 {
         earliest(history)
     } else if is_growing_buffer(history) {
@@ -143,6 +144,15 @@ fn from_onset(history: &[Slice], onset: usize) -> Option<Growth> {
     })
 }
 
+/// No onset from this index on can pass, because nothing that was kept after it is settled.
+///
+/// Trying an onset takes a pass over the history. This clears most stacks in a single one: a later
+/// onset counts the same frees against fewer kept bytes, so it never settles more than the first.
+fn settled_bound(history: &[Slice]) -> usize {
+    let settled = &history[..settled_count(&[], history).unwrap_or(0)];
+    settled.iter().rposition(|slice| slice.kept > 0).map_or(0, |last| last + 1)
+}
+
 /// How many slices of `since` are so old that next to nothing of their age was ever freed.
 fn settled_count(before: &[Slice], since: &[Slice]) -> Option<usize> {
     let mut freed: f64 = before.iter().map(|slice| slice.freed_at_this_age as f64).sum();
@@ -169,6 +179,8 @@ fn goes_on(slices: &[Slice], rate: f64) -> bool {
 
 #[cfg(test)]
 mod tests {
+    use proptest::prelude::*;
+
     use super::*;
 
     /// For a minute, `blocks` gives the sizes and lifetimes of what each second allocates.
@@ -262,6 +274,28 @@ mod tests {
         };
         let history: Vec<_> = (1..60).map(slice).collect();
         assert!(is_growing_buffer(&history) && !is_growing_buffer(&history[..32]));
+    }
+
+    #[test]
+    fn no_onset_is_tried_where_blocks_are_freed_at_every_age_that_they_reach() {
+        assert_eq!(settled_bound(&history(|_| vec![(100, 12)])), 0);
+        assert_eq!(settled_bound(&history(|_| vec![(100, EVER), (1_000_000, 12)])), 47);
+    }
+
+    proptest! {
+        #[test]
+        fn no_onset_beyond_the_settled_bound_passes(
+            figures in prop::collection::vec(
+                (prop_oneof![1 => Just(0), 4 => 80..120_u64], prop_oneof![9 => Just(0), 1 => 0..200_u64]),
+                0..30,
+            ),
+        ) {
+            let slice = |(kept, freed_at_this_age)| Slice { seconds: 400, kept, freed_at_this_age, ..Slice::default() };
+            let history = Vec::from_iter(figures.into_iter().map(slice));
+            for onset in settled_bound(&history)..history.len() {
+                prop_assert_eq!(from_onset(&history, onset), None);
+            }
+        }
     }
 
     #[test]
