@@ -7,6 +7,7 @@ use memtrace_profile::render::{leaks, verdict};
 use memtrace_profile::units::{parse_rate, rate};
 
 use super::footer::Footer;
+use super::leave_to_exit;
 use super::output::{Format, Output};
 use crate::progress::Progress;
 use crate::selection::Selection;
@@ -42,13 +43,13 @@ impl Leaks {
         let (selection, source) = self.selection.open()?;
         let extent = if self.selection.has_metric() { Extent::Metric } else { Extent::Everything };
         let find = || analysis::leaks::Leaks::find(&selection, extent, &*source);
-        let found = Progress::during("Judging the growth", find)?;
+        let found = leave_to_exit(Progress::during("Judging the growth", find)?);
         let written = self.output.write(|out| match self.format {
-            Format::Text => leaks::write_text(&found, self.suspects, out),
-            Format::Json => writeln!(out, "{}", leaks::json(&found)),
+            Format::Text => leaks::write_text(found, self.suspects, out),
+            Format::Json => writeln!(out, "{}", leaks::json(found)),
         });
-        self.footer.begin(&verdict::headline(&found));
-        self.footer.note(leaks::notes(&found));
+        self.footer.begin(&verdict::headline(found));
+        self.footer.note(leaks::notes(found));
         written?;
         if let Some(most) = self.fail_above {
             ensure!(

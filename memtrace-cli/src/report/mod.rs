@@ -15,3 +15,9 @@ pub(crate) use self::leaks::Leaks;
 pub(crate) use self::pictures::{Flame, Graph};
 pub(crate) use self::status::Status;
 pub(crate) use self::tables::{Diff, Top};
+
+/// Keeps what a report was made from until the process exits. Freeing the stacks and the names of a
+/// large profile one by one would only delay that.
+fn leave_to_exit<T>(data: T) -> &'static T {
+    Box::leak(Box::new(data))
+}

@@ -5,6 +5,7 @@ use memtrace_profile::analysis;
 use memtrace_profile::render::{flame, graph};
 
 use super::footer::Footer;
+use super::leave_to_exit;
 use super::output::Output;
 use crate::selection::Selection;
 
@@ -34,6 +35,7 @@ impl Flame {
         self.output.refuse_terminal("a flamegraph is an SVG file, for a browser", "out.svg")?;
         let written = self.output.write(|out| flame::write(&profile, self.reverse, out));
         self.footer.describe(&profile, notes);
+        leave_to_exit(profile);
         written
     }
 }
