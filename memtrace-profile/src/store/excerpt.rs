@@ -44,9 +44,10 @@ impl Excerpt {
 
     pub(crate) fn add_surveys(&self, Series { subject, surveys }: Series) -> Result<()> {
         let update = |survey| SurveyUpdate { subject: subject.clone(), survey: Some(survey) };
+        let mut packer = surveys::Packer::new();
         surveys
             .into_iter()
-            .try_for_each(|survey| surveys::save(&self.db, &update(survey)).map(drop))
+            .try_for_each(|survey| surveys::save(&self.db, &mut packer, &update(survey)).map(drop))
     }
 
     /// Copies what one trace allocated during `born`, and all that became of that memory before `at`.

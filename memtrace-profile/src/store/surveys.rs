@@ -1,10 +1,11 @@
 //! The rows of surveys and of their subjects.
 
-use std::io::Read;
+use std::io::{Read, Write};
 use std::ops::RangeInclusive;
 
 use flate2::Compression;
-use flate2::read::{DeflateDecoder, DeflateEncoder};
+use flate2::read::DeflateDecoder;
+use flate2::write::DeflateEncoder;
 use rusqlite::{Connection, params};
 
 use crate::record::SurveyUpdate;
@@ -75,9 +76,24 @@ fn entries(db: &Connection, subject: i64) -> Result<Vec<Entry>> {
     Ok(rows.collect::<Result<_, _>>()?)
 }
 
+/// Compresses surveys. One is kept for many, since setting up its tables costs more than a survey does.
+pub(super) struct Packer(DeflateEncoder<Vec<u8>>);
+
+impl Packer {
+    pub(super) fn new() -> Self {
+        Self(DeflateEncoder::new(Vec::new(), Compression::default()))
+    }
+
+    fn pack(&mut self, survey: &Survey) -> Result<Vec<u8>> {
+        self.0.write_all(&serde_json::to_vec(survey)?).map_err(Error::damaged)?;
+        self.0.reset(Vec::new()).map_err(Error::damaged)
+    }
+}
+
 /// Saves an update. Returns the ID of its subject.
 pub(super) fn save(
     db: &Connection,
+    packer: &mut Packer,
     SurveyUpdate { subject, survey }: &SurveyUpdate,
 ) -> Result<i64> {
     let key = match subject.trace {
@@ -102,12 +118,8 @@ pub(super) fn save(
     )?;
     let id: i64 = upsert.query_row(row, |row| row.get(0))?;
     if let Some(survey) = survey {
-        let (text, mut packed) = (serde_json::to_vec(survey)?, Vec::new());
-        DeflateEncoder::new(&text[..], Compression::default())
-            .read_to_end(&mut packed)
-            .map_err(Error::damaged)?;
         let mut insert = db.prepare_cached("REPLACE INTO surveys VALUES (?, ?, ?, ?)")?;
-        insert.execute(params![id, survey.at_ms, survey.has_census(), packed])?;
+        insert.execute(params![id, survey.at_ms, survey.has_census(), packer.pack(survey)?])?;
     }
     Ok(id)
 }

@@ -29,6 +29,7 @@ pub struct Writer {
     purpose: Purpose,
     live: HashMap<TraceId, StoredTrace>,
     fits_disk: bool,
+    packer: surveys::Packer,
     /// Declared after `db`, so as to be closed after it: closing any descriptor of a file drops the
     /// locks that SQLite holds on it.
     _lock: File,
@@ -68,7 +69,8 @@ impl Writer {
             trace.abandon();
             trace.save(&db)?;
         }
-        Ok(Self { db, purpose, live: HashMap::new(), fits_disk: true, _lock: lock })
+        let packer = surveys::Packer::new();
+        Ok(Self { db, purpose, live: HashMap::new(), fits_disk: true, packer, _lock: lock })
     }
 
     /// An ID that no trace in this store has had.
@@ -97,7 +99,7 @@ impl Writer {
         };
         let db = self.db.transaction()?;
         for update in updates {
-            surveys::age(&db, surveys::save(&db, update)?, oldest)?;
+            surveys::age(&db, surveys::save(&db, &mut self.packer, update)?, oldest)?;
         }
         Ok(db.commit()?)
     }
@@ -111,10 +113,16 @@ impl Writer {
             );
         }
         let db = self.db.transaction()?;
-        for update in updates {
-            names::save(&db, update)?;
-            if let Some(point) = &update.point {
-                append_point(&db, &mut self.live, update, point)?;
+        for of_trace in updates.chunk_by(|a, b| a.trace.id == b.trace.id) {
+            for update in of_trace {
+                names::save(&db, update)?;
+                if let Some(point) = &update.point {
+                    append_point(&db, &mut self.live, update, point)?;
+                }
+            }
+            // An idle trace brings several ticks at once, and its totals need saving only after the last.
+            if let Some(stored) = self.live.get(&of_trace[0].trace.id) {
+                stored.save_totals(&db)?;
             }
         }
         let now = updates.iter().filter_map(|update| Some(update.point.as_ref()?.start)).max();
@@ -162,9 +170,7 @@ fn append_point(
     };
     let due_before = compact::last_due(&stored);
     stored.totals.extend(point);
-    if is_described {
-        stored.save_totals(db)?;
-    } else {
+    if !is_described {
         stored.trace.clone_from(&update.trace);
         stored.save(db)?;
     }
