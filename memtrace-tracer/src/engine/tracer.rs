@@ -153,9 +153,6 @@ impl Tracer {
     /// is called on another thread, with each tick.
     pub fn run(mut self, store: impl FnMut(NamedTick) -> Result<()> + Send) -> Result<()> {
         let ((ticks, backlog), kernel_names) = (Ticks::new(), KernelNames::load(&self.kernel)?);
-        naming::return_free_memory();
-        // Locked memory cannot be given back, and then merely stays.
-        let _ = naming::return_unused_code();
         let deadline = self.duration.and_then(|duration| Instant::now().checked_add(duration));
         let mailbox = self.event_loop().mailbox().clone();
         let on_allocator_stacks =

@@ -1,6 +1,6 @@
 //! Sets the sampling interval. `--sample auto` holds stack walking to about 1% of the CPU time that
 //! the process can get, and thins the samples no more than it must. Behind a gate, where the samples are
-//! most of the cost, it spends all of that only on a process whose growth would otherwise get too few.
+//! most of the cost, a process that cannot be traced exactly gets only as much of that as its growth needs.
 //!
 //! Samples are paid for from a bucket that refills at that rate. The kernel, or the gate, doubles the
 //! interval as soon as its credit runs out; lowering it again is decided here.
@@ -18,9 +18,9 @@ use crate::model::Sampling;
 /// So many samples a second are always affordable, and are enough to learn what one costs.
 const MIN_PER_SECOND: f64 = 20.0;
 const FULL: f64 = EXACT_ALLOCATIONS as f64;
-/// A gate takes as few as one in this many of the samples that it can afford.
-const THRIFT: f64 = 4.0;
-/// It takes more until so many a second fall on the process's growth. A verdict needs far fewer.
+/// A gate takes between one in the first and one in the second number of the samples that it could afford.
+const THRIFT: [f64; 2] = [2.0, 5.0];
+/// Within those bounds, it aims to have so many a second fall on the process's growth.
 const SAMPLES_OF_GROWTH: f64 = 4.0;
 
 /// The room in the table of blocks, which all traces share.
@@ -147,13 +147,14 @@ impl Tuner {
         let needed = growth.map_or(f64::INFINITY, |growth| growth / SAMPLES_OF_GROWTH);
         let wanted = match affordable as u64 {
             ..MIN_INTERVAL => 0,
-            _ if is_gated => {
-                (needed.clamp(affordable, THRIFT * affordable) as u64).min(MAX_INTERVAL)
-            }
+            _ if is_gated => (needed.clamp(THRIFT[0] * affordable, THRIFT[1] * affordable) as u64)
+                .min(MAX_INTERVAL),
             affordable => affordable.min(interval),
         };
         let interval = if self.bucket < 0.0 { wanted.max(interval) } else { wanted };
-        Setting { interval, credit: (self.bucket.max(0.0) + per_second) as u64 }
+        // What a gate has saved by its thrift is not for the next burst to spend, unless that could stay exact.
+        let savings = if is_gated && interval > 0 { 0.0 } else { self.bucket.max(0.0) };
+        Setting { interval, credit: (savings + per_second) as u64 }
     }
 }
 
@@ -206,8 +207,8 @@ mod tests {
     }
 
     #[test]
-    fn a_gate_takes_all_the_samples_it_can_afford_only_for_slow_growth() {
-        for (growth, expected) in [(0, 500), (1000, 2000), (400_000, 1000), (50_000_000, 500)] {
+    fn a_gate_takes_the_most_samples_of_a_process_that_grows_slowly() {
+        for (growth, expected) in [(0, 400), (1000, 1000), (800_000, 500), (50_000_000, 400)] {
             let (mut tuner, mut setting) =
                 (Tuner::new(), Setting { interval: 0, credit: EXACT_ALLOCATIONS });
             let mut run = |second: u64, allocations| {

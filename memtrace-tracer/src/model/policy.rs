@@ -69,8 +69,10 @@ impl FromStr for Budget {
 
 /// What a survey needs to know of a trace.
 pub(crate) struct TraceFacts {
-    /// The budget, as a share of one core.
-    pub(crate) allowance: f64,
+    pub(crate) budget: Budget,
+    /// The share of one core that the process can get.
+    pub(crate) cores: f64,
+    /// These are in the order of their addresses.
     pub(crate) mappings: Vec<TracedMapping>,
 }
 

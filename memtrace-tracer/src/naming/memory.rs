@@ -47,7 +47,7 @@ fn read_allowance() -> u64 {
 }
 
 /// Gives back to the system what the allocator would otherwise keep after a passing need.
-pub(crate) fn return_free_memory() {
+pub(super) fn return_free_memory() {
     // SAFETY: the call has no preconditions.
     #[cfg(target_env = "gnu")]
     unsafe {
@@ -57,7 +57,7 @@ pub(crate) fn return_free_memory() {
 
 /// Unmaps the pages of our own code and constants, of which most were needed only to start. Those that are
 /// used again come back from the page cache.
-pub(crate) fn return_unused_code() -> io::Result<()> {
+pub(super) fn return_unused_code() -> io::Result<()> {
     let own = Address(return_unused_code as fn() -> _ as usize as u64);
     let mappings = Process::open(Pid::own())?.mappings()?;
     let Some(code) = mappings.iter().find(|it| it.range.contains(&own)) else { return Ok(()) };

@@ -23,13 +23,15 @@ use memtrace_profile::time::Tick;
 use memtrace_profile::trace::{EndReason, TraceId};
 
 pub(crate) use self::debug_cache::DebugCache;
-pub(crate) use self::memory::{return_free_memory, return_unused_code};
+use self::memory::{return_free_memory, return_unused_code};
 use self::stacks::TraceNames;
 use self::symbols::Symbols;
 use crate::kernel::KernelNames;
 use crate::model::{NamedTick, RawTick};
 use crate::survey::Surveyor;
 
+/// After this many ticks, the work that only memtrace's start takes is done.
+const STARTING_TICKS: u64 = 2;
 /// How long the end of tracing waits for debug files that are on their way.
 const PATIENCE: Duration = Duration::from_secs(15);
 /// Meanwhile it looks this often whether a failed request is due to be repeated.
@@ -48,7 +50,7 @@ pub(crate) fn run(
     let mut symbols = Symbols::new(kernel, debug_cache);
     let mut traces: HashMap<TraceId, TraceNames> = HashMap::new();
     let mut last_complete = Tick::default();
-    for RawTick { updates, complete_before, queries } in ticks {
+    for (count, RawTick { updates, complete_before, queries }) in (1_u64..).zip(ticks) {
         let mut named = rename(&mut symbols, &mut traces, Duration::ZERO);
         for mut update in updates {
             let id = update.trace.id;
@@ -71,6 +73,11 @@ pub(crate) fn run(
         last_complete = complete_before;
         traces.retain(|_, names| names.is_live() || names.awaits_debug_files());
         symbols.evict_idle(|binary| traces.values().any(|names| names.has_frames_in(binary)));
+        if count == STARTING_TICKS {
+            return_free_memory();
+            // Locked memory cannot be given back, and then merely stays.
+            let _ = return_unused_code();
+        }
     }
     let deadline = Instant::now() + PATIENCE;
     while let Some(patience) = deadline.checked_duration_since(Instant::now())

@@ -115,8 +115,14 @@ fn survey(edits: &[u8]) -> Option<Inventory> {
     let regions = [region(DATA, 1, MIB), region(ANONYMOUS, 0, 8 * MIB)];
     let (mut claims, mut heaps) = (Claims::new(&regions), Vec::new());
     let stacks = stacks::claim(&pages, &mut claims, &[]);
-    Search { pages: &pages, claims: &mut claims, heaps: &mut heaps, is_thorough: true }
-        .read_known(&[DATA], true);
+    Search {
+        pages: &pages,
+        claims: &mut claims,
+        heaps: &mut heaps,
+        traced: &[],
+        is_thorough: true,
+    }
+    .read_known(&[DATA], true);
     pages.fuel().refill();
     python::claim(&pages, &mut claims);
     claim_reached(&pages, &mut claims, &[DATA], 2, &Owner::alone(Kind::Mapped, ""));

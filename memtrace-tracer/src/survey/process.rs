@@ -47,6 +47,7 @@ struct Inquiry<'a> {
     process: &'a Process,
     pages: &'a Pages,
     images: &'a [Image],
+    traced: &'a [TracedMapping],
     claims: Claims<'a>,
     heaps: Vec<Heap>,
     notices: Vec<String>,
@@ -67,9 +68,16 @@ pub(super) fn survey(
     let images =
         if process.is_32_bit() { Vec::new() } else { outlines.images_of(process, &regions) };
     let claims = Claims::new(&regions);
-    let mut inquiry =
-        Inquiry { process, pages: &pages, images: &images, claims, heaps: Vec::new(), notices };
-    let (stacks, has_jvm) = inquiry.claim_all(request);
+    let mut inquiry = Inquiry {
+        process,
+        pages: &pages,
+        images: &images,
+        traced: request.mappings,
+        claims,
+        heaps: Vec::new(),
+        notices,
+    };
+    let (stacks, has_jvm) = inquiry.claim_all(request.depth);
     let pools = inquiry.step("its pools", |it| it.pools(request.depth));
     let Inquiry { claims, heaps, mut notices, .. } = inquiry;
 
@@ -129,7 +137,7 @@ impl<'a> Inquiry<'a> {
     }
 
     /// Returns the number and the size of the stacks, and whether the process is a JVM.
-    fn claim_all(&mut self, request: Request<'_>) -> ((u64, u64), bool) {
+    fn claim_all(&mut self, depth: Depth) -> ((u64, u64), bool) {
         let (pages, images) = (self.pages, self.images);
         for image in images {
             image
@@ -156,7 +164,7 @@ impl<'a> Inquiry<'a> {
         let descriptors = self.process.thread_descriptors();
         let stacks =
             self.step("its stacks", |it| stacks::claim(pages, &mut it.claims, &descriptors));
-        let is_thorough = request.depth == Depth::Census;
+        let is_thorough = depth == Depth::Census;
         self.step("its heap", |it| it.search(is_thorough).find_known(images));
         if self.claims.regions().iter().any(|region| region.swapped > 0) {
             self.notices.push(
@@ -171,14 +179,20 @@ impl<'a> Inquiry<'a> {
             jvm.iter()
                 .for_each(|(areas, _)| hotspot::claim_pointed_to(areas, pages, &mut it.claims));
             it.search(is_thorough).find_others(images);
-            it.claim_traced(request.mappings);
+            it.claim_traced();
             it.claim_tables(jvm.as_ref().map(|(_, data)| *data));
         });
         (stacks, jvm.is_some())
     }
 
     fn search(&mut self, is_thorough: bool) -> Search<'_, 'a> {
-        Search { pages: self.pages, claims: &mut self.claims, heaps: &mut self.heaps, is_thorough }
+        Search {
+            pages: self.pages,
+            claims: &mut self.claims,
+            heaps: &mut self.heaps,
+            traced: self.traced,
+            is_thorough,
+        }
     }
 
     /// The areas of the process's JVM, and the variables of its library.
@@ -190,14 +204,14 @@ impl<'a> Inquiry<'a> {
         Some((areas.ok()?, &image.data))
     }
 
-    fn claim_traced(&mut self, mappings: &[TracedMapping]) {
+    fn claim_traced(&mut self) {
         let by_program = Owner::alone(Kind::Mapped, Part::TRACED_MAPPINGS);
         // A census has found all that is its allocator's.
         let has_no_census = |heap: &Heap| heap.census.is_none() && heap.arenas.is_none();
         let heap = self.heaps.iter().position(has_no_census).map(Owner::Heap);
         let go = self.images.iter().find_map(Image::go_version).map(|_| go::tables());
         let by_allocator = heap.or(go).unwrap_or_else(|| Owner::alone(Kind::Malloc, "malloc"));
-        for TracedMapping { range, is_allocators } in mappings {
+        for TracedMapping { range, is_allocators } in self.traced {
             let owner = if *is_allocators { &by_allocator } else { &by_program };
             self.claims.claim(range.start.0..range.end.0, owner);
         }

@@ -62,10 +62,14 @@ impl CostControl {
         self.governor.set_budget(budget);
     }
 
-    /// The budget in cores, which is less for a process that cannot get a whole one. Even a trace
-    /// without a budget has that of `--pid` here.
-    pub(super) fn allowance(&self) -> f64 {
-        self.governor.budget().0.min(Budget::FOR_PID.0) * self.meter.cores().clamp(0.05, 1.0)
+    /// The budget that surveys get a part of. Even a trace without a budget has that of `--pid` here.
+    pub(super) fn survey_budget(&self) -> Budget {
+        Budget(self.governor.budget().0.min(Budget::FOR_PID.0))
+    }
+
+    /// The share of one core that the process can get.
+    pub(super) fn cores(&self) -> f64 {
+        self.meter.cores().clamp(0.05, 1.0)
     }
 
     pub(super) fn overhead(&self) -> f64 {

@@ -387,7 +387,8 @@ impl Trace {
     }
 
     fn facts(&self) -> TraceFacts {
-        TraceFacts { allowance: self.control.allowance(), mappings: self.space.traced() }
+        let (budget, cores) = (self.control.survey_budget(), self.control.cores());
+        TraceFacts { budget, cores, mappings: self.space.traced() }
     }
 
     fn findings(&mut self) -> Findings {

@@ -18,6 +18,7 @@ pub(super) use self::tally::Census;
 use super::claims::{Claims, Owner};
 use super::images::Image;
 use super::pages::Pages;
+use crate::model::TracedMapping;
 
 /// One allocator's memory. Its addresses are claimed for [`Owner::Heap`] with its index in the list of heaps.
 pub(super) struct Heap {
@@ -32,6 +33,8 @@ pub(super) struct Search<'a, 'r> {
     pub(super) pages: &'a Pages,
     pub(super) claims: &'a mut Claims<'r>,
     pub(super) heaps: &'a mut Vec<Heap>,
+    /// The mappings that a trace of the process has seen, in the order of their addresses.
+    pub(super) traced: &'a [TracedMapping],
     /// Whether to visit every block, where that takes more than finding the heap does.
     pub(super) is_thorough: bool,
 }

@@ -12,6 +12,8 @@ const MIN_CHANGE_BYTES: u64 = 128 << 10;
 const ADVANCE: Duration = Duration::from_secs(20);
 /// What a census is expected to cost for each byte, until one has been timed.
 const CENSUS_SECONDS_PER_BYTE: f64 = 0.5 / (1 << 30) as f64;
+/// To keep to its [`Rhythm`], a subject's outlines may take this many times their share.
+const HASTE: f64 = 3.0;
 /// How full a cgroup is when it is near its limit, and when it no longer is.
 const NEAR: f64 = 0.9;
 const CLEAR: f64 = 0.8;
@@ -37,7 +39,7 @@ pub(super) struct Shares {
 pub(super) struct Rhythm {
     /// A subject that does not change is surveyed this often, if its share allows.
     pub(super) when_still: fn(Duration) -> Duration,
-    /// An outline that the keen share allows waits no longer than this for the routine one.
+    /// An outline waits no longer than this for its share, unless that would take too much [`HASTE`].
     pub(super) thrift: fn(Duration) -> Duration,
 }
 
@@ -103,8 +105,9 @@ impl Pace {
 
     /// Whether the last survey without a census has been paid for.
     pub(super) fn affords_outline(&self, interest: Interest, now: Instant) -> bool {
+        let share = self.share(interest);
         let [least, wanted] =
-            [Interest::Keen, interest].map(|it| self.outline.time_to_earn(self.share(it)));
+            [self.shares.keen.min(HASTE * share), share].map(|it| self.outline.time_to_earn(it));
         let pause = wanted.min((self.rhythm.thrift)(now - self.begun)).max(least);
         now >= self.outline.at + pause
     }

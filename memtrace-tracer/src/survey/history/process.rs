@@ -20,7 +20,8 @@ use crate::target::{Cgroup, Footprint, MemoryCgroup, Process};
 
 /// Surveys may take this much of a trace's budget. The governor keeps all else under 0.8 of it.
 const BUDGET_SHARE: f64 = 0.1;
-/// They take no more than this share of a core while the trace itself explains how the process grows.
+/// They take no more than this share of the CPU time that the process can get, while the trace itself explains
+/// how the process grows.
 const ROUTINE_SHARE: f64 = 0.002;
 const RHYTHM: Rhythm = Rhythm {
     // A process whose memory stands still needs few surveys, since its trace shows that it does.
@@ -53,15 +54,15 @@ struct Last {
     held_bytes: u64,
 }
 
-/// The shares of a process whose budget is this many cores.
-fn shares(allowance: f64) -> Shares {
-    Shares { keen: BUDGET_SHARE * allowance, routine: ROUTINE_SHARE }
+/// The shares of a process that has this budget, and can get so much of a core.
+fn shares(Budget(budget): Budget, cores: f64) -> Shares {
+    Shares { keen: BUDGET_SHARE * budget * cores, routine: ROUTINE_SHARE * cores }
 }
 
 impl TracedProcess {
     pub(super) fn open(tick: Arc<LastTick>, desk: &Desk) -> Option<Self> {
         let process = Process::open(Pid(tick.trace.pid)).ok()?;
-        let pace = Pace::new(shares(Budget::FOR_SELECTORS.0), RHYTHM, Instant::now());
+        let pace = Pace::new(shares(Budget::FOR_SELECTORS, 1.0), RHYTHM, Instant::now());
         let watch = desk.watch(&process, &Cgroup::of(&process), tick.trace.pod.clone());
         Some(Self {
             footprint: Footprint::open(&process).ok()?,
@@ -146,7 +147,7 @@ impl TracedProcess {
         if depth == Depth::Census {
             self.at_census = (self.bytes, self.traced_bytes());
         }
-        self.pace.set_shares(shares(facts.allowance));
+        self.pace.set_shares(shares(facts.budget, facts.cores));
         self.pace.note(depth, cost, self.bytes, has_changed, Instant::now());
         if survey.is_some() {
             let subject = Subject {

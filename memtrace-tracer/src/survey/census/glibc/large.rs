@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use super::chunks::IS_MMAPPED;
-use crate::survey::claims::Claims;
+use crate::survey::census::Search;
 use crate::survey::pages::{MAX_ADDRESS, Pages};
 use crate::target::page_bytes;
 
@@ -19,18 +19,33 @@ pub(super) fn total_bytes(pages: &Pages, data: Range<u64>, main_start: u64) -> O
     (total <= most && total.is_multiple_of(page_bytes())).then_some(total)
 }
 
-/// Looks at the start of each page that has no owner yet, until it has found the `expected` bytes.
-pub(super) fn find(pages: &Pages, claims: &Claims<'_>, expected: Option<u64>) -> Vec<Range<u64>> {
-    let (mut chunks, mut missing, mut next) = (Vec::new(), expected.unwrap_or(u64::MAX), 0);
-    for gap in claims.unclaimed() {
-        while missing > 0
-            && chunks.len() < MAX_CHUNKS
-            && let Some(page) = pages.map().first_present(gap.start.max(next)..gap.end)
-        {
-            let size = size_at(pages, page).filter(|size| claims.is_anonymous(page + size - 1));
-            chunks.extend(size.map(|size| page..page + size));
-            missing = missing.saturating_sub(size.unwrap_or(0));
-            next = page + size.unwrap_or(page_bytes());
+/// Looks at the start of each page that has no owner yet, until it has found the `expected` bytes. That takes a
+/// system call for each, so the pages that the program is thought to have mapped for itself come last.
+pub(super) fn find(search: &Search<'_, '_>, expected: Option<u64>) -> Vec<Range<u64>> {
+    let Search { pages, claims, traced, .. } = search;
+    let programs_own = |page: u64| {
+        let mapping = traced.get(traced.partition_point(|it| it.range.end.0 <= page))?;
+        (!mapping.is_allocators && mapping.range.start.0 <= page).then_some(mapping.range.end.0)
+    };
+    let (mut chunks, mut missing) = (Vec::new(), expected.unwrap_or(u64::MAX));
+    let mut gaps = claims.unclaimed();
+    for may_put_off in [true, false] {
+        let mut next = 0;
+        for gap in std::mem::take(&mut gaps) {
+            while missing > 0
+                && chunks.len() < MAX_CHUNKS
+                && let Some(page) = pages.map().first_present(gap.start.max(next)..gap.end)
+            {
+                if let Some(end) = programs_own(page).filter(|_| may_put_off) {
+                    next = end.min(gap.end);
+                    gaps.push(page..next);
+                    continue;
+                }
+                let size = size_at(pages, page).filter(|size| claims.is_anonymous(page + size - 1));
+                chunks.extend(size.map(|size| page..page + size));
+                missing = missing.saturating_sub(size.unwrap_or(0));
+                next = page + size.unwrap_or(page_bytes());
+            }
         }
     }
     chunks

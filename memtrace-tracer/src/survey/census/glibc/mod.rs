@@ -38,7 +38,7 @@ pub(super) fn read(search: &mut Search<'_, '_>, data: Range<u64>) {
     let expected = main_start
         .filter(|_| !arenas[0].is_old())
         .and_then(|start| large::total_bytes(search.pages, data, start));
-    for chunk in large::find(search.pages, search.claims, expected) {
+    for chunk in large::find(search, expected) {
         search.claims.claim(chunk.clone(), &owner);
         if let Ok(census) = &mut census {
             census.add_in_use(0, chunk.end - chunk.start, 1);
