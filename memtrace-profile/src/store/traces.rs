@@ -60,7 +60,7 @@ impl StoredTrace {
         let sql = format!(
             "SELECT description, totals, horizon, aged_to FROM traces WHERE {condition} ORDER BY id"
         );
-        let mut select = db.prepare(&sql)?;
+        let mut select = db.prepare_cached(&sql)?;
         let rows = select.query_and_then([], |row| {
             let mut trace: Trace = serde_json::from_str(&row.get::<_, String>(0)?)?;
             let totals: Point = serde_json::from_str(&row.get::<_, String>(1)?)?;

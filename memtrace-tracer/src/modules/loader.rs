@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, LazyLock, Weak};
 
 use anyhow::{Context, Result};
-use memtrace_binary::{DebugSearch, Inspection, Stamp, memory_file};
+use memtrace_binary::{Binary, DebugSearch, Inspection, Stamp, memory_file};
 use memtrace_profile::time;
 
 use super::cache::{Holdings, ModuleCache};
@@ -24,8 +24,8 @@ pub(crate) struct Loader {
     cache: Arc<ModuleCache>,
     root: Arc<Root>,
     search: DebugSearch,
-    /// The files of this tick, with their times of change. A file that is mapped again and again is
-    /// then read only once.
+    /// The files of this tick and the allocators, with their times of change. A file that is mapped again
+    /// and again is then read only once.
     recent: HashMap<(PathBuf, Stamp, i64), Weak<Module>>,
 }
 
@@ -76,8 +76,11 @@ impl Loader {
         Ok(Some((file, module)))
     }
 
+    /// Forgets the files of this tick. Allocators are kept, since each new look at a process opens them again.
     pub(crate) fn forget_recent(&mut self) {
-        self.recent = HashMap::new();
+        let is_kept = |it: &Binary| !it.plan().allocators().is_empty() && it.is_intact();
+        self.recent.retain(|_, module| module.upgrade().is_some_and(|it| is_kept(it.binary())));
+        self.recent.shrink_to_fit();
     }
 }
 

@@ -31,7 +31,7 @@ fn stored_until(daemon: &Daemon, pid: &str) -> u64 {
     let status = stdout_of(&mut daemon.data_dir.ask(&["status", "--format", "json"]));
     let status: Value = serde_json::from_str(&status).unwrap();
     let mut traces = status["traces"].as_array().into_iter().flatten();
-    let own = traces.find(|it| it["trace"]["pid"].to_string() == pid);
+    let own = traces.find(|it| it["trace"]["pid"].as_u64() == pid.parse().ok());
     own.and_then(|it| it["totals"]["end"].as_u64()).unwrap_or(0)
 }
 

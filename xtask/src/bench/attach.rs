@@ -1,10 +1,12 @@
 //! What attaching takes: time, memory, and with the gate, a pause.
 
 use std::fs;
+use std::path::Path;
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
+use nix::fcntl::{PosixFadviseAdvice, posix_fadvise};
 
 use super::micro;
 use super::table::{Spread, Table};
@@ -20,6 +22,7 @@ while True:
     time.sleep(0.01)";
 
 pub(super) fn run(lab: &Lab) -> Result<Vec<Table>> {
+    forget_cached(&lab.target_dir.join("release/memtraced"))?;
     let [mut seconds, mut megabytes, mut idle_pause, mut busy_pause] =
         [(); 4].map(|()| Spread::default());
     for _ in 0..lab.runs {
@@ -46,6 +49,14 @@ pub(super) fn run(lab: &Lab) -> Result<Vec<Table>> {
     );
     table.add("the same pause, with 32 threads that all want a CPU, ms", &[busy_pause]);
     Ok(vec![table])
+}
+
+/// Drops a file from the page cache. The cache holds a file that was just written in larger pieces than one that
+/// was read from disk, and the kernel maps a piece whole, which adds megabytes to a program's RSS.
+fn forget_cached(path: &Path) -> Result<()> {
+    let file = fs::File::open(path)?;
+    file.sync_all()?;
+    Ok(posix_fadvise(&file, 0, 0, PosixFadviseAdvice::POSIX_FADV_DONTNEED)?)
 }
 
 /// Resident memory, and what the kernel charges for each map. A map that is mapped too counts once.

@@ -21,7 +21,7 @@ const WORKLOADS: [(&str, Workload, u32); 4] = [
     ("python3, Flask", Workload::Python("flask"), 300_000),
     ("python3, JSON", Workload::Python("json"), 180_000),
     ("Go service", Workload::Go, 1_600_000),
-    ("JVM service", Workload::Java, 300_000),
+    ("JVM service", Workload::Java, 260_000),
 ];
 
 /// No package has async-profiler, so it is measured only if this variable has the path of its library.

@@ -49,6 +49,8 @@ pub(super) struct WatchedCgroup {
     /// The charge as it was last read, and at the last survey.
     charge: Charge,
     surveyed: Charge,
+    /// Whether the last look has read the charge, so that a survey need not read it again.
+    is_charge_fresh: bool,
     /// The OOM kills so far, in it and in the cgroup above.
     oom_kills: [Option<u64>; 2],
     incarnation: Option<u64>,
@@ -81,6 +83,7 @@ impl WatchedCgroup {
             alarm,
             charge,
             surveyed,
+            is_charge_fresh: false,
             oom_kills,
         }
     }
@@ -120,8 +123,9 @@ impl WatchedCgroup {
         (self.gauge, self.total) = (Some(gauge), if has_changed { total } else { self.total });
         let may_be_due = exceed(total, self.peak_total)
             || has_changed && self.pace.affords_outline(Interest::Routine, now);
-        if is_new || has_kills || is_full || could_be_in_danger || may_be_due {
-            self.charge = self.unit.cgroup.charge().unwrap_or_default();
+        self.is_charge_fresh = is_new || has_kills || is_full || could_be_in_danger || may_be_due;
+        if self.is_charge_fresh {
+            self.charge = self.unit.cgroup.charge()?;
             self.peak_total = self.peak_total.max(total);
             self.check_for_kills(desk);
         }
@@ -185,7 +189,8 @@ impl WatchedCgroup {
         desk: &Desk,
     ) {
         let began = thread_cpu_time();
-        let Ok(charge) = self.unit.cgroup.charge() else { return };
+        let fresh = std::mem::take(&mut self.is_charge_fresh).then(|| self.charge.clone());
+        let Some(charge) = fresh.or_else(|| self.unit.cgroup.charge().ok()) else { return };
         let (mut group, mut oldest) = (Group::new(charge.clone()), None::<Process>);
         for process in members.iter().filter_map(|&pid| Process::open(pid).ok()) {
             match traced.iter().find(|it| it.pid() == process.pid()).and_then(|it| it.inventory()) {

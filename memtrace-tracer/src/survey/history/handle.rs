@@ -49,7 +49,7 @@ pub(super) struct LastTick {
 #[derive(Default)]
 struct Papers {
     traces: BTreeMap<TraceId, Arc<LastTick>>,
-    watchers: BTreeMap<MemoryCgroup, Vec<Weak<Watcher>>>,
+    watchers: HashMap<MemoryCgroup, Vec<Weak<Watcher>>>,
     /// The surveys that wait for the next tick, and what they have cost each trace.
     finished: Vec<SurveyUpdate>,
     costs: HashMap<TraceId, Duration>,
@@ -188,8 +188,9 @@ impl Desk {
     }
 
     /// The watchers of each cgroup that has any.
-    pub(super) fn watchers(&self) -> BTreeMap<MemoryCgroup, Vec<Arc<Watcher>>> {
-        let (all, mut alive) = (&mut self.lock().watchers, BTreeMap::new());
+    pub(super) fn watchers(&self) -> HashMap<MemoryCgroup, Vec<Arc<Watcher>>> {
+        let all = &mut self.lock().watchers;
+        let mut alive = HashMap::with_capacity(all.len());
         all.retain(|cgroup, watchers| {
             let kept: Vec<Arc<Watcher>> = watchers.iter().filter_map(Weak::upgrade).collect();
             watchers.retain(|watcher| watcher.strong_count() > 0);

@@ -1,6 +1,6 @@
 //! The surveyor's loop: in each round it looks at every subject, and surveys those that are due.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -29,7 +29,7 @@ const MIN_AGE_MS: u64 = 300;
 #[derive(Default)]
 pub(super) struct Rounds {
     processes: BTreeMap<TraceId, TracedProcess>,
-    cgroups: BTreeMap<MemoryCgroup, WatchedCgroup>,
+    cgroups: HashMap<MemoryCgroup, WatchedCgroup>,
     outlines: Outlines,
     /// The CPU time that has been spent beyond [`SHARE`], and when that was worked out.
     debt: Option<(f64, Instant)>,
@@ -47,7 +47,7 @@ impl Rounds {
             self.survey_processes(now, desk);
         }
         let watchers = desk.watchers();
-        let unwatched = self.cgroups.extract_if(.., |cgroup, _| !watchers.contains_key(cgroup));
+        let unwatched = self.cgroups.extract_if(|cgroup, _| !watchers.contains_key(cgroup));
         unwatched.for_each(|(_, mut watched)| watched.end(desk));
         watchers.into_iter().for_each(|(cgroup, watchers)| self.tend(cgroup, &watchers, desk));
         self.debt = Some((debt + (thread_cpu_time() - began).as_secs_f64(), now));
