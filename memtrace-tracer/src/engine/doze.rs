@@ -15,7 +15,7 @@ const MAX_HITS: u64 = 200;
 #[derive(Clone, Copy, Default)]
 pub(super) struct Activity {
     pub(super) hits: u64,
-    /// Without one of these, a process has not run for long enough to change its memory much.
+    /// Without one of these, a process has hardly run.
     pub(super) cpu_samples: u64,
 }
 

@@ -147,7 +147,7 @@ impl Seats {
             let is_untroubled = may_doze
                 && !seat.is_ended
                 && counters.losses.is_empty()
-                && seat.trace.as_ref().is_some_and(|trace| trace.samples_cpu());
+                && seat.trace.as_ref().is_some_and(|trace| trace.may_doze());
             let Totals { hits, cpu_samples: (cpu_samples, _), .. } = counters.totals;
             let is_deferred = seat.doze.on_turn(
                 Activity { hits: hits.on_instructions(), cpu_samples },

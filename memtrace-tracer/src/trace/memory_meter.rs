@@ -10,6 +10,9 @@ use crate::target::{MemoryLimit, Process, Resident};
 const SLOW_FIGURES: Duration = Duration::from_secs(10);
 /// So is shared memory, unless the pages that are not anonymous change by this much at once.
 const BACKED_STEP_BYTES: u64 = 256 << 10;
+/// Memory stands still if it changes by less than this many bytes in this long.
+const STILL_BYTES: u64 = 128 << 10;
+const STILL_TIME: Duration = Duration::from_secs(16);
 
 pub(super) struct MemoryMeter {
     /// Once the process has gone, its last figures stand.
@@ -17,18 +20,27 @@ pub(super) struct MemoryMeter {
     limit: MemoryLimit,
     resident: Option<Resident>,
     all_read_at: Instant,
+    /// The time and the bytes of the reading from which stillness is being measured.
+    mark: (Instant, u64),
+    is_still: bool,
 }
 
 impl MemoryMeter {
     pub(super) fn new(process: &Process, limit: MemoryLimit) -> Self {
         let (levels, resident) = (Levels::default(), Resident::open(process).ok());
-        let mut meter = Self { levels, limit, resident, all_read_at: Instant::now() };
+        let now = Instant::now();
+        let mut meter =
+            Self { levels, limit, resident, all_read_at: now, mark: (now, 0), is_still: false };
         meter.read_all(process);
         meter
     }
 
     pub(super) fn levels(&self) -> &Levels {
         &self.levels
+    }
+
+    pub(super) fn is_still(&self) -> bool {
+        self.is_still
     }
 
     /// Reads what changes often, and now and then the rest.
@@ -44,6 +56,11 @@ impl MemoryMeter {
                 (self.levels.resident_bytes, self.levels.anonymous_bytes) = (all, anonymous);
             }
             _ => self.read_all(process),
+        }
+        let (now, bytes) = (Instant::now(), self.levels.held_bytes());
+        let has_moved = bytes.abs_diff(self.mark.1) >= STILL_BYTES;
+        if has_moved || now >= self.mark.0 + STILL_TIME {
+            (self.mark, self.is_still) = ((now, bytes), !has_moved);
         }
     }
 

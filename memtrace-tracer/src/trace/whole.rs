@@ -176,8 +176,9 @@ impl Trace {
         self.life == Life::Finished
     }
 
-    pub(crate) fn samples_cpu(&self) -> bool {
-        self.control.samples_cpu()
+    /// Whether the process's memory stands still, and CPU samples would show if it got busy.
+    pub(crate) fn may_doze(&self) -> bool {
+        self.memory.is_still() && self.control.samples_cpu()
     }
 
     /// Whether the trace has work to do even without any input.

@@ -18,7 +18,7 @@ fn the_table_of_blocks_is_enlarged_before_a_lone_trace_fills_it() {
     let mut held = target.step().0["many_blocks"];
     assert!(daemon.report(&[]).total == held && !has_large_table(&daemon));
     wait_until("the table has been enlarged", || {
-        held += target.step().0["many_blocks"];
+        held = target.step().0["many_blocks"];
         has_large_table(&daemon)
     });
     let report = daemon.report(&[]);

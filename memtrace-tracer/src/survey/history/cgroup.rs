@@ -20,13 +20,15 @@ use crate::survey::unit::Unit;
 use crate::target::thread_cpu_time;
 use crate::target::{CgroupGauge, Charge, Process};
 
-/// A cgroup has only outlines, which get half of a share. The first share is each cgroup's own, and the second
-/// is divided among all cgroups.
-const SHARES: Shares = Shares { keen: 0.004, routine: 0.0016 };
+/// A cgroup has only outlines, which get half of a share. The usual share is divided among all cgroups.
+const SHARES: Shares = Shares { usual: 0.0016, most: 0.004 };
 const RHYTHM: Rhythm = Rhythm {
     // A young cgroup is surveyed often even if it is still, since a verdict on it takes several surveys.
     when_still: |age| (age / 12).min(Duration::from_secs(30)),
-    thrift: |_| Duration::from_secs(60),
+    patience: |interest, _| match interest {
+        Interest::Keen => Duration::ZERO,
+        Interest::Routine => Duration::from_secs(60),
+    },
 };
 /// A cgroup that has come this much closer to its limit is surveyed at once, for the sake of a post-mortem.
 const STEP_OF_LIMIT: u64 = 20;
@@ -90,7 +92,7 @@ impl WatchedCgroup {
 
     /// Notes how many cgroups are being watched.
     pub(super) fn set_company(&mut self, count: usize) {
-        self.pace.set_shares(Shares { routine: SHARES.routine / count.max(1) as f64, ..SHARES });
+        self.pace.set_shares(Shares { usual: SHARES.usual / count.max(1) as f64, ..SHARES });
     }
 
     fn is_over_half(&self) -> bool {

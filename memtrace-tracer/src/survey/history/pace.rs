@@ -12,8 +12,6 @@ const MIN_CHANGE_BYTES: u64 = 128 << 10;
 const ADVANCE: Duration = Duration::from_secs(20);
 /// What a census is expected to cost for each byte, until one has been timed.
 const CENSUS_SECONDS_PER_BYTE: f64 = 0.5 / (1 << 30) as f64;
-/// To keep to its [`Rhythm`], a subject's outlines may take this many times their share.
-const HASTE: f64 = 3.0;
 /// How full a cgroup is when it is near its limit, and when it no longer is.
 const NEAR: f64 = 0.9;
 const CLEAR: f64 = 0.8;
@@ -21,17 +19,18 @@ const CLEAR: f64 = 0.8;
 /// How much a survey is likely to tell.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Interest {
-    /// The subject is growing in a way that only surveys can explain, or is in danger.
+    /// The subject is growing, or is in danger.
     Keen,
     Routine,
 }
 
-/// The shares of one core that a subject's surveys may take, by their interest. Half of a share is for
-/// outlines, and half for censuses.
+/// The shares of one core that a subject's surveys may take. Half of a share is for outlines, and half for
+/// censuses.
 #[derive(Clone, Copy)]
 pub(super) struct Shares {
-    pub(super) keen: f64,
-    pub(super) routine: f64,
+    pub(super) usual: f64,
+    /// They take more than the usual share only to keep to their [`Rhythm`], and never more than this.
+    pub(super) most: f64,
 }
 
 /// The limits on the interval between two surveys, for a subject of a given age.
@@ -39,8 +38,8 @@ pub(super) struct Shares {
 pub(super) struct Rhythm {
     /// A subject that does not change is surveyed this often, if its share allows.
     pub(super) when_still: fn(Duration) -> Duration,
-    /// An outline waits no longer than this for its share, unless that would take too much [`HASTE`].
-    pub(super) thrift: fn(Duration) -> Duration,
+    /// A survey waits no longer than this for the usual share to pay for the last.
+    pub(super) patience: fn(Interest, Duration) -> Duration,
 }
 
 /// When a survey ended, and what it cost.
@@ -90,11 +89,11 @@ impl Pace {
         self.interval > SHORTEST
     }
 
-    fn share(&self, interest: Interest) -> f64 {
-        match interest {
-            Interest::Keen => self.shares.keen,
-            Interest::Routine => self.shares.routine.min(self.shares.keen),
-        }
+    /// Whether a survey may follow the `last` of its depth.
+    fn affords(&self, last: Expense, interest: Interest, now: Instant) -> bool {
+        let patience = (self.rhythm.patience)(interest, now - self.begun);
+        let pause = last.time_to_earn(self.shares.usual).min(patience);
+        now >= last.at + pause.max(last.time_to_earn(self.shares.most))
     }
 
     fn is_time(&self, bytes: u64, now: Instant) -> bool {
@@ -105,11 +104,7 @@ impl Pace {
 
     /// Whether the last survey without a census has been paid for.
     pub(super) fn affords_outline(&self, interest: Interest, now: Instant) -> bool {
-        let share = self.share(interest);
-        let [least, wanted] =
-            [self.shares.keen.min(HASTE * share), share].map(|it| self.outline.time_to_earn(it));
-        let pause = wanted.min((self.rhythm.thrift)(now - self.begun)).max(least);
-        now >= self.outline.at + pause
+        self.affords(self.outline, interest, now)
     }
 
     /// Whether such a survey is due, for a subject that now has this many bytes.
@@ -119,15 +114,15 @@ impl Pace {
 
     /// The survey that is due, for a subject that may have a census.
     pub(super) fn due(&self, bytes: u64, interest: Interest, now: Instant) -> Option<Depth> {
-        let census_at = match self.census {
-            Some(last) => last.at + last.time_to_earn(self.share(interest)),
+        let affords_census = match self.census {
+            Some(last) => self.affords(last, interest, now),
             None => {
                 let first =
                     Expense { at: self.begun, seconds: bytes as f64 * CENSUS_SECONDS_PER_BYTE };
-                first.at + first.time_to_earn(self.shares.keen).saturating_sub(ADVANCE)
+                now >= first.at + first.time_to_earn(self.shares.most).saturating_sub(ADVANCE)
             }
         };
-        if self.is_time(bytes, now) && now >= census_at {
+        if self.is_time(bytes, now) && affords_census {
             return Some(Depth::Census);
         }
         self.is_outline_due(bytes, interest, now).then_some(Depth::Outline)
@@ -145,7 +140,8 @@ impl Pace {
         let expense = Expense { at: now, seconds: cost.as_secs_f64() };
         match depth {
             Depth::Outline => self.outline = expense,
-            Depth::Census => self.census = Some(expense),
+            // A census tells all that an outline would.
+            Depth::Census => (self.census, self.outline.at) = (Some(expense), now),
         }
         let longest = (self.rhythm.when_still)(now - self.begun).max(SHORTEST);
         self.interval = if has_changed { SHORTEST } else { (3 * self.interval).min(longest) };
@@ -181,11 +177,15 @@ mod tests {
     use super::*;
 
     /// The outlines and the censuses of an hour, and the seconds that they took.
-    fn hour(keen: f64, interest: Interest, bytes: fn(u64) -> u64) -> (u32, u32, f64) {
+    fn hour(most: f64, interest: Interest, bytes: fn(u64) -> u64) -> (u32, u32, f64) {
         let start = Instant::now();
-        let rhythm = Rhythm { when_still: |_| Duration::from_secs(30), thrift: |age| age / 5 };
+        let patience = |interest, _| match interest {
+            Interest::Keen => Duration::from_secs(4),
+            Interest::Routine => Duration::MAX,
+        };
+        let rhythm = Rhythm { when_still: |_| Duration::from_secs(30), patience };
         let (mut pace, mut counts, mut before) =
-            (Pace::new(Shares { keen, routine: 0.002 }, rhythm, start), (0, 0, 0.0), 0);
+            (Pace::new(Shares { usual: 0.002, most }, rhythm, start), (0, 0, 0.0), 0);
         for second in 0..3600 {
             let (now, bytes) = (start + Duration::from_secs(second), bytes(second));
             let Some(depth) = pace.due(bytes, interest, now) else { continue };
@@ -205,17 +205,23 @@ mod tests {
         for share in [0.002, 0.025] {
             let (outlines, censuses, seconds) =
                 hour(share, Interest::Keen, |second| (1 << 30) + (second << 20));
-            assert!(outlines > 10 * censuses && censuses > 2, "{outlines} {censuses}");
+            assert!(outlines > 8 * censuses && censuses > 2, "{outlines} {censuses}");
             assert!(seconds <= share * 3600.0 + 0.5, "{seconds}");
         }
     }
 
     #[test]
-    fn routine_surveys_keep_to_their_share_but_for_the_outlines_of_a_young_subject() {
-        let (outlines, censuses, seconds) =
-            hour(0.025, Interest::Routine, |second| (1 << 30) + (second << 20));
-        assert!((365..385).contains(&outlines) && censuses == 8, "{outlines} {censuses}");
-        assert!(seconds <= 0.002 * 3600.0 + 0.7, "{seconds}");
+    fn surveys_take_more_than_the_usual_share_only_to_keep_their_rhythm() {
+        let growing = |second: u64| second << 20;
+        // The usual share pays for an outline in 10 s, and for a census in 500 s.
+        let (outlines, censuses, _) = hour(0.025, Interest::Routine, growing);
+        assert!((outlines + censuses).abs_diff(360) <= 5 && censuses == 8, "{outlines} {censuses}");
+        // The larger one pays for a census in 40 s.
+        let (outlines, censuses, _) = hour(0.025, Interest::Keen, growing);
+        assert!(
+            (outlines + censuses).abs_diff(900) <= 5 && censuses == 90,
+            "{outlines} {censuses}"
+        );
     }
 
     #[test]

@@ -20,14 +20,17 @@ use crate::target::{Cgroup, Footprint, MemoryCgroup, Process};
 
 /// Surveys may take this much of a trace's budget. The governor keeps all else under 0.8 of it.
 const BUDGET_SHARE: f64 = 0.1;
-/// They take no more than this share of the CPU time that the process can get, while the trace itself explains
-/// how the process grows.
-const ROUTINE_SHARE: f64 = 0.002;
+/// They usually take no more than this share of the CPU time that the process can get.
+const USUAL_SHARE: f64 = 0.002;
 const RHYTHM: Rhythm = Rhythm {
     // A process whose memory stands still needs few surveys, since its trace shows that it does.
     when_still: |_| Duration::from_secs(300),
-    // A verdict on the whole trace needs a survey in its last quarter.
-    thrift: |age| age / 5,
+    // A verdict on growth needs six surveys in its window, and one in the last quarter of that. The window is
+    // usually the whole trace, or its last ten minutes.
+    patience: |interest, age| match interest {
+        Interest::Keen => (age / 5).min(Duration::from_secs(60)),
+        Interest::Routine => Duration::MAX,
+    },
 };
 
 pub(super) struct TracedProcess {
@@ -40,8 +43,8 @@ pub(super) struct TracedProcess {
     footprint: Footprint,
     /// The footprint at the last look.
     bytes: u64,
-    /// The footprint at the last census, and what the trace had seen of it.
-    at_census: (u64, u64),
+    /// The footprint at the last census.
+    at_census: u64,
     last: Option<Last>,
     tried_at: Option<Instant>,
 }
@@ -56,7 +59,7 @@ struct Last {
 
 /// The shares of a process that has this budget, and can get so much of a core.
 fn shares(Budget(budget): Budget, cores: f64) -> Shares {
-    Shares { keen: BUDGET_SHARE * budget * cores, routine: ROUTINE_SHARE * cores }
+    Shares { usual: USUAL_SHARE * cores, most: BUDGET_SHARE * budget * cores }
 }
 
 impl TracedProcess {
@@ -70,7 +73,7 @@ impl TracedProcess {
             process,
             tick,
             has_news: true,
-            at_census: (0, 0),
+            at_census: 0,
             watch,
             pace,
             last: None,
@@ -98,21 +101,12 @@ impl TracedProcess {
 
     /// Looks at the process's footprint, and says which survey is due.
     pub(super) fn due(&mut self, now: Instant) -> Option<Depth> {
-        std::mem::take(&mut self.has_news).then_some(())?;
+        // A trace may doze while its process fills a file in memory, which only the footprint shows.
+        (std::mem::take(&mut self.has_news) || !self.pace.is_calm()).then_some(())?;
         // The footprint cannot be read through a thread that has exited.
         self.bytes = self.footprint.read(&self.process).unwrap_or(self.tick.levels.held_bytes());
-        let (bytes, traced) = self.at_census;
-        let is_unexplained = exceed(self.bytes, bytes)
-            && self.traced_bytes().saturating_sub(traced) < (self.bytes - bytes) / 2;
-        self.pace.due(
-            self.bytes,
-            if is_unexplained { Interest::Keen } else { Interest::Routine },
-            now,
-        )
-    }
-
-    fn traced_bytes(&self) -> u64 {
-        self.tick.levels.heap_bytes.saturating_add(self.tick.levels.mapped_bytes)
+        let has_grown = exceed(self.bytes, self.at_census);
+        self.pace.due(self.bytes, if has_grown { Interest::Keen } else { Interest::Routine }, now)
     }
 
     pub(super) fn tried_at(&self) -> Option<Instant> {
@@ -145,7 +139,7 @@ impl TracedProcess {
         self.last = inventory.map(|inventory| Last { inventory, anonymous_bytes, held_bytes });
         let cost = thread_cpu_time() - began;
         if depth == Depth::Census {
-            self.at_census = (self.bytes, self.traced_bytes());
+            self.at_census = self.bytes;
         }
         self.pace.set_shares(shares(facts.budget, facts.cores));
         self.pace.note(depth, cost, self.bytes, has_changed, Instant::now());
