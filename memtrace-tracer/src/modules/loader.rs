@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, LazyLock, Weak};
 
 use anyhow::{Context, Result};
-use memtrace_binary::{Binary, DebugSearch, Inspection, Stamp, memory_file};
+use memtrace_binary::{DebugSearch, Inspection, Stamp, memory_file};
 use memtrace_profile::time;
 
 use super::cache::{Holdings, ModuleCache};
@@ -61,7 +61,9 @@ impl Loader {
         };
         let changed = file.metadata()?.ctime();
         let key = (mapping.path.clone(), Stamp::of(&file)?, changed);
-        if let Some(module) = self.recent.get(&key).and_then(Weak::upgrade) {
+        if let Some(module) = self.recent.get(&key).and_then(Weak::upgrade)
+            && module.binary().is_intact()
+        {
             return Ok(Some((file, module)));
         }
         let Some(inspection) = Inspection::begin(file.try_clone()?, &mapping.path, &self.search)?
@@ -78,8 +80,8 @@ impl Loader {
 
     /// Forgets the files of this tick. Allocators are kept, since each new look at a process opens them again.
     pub(crate) fn forget_recent(&mut self) {
-        let is_kept = |it: &Binary| !it.plan().allocators().is_empty() && it.is_intact();
-        self.recent.retain(|_, module| module.upgrade().is_some_and(|it| is_kept(it.binary())));
+        let is_allocator = |it: Arc<Module>| !it.binary().plan().allocators().is_empty();
+        self.recent.retain(|_, module| module.upgrade().is_some_and(is_allocator));
         self.recent.shrink_to_fit();
     }
 }

@@ -32,6 +32,9 @@ const RHYTHM: Rhythm = Rhythm {
 };
 /// A cgroup that has come this much closer to its limit is surveyed at once, for the sake of a post-mortem.
 const STEP_OF_LIMIT: u64 = 20;
+/// A survey takes several times as long on cold caches. So in a crowd, the routine ones are taken together, in
+/// *roll calls* that lie up to this many rounds apart.
+const MAX_ROUNDS_APART: usize = 16;
 
 /// After a kill the cgroup is not surveyed for this long, so that its remains do not pass for what was killed.
 const AFTERMATH: Duration = Duration::from_secs(5);
@@ -41,6 +44,7 @@ pub(super) struct WatchedCgroup {
     /// This is `None` until a survey has been handed in.
     subject: Option<Subject>,
     pace: Pace,
+    is_roll_call: bool,
     alarm: Alarm,
     gauge: Option<CgroupGauge>,
     /// The highest total at which the charge was read, and the most that a survey has found unreclaimable.
@@ -78,6 +82,7 @@ impl WatchedCgroup {
             unit,
             subject: None,
             pace: Pace::new(SHARES, RHYTHM, now),
+            is_roll_call: true,
             gauge: None,
             peak_total: 0,
             peak_surveyed: 0,
@@ -90,9 +95,10 @@ impl WatchedCgroup {
         }
     }
 
-    /// Notes how many cgroups are being watched.
-    pub(super) fn set_company(&mut self, count: usize) {
+    /// Notes how many cgroups are being watched, in the round with this number.
+    pub(super) fn set_company(&mut self, count: usize, round: usize) {
         self.pace.set_shares(Shares { usual: SHARES.usual / count.max(1) as f64, ..SHARES });
+        self.is_roll_call = round.is_multiple_of((count / 6).clamp(1, MAX_ROUNDS_APART));
     }
 
     fn is_over_half(&self) -> bool {
@@ -124,7 +130,9 @@ impl WatchedCgroup {
             || has_changed && self.charge.limit.is_some_and(|it| total.max(self.total) > it / 2);
         (self.gauge, self.total) = (Some(gauge), if has_changed { total } else { self.total });
         let may_be_due = exceed(total, self.peak_total)
-            || has_changed && self.pace.affords_outline(Interest::Routine, now);
+            || self.is_roll_call
+                && has_changed
+                && self.pace.affords_outline(Interest::Routine, now);
         self.is_charge_fresh = is_new || has_kills || is_full || could_be_in_danger || may_be_due;
         if self.is_charge_fresh {
             self.charge = self.unit.cgroup.charge()?;
@@ -151,6 +159,7 @@ impl WatchedCgroup {
             Some(limit) if bytes >= before + limit / STEP_OF_LIMIT && fullness > 0.5 => {
                 Need::Survey
             }
+            _ if !is_notable && !self.is_roll_call => Need::Nothing,
             _ if self.pace.is_outline_due(bytes, interest, now) => Need::Survey,
             _ => Need::Nothing,
         }

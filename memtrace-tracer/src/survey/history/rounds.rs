@@ -31,6 +31,7 @@ pub(super) struct Rounds {
     processes: BTreeMap<TraceId, TracedProcess>,
     cgroups: HashMap<MemoryCgroup, WatchedCgroup>,
     outlines: Outlines,
+    count: usize,
     /// The CPU time that has been spent beyond [`SHARE`], and when that was worked out.
     debt: Option<(f64, Instant)>,
 }
@@ -41,6 +42,7 @@ impl Rounds {
         let (began, now) = (thread_cpu_time(), Instant::now());
         let debt =
             self.debt.map_or(0.0, |(debt, at)| (debt - (now - at).as_secs_f64() * SHARE).max(0.0));
+        self.count += 1;
         self.follow_traces(desk);
         // A round may run up one second of debt. Past that, only the cgroups are looked after.
         if debt < 1.0 {
@@ -79,9 +81,9 @@ impl Rounds {
     fn tend(&mut self, cgroup: MemoryCgroup, watchers: &[Arc<Watcher>], desk: &Desk) {
         let now = Instant::now();
         let new = || WatchedCgroup::new(watchers[0].unit.clone(), now);
-        let count = self.cgroups.len();
+        let company = self.cgroups.len();
         let watched = self.cgroups.entry(cgroup.clone()).or_insert_with(new);
-        watched.set_company(count);
+        watched.set_company(company, self.count);
         let need = watched.look(desk, now);
         if need == Need::Nothing {
             return;

@@ -19,29 +19,40 @@ const TURNS: usize = 6;
 /// The costs that are paid once are over after this long.
 const SETTLING: Duration = Duration::from_secs(3);
 const PERCENTILES: [usize; 2] = [50, 99];
+/// The later ones show what each kind of sample adds.
+const OPTIONS: [&str; 3] = ["--gate", "--gate --sample 64MiB", "--gate --sample 64MiB --cpu-hz 0"];
 
 pub(in crate::bench) fn run(lab: &Lab) -> Result<Vec<Table>> {
-    let [mut untraced, mut ratios]: [[Spread; 2]; 2] = Default::default();
+    let mut untraced: [Spread; 2] = Default::default();
+    let mut ratios: [[Spread; 2]; OPTIONS.len()] = Default::default();
     for _ in 0..lab.runs {
         let mut redis = Instance::start(lab, Service::Redis, None, "latency")?;
         let rate = redis.load().closed_loop(SETTLING)? / 2.0;
-        let [mut plain, mut traced]: [[Spread; 2]; 2] = Default::default();
+        let mut plain: [Spread; 2] = Default::default();
+        let mut traced: [[Spread; 2]; OPTIONS.len()] = Default::default();
         for _ in 0..TURNS {
             measure(&mut redis, rate, &mut plain)?;
-            let mut tracer = Tracer::start(lab, redis.pid(), &["--gate"])?;
-            redis.load().open_loop(rate, SETTLING)?;
-            tracer.wait_until_attached()?;
-            measure(&mut redis, rate, &mut traced)?;
-            tracer.overhead().context("the trace did not last while latency was measured")?;
+            for (options, traced) in OPTIONS.iter().zip(&mut traced) {
+                let options: Vec<&str> = options.split(' ').collect();
+                let mut tracer = Tracer::start(lab, redis.pid(), &options)?;
+                redis.load().open_loop(rate, SETTLING)?;
+                tracer.wait_until_attached()?;
+                measure(&mut redis, rate, traced)?;
+                tracer.overhead().context("the trace did not last while latency was measured")?;
+            }
         }
-        for (index, (plain, traced)) in plain.iter().zip(&traced).enumerate() {
-            untraced[index].add(plain.median());
-            ratios[index].add(traced.median() / plain.median());
+        for (index, plain) in plain.iter().map(Spread::median).enumerate() {
+            untraced[index].add(plain);
+            for (ratios, traced) in ratios.iter_mut().zip(&traced) {
+                ratios[index].add(traced[index].median() / plain);
+            }
         }
     }
     let mut table = Table::new("redis's latency", &["median", "p99"]);
     table.add("untraced, µs", &untraced);
-    table.add("with the gate, over untraced", &ratios);
+    for (options, ratios) in OPTIONS.iter().zip(&ratios) {
+        table.add(&format!("with `{options}`, over untraced"), ratios);
+    }
     Ok(vec![table])
 }
 
