@@ -15,7 +15,7 @@ pub(super) fn run(lab: &Lab) -> Result<Vec<Table>> {
         "`flame --since 10m`, ms",
         "`leaks`, ms",
         "Stacks that leak",
-        "Of those, found",
+        "Of those, listed",
     ];
     let mut table = Table::new("A day of history", &columns);
     for stacks in [10_000, 100_000] {

@@ -25,6 +25,7 @@ const SHARES: Shares = Shares { usual: 0.0016, most: 0.004 };
 const RHYTHM: Rhythm = Rhythm {
     // A young cgroup is surveyed often even if it is still, since a verdict on it takes several surveys.
     when_still: |age| (age / 12).min(Duration::from_secs(30)),
+    after_change: |_| Duration::ZERO,
     patience: |interest, _| match interest {
         Interest::Keen => Duration::ZERO,
         Interest::Routine => Duration::from_secs(60),

@@ -33,12 +33,14 @@ pub(super) struct Shares {
     pub(super) most: f64,
 }
 
-/// The limits on the interval between two surveys, for a subject of a given age.
+/// The limits on the interval between two surveys.
 #[derive(Clone, Copy)]
 pub(super) struct Rhythm {
-    /// A subject that does not change is surveyed this often, if its share allows.
+    /// A subject of a given age that does not change is surveyed this often, if its share allows.
     pub(super) when_still: fn(Duration) -> Duration,
-    /// A survey waits no longer than this for the usual share to pay for the last.
+    /// The same just after a change, by the time that the change took.
+    pub(super) after_change: fn(Duration) -> Duration,
+    /// At a given age, a survey waits no longer than this for the usual share to pay for the last.
     pub(super) patience: fn(Interest, Duration) -> Duration,
 }
 
@@ -84,7 +86,12 @@ impl Pace {
         self.shares = shares;
     }
 
-    /// Whether the last survey found nothing new.
+    /// How long the next survey waits if nothing changes.
+    pub(super) fn interval(&self) -> Duration {
+        self.interval
+    }
+
+    /// Whether the last survey found nothing that calls for another soon.
     pub(super) fn is_calm(&self) -> bool {
         self.interval > SHORTEST
     }
@@ -143,8 +150,9 @@ impl Pace {
             // A census tells all that an outline would.
             Depth::Census => (self.census, self.outline.at) = (Some(expense), now),
         }
-        let longest = (self.rhythm.when_still)(now - self.begun).max(SHORTEST);
-        self.interval = if has_changed { SHORTEST } else { (3 * self.interval).min(longest) };
+        let gap = self.last.map_or(Duration::ZERO, |(at, _)| now - at);
+        let wanted = if has_changed { (self.rhythm.after_change)(gap) } else { 3 * self.interval };
+        self.interval = wanted.min((self.rhythm.when_still)(now - self.begun)).max(SHORTEST);
         self.last = Some((now, bytes));
     }
 }
@@ -183,7 +191,11 @@ mod tests {
             Interest::Keen => Duration::from_secs(4),
             Interest::Routine => Duration::MAX,
         };
-        let rhythm = Rhythm { when_still: |_| Duration::from_secs(30), patience };
+        let rhythm = Rhythm {
+            when_still: |_| Duration::from_secs(30),
+            after_change: |gap| gap / 2,
+            patience,
+        };
         let (mut pace, mut counts, mut before) =
             (Pace::new(Shares { usual: 0.002, most }, rhythm, start), (0, 0, 0.0), 0);
         for second in 0..3600 {

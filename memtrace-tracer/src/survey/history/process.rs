@@ -22,9 +22,12 @@ use crate::target::{Cgroup, Footprint, MemoryCgroup, Process};
 const BUDGET_SHARE: f64 = 0.1;
 /// They usually take no more than this share of the CPU time that the process can get.
 const USUAL_SHARE: f64 = 0.002;
+/// A process whose surveys come faster than this is looked at even while its trace dozes.
+const BRISK: Duration = Duration::from_secs(8);
 const RHYTHM: Rhythm = Rhythm {
     // A process whose memory stands still needs few surveys, since its trace shows that it does.
     when_still: |_| Duration::from_secs(300),
+    after_change: |gap| (gap / 2).min(Duration::from_secs(60)),
     // A verdict on growth needs six surveys in its window, and one in the last quarter of that. The window is
     // usually the whole trace, or its last ten minutes.
     patience: |interest, age| match interest {
@@ -102,7 +105,7 @@ impl TracedProcess {
     /// Looks at the process's footprint, and says which survey is due.
     pub(super) fn due(&mut self, now: Instant) -> Option<Depth> {
         // A trace may doze while its process fills a file in memory, which only the footprint shows.
-        (std::mem::take(&mut self.has_news) || !self.pace.is_calm()).then_some(())?;
+        (std::mem::take(&mut self.has_news) || self.pace.interval() < BRISK).then_some(())?;
         // The footprint cannot be read through a thread that has exited.
         self.bytes = self.footprint.read(&self.process).unwrap_or(self.tick.levels.held_bytes());
         let has_grown = exceed(self.bytes, self.at_census);
