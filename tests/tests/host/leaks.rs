@@ -75,6 +75,26 @@ mod slow {
 }
 
 #[test]
+fn free_memory_that_keeps_growing_is_a_finding_and_no_suspect() {
+    // The two options keep glibc from giving back a peak, which rises by 200 kB/s.
+    let script = "
+import ctypes, time
+libc = ctypes.CDLL(None)
+libc.mallopt(-1, 1 << 30), libc.mallopt(-3, 1 << 24)
+begun = time.monotonic()
+for step in range(230):
+    b'x' * (1_000_000 + 20_000 * step)
+    time.sleep(max(0, begun + (step + 1) / 10 - time.monotonic()))";
+    let recording = Recording::of(&["/usr/bin/python3", "-c", script]);
+    let verdict = recording.json(&["leaks"]);
+    assert_eq!(verdict["suspects"], serde_json::json!([]));
+    let [finding] = &verdict["findings"].as_array().unwrap()[..] else { panic!("{verdict}") };
+    assert_eq!(finding["kind"], "malloc_free", "{finding}");
+    let speed = finding["bytes_per_second"].as_f64().unwrap();
+    assert!((170_000.0..230_000.0).contains(&speed), "{finding}");
+}
+
+#[test]
 fn a_reference_leak_in_python_is_one_finding_and_fails_a_check() {
     let script = "
 import ctypes, json, time

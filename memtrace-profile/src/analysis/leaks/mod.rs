@@ -6,6 +6,7 @@ mod adjust;
 mod cleared;
 mod detail;
 mod doubling;
+mod free_share;
 mod group;
 mod hints;
 mod levels;

@@ -3,6 +3,7 @@
 
 use super::account::Account;
 use super::adjust::adjust_suspects;
+use super::free_share;
 use super::levels::Level;
 use super::suspect::Suspect;
 use super::tracks::Track;
@@ -244,14 +245,8 @@ impl Judged {
         ledger: &Level,
         whole: u64,
     ) {
-        let divided = track.ends().and_then(|[first, last]| {
-            let rise = |kind| {
-                last.part(kind)
-                    .map_or(0, Part::held_bytes)
-                    .saturating_sub(first.part(kind).map_or(0, Part::held_bytes))
-            };
-            let (used, free) = (rise(Kind::MallocInUse) as f64, rise(Kind::MallocFree) as f64);
-            let share = if used + free > 0.0 { free / (used + free) } else { 0.0 };
+        let divided = track.ends().and_then(|[_, last]| {
+            let share = free_share::of(track.censuses());
             Some((
                 case.within(last, last.part(Kind::MallocInUse)?, 1.0 - share),
                 case.within(last, last.part(Kind::MallocFree)?, share),

@@ -2,7 +2,7 @@
 
 use super::levels::Level;
 use crate::analysis::explain::Place;
-use crate::survey::{Kind, Part, Series, Subject, Survey};
+use crate::survey::{Kind, Part, Series, Subject};
 
 /// One of the parts of a series' root.
 pub(super) struct Track<'a> {
@@ -50,12 +50,15 @@ impl<'a> Track<'a> {
         Place { subject: self.subject(), process, heap: None, part: self.part }
     }
 
-    /// The part in the first survey that looked into it, and in the last, if those are two.
+    /// The part in each survey that looked into it, oldest first.
+    pub(super) fn censuses(&self) -> impl DoubleEndedIterator<Item = &'a Part> {
+        let parts = self.series.surveys.iter().filter_map(|it| it.root.counterpart(self.part));
+        parts.filter(|it| !it.parts.is_empty())
+    }
+
+    /// The first and the last of [those](Self::censuses), if they are two.
     pub(super) fn ends(&self) -> Option<[&'a Part; 2]> {
-        let seen = |survey: &'a Survey| {
-            survey.root.counterpart(self.part).filter(|it| !it.parts.is_empty())
-        };
-        let mut parts = self.series.surveys.iter().filter_map(seen);
+        let mut parts = self.censuses();
         Some([parts.next()?, parts.next_back()?])
     }
 
