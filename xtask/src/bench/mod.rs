@@ -28,7 +28,7 @@ use crate::install;
 use crate::shell::{Run, as_root, is_root, target_dir};
 
 const PACKAGES: &[&str] =
-    &["bpftrace", "heaptrack", "libjemalloc2", "python3", "redis-server", "sqlite3", "time"];
+    &["bpftrace", "heaptrack", "libjemalloc-dev", "python3", "redis-server", "sqlite3", "time"];
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 enum Suite {
