@@ -27,7 +27,7 @@ const LIMITS: [(&str, Option<f64>); 3] =
 
 /// Installs and builds the services, other than redis, which another suite needs too.
 pub(super) fn prepare() -> Result<()> {
-    install::debian_packages(&["openjdk-17-jdk"])?;
+    install::debian_packages(&["libnetty-java", "openjdk-17-jdk"])?;
     programs::build(&["mapper", "java/libleak.so"])?;
     // Installing nginx would start it as a system service, so its package is only unpacked.
     // Since Debian 12, the binary of `nginx-light` is in the package `nginx`.
