@@ -10,8 +10,8 @@ use std::{env, fs};
 use anyhow::{Context, Result, ensure};
 use object::build::elf::{Builder, SectionData};
 
-use crate::install;
 use crate::shell::{Run, cargo, root, target_dir};
+use crate::{btf, install};
 
 /// bpf-linker borrows rustc's LLVM, so the two versions go together.
 const RUSTC: &str = "1.95.0";
@@ -28,7 +28,7 @@ pub(crate) struct Options {
 pub(crate) fn run(options: &Options) -> Result<()> {
     bpf_cargo("build")?.run()?;
     let object =
-        without_dwarf(&fs::read(target_dir().join("bpfel-unknown-none/ebpf/memtrace-ebpf"))?)?;
+        reproducible(&fs::read(target_dir().join("bpfel-unknown-none/ebpf/memtrace-ebpf"))?)?;
     if options.check {
         bpf_cargo("clippy")?.args(["--", "-D", "warnings"]).run()?;
         let is_current = fs::read(root().join(OBJECT))? == object;
@@ -88,12 +88,16 @@ fn library_source() -> Result<PathBuf> {
     Ok(install::conda_package(&format!("rust-src={RUSTC}"), &["--no-deps"])?.join(LIBRARY))
 }
 
-/// DWARF is only the linker's way to BTF, and four fifths of the file.
-fn without_dwarf(object: &[u8]) -> Result<Vec<u8>> {
+/// Returns the linker's object without what differs between machines or between builds.
+fn reproducible(object: &[u8]) -> Result<Vec<u8>> {
     let mut builder = Builder::read(object)?;
     for section in &mut builder.sections {
+        // DWARF is only the linker's way to BTF, and four fifths of the file.
         section.delete =
             section.name.starts_with(b".debug") || section.name.starts_with(b".rel.debug");
+        if let (b".BTF", SectionData::Data(types)) = (&*section.name, &mut section.data) {
+            *types = btf::without_declarations(types)?.into();
+        }
     }
     builder.delete_orphans();
     // A mangled name holds a hash of the path at which this machine keeps the source of `core`.

@@ -1,6 +1,7 @@
 //! The project's own tasks. Each installs what it lacks, and uses sudo where it must.
 
 mod bench;
+mod btf;
 mod demo;
 mod dist;
 mod ebpf;
