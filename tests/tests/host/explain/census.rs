@@ -205,6 +205,18 @@ fn a_damaged_heap_is_partly_unknown_and_an_arena_that_fails_its_checks_wholly() 
 }
 
 #[test]
+fn a_heap_that_grows_while_it_is_read_has_a_census() {
+    let mut target = Running::start(command(&[&program("census-glibc"), "growing", "512"]));
+    target.read_until("ready");
+    for _ in 0..20 {
+        let before = rollup(&target, "Anonymous");
+        let tree = Tree::of_pid(&target.pid());
+        let expected = before - MIB..=rollup(&target, "Anonymous");
+        assert!(expected.contains(&tree.total("malloc_in_use")), "{expected:?} {tree:#?}");
+    }
+}
+
+#[test]
 fn anonymous_memory_with_no_known_owner_is_unexplained() {
     let tree = Heap::shaped("glibc", "own-mapping").tree;
     assert_near(tree.total("unexplained"), 64 * MIB, 0.01);

@@ -158,10 +158,17 @@ fn main_stretch(
     top: u64,
     system_bytes: u64,
 ) -> Option<Stretch> {
-    let [_, size] = pages.fresh(top);
-    let end = top.checked_add(size & !7).filter(|&end| end < MAX_ADDRESS)?;
+    let end = match pages.fresh(top) {
+        // In a growing heap, the top chunk often lies in a page that is newer than the survey's view of what is
+        // resident, or that `malloc` is about to touch. The arena begins in the first page of the `brk` heap.
+        [_, 0] => (claims.program_break().start.checked_add(system_bytes)?)
+            .checked_next_multiple_of(page_bytes())?,
+        [_, size] if size & 7 == 1 => top.checked_add(size & !7)?,
+        _ => return None,
+    };
     let start = end.checked_sub(system_bytes)?;
-    let is_sound = size & 7 == 1 && end.is_multiple_of(page_bytes()) && start <= top;
+    let is_sound =
+        end < MAX_ADDRESS && end.is_multiple_of(page_bytes()) && (start..end).contains(&top);
     // The first chunk has no chunk before it, and says that one is in use. It is also the first to go to swap.
     let first_chunk = start.next_multiple_of(16);
     let is_first = pages.word(first_chunk + 8) & 7 == 1 || !pages.map().is_present(first_chunk);
