@@ -10,7 +10,7 @@ use anyhow::Result;
 
 use super::chart;
 use super::table::{Spread, Table};
-use super::tools::{Attached, JEMALLOC, LIBC, Lab, Tool};
+use super::tools::{Attached, JEMALLOC, LIBC, Lab, Tool, work_of_a_minute};
 use crate::session::Session;
 use crate::shell::Run;
 
@@ -29,25 +29,25 @@ const WORKLOADS: [(&str, Workload); 4] = [
     ("cc1plus", Workload::Compile),
 ];
 
-/// This amount of work takes about a minute untraced.
-const MINUTE: u32 = 1500;
-/// This much is over in about a second, so that what tracing adds to it is what is paid once.
-const MOMENT: u32 = 25;
+/// This amount of work is timed first, to learn how much takes a minute.
+const TRIAL_AMOUNT: u32 = 300;
+/// A minute's work divided by this is over so soon that what tracing adds to it is what is paid once.
+const MOMENT: u32 = 60;
 const GATE: Tool = Tool::Memtrace("--gate");
 
-/// Each comes with the tool that it is measured against, and its amount of work. The slow ones get less, and so
-/// does jemalloc, which pays nothing once.
+/// Each comes with the tool that it is measured against, and the number by which it divides a minute's work.
+/// The slow ones get less work, and so does jemalloc, which pays nothing once.
 const TOOLS: [(&str, Tool, Tool, u32); 5] = [
-    ("memtrace, `--gate`", GATE, Tool::Untraced, MINUTE),
+    ("memtrace, `--gate`", GATE, Tool::Untraced, 1),
     (
         "jemalloc, `prof:true`",
         Tool::Jemalloc { profiles: true },
         Tool::Jemalloc { profiles: false },
-        MINUTE / 8,
+        8,
     ),
-    ("memtrace, direct probes", Tool::Memtrace("--sample 512KiB"), Tool::Untraced, 4),
-    ("heaptrack", Tool::Heaptrack, Tool::Untraced, 4),
-    ("bpftrace, three probes", Tool::Bpftrace, Tool::Untraced, 1),
+    ("memtrace, direct probes", Tool::Memtrace("--sample 512KiB"), Tool::Untraced, 400),
+    ("heaptrack", Tool::Heaptrack, Tool::Untraced, 400),
+    ("bpftrace, three probes", Tool::Bpftrace, Tool::Untraced, 1500),
 ];
 
 /// The CPU times of one run, in seconds.
@@ -63,8 +63,8 @@ struct Times {
 struct Runs(Vec<Vec<Times>>);
 
 impl Runs {
-    fn take(lab: &Lab, tool: Tool, baseline: Tool, amount: u32) -> Result<Self> {
-        let run = |workload: Workload| {
+    fn take(lab: &Lab, tool: Tool, baseline: Tool, minutes: &[u32], divisor: u32) -> Result<Self> {
+        let run = |workload: Workload, amount: u32| {
             let (mut plain, mut traced) =
                 (workload.start(lab, baseline, "plain")?, workload.start(lab, tool, "traced")?);
             let setup = traced.tracer.as_ref().map_or(0.0, |it| it.setup().as_secs_f64());
@@ -73,8 +73,10 @@ impl Runs {
             let ([traced, tracer], [plain, _]) = (traced.finish()?, plain.finish()?);
             Ok(Times { plain, traced, setup, tracer })
         };
-        let runs = |(_, workload)| (0..lab.runs).map(|_| run(workload)).collect();
-        WORKLOADS.into_iter().map(runs).collect::<Result<_>>().map(Self)
+        let runs = |((_, workload), minute): (_, &u32)| {
+            (0..lab.runs).map(|_| run(workload, minute.div_ceil(divisor))).collect()
+        };
+        WORKLOADS.into_iter().zip(minutes).map(runs).collect::<Result<_>>().map(Self)
     }
 
     fn row(&self, figure: fn(&Times) -> f64) -> Vec<Spread> {
@@ -86,8 +88,9 @@ impl Runs {
 pub(super) fn run(lab: &Lab, only: &str) -> Result<Vec<Table>> {
     let columns = WORKLOADS.map(|workload| workload.0);
     let (mut table, mut bars, mut has_gate) = (Table::new("Slowdown", &columns), Vec::new(), false);
-    for (name, tool, baseline, amount) in TOOLS.into_iter().filter(|tool| tool.0.contains(only)) {
-        let runs = Runs::take(lab, tool, baseline, amount)?;
+    let minutes = WORKLOADS.into_iter().map(|it| it.1.minute(lab)).collect::<Result<Vec<_>>>()?;
+    for (name, tool, baseline, divisor) in TOOLS.into_iter().filter(|tool| tool.0.contains(only)) {
+        let runs = Runs::take(lab, tool, baseline, &minutes, divisor)?;
         let slowdowns = runs.row(|it| (it.traced + it.tracer) / it.plain);
         table.add(name, &slowdowns);
         if tool == GATE {
@@ -100,12 +103,12 @@ pub(super) fn run(lab: &Lab, only: &str) -> Result<Vec<Table>> {
     let path = lab.target_dir.join("overhead.svg");
     std::fs::write(&path, chart::draw(&columns, &bars))?;
     eprintln!("the chart is in {}", path.display());
-    let once = has_gate.then(|| paid_once(lab, &columns)).transpose()?;
+    let once = has_gate.then(|| paid_once(lab, &columns, &minutes)).transpose()?;
     Ok([table].into_iter().chain(once).collect())
 }
 
-fn paid_once(lab: &Lab, columns: &[&'static str]) -> Result<Table> {
-    let runs = Runs::take(lab, GATE, Tool::Untraced, MOMENT)?;
+fn paid_once(lab: &Lab, columns: &[&'static str], minutes: &[u32]) -> Result<Table> {
+    let runs = Runs::take(lab, GATE, Tool::Untraced, minutes, MOMENT)?;
     let mut table = Table::new("Paid once, s of CPU time", columns);
     table.add("by memtraced, until it has attached", &runs.row(|it| it.setup));
     table.add("by memtraced, from then on", &runs.row(|it| it.tracer));
@@ -123,6 +126,13 @@ struct Trial {
 }
 
 impl Workload {
+    /// The amount of this work that takes a minute untraced.
+    fn minute(self, lab: &Lab) -> Result<u32> {
+        let mut trial = self.start(lab, Tool::Untraced, "plain")?;
+        trial.work(lab, TRIAL_AMOUNT)?;
+        Ok(work_of_a_minute(TRIAL_AMOUNT, trial.finish()?[0]))
+    }
+
     fn start(self, lab: &Lab, tool: Tool, socket: &'static str) -> Result<Trial> {
         let compiler = Command::new("g++").arg("-print-prog-name=cc1plus").read()?;
         let words: &[&str] = match self {

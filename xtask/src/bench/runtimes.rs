@@ -8,7 +8,7 @@ use std::time::Duration;
 use anyhow::Result;
 
 use super::table::{Spread, Table};
-use super::tools::{Attached, LIBC, Lab, Tool};
+use super::tools::{Attached, LIBC, Lab, Tool, work_of_a_minute};
 use crate::session::Session;
 use crate::shell::{Run, target_dir};
 use crate::{install, programs};
@@ -16,18 +16,18 @@ use crate::{install, programs};
 const PYTHON: &str = "/usr/bin/python3";
 const WHEELS: &[&str] = &["flask==3.1.3", "lxml==6.2.1", "memray==1.21.1", "numpy==2.4.6"];
 
-/// Each has the number of rounds that take about a minute untraced.
+/// Each has a number of rounds that is timed first, to learn how many take a minute.
 const WORKLOADS: [(&str, Workload, u32); 4] = [
-    ("python3, Flask", Workload::Python("flask"), 300_000),
-    ("python3, JSON", Workload::Python("json"), 180_000),
-    ("Go service", Workload::Go, 1_600_000),
-    ("JVM service", Workload::Java, 260_000),
+    ("python3, Flask", Workload::Python("flask"), 60_000),
+    ("python3, JSON", Workload::Python("json"), 36_000),
+    ("Go service", Workload::Go, 320_000),
+    ("JVM service", Workload::Java, 52_000),
 ];
 
 /// No package has async-profiler, so it is measured only if this variable has the path of its library.
 const ASYNC_PROFILER: &str = "ASYNC_PROFILER";
 
-/// Each has the number by which it divides the work, so that the slow ones end too.
+/// Each has the number by which it divides a minute's work, so that the slow ones end too.
 const PROFILERS: [(&str, Profiler, u32); 6] = [
     ("memtrace, `--gate`", Profiler::Memtrace, 1),
     ("memray, without small objects", Profiler::OfPython("-m memray run -qfo /dev/null"), 10),
@@ -89,8 +89,11 @@ impl Profiler {
 /// Measures the profilers whose names hold `only`.
 pub(super) fn run(lab: &Lab, only: &str) -> Result<Vec<Table>> {
     let mut table = Table::new("Slowdown", &WORKLOADS.map(|it| it.0));
+    let minutes = (WORKLOADS.into_iter())
+        .map(|(_, workload, trial)| Ok((workload, workload.minute(lab, trial)?)))
+        .collect::<Result<Vec<_>>>()?;
     for (name, profiler, divisor) in PROFILERS.into_iter().filter(|it| it.0.contains(only)) {
-        let cell = |(_, workload, rounds): (_, Workload, u32)| {
+        let cell = |&(workload, rounds): &(Workload, u32)| {
             let Some((tool, options)) = profiler.setup(workload) else {
                 return Ok(Spread::default());
             };
@@ -98,7 +101,7 @@ pub(super) fn run(lab: &Lab, only: &str) -> Result<Vec<Table>> {
                 .map(|_| workload.slowdown(lab, tool, &options, rounds / divisor))
                 .collect()
         };
-        table.add(name, &WORKLOADS.into_iter().map(cell).collect::<Result<Vec<_>>>()?);
+        table.add(name, &minutes.iter().map(cell).collect::<Result<Vec<_>>>()?);
     }
     Ok(vec![table])
 }
@@ -111,6 +114,13 @@ struct Twin {
 }
 
 impl Workload {
+    /// The number of rounds that take a minute untraced.
+    fn minute(self, lab: &Lab, trial: u32) -> Result<u32> {
+        let mut twin = self.start(lab, Tool::Untraced, "")?;
+        twin.target.send(&trial.to_string())?;
+        Ok(work_of_a_minute(trial, twin.finish()?.as_secs_f64()))
+    }
+
     fn slowdown(self, lab: &Lab, tool: Tool, options: &str, rounds: u32) -> Result<f64> {
         let mut twins = [self.start(lab, Tool::Untraced, "")?, self.start(lab, tool, options)?];
         twins.iter_mut().try_for_each(|twin| twin.target.send(&rounds.to_string()))?;

@@ -124,6 +124,11 @@ impl Lab {
     }
 }
 
+/// The amount of work that takes a minute on this machine, by the seconds that a `trial` amount takes.
+pub(super) fn work_of_a_minute(trial: u32, seconds: f64) -> u32 {
+    (f64::from(trial) * 60.0 / seconds) as u32
+}
+
 fn bpftrace(library: &Path, pid: u32) -> Command {
     let library = library.display();
     let script = format!(
