@@ -5,8 +5,9 @@ use std::io::{self, Seek, Write};
 use std::time::Duration;
 
 use memtrace_profile::profile::{Metric, Profile};
-use memtrace_profile::query::{Filter, Query, SurveyQuery};
+use memtrace_profile::query::{Filter, Query, ScanRequest, SurveyQuery};
 use memtrace_profile::survey::Series;
+use memtrace_profile::survey::heap::Progress;
 use memtrace_profile::trace::{Summary, Timeline};
 use memtrace_profile::{Error, Result, Source};
 use tokio::runtime::{self, Runtime};
@@ -43,12 +44,12 @@ impl Interceptor for Bearer {
     }
 }
 
-/// A daemon's answer to a request for fresh surveys.
+/// A daemon's answer to a request for fresh surveys, or for a scan.
 pub enum Fresh {
     Taken(Vec<Series>),
     /// The client may only read, or has asked too often. This says which.
     Refused(String),
-    /// The daemon is older than surveys.
+    /// The daemon is too old to know the request.
     Unknown,
 }
 
@@ -115,6 +116,27 @@ impl Client {
             }
             answer => self.series(answer).map(Fresh::Taken),
         }
+    }
+
+    /// Has the daemon scan a heap now. `observer` is told of the progress.
+    pub fn scan_heap(&self, request: &ScanRequest, observer: impl Fn(Progress)) -> Result<Fresh> {
+        let request = v1::ScanRequest::from(request.clone());
+        let answer = match self.runtime.block_on(self.stub.clone().scan_heap(request)) {
+            Err(status) if status.code() == Code::Unimplemented => return Ok(Fresh::Unknown),
+            Err(status) if status.code() == Code::PermissionDenied => {
+                return Ok(Fresh::Refused(status.message().to_owned()));
+            }
+            Err(status) if status.code() == Code::ResourceExhausted => {
+                return Err(Error::Unavailable(status.message().to_owned()));
+            }
+            answer => answer,
+        };
+        let mut series = Vec::new();
+        self.read_all(std::future::ready(answer), |v1::ScanMessage { progress, result }| {
+            progress.map(Into::into).into_iter().for_each(&observer);
+            result.into_iter().for_each(|message| chunks::merge_survey(&mut series, message));
+        })?;
+        Ok(Fresh::Taken(series))
     }
 
     fn series(

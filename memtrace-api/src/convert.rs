@@ -3,8 +3,12 @@
 use std::collections::BTreeMap;
 
 use memtrace_profile::profile::{Frame, Metric, Profile, Sample, Slice, Window};
-use memtrace_profile::query::{At, Filter, Query, Scope, SurveyQuery};
+use memtrace_profile::query::{At, Filter, Query, ScanRequest, Scope, SurveyQuery};
 use memtrace_profile::record::{Account, Change, CodeKind, Cut, StackId, Weight};
+use memtrace_profile::survey::heap::{
+    Call, Group, Heap, Holding, Likeness, Path, Progress, SampledStack, Shape, Structure,
+};
+use memtrace_profile::survey::reach::{Holder, Reach};
 use memtrace_profile::survey::{Kind, Part, Row, Subject, Survey, Usage};
 use memtrace_profile::time::{Tick, Time};
 use memtrace_profile::trace::{
@@ -142,16 +146,28 @@ message!(Frame { function, file, line, inlined, library, build_id, offset; kind 
 message!(Sample { frames, value, variance; trace, cut, history });
 message!(Slice { seconds, held, kept, kept_variance, freed_at_this_age; });
 message!(Subject { pid, name, executable, cgroup, container, started_ms; trace, pod, end });
-message!(Survey { at_ms, share_bytes, notices; root, usage });
+message!(Survey { at_ms, share_bytes, notices; root, usage, heap });
 message!(Usage { bytes, working_set_bytes, unreclaimable_bytes, limit_bytes, room_bytes; });
 message!(Part {
     name, pid, bytes, size_bytes, swapped_bytes, huge_bytes, reclaimable_bytes, returnable_bytes, traced_bytes, count;
     kind, arenas, sizes, pools, parts
 });
 message!(Row { name, blocks, in_use_bytes, free_bytes, returnable_bytes; });
-nested!(Filter, Levels, Flows, Point, Trace, Part);
-optional!(Pod, Usage);
-repeated!(Point, Slice, Part, Row);
+message!(ScanRequest { with_holders, max_bytes; filter });
+message!(Progress { step, share; });
+message!(Heap { allocators, blocks, bytes; groups, structures, holding });
+message!(Group { size, blocks, bytes, type_name, library, structure; shape, likeness, reach });
+message!(Structure { count, bytes; });
+message!(Likeness { samples; calls });
+message!(Call { function, source, inlined, is_origin; });
+message!(Holding { has_verdict, passes; reach, paths, stacks });
+message!(Reach { lost_blocks, lost_bytes, held_blocks, held_bytes, unknown_blocks, unknown_bytes; holders });
+message!(Holder { name, blocks, bytes, sole_bytes, path; });
+message!(Path { names, bytes; });
+message!(SampledStack { ; calls, reach });
+nested!(Filter, Levels, Flows, Point, Trace, Part, Reach);
+optional!(Pod, Usage, Heap, Holding, Likeness, Reach);
+repeated!(Point, Slice, Part, Row, Group, Structure, Call, Holder, Path, SampledStack);
 unwrapped!(Tick, TraceId);
 
 numbered!(Metric as v1::Metric {
@@ -185,8 +201,16 @@ numbered!(Account as v1::change::Account {
 numbered!(Scope as v1::survey_query::Scope {
     [Scope::Roots] => Roots,
     [Scope::Traces] => Traces,
-    [Scope::Everything] => Everything
+    [Scope::Everything] => Everything,
+    [Scope::Heaps] => Heaps
 } else Scope::Roots);
+numbered!(Shape as v1::group::Shape {
+    [Shape::Data] => Data,
+    [Shape::Text] => Text,
+    [Shape::Pointers] => Pointers,
+    [Shape::Linked] => Linked,
+    [Shape::Object] => Object
+} else Shape::Data);
 
 impl Wire for Option<TraceId> {
     type Form = Option<u32>;

@@ -22,6 +22,14 @@ pub fn plain_name(symbol: &str) -> String {
     bounded_name(&name, MAX_NAME_BYTES).into_owned()
 }
 
+/// The name of a C++ class, from the one in its `type_info`.
+pub fn plain_type(mangled: &str) -> Option<String> {
+    // GCC puts a star before the name of a class that is local to one file.
+    let symbol = format!("_ZTS{}", mangled.trim_start_matches('*'));
+    let name = Symbol::new(&symbol).ok()?.demangle().ok()?;
+    Some(name.strip_prefix("typeinfo name for ")?.to_owned())
+}
+
 /// Brings a name down to `max_bytes` by cutting out its middle, since the end of a template's name is the
 /// function itself. A checksum of the whole name takes the middle's place, so that two names stay two.
 pub fn bounded_name(name: &str, max_bytes: usize) -> Cow<'_, str> {
@@ -55,6 +63,13 @@ mod tests {
             names[0] != names[1] && names[0].ends_with(">::get") && names[2].ends_with(">::put")
         );
         assert!(names.iter().all(|name| name.len() <= MAX_NAME_BYTES));
+    }
+
+    #[test]
+    fn the_name_in_a_type_info_becomes_that_of_its_class() {
+        assert_eq!(plain_type("N4shop4CartIiEE").unwrap(), "shop::Cart<int>");
+        assert_eq!(plain_type("*N12_GLOBAL__N_13JobE").unwrap(), "(anonymous namespace)::Job");
+        assert_eq!(plain_type("not a type"), None);
     }
 
     #[test]

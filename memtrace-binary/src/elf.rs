@@ -264,6 +264,14 @@ impl<'a> Elf<'a> {
         symbols.filter_map(|symbol| Some((symbol.name_bytes().ok()?, symbol.address())))
     }
 
+    /// Each variable that has a size, whether it is exported or not, with its addresses.
+    pub(crate) fn sized_variables(&self) -> impl Iterator<Item = (&'a [u8], Range<u64>)> {
+        let symbols = self.0.dynamic_symbols().chain(self.0.symbols());
+        symbols.filter(|it| it.kind() == SymbolKind::Data && it.size() > 0).filter_map(|it| {
+            Some((it.name_bytes().ok()?, it.address()..it.address().checked_add(it.size())?))
+        })
+    }
+
     /// The address of the variable so named, whether it is exported or not.
     pub(crate) fn variable(&self, name: &str) -> Option<u64> {
         let mut symbols = self.0.dynamic_symbols().chain(self.0.symbols());

@@ -22,11 +22,12 @@ mod supplement;
 mod symbol_file;
 mod symbols;
 mod truncation;
+mod variables;
 
 pub use allocators::{BlindSpot, Declaration, DeclarationError, GateObstacle, ProbePlan};
 pub use binary::{Binary, Contents, Inspection, Interests, V8_MARK};
 pub use debug_search::DebugSearch;
-pub use demangle::{bounded_name, plain_name};
+pub use demangle::{bounded_name, plain_name, plain_type};
 pub use downloaded::Downloaded;
 pub use dwarf::Shortfall;
 pub use file::{Stamp, memory_file, path_of};
@@ -37,3 +38,4 @@ pub use outline::Outline;
 pub use python::Interpreter;
 pub use symbol_file::SymbolFile;
 pub use symbols::SymbolReader;
+pub use variables::Variables;

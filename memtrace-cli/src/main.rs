@@ -11,6 +11,7 @@ mod progress;
 #[cfg(all(target_os = "linux", target_arch = "x86_64"))]
 mod record;
 mod report;
+mod scanner;
 mod selection;
 mod ui;
 mod watch;
@@ -28,6 +29,7 @@ use clap::{CommandFactory, Parser};
     after_help = "\
 If a process keeps growing, go through these in order:
   sudo memtrace explain --pid 1234           see where its memory is now. This only reads
+  sudo memtrace heap --pid 1234 --holders    if that is in malloc: see what it is, and who holds it
   sudo memtraced --pid 1234                  start the daemon that traces it, and leave that running
   memtrace leaks                             after a minute: see what keeps growing, and on which line
   memtrace ui                                explore the same in a browser
@@ -40,6 +42,8 @@ To trace a command from its start into a file, without a daemon:
 enum Command {
     /// Show where the memory of a process or a container is, and what to do about it
     Explain(report::Explain),
+    /// Show what is in a heap that has already grown, what is lost, and who holds the rest
+    Heap(report::Heap),
     /// Trace a process or a command into a file
     #[cfg(all(target_os = "linux", target_arch = "x86_64"))]
     Record(record::Record),
@@ -83,6 +87,7 @@ fn main() -> ExitCode {
         #[cfg(all(target_os = "linux", target_arch = "x86_64"))]
         Command::Record(record) => return record.run(),
         Command::Explain(explain) => explain.run(),
+        Command::Heap(heap) => heap.run(),
         Command::Flame(flame) => flame.run(),
         Command::Leaks(leaks) => leaks.run(),
         Command::Top(top) => top.run(),

@@ -19,7 +19,7 @@ pub(crate) struct Origin {
     /// Read a recording or a daemon's data directory; or dumps of jemalloc, gperftools or pprof, or a directory of those
     #[arg(short, long, value_name = "FILE|DIR", num_args = 1..)]
     input: Vec<PathBuf>,
-    /// For heap dumps only: look here first for their binaries and debug files. May be repeated
+    /// For heap dumps, and `heap` without a daemon: look here first for binaries and debug files. May be repeated
     #[arg(long, value_name = "DIR", value_parser = directory)]
     debug_dir: Vec<PathBuf>,
     /// Ask this daemon. Its token, if it wants one, is read from MEMTRACE_TOKEN or --token-file
@@ -102,6 +102,10 @@ impl Origin {
 
     pub(crate) fn inputs(&self) -> &[PathBuf] {
         &self.input
+    }
+
+    pub(crate) fn debug_dirs(&self) -> &[PathBuf] {
+        &self.debug_dir
     }
 
     pub(crate) fn is_file(&self) -> bool {

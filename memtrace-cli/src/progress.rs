@@ -6,6 +6,8 @@ use std::sync::mpsc::{self, RecvTimeoutError, Sender};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
+use memtrace_profile::text::printable;
+
 /// A command that ends sooner than this shows no progress.
 const QUIET: Duration = Duration::from_secs(1);
 const REDRAW: Duration = Duration::from_millis(100);
@@ -14,16 +16,21 @@ const REDRAW: Duration = Duration::from_millis(100);
 static BEGUN: LazyLock<Instant> = LazyLock::new(Instant::now);
 
 /// The line shows for as long as this lives. Nothing else may write to the terminal meanwhile.
-pub(crate) struct Progress(Option<(Sender<()>, JoinHandle<()>)>);
+pub(crate) struct Progress(Option<(Sender<String>, JoinHandle<()>)>);
 
 impl Progress {
     pub(crate) fn start(step: &'static str) -> Self {
         let begun = *BEGUN;
         Self(has_terminal().then(|| {
-            let (stop, stopped) = mpsc::channel();
+            let (steps, news) = mpsc::channel();
             let drawer = thread::spawn(move || {
-                let mut is_shown = false;
-                while stopped.recv_timeout(REDRAW) == Err(RecvTimeoutError::Timeout) {
+                let (mut step, mut is_shown) = (step.to_owned(), false);
+                loop {
+                    match news.recv_timeout(REDRAW) {
+                        Ok(next) => step = next,
+                        Err(RecvTimeoutError::Timeout) => {}
+                        Err(RecvTimeoutError::Disconnected) => break,
+                    }
                     is_shown = begun.elapsed() >= QUIET;
                     if is_shown {
                         draw(&format!("{step}… {:.1} s", begun.elapsed().as_secs_f64()));
@@ -33,8 +40,13 @@ impl Progress {
                     draw("");
                 }
             });
-            (stop, drawer)
+            (steps, drawer)
         }))
+    }
+
+    pub(crate) fn set_step(&self, step: &str) {
+        // The drawer ends only when this is dropped.
+        self.0.iter().for_each(|(steps, _)| _ = steps.send(printable(step).into_owned()));
     }
 
     /// Shows `step` while `work` runs.
@@ -46,8 +58,8 @@ impl Progress {
 
 impl Drop for Progress {
     fn drop(&mut self) {
-        if let Some((stop, drawer)) = self.0.take() {
-            drop(stop);
+        if let Some((steps, drawer)) = self.0.take() {
+            drop(steps);
             let _ = drawer.join();
         }
     }

@@ -18,7 +18,7 @@ use memtrace_tracer::{Budget, Policy, Process, Tracer};
 use crate::config::Config;
 use crate::history::History;
 use crate::select::Rules;
-use crate::serve::{Backend, Failure, FreshSurveys, Metrics, Publisher, Server};
+use crate::serve::{Backend, Failure, FreshSurveys, Known, Metrics, Publisher, Server};
 
 fn main() -> ExitCode {
     keep_little_free_memory();
@@ -62,7 +62,14 @@ fn run(mut config: Config) -> Result<()> {
     let is_store_behind = Arc::new(AtomicBool::new(false));
     let pods = config.select.watch_pods()?;
     let backend = Backend {
-        fresh: FreshSurveys::new(tracer.surveyor(), pods.clone()),
+        known: Arc::new(Known {
+            surveyor: tracer.surveyor(),
+            tracer: tracer.handle(),
+            pods: pods.clone(),
+            store: store.clone(),
+            debug_dirs: config.tracing.settings().debug_dirs,
+        }),
+        fresh: FreshSurveys::new(),
         store,
         is_store_behind: Arc::clone(&is_store_behind),
         tracer: tracer.handle(),

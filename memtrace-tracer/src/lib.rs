@@ -33,11 +33,14 @@ pub use engine::{Attention, Examination, Freshness, Tracer, TracerHandle};
 pub use gate::AbandonedGate;
 pub use kernel::ProcessEvents;
 pub use memtrace_binary::Declaration;
+pub use memtrace_common::ledger::StackHash;
 pub use model::{
     AttachError, Budget, DebugSwitches, GateUse, NamedTick, Pid, Policy, ReleaseScope, Sampling,
     Settings,
 };
-pub use survey::{Acquaintance, Surveyor, Traced, Watch, survey_now};
+pub use survey::{
+    Acquaintance, Sample, ScanFailure, Surveyor, Traced, Watch, scan_now, survey_now,
+};
 pub use target::{
     Cgroup, Command, Footprint, Launched, OnExit, Process, all_processes, descendants, ptrace_ban,
     unescape_mount,

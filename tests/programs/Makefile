@@ -41,6 +41,8 @@ PROGRAMS += mimalloc-api mimalloc-api-static hidden pool oldest preempted spike 
 PROGRAMS += swing python-shared keys-glibc keys-musl
 PROGRAMS += dumping-jemalloc dumping-jemalloc-static dumping-tcmalloc
 PROGRAMS += $(addprefix census-,glibc glibc-static any-glibc jemalloc jemalloc-static tcmalloc musl mimalloc)
+PROGRAMS += $(addprefix lost-,glibc glibc-static any-glibc jemalloc jemalloc-static mimalloc musl tcmalloc)
+PROGRAMS += moving-glibc moving-jemalloc kinds kinds-stripped kinds-fixed
 compiler = $(if $(findstring musl,$1),musl-gcc,$(CC))
 
 all: $(PROGRAMS)
@@ -51,7 +53,7 @@ $1-%: $1.c truth.h Makefile
 	$$(call compiler,$$*) $(FLAGS) -o $$@ $$< $$($$*)
 endef
 $(foreach program,heap mappings volume life spin storm grow flood overflow libraries neighbours \
-	blocked surge fragile census keys,\
+	blocked surge fragile census keys lost moving bulk,\
 	$(eval $(call on_each_allocator,$(program))))
 
 operators-%: operators.cpp truth.h Makefile
@@ -88,8 +90,19 @@ python-shared: python-shared.c
 oldest: oldest.c truth.h
 	$(CC) $(FLAGS) -nostartfiles -o $@ $<
 
-census-any-glibc: census.c truth.h
+census-any-glibc lost-any-glibc: %-any-glibc: %.c truth.h
 	$(CC) $(FLAGS) -DGLIBC -DANY_GLIBC -nostartfiles -o $@ $< -Wl,--no-as-needed -l:libpthread.so.0
+
+kinds: kinds.cpp truth.h
+	$(CXX) $(FLAGS) -o $@ $< -lz
+	objcopy --only-keep-debug $@ $@.debug
+
+kinds-stripped: kinds
+	objcopy --strip-all --add-gnu-debuglink=$<.debug $< $@
+
+# A program at a fixed address has its vtables among its constants, and its heap at addresses that look like numbers.
+kinds-fixed: kinds.cpp truth.h
+	$(CXX) $(FLAGS) -no-pie -fno-pie -s -o $@ $< -lz
 
 growing: growing.cpp truth.h
 	$(CXX) $(FLAGS) -g -I/usr/include/apr-1.0 -o $@ $< -lapr-1 -lprotobuf-lite

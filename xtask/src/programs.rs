@@ -23,6 +23,7 @@ pub(crate) const PACKAGES: &[&str] = &[
     "libmimalloc-dev",
     "openjdk-17-jdk",
     "xz-utils",
+    "zlib1g-dev",
 ];
 
 /// Builds the test programs so named, or all of them. Returns their directory.

@@ -11,17 +11,10 @@ use memtrace_profile::time::Time;
 use memtrace_profile::{Error, Source};
 
 use super::footer::Footer;
-use super::output::Output;
+use super::output::{Output, PictureFormat as Format};
 use crate::origin::Origin;
 use crate::progress::Progress;
 use crate::selection::Traces;
-
-#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
-enum Format {
-    Text,
-    Json,
-    Svg,
-}
 
 #[derive(clap::Args)]
 #[command(after_help = "\
@@ -69,11 +62,7 @@ impl Explain {
         let query = Query { filter: self.traces.filter(), since, at, previous, ..Query::default() };
         let is_past = since.is_some() || at.is_some() || previous || query.filter.trace.is_some();
         let question = SurveyQuery { query, cgroup: self.cgroup.clone(), scope: Scope::Roots };
-        let usual = if self.output.has_extension("svg") { Format::Svg } else { Format::Text };
-        let format = self.format.unwrap_or(usual);
-        if format == Format::Svg {
-            self.output.refuse_terminal("the picture is an SVG file, for a browser", "out.svg")?;
-        }
+        let format = self.output.picture_format(self.format)?;
         let explanation =
             Progress::during("Measuring the memory", || match is_past || self.origin.is_file() {
                 true => Ok(Explanation::stored(&question, &*self.origin.open()?)?),

@@ -3,6 +3,7 @@
 mod explain;
 mod export;
 mod footer;
+mod heap;
 mod leaks;
 mod output;
 mod pictures;
@@ -11,6 +12,7 @@ mod tables;
 
 pub(crate) use self::explain::Explain;
 pub(crate) use self::export::Export;
+pub(crate) use self::heap::Heap;
 pub(crate) use self::leaks::Leaks;
 pub(crate) use self::pictures::{Flame, Graph};
 pub(crate) use self::status::Status;

@@ -16,6 +16,13 @@ pub(super) enum Format {
     Json,
 }
 
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+pub(super) enum PictureFormat {
+    Text,
+    Json,
+    Svg,
+}
+
 #[derive(clap::Args)]
 pub(super) struct Output {
     /// Write the report to this file, and not to standard output
@@ -57,6 +64,17 @@ impl Output {
             bail!("{what}. Add `> {file}`");
         }
         Ok(())
+    }
+
+    /// The format that was `chosen`, or else the one that the file's name asks for. A picture is not for a terminal.
+    pub(super) fn picture_format(&self, chosen: Option<PictureFormat>) -> Result<PictureFormat> {
+        let usual =
+            if self.has_extension("svg") { PictureFormat::Svg } else { PictureFormat::Text };
+        let format = chosen.unwrap_or(usual);
+        if format == PictureFormat::Svg {
+            self.refuse_terminal("the picture is an SVG file, for a browser", "out.svg")?;
+        }
+        Ok(format)
     }
 
     /// Fails if the report would replace a dump that is one of these `inputs`, or that lies in one.

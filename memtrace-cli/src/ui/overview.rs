@@ -1,10 +1,13 @@
-//! What the page opens on: the verdict of `leaks`, the account of `explain` and the timeline, all of one moment.
+//! What the page opens on: the verdict of `leaks`, the account of `explain`, the last scan of `heap` and the
+//! timeline, all as of one moment.
 
 use memtrace_profile::analysis::explain::{Explanation, Finding};
 use memtrace_profile::analysis::leaks::{Extent, Leaks};
+use memtrace_profile::analysis::scan::Scan;
 use memtrace_profile::profile::Metric;
 use memtrace_profile::query::{At, Filter, Query, Scope, Selection, SurveyQuery};
 use memtrace_profile::render::explain::{self, Detail, Line};
+use memtrace_profile::render::heap::Outline;
 use memtrace_profile::render::leaks;
 use memtrace_profile::render::notes::{Notes, Sorted};
 use memtrace_profile::render::verdict::Verdict;
@@ -17,6 +20,7 @@ use super::panel::Panel;
 use super::timeline::Timeline;
 
 const MAX_ENTRIES: usize = 50;
+const MAX_GROUPS: usize = 10;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum SourceKind {
@@ -39,6 +43,8 @@ pub(super) struct Overview {
     processes: Vec<Process>,
     verdict: Panel<Judged>,
     account: Panel<Account>,
+    /// The last scan of a heap, if any is stored.
+    heap: Option<Scanned>,
     timeline: Panel<Timeline>,
 }
 
@@ -70,6 +76,13 @@ struct Account {
     notes: Sorted,
 }
 
+#[derive(Serialize)]
+struct Scanned {
+    #[serde(flatten)]
+    outline: Outline,
+    notes: Sorted,
+}
+
 impl Overview {
     /// A page that is paused gives the moment at which it is `held`.
     pub(super) fn new(
@@ -90,6 +103,7 @@ impl Overview {
         query.at = query.at.or_else(|| query.until.take().map(At::Time)).or(now.at);
         let question = SurveyQuery { query: query.clone(), cgroup: None, scope: Scope::Roots };
         let explanation = Explanation::stored(&question, source);
+        let scan = Scan::stored(query, source).ok().and_then(|scans| scans.into_iter().next());
         let timeline = Timeline::new(&now, explanation.as_ref().ok(), source);
         let verdict =
             Leaks::find(&selection, Extent::Everything, source).map(|it| Judged::new(&it));
@@ -101,6 +115,10 @@ impl Overview {
             processes: summaries.iter().rev().map(Process::new).collect(),
             verdict: Panel::new(verdict, source)?,
             account: Panel::new(explanation.map(Account::new), source)?,
+            heap: scan.map(|scan| Scanned {
+                outline: Outline::new(&scan, MAX_GROUPS),
+                notes: Notes::from_sentences(&scan.notices).sorted(),
+            }),
             timeline: Panel::new(timeline, source)?,
         })
     }

@@ -11,6 +11,7 @@ use memtrace_tracer::{Freshness, Policy, TracerHandle};
 use tokio::sync::Semaphore;
 
 use super::fresh::FreshSurveys;
+use super::known::Known;
 use super::metrics::Metrics;
 use super::room::{ROOM, Share};
 use super::watch::Feed;
@@ -28,6 +29,7 @@ pub(crate) struct Backend {
     /// Whether ticks are waiting in memory because the disk would not take them.
     pub(crate) is_store_behind: Arc<AtomicBool>,
     pub(crate) tracer: TracerHandle,
+    pub(crate) known: Arc<Known>,
     pub(crate) fresh: FreshSurveys,
     pub(crate) feed: Feed,
     pub(crate) metrics: Arc<Metrics>,

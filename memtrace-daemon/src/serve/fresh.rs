@@ -5,11 +5,10 @@ use std::time::{Duration, Instant};
 
 use memtrace_profile::query::Filter;
 use memtrace_profile::survey::Series;
-use memtrace_profile::trace::Pod;
-use memtrace_tracer::{Acquaintance, Pid, Surveyor, Traced, survey_now};
+use memtrace_tracer::survey_now;
 use tonic::Status;
 
-use crate::select::Pods;
+use super::known::Known;
 
 /// Fresh surveys may take a tenth of the time, so each second of one is paid for by this many.
 const PRICE: u32 = 10;
@@ -19,15 +18,13 @@ const MIN_COST: Duration = Duration::from_millis(200);
 const CREDIT: Duration = Duration::from_secs(20);
 
 pub(crate) struct FreshSurveys {
-    surveyor: Surveyor,
-    pods: Option<Pods>,
     /// The surveys so far are paid for at this time. The lock is held while one is taken.
     paid_at: Mutex<Instant>,
 }
 
 impl FreshSurveys {
-    pub(crate) fn new(surveyor: Surveyor, pods: Option<Pods>) -> Self {
-        Self { surveyor, pods, paid_at: Mutex::new(Instant::now()) }
+    pub(crate) fn new() -> Self {
+        Self { paid_at: Mutex::new(Instant::now()) }
     }
 
     /// This blocks for as long as the survey takes.
@@ -35,6 +32,7 @@ impl FreshSurveys {
         &self,
         filter: &Filter,
         cgroup: Option<&str>,
+        known: &Known,
     ) -> Result<Vec<Series>, Status> {
         let mut paid_at = match self.paid_at.try_lock() {
             Ok(guard) => guard,
@@ -52,18 +50,8 @@ impl FreshSurveys {
                 "fresh surveys are limited in rate. Try again in {seconds}s"
             )));
         }
-        let surveys = survey_now(filter, cgroup, self);
+        let surveys = survey_now(filter, cgroup, known);
         *paid_at = began.max(*paid_at) + PRICE * began.elapsed().max(MIN_COST);
         surveys.map_err(|error| Status::not_found(format!("{error:#}")))
-    }
-}
-
-impl Acquaintance for FreshSurveys {
-    fn pod(&self, container: &str) -> Option<Pod> {
-        self.pods.as_ref()?.pod(container)
-    }
-
-    fn trace(&self, pid: Pid) -> Option<Traced> {
-        self.surveyor.traced(pid)
     }
 }

@@ -19,6 +19,7 @@ use super::auth::Right;
 use super::backend::Backend;
 use super::delivery::Delivery;
 use super::room::ROOM;
+use super::scans;
 
 const PIECE_BYTES: u64 = 256 << 10;
 
@@ -115,6 +116,7 @@ impl Memtrace for Service {
     type GetRecordingStream = Delivery<v1::Piece>;
     type GetSurveysStream = Delivery<v1::SurveyMessage>;
     type TakeSurveysStream = Delivery<v1::SurveyMessage>;
+    type ScanHeapStream = scans::Messages;
     type WatchStream = ReceiverStream<Result<v1::Tick, Status>>;
 
     async fn get_status(&self, filter: Request<v1::Filter>) -> Answer<v1::Status> {
@@ -191,14 +193,24 @@ impl Memtrace for Service {
         require_control(&request, "a fresh survey")?;
         let (backend, v1::SurveyRequest { filter, cgroup }) =
             (Arc::clone(&self.0), request.into_inner());
-        let take =
-            move || backend.fresh.take(&filter.unwrap_or_default().into(), cgroup.as_deref());
+        let take = move || {
+            backend.fresh.take(
+                &filter.unwrap_or_default().into(),
+                cgroup.as_deref(),
+                &backend.known,
+            )
+        };
         let series = tokio::task::spawn_blocking(take)
             .await
             .map_err(|error| Status::internal(error.to_string()))??;
         // The answer waits for its client like any other, so it takes its place among those.
         let ((), share) = ROOM.admit(|_| std::future::ready(Ok(()))).await.map_err(status_of)?;
         Ok(Response::new(Delivery::new(survey_messages(series).map(Ok), share)))
+    }
+
+    async fn scan_heap(&self, request: Request<v1::ScanRequest>) -> Answer<Self::ScanHeapStream> {
+        require_control(&request, "a scan of a heap")?;
+        scans::start(request.into_inner().into(), Arc::clone(&self.0.known)).map(Response::new)
     }
 
     async fn watch(&self, filter: Request<v1::Filter>) -> Answer<Self::WatchStream> {

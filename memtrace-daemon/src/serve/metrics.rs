@@ -127,7 +127,10 @@ impl Metrics {
     /// Call this before [`Self::observe`] with the same tick, which may end a surveyed trace.
     pub(crate) fn observe_surveys(&self, updates: &[SurveyUpdate]) {
         let state = &mut *self.lock();
-        for update in updates {
+        // A process without a trace is surveyed only once, when a client has its heap scanned.
+        for update in
+            updates.iter().filter(|it| it.subject.is_cgroup() || it.subject.trace.is_some())
+        {
             let (workload, _) = state.note(&update.subject.as_trace());
             state.parts.observe(update, workload);
         }

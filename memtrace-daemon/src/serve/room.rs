@@ -140,12 +140,16 @@ impl Drop for Share {
         }
         // The next large answer may be built on another thread, whose heap cannot use what this one
         // has freed. So that goes back to the system before the turn is passed on.
-        // SAFETY: the call has no preconditions.
-        #[cfg(target_env = "gnu")]
-        unsafe {
-            nix::libc::malloc_trim(0)
-        };
+        return_free_memory();
     }
+}
+
+pub(super) fn return_free_memory() {
+    // SAFETY: the call has no preconditions.
+    #[cfg(target_env = "gnu")]
+    unsafe {
+        nix::libc::malloc_trim(0)
+    };
 }
 
 /// The refusal is `Invalid`, since to ask the same again would not help.

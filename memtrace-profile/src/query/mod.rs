@@ -26,7 +26,7 @@ pub use frames::{NamedStack, Names};
 pub use local::View;
 pub use meter::{Charge, Meter};
 pub use packed::PackedProfile;
-pub use question::{At, Query, Scope, SurveyQuery};
+pub use question::{At, Query, ScanRequest, Scope, SurveyQuery};
 pub use selection::{Selection, parse_pattern};
 pub use source::Source;
 

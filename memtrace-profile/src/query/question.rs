@@ -66,4 +66,17 @@ pub enum Scope {
     Traces,
     /// The same, and the selected cgroups that have no such trace.
     Everything,
+    /// The selected processes whose heaps have been scanned, traced or not. Each has its last scan.
+    Heaps,
+}
+
+/// Asks for a new scan of the heap of one process.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct ScanRequest {
+    /// Of the processes that match, the largest is scanned.
+    pub filter: Filter,
+    /// Whether to follow the pointers, and find what is lost and who holds the rest.
+    pub with_holders: bool,
+    /// The most memory that the scan may take for itself.
+    pub max_bytes: Option<u64>,
 }

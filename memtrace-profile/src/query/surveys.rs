@@ -5,7 +5,7 @@ use std::path::Path;
 
 use super::plan::Plan;
 use super::question::{At, Query, Scope, SurveyQuery};
-use crate::store::{Entry, Snapshot, StoredSubject};
+use crate::store::{Detail, Entry, Snapshot, StoredSubject};
 use crate::survey::{Series, Subject, Survey};
 use crate::time::{UnixMs, start_of};
 use crate::trace::{End, EndReason};
@@ -55,6 +55,8 @@ pub(super) fn answer(
             }
             cgroups.into_iter().chain(processes).collect::<Vec<_>>()
         }
+        Scope::Heaps if query.previous && !processes.is_empty() => processes,
+        Scope::Heaps => untraced(&all, query, now)?.into_iter().chain(processes).collect(),
     };
     // Whoever asks for the previous life wants the one that was killed, and not what ended beside it.
     if query.previous
@@ -107,6 +109,22 @@ fn processes(all: &[StoredSubject], plan: &Plan, query: &Query) -> Vec<Covered> 
         Some(Covered { stored: stored.clone(), since, at: start_of(window.at) })
     });
     covered.collect()
+}
+
+/// The processes whose heaps were scanned while they had no trace. Each such scan is a subject of its own.
+fn untraced(all: &[StoredSubject], query: &Query, now: UnixMs) -> Result<Vec<Covered>> {
+    let matcher = query.filter.matcher()?;
+    let at = match query.at {
+        Some(At::Time(time)) => time.counted_from(now),
+        Some(At::Peak) | None => now,
+    };
+    let matching = all.iter().filter(|StoredSubject { subject, .. }| {
+        subject.trace.or(query.filter.trace).is_none()
+            && subject.started_ms <= at
+            && matcher(&subject.as_trace())
+    });
+    let latest: BTreeMap<u32, _> = matching.filter_map(|it| Some((it.subject.pid?, it))).collect();
+    Ok(latest.into_values().map(|it| Covered { stored: it.clone(), since: None, at }).collect())
 }
 
 /// Whether a cgroup lies at or below the one that a user has named, by its directory or by its path.
@@ -185,7 +203,8 @@ fn surveys(store: &Snapshot<'_>, covered: &Covered, question: &SurveyQuery) -> R
     // Growth is counted from the last survey before the window.
     let before = entries.partition_point(|entry| entry.at_ms <= covered.since.unwrap_or(0));
     let first = before.saturating_sub(1);
-    let last_census = entries.iter().rposition(|entry| entry.has_census);
+    let last_census = entries.iter().rposition(|entry| entry.detail >= Detail::Census);
+    let last_scan = entries.iter().rposition(|entry| entry.detail == Detail::Blocks);
     let is_wanted = |index: usize| match question.scope {
         Scope::Roots => {
             index + 1 == entries.len()
@@ -193,6 +212,7 @@ fn surveys(store: &Snapshot<'_>, covered: &Covered, question: &SurveyQuery) -> R
                 || covered.since.is_some() && index == first
         }
         Scope::Traces | Scope::Everything => index >= first,
+        Scope::Heaps => Some(index) == last_scan,
     };
     (0..entries.len())
         .filter(|&index| is_wanted(index))

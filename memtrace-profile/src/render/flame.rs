@@ -16,7 +16,7 @@ const CROWDED: usize = 2000;
 pub(super) const GREY: Color = Color { r: 200, g: 200, b: 200 };
 
 /// Native code is blue, Java green, Python purple, other JIT code yellow and the kernel orange; each name a shade.
-fn color(kind: CodeKind, name: &str) -> Color {
+pub(super) fn color(kind: CodeKind, name: &str) -> Color {
     let [r, g, b] = match kind {
         CodeKind::Native => [105, 165, 220],
         CodeKind::Java => [95, 195, 95],
@@ -84,18 +84,23 @@ pub(super) fn draw(
 }
 
 pub(super) fn options<'a>(profile: &Profile, subtitle: String) -> Options<'a> {
-    let mut options = Options::default();
-    options.title = format!("{} (click to zoom, Ctrl-F to search)", profile.title());
-    options.subtitle = Some(subtitle);
-    options.count_name = profile.metric.unit().name().to_owned();
-    options.bgcolors = Some(BackgroundColor::Grey);
-    // A browser opens a picture at its top. With the roots at the bottom, one deep and thin stack, as every
-    // JVM has, would leave the first screen blank.
-    options.direction = Direction::Inverted;
+    let mut options = titled(profile.title(), subtitle, profile.metric.unit().name());
     if profile.samples.len() > CROWDED {
         // In percent: about half a pixel. Thinner frames would be most of the file.
         options.min_width = 0.05;
     }
+    options
+}
+
+pub(super) fn titled<'a>(title: &str, subtitle: String, unit: &str) -> Options<'a> {
+    let mut options = Options::default();
+    options.title = format!("{title} (click to zoom, Ctrl-F to search)");
+    options.subtitle = Some(subtitle);
+    options.count_name = unit.to_owned();
+    options.bgcolors = Some(BackgroundColor::Grey);
+    // A browser opens a picture at its top. With the roots at the bottom, one deep and thin stack, as every
+    // JVM has, would leave the first screen blank.
+    options.direction = Direction::Inverted;
     options.text_truncate_direction = TextTruncateDirection::Right;
     options
 }

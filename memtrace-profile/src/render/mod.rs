@@ -6,6 +6,7 @@ pub mod explain;
 pub mod flame;
 pub mod folded;
 pub mod graph;
+pub mod heap;
 pub mod json;
 pub mod leaks;
 pub mod names;

@@ -2,7 +2,7 @@
 
 use serde::Serialize;
 
-use super::{caption, names};
+use super::{caption, heap, names};
 use crate::analysis::explain::Finding;
 use crate::analysis::interpreter;
 use crate::analysis::leaks::{Account, Leaks, MIN_HISTORY_MS, Suspect, cleared};
@@ -221,6 +221,7 @@ impl Entry {
         });
         let sentences = [
             Some(printable(&suspect.evidence).into_owned()),
+            suspect.reach.as_ref().map(heap::reach::of_samples),
             origin.map(|origin| format!("The nearest code of your own is {}.", place(origin))),
             limit,
             suspect.stack.iter().any(|name| COLLECTED.iter().any(|class| name.starts_with(class))).then(|| {

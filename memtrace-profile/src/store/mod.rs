@@ -22,7 +22,7 @@ pub use reader::Reader;
 pub(crate) use reader::Snapshot;
 pub use retention::Retention;
 pub use schema::{DEFAULT_DATA_DIR, FILE_NAME, is_store};
-pub(crate) use surveys::{Entry, StoredSubject};
+pub(crate) use surveys::{Detail, Entry, StoredSubject};
 pub(crate) use traces::StoredTrace;
 pub use writer::{Purpose, Writer};
 

@@ -26,11 +26,38 @@ pub(crate) struct StoredSubject {
     pub(crate) subject: Subject,
 }
 
-/// When a survey was taken, and whether it has a census.
+/// When a survey was taken, and how much it has.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Entry {
     pub(crate) at_ms: UnixMs,
-    pub(crate) has_census: bool,
+    pub(crate) detail: Detail,
+}
+
+/// The column `has_census` holds these numbers.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Detail {
+    Outline = 0,
+    Census = 1,
+    /// It is a scan of a heap.
+    Blocks = 2,
+}
+
+impl Detail {
+    fn of(survey: &Survey) -> Self {
+        match survey.heap {
+            Some(_) => Self::Blocks,
+            None if survey.has_census() => Self::Census,
+            None => Self::Outline,
+        }
+    }
+
+    fn numbered(number: u8) -> Self {
+        match number {
+            0 => Self::Outline,
+            2 => Self::Blocks,
+            _ => Self::Census,
+        }
+    }
 }
 
 impl StoredSubject {
@@ -71,8 +98,9 @@ impl StoredSubject {
 fn entries(db: &Connection, subject: i64) -> Result<Vec<Entry>> {
     let mut select = db
         .prepare_cached("SELECT at_ms, has_census FROM surveys WHERE subject = ? ORDER BY at_ms")?;
-    let rows = select
-        .query_map([subject], |row| Ok(Entry { at_ms: row.get(0)?, has_census: row.get(1)? }))?;
+    let rows = select.query_map([subject], |row| {
+        Ok(Entry { at_ms: row.get(0)?, detail: Detail::numbered(row.get(1)?) })
+    })?;
     Ok(rows.collect::<Result<_, _>>()?)
 }
 
@@ -96,9 +124,10 @@ pub(super) fn save(
     packer: &mut Packer,
     SurveyUpdate { subject, survey }: &SurveyUpdate,
 ) -> Result<i64> {
-    let key = match subject.trace {
-        Some(id) => format!("trace {id}"),
-        None => format!(
+    let key = match (subject.trace, subject.pid) {
+        (Some(id), _) => format!("trace {id}"),
+        (None, Some(pid)) => format!("process {} {pid}", subject.started_ms),
+        (None, None) => format!(
             "cgroup {} {}",
             subject.started_ms,
             subject.cgroup.as_deref().unwrap_or_default()
@@ -119,7 +148,12 @@ pub(super) fn save(
     let id: i64 = upsert.query_row(row, |row| row.get(0))?;
     if let Some(survey) = survey {
         let mut insert = db.prepare_cached("REPLACE INTO surveys VALUES (?, ?, ?, ?)")?;
-        insert.execute(params![id, survey.at_ms, survey.has_census(), packer.pack(survey)?])?;
+        insert.execute(params![
+            id,
+            survey.at_ms,
+            Detail::of(survey) as u8,
+            packer.pack(survey)?
+        ])?;
     }
     Ok(id)
 }
@@ -131,7 +165,7 @@ fn remove(db: &Connection, subject: i64, times: RangeInclusive<UnixMs>) -> Resul
 }
 
 /// The surveys that age has made needless. The first stays, since growth is counted from it. Of the
-/// others in one period the last stays, or the last that has a census.
+/// others in one period the last stays, or the last of those that have the most detail.
 fn needless(entries: &[Entry]) -> Vec<UnixMs> {
     let [_, middle @ .., newest] = entries else { return Vec::new() };
     let period = |entry: &Entry| {
@@ -140,7 +174,7 @@ fn needless(entries: &[Entry]) -> Vec<UnixMs> {
     };
     let periods = middle.chunk_by(|a, b| period(a).is_some() && period(a) == period(b));
     let others = periods.flat_map(|entries| {
-        let kept = entries.iter().max_by_key(|entry| entry.has_census);
+        let kept = entries.iter().max_by_key(|entry| entry.detail);
         entries.iter().filter(move |&entry| Some(entry) != kept)
     });
     others.map(|entry| entry.at_ms).collect()
@@ -212,7 +246,7 @@ mod tests {
         for second in (0..86_400).step_by(2) {
             kept.push(Entry {
                 at_ms: 1_800_000_000_000 + second * 1000,
-                has_census: second % 100 == 50,
+                detail: if second % 100 == 50 { Detail::Census } else { Detail::Outline },
             });
             let needless = needless(&kept);
             kept.retain(|entry| !needless.contains(&entry.at_ms));
@@ -220,6 +254,7 @@ mod tests {
         let age = |entry: &Entry| (kept[kept.len() - 1].at_ms - entry.at_ms) / 1000;
         assert!(kept.len() < 150 && age(&kept[0]) == 86_398, "{}", kept.len());
         assert!(kept.array_windows().all(|[old, new]| age(old) - age(new) <= 2 + age(old) / 3));
-        assert!(kept[1..].iter().filter(|entry| age(entry) > 2048).all(|entry| entry.has_census));
+        let mut old = kept[1..].iter().filter(|entry| age(entry) > 2048);
+        assert!(old.all(|entry| entry.detail == Detail::Census));
     }
 }

@@ -3,12 +3,15 @@
 //! The ledger knows only what was allocated while it watched. A survey starts from what the kernel
 //! charges, so it covers everything, and shows what has no known owner as unexplained.
 
+pub mod heap;
 mod kind;
 mod part;
+pub mod reach;
 mod subject;
 
 use serde::{Deserialize, Serialize};
 
+use self::heap::Heap;
 pub use self::kind::Kind;
 pub use self::part::{Part, Row};
 pub use self::subject::Subject;
@@ -26,6 +29,9 @@ pub struct Survey {
     pub share_bytes: u64,
     /// What could not be read, and why.
     pub notices: Vec<String>,
+    /// What is in the heap, if this survey is the scan of `memtrace heap`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub heap: Option<Heap>,
 }
 
 /// How full a cgroup is.

@@ -64,7 +64,10 @@ impl Tracer {
         let handle = TracerHandle::new(event_loop.mailbox().clone(), asker, event_loop.audience());
         let asker = handle.clone();
         Ok(Self {
-            surveyor: Surveyor::start(Box::new(move |id| asker.facts(id)))?,
+            surveyor: Surveyor::start(
+                Box::new(move |id| asker.facts(id)),
+                Arc::downgrade(&kernel),
+            )?,
             event_loop: Some(event_loop),
             supervisor: None,
             handle,

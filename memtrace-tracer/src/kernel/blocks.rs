@@ -66,10 +66,21 @@ impl BlockTable {
     /// The blocks of one trace. This takes a pass over the whole table.
     pub(crate) fn of(&self, slot: &TraceSlot) -> io::Result<Vec<(Address, Block)>> {
         let mut found = Vec::new();
-        self.for_each(|key, &block| {
-            found.extend((key.trace == slot.key()).then_some((Address(key.address), block)))
-        })?;
+        self.each_of(slot.id(), |address, block| found.push((address, block)))?;
         Ok(found)
+    }
+
+    /// The same, one at a time.
+    pub(crate) fn each_of(
+        &self,
+        trace: TraceId,
+        mut visit: impl FnMut(Address, Block),
+    ) -> io::Result<()> {
+        self.for_each(|key, &block| {
+            if key.trace == u64::from(trace.0) {
+                visit(Address(key.address), block);
+            }
+        })
     }
 
     /// Takes a block out of the table, and leaves it outstanding. Returns false if it has been freed.

@@ -69,6 +69,7 @@ pub(crate) fn run(
         }
         let surveys = surveyor.exchange(&mut named);
         store(NamedTick { updates: named, surveys, complete_before })?;
+        surveyor.answer_for_stacks(|id, stack| traces.get(&id)?.number_of(stack));
         drop(queries);
         last_complete = complete_before;
         traces.retain(|_, names| names.is_live() || names.awaits_debug_files());

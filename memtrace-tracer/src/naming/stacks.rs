@@ -60,6 +60,13 @@ impl TraceNames {
         self.locations.has_any_in(fingerprint)
     }
 
+    pub(super) fn number_of(&self, hash: StackHash) -> Option<StackId> {
+        match self.by_hash.get(&hash).filter(|_| hash != StackHash::LOST)? {
+            Known::Named(id) => Some(*id),
+            Known::Allocators => None,
+        }
+    }
+
     /// Returns the update with names, and the stacks that have turned out to be the allocator's.
     pub(super) fn name(
         &mut self,

@@ -124,7 +124,7 @@ fn survey(edits: &[u8]) -> Option<Inventory> {
     }
     .read_known(&[DATA], true);
     pages.fuel().refill();
-    python::claim(&pages, &mut claims);
+    python::claim(&pages, &mut claims, None);
     claim_reached(&pages, &mut claims, &[DATA], 2, &Owner::alone(Kind::Mapped, ""));
     let amounts = amounts::by_owner(&claims, pages.map(), None, |_| {
         (Owner::alone(Kind::Unexplained, ""), false)

@@ -141,6 +141,7 @@ impl Group {
         root.swapped_bytes = root.swapped_bytes.max(charge.swapped);
         self.notices.truncate(MAX_SEARCHED);
         Survey {
+            heap: None,
             at_ms: self.at_ms,
             root,
             usage: Some(charge.usage()),

@@ -6,8 +6,8 @@ use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 
-use memtrace_binary::{Outline, Stamp};
-use memtrace_common::address::Bias;
+use memtrace_binary::{DebugSearch, Outline, Stamp, Variables};
+use memtrace_common::address::{Address, Bias, ElfAddress};
 
 use super::pagemap::PRESENT;
 use super::pages::{MAX_ADDRESS, Pages};
@@ -26,6 +26,7 @@ pub(super) const TOP_MEMORY_CONTEXT: &str = "TopMemoryContext";
 #[derive(Default)]
 pub(super) struct Outlines(HashMap<Stamp, Option<Arc<Outline>>>);
 
+#[derive(Clone)]
 pub(super) struct Image {
     pub(super) name: String,
     /// Whether this is the process's executable.
@@ -98,6 +99,41 @@ impl Image {
     pub(super) fn variables(&self) -> HashMap<String, u64> {
         let variables = self.outline.variables().iter();
         variables.map(|(name, &address)| (name.clone(), self.bias.apply(address).0)).collect()
+    }
+
+    /// The names of all its variables that have symbols.
+    pub(super) fn all_variables(
+        &self,
+        process: &Process,
+        search: &DebugSearch,
+    ) -> Option<Variables> {
+        let first = self.mappings.first()?;
+        Variables::read(
+            process.open_mapped(first, &process.root().ok()?).ok()?,
+            &first.path,
+            search,
+        )
+    }
+
+    /// One of its addresses, as the file counts it.
+    pub(super) fn in_file(&self, address: u64) -> ElfAddress {
+        ElfAddress(address.wrapping_sub(self.bias.0))
+    }
+
+    /// The word that the file has for `address`, whatever the process has there.
+    pub(super) fn word_in_file(&self, process: &Process, address: u64) -> Option<u64> {
+        let mapping = self.mappings.iter().find(|it| it.range.contains(&Address(address)))?;
+        let (file, mut word) = (process.open_mapped(mapping, &process.root().ok()?).ok()?, [0; 8]);
+        file.read_exact_at(&mut word, mapping.offset.0 + (address - mapping.range.start.0)).ok()?;
+        Some(u64::from_ne_bytes(word))
+    }
+
+    pub(super) fn may_be_python(&self) -> bool {
+        self.name.contains("python")
+    }
+
+    pub(super) fn mappings(&self) -> &[Mapping] {
+        &self.mappings
     }
 
     /// Whether `address` lies among the file's code and constants, which the process cannot have changed.

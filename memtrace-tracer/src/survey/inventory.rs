@@ -44,6 +44,19 @@ impl Inventory {
         self.notices.iter().cloned().chain(failures).collect()
     }
 
+    /// The allocators whose blocks can be listed and that have any, and the parts of the others in `tree`.
+    pub(super) fn heaps_in<'a>(&self, tree: &'a Part) -> (Vec<&'static str>, Vec<&'a Part>) {
+        let (mut listed, mut unlisted) = (Vec::new(), Vec::new());
+        for heap in &self.heaps {
+            let part = tree.parts.iter().find(|part| part.name == heap.part_name());
+            match heap.is_listed() {
+                true => listed.extend(part.map(|_| heap.allocator)),
+                false => unlisted.extend(part),
+            }
+        }
+        (listed, unlisted)
+    }
+
     fn amount(&self, owner: &Owner) -> Amount {
         self.amounts.get(owner).copied().unwrap_or_default()
     }
@@ -75,8 +88,8 @@ impl Inventory {
     }
 
     fn heap(&self, index: usize, measure: Measure) -> Part {
-        let Heap { allocator, arenas, census } = &self.heaps[index];
-        let name = format!("malloc ({allocator})");
+        let Heap { arenas, census, .. } = &self.heaps[index];
+        let name = self.heaps[index].part_name();
         let blocks = self.amount(&Owner::Heap(index));
         let mut whole = blocks.part(Kind::Malloc, &name, Measure::Resident);
         let tables = self.amount(&Owner::HeapTables(index)).part(

@@ -7,8 +7,9 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use memtrace_profile::query::Filter;
 use memtrace_profile::survey::{Series, Subject, Survey};
 use memtrace_profile::time;
-use memtrace_profile::trace::{Pod, TraceId};
+use memtrace_profile::trace::TraceId;
 
+use super::acquaintance::Acquaintance;
 use super::amounts::Measure;
 use super::frames::Frames;
 use super::group::Group;
@@ -16,29 +17,8 @@ use super::images::Outlines;
 use super::inventory::Inventory;
 use super::process::{self, Depth, Request};
 use super::unit::Unit;
-use crate::model::{Pid, TracedMapping};
+use crate::model::Pid;
 use crate::target::{Cgroup, MemoryCgroup, Process, all_processes};
-
-/// What a daemon knows beyond `/proc`. Without a daemon, nothing is known.
-pub trait Acquaintance {
-    /// The pod of the container with this ID.
-    fn pod(&self, _container: &str) -> Option<Pod> {
-        None
-    }
-
-    fn trace(&self, _pid: Pid) -> Option<Traced> {
-        None
-    }
-}
-
-impl Acquaintance for () {}
-
-/// What a live trace adds to a survey of its process.
-pub struct Traced {
-    pub(super) id: TraceId,
-    pub(super) heap_bytes: u64,
-    pub(super) mappings: Vec<TracedMapping>,
-}
 
 struct Visit<'a> {
     known: &'a dyn Acquaintance,
@@ -93,10 +73,11 @@ pub(super) fn of_process(
         usage: cgroup.and_then(|cgroup| Some(cgroup.charge().ok()?.usage())),
         share_bytes: inventory.tree(Measure::Charged).bytes,
         notices: inventory.notices(),
+        heap: None,
     }
 }
 
-fn explain_failure(pid: Pid, error: io::Error) -> anyhow::Error {
+pub(super) fn explain_failure(pid: Pid, error: io::Error) -> anyhow::Error {
     match error.kind() {
         ErrorKind::PermissionDenied => {
             anyhow!("you may not read the memory of pid {pid}. Use sudo")
@@ -108,24 +89,24 @@ fn explain_failure(pid: Pid, error: io::Error) -> anyhow::Error {
     }
 }
 
-impl Visit<'_> {
-    fn describe(&self, process: &Process) -> (Subject, Option<Unit>) {
-        let cgroup = Cgroup::of(process);
-        let pod = cgroup.container().and_then(|id| self.known.pod(id));
-        let unit = Unit::of(process, &cgroup).map(|unit| Unit { pod: pod.clone(), ..unit });
-        let subject = Subject {
-            pid: Some(process.pid().0),
-            name: process.name().unwrap_or_default(),
-            executable: process.executable().unwrap_or_default().to_string_lossy().into_owned(),
-            cgroup: unit.as_ref().map(|unit| unit.cgroup.path()),
-            container: cgroup.container().map(str::to_owned),
-            pod,
-            started_ms: time::now(),
-            ..Subject::default()
-        };
-        (subject, unit)
-    }
+pub(super) fn describe(process: &Process, known: &dyn Acquaintance) -> (Subject, Option<Unit>) {
+    let cgroup = Cgroup::of(process);
+    let pod = cgroup.container().and_then(|id| known.pod(id));
+    let unit = Unit::of(process, &cgroup).map(|unit| Unit { pod: pod.clone(), ..unit });
+    let subject = Subject {
+        pid: Some(process.pid().0),
+        name: process.name().unwrap_or_default(),
+        executable: process.executable().unwrap_or_default().to_string_lossy().into_owned(),
+        cgroup: unit.as_ref().map(|unit| unit.cgroup.path()),
+        container: cgroup.container().map(str::to_owned),
+        pod,
+        started_ms: time::now(),
+        ..Subject::default()
+    };
+    (subject, unit)
+}
 
+impl Visit<'_> {
     fn select(
         &self,
         processes: impl IntoIterator<Item = Process>,
@@ -133,7 +114,7 @@ impl Visit<'_> {
     ) -> Result<Vec<(Process, Option<Unit>)>> {
         let matcher = filter.matcher()?;
         let selected = processes.into_iter().filter_map(|process| {
-            let (subject, unit) = self.describe(&process);
+            let (subject, unit) = describe(&process, self.known);
             matcher(&subject.as_trace()).then_some((process, unit))
         });
         Ok(selected.collect())
@@ -186,7 +167,7 @@ impl Visit<'_> {
     }
 
     fn process(&mut self, process: &Process) -> Result<Series> {
-        let ((subject, unit), at_ms) = (self.describe(process), time::now());
+        let ((subject, unit), at_ms) = (describe(process, self.known), time::now());
         let (inventory, trace) =
             self.inventory(process, None).map_err(|error| explain_failure(process.pid(), error))?;
         let survey = of_process(&inventory, unit.as_ref().map(|unit| &unit.cgroup), at_ms);
@@ -202,7 +183,7 @@ impl Visit<'_> {
         };
         let first = cgroup.members().into_iter().find_map(|pid| Process::open(pid).ok());
         let unit = first
-            .and_then(|process| self.describe(&process).1)
+            .and_then(|process| describe(&process, self.known).1)
             .filter(|unit| unit.cgroup == cgroup);
         self.unit(&unit.unwrap_or(Unit { cgroup, container: None, pod: None }))
     }

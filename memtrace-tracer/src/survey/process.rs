@@ -15,6 +15,7 @@ use super::frames::Frames;
 use super::fuel::Fuel;
 use super::images::{Image, Outlines};
 use super::inventory::Inventory;
+use super::lister::Lister;
 use super::owners::{go, hotspot, postgres, python, stacks};
 use super::pages::Pages;
 use super::pointers::claim_reached;
@@ -42,9 +43,19 @@ pub(super) struct Request<'a> {
     pub(super) frames: Option<&'a Frames>,
 }
 
+/// Whose each of a process's addresses is, as a survey has found.
+pub(super) struct Layout<'a> {
+    pub(super) claims: &'a Claims<'a>,
+    pub(super) heaps: &'a [Heap],
+    pub(super) images: &'a [Image],
+    pub(super) stacks: &'a [Range<u64>],
+}
+
 /// The owners that have been found so far.
 struct Inquiry<'a> {
     process: &'a Process,
+    descriptors: &'a [u64],
+    lister: Option<Lister<'a>>,
     pages: &'a Pages,
     images: &'a [Image],
     traced: &'a [TracedMapping],
@@ -58,6 +69,17 @@ pub(super) fn survey(
     request: Request<'_>,
     outlines: &mut Outlines,
 ) -> io::Result<Inventory> {
+    Ok(survey_with(process, request, outlines, None, |_| ())?.0)
+}
+
+/// A survey that tells `lister` of each block. It also returns what `digest` makes of the layout.
+pub(super) fn survey_with<T>(
+    process: &Process,
+    request: Request<'_>,
+    outlines: &mut Outlines,
+    lister: Option<Lister<'_>>,
+    digest: impl FnOnce(Layout<'_>) -> T,
+) -> io::Result<(Inventory, T)> {
     let (name, regions) = (process.name()?, Region::all_of(process)?);
     let mut notices = Vec::new();
     let fuel = || Fuel::for_resident(regions.iter().map(|region| region.resident).sum());
@@ -70,6 +92,8 @@ pub(super) fn survey(
     let claims = Claims::new(&regions);
     let mut inquiry = Inquiry {
         process,
+        descriptors: &process.thread_descriptors(),
+        lister,
         pages: &pages,
         images: &images,
         traced: request.mappings,
@@ -80,6 +104,8 @@ pub(super) fn survey(
     let (stacks, has_jvm) = inquiry.claim_all(request.depth);
     let pools = inquiry.step("its pools", |it| it.pools(request.depth));
     let Inquiry { claims, heaps, mut notices, .. } = inquiry;
+    let digest =
+        digest(Layout { claims: &claims, heaps: &heaps, images: &images, stacks: &stacks });
 
     let mounts = MemoryMounts::of(process);
     let mut files = SharedFiles::default();
@@ -110,7 +136,8 @@ pub(super) fn survey(
     }
     let root = Part { pid: Some(process.pid().0), ..Part::new(Kind::Process, name, 0) };
     let traced_bytes = request.traced_bytes;
-    Ok(Inventory {
+    let stacks = (stacks.len() as u64, stacks.iter().map(|it| it.end - it.start).sum());
+    let inventory = Inventory {
         root,
         amounts,
         heaps,
@@ -120,7 +147,8 @@ pub(super) fn survey(
         pools,
         traced_bytes,
         notices,
-    })
+    };
+    Ok((inventory, digest))
 }
 
 impl<'a> Inquiry<'a> {
@@ -136,8 +164,8 @@ impl<'a> Inquiry<'a> {
         outcome
     }
 
-    /// Returns the number and the size of the stacks, and whether the process is a JVM.
-    fn claim_all(&mut self, depth: Depth) -> ((u64, u64), bool) {
+    /// Returns the addresses of the stacks, and whether the process is a JVM.
+    fn claim_all(&mut self, depth: Depth) -> (Vec<Range<u64>>, bool) {
         let (pages, images) = (self.pages, self.images);
         for image in images {
             image
@@ -161,9 +189,8 @@ impl<'a> Inquiry<'a> {
         {
             self.step("Go's heap", |it| go::claim(pages, &mut it.claims, &image.data, version));
         }
-        let descriptors = self.process.thread_descriptors();
         let stacks =
-            self.step("its stacks", |it| stacks::claim(pages, &mut it.claims, &descriptors));
+            self.step("its stacks", |it| stacks::claim(pages, &mut it.claims, it.descriptors));
         let is_thorough = depth == Depth::Census;
         self.step("its heap", |it| it.search(is_thorough).find_known(images));
         if self.claims.regions().iter().any(|region| region.swapped > 0) {
@@ -172,8 +199,8 @@ impl<'a> Inquiry<'a> {
                     .to_owned(),
             );
         }
-        if images.iter().any(|image| image.name.contains("python")) {
-            self.step("Python's arenas", |it| python::claim(pages, &mut it.claims));
+        if images.iter().any(Image::may_be_python) {
+            self.step("Python's arenas", |it| python::claim(pages, &mut it.claims, it.lister));
         }
         self.step("its tables", |it| {
             jvm.iter()
@@ -192,6 +219,8 @@ impl<'a> Inquiry<'a> {
             heaps: &mut self.heaps,
             traced: self.traced,
             is_thorough,
+            descriptors: self.descriptors,
+            lister: self.lister,
         }
     }
 

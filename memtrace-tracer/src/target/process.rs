@@ -18,6 +18,7 @@ use super::maps::{self, without_deleted};
 use super::pidfd::PidFd;
 use super::root::{Root, open_regular};
 use super::status::Status;
+use super::thread::descriptor_of;
 use super::tree::{check_proc, threads_of};
 use crate::model::{Mapping, Pid};
 
@@ -125,18 +126,9 @@ impl Process {
         self.status().is_ok_and(is_killed) || self.is_gone()
     }
 
-    /// An address in the descriptor of each thread that has told the kernel one. glibc does that for
-    /// every thread, when it registers the list of its robust mutexes.
+    /// An address in the descriptor of each thread that has told the kernel one.
     pub(crate) fn thread_descriptors(&self) -> Vec<u64> {
-        let descriptor = |thread: Pid| {
-            let (mut head, mut length) = (0_u64, 0_usize);
-            // SAFETY: the call writes one pointer and one length, and both have a place here.
-            let result = unsafe {
-                libc::syscall(libc::SYS_get_robust_list, thread.0, &raw mut head, &raw mut length)
-            };
-            (result == 0 && head != 0).then_some(head)
-        };
-        self.threads().unwrap_or_default().into_iter().filter_map(descriptor).collect()
+        self.threads().unwrap_or_default().into_iter().filter_map(descriptor_of).collect()
     }
 
     pub(crate) fn path(&self, entry: &str) -> PathBuf {

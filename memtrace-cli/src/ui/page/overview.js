@@ -1,4 +1,5 @@
-// The verdict of `memtrace leaks` and the account of `memtrace explain`, in the words that those commands use.
+// The verdict of `memtrace leaks`, the account of `memtrace explain` and the last scan of `memtrace heap`, in the words
+// that those commands use.
 
 import { NO_PLACE, change } from "./address.js";
 import { element, fill, notes, part, withCode } from "./dom.js";
@@ -10,11 +11,13 @@ export const keyOf = ({ trace, calls }) => {
   return `${trace} ${name} ${source ?? ""}`.trim();
 };
 
-export function showOverview({ verdict, account, timeline, processes }) {
+export function showOverview({ verdict, account, heap, timeline, processes }) {
   const instead = paragraph("p", "Under Stacks, drag over the timeline to see what has grown in that time.");
   const hasHistory = timeline.moments?.length > 1;
   fill(part("verdict"), verdict.error ? [withCode(verdict.error), hasHistory && instead] : verdictOf(verdict, processes.length > 1));
   fill(part("account"), account.error ? withCode(account.error) : accountOf(account));
+  part("scan").hidden = !heap;
+  fill(part("heap"), heap && scanOf(heap));
 }
 
 const paragraph = (kind, text) => text && element(kind, {}, text);
@@ -69,6 +72,21 @@ function accountOf({ headline, all_clear, lines, findings, notes: all }) {
     paragraph("p.faint", `These parts are measured every few seconds, or less often while they stay the same. ${headline}`),
     element("table.parts", {}, lines.map(line)),
     others,
+    notes(all),
+  ];
+}
+
+function scanOf({ answer, moment, groups, holders, stacks, notes: all }) {
+  const cells = (tag, [bytes, blocks, size], last) => element("tr", {}, [bytes, blocks, size].map((it) => element(`${tag}.number`, {}, it)), last);
+  const row = ({ bytes, blocks, size, title, details, is_part }) =>
+    cells("td", [bytes, blocks, size], element(is_part ? "td.within" : "td", {}, title, details.map((it) => element("div.faint", {}, it))));
+  const table = (heads, rows) => rows.length > 0 && element("table.blocks", {}, cells("th", heads, element("th", {}, heads[3])), rows.map(row));
+  return [
+    paragraph("p.answer", answer),
+    paragraph("p.faint", moment),
+    table(["Bytes", "Blocks", "Size", "What"], groups),
+    table(["Bytes", "Blocks", "", "Holder, and the way to most of its bytes"], holders),
+    table(["", "Sampled", "", "Stack that allocates today"], stacks),
     notes(all),
   ];
 }

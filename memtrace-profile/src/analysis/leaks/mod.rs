@@ -9,6 +9,7 @@ mod doubling;
 mod free_share;
 mod group;
 mod hints;
+mod holders;
 mod levels;
 mod missed;
 mod origin;
@@ -24,6 +25,7 @@ mod workers;
 
 pub use self::account::{Account, PartGrowth};
 pub use self::cleared::cleared;
+pub use self::holders::{add_holders, can_be_scanned};
 pub use self::origin::cut_at_origins;
 pub(crate) use self::origin::of as origin_of;
 use self::parts::Judged;

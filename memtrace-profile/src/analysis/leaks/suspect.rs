@@ -9,6 +9,7 @@ use super::verdict::Shape;
 use crate::analysis::labels::Labels;
 use crate::profile::{Frame, Metric, Profile, Slice};
 use crate::record::CodeKind;
+use crate::survey::reach::Reach;
 use crate::trace::{Summary, TraceId};
 use crate::units::{self, duration};
 
@@ -48,6 +49,8 @@ pub struct Suspect {
     pub pool: Option<Pool>,
     /// How many threads it has started whose stacks are still there.
     pub threads: Option<u64>,
+    /// What keeps its sampled blocks, if the heap has been scanned for that.
+    pub reach: Option<Reach>,
     /// Whether its bytes are mapped, and not taken from the heap. A pool may be filled either way.
     #[serde(skip)]
     pub(super) is_mapped: bool,
@@ -105,6 +108,7 @@ impl Suspect {
             frames,
             pool,
             threads: None,
+            reach: None,
             is_mapped,
             grounds: (growth.seconds, old),
         };

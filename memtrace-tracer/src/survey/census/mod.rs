@@ -17,6 +17,7 @@ use std::ops::Range;
 pub(super) use self::tally::Census;
 use super::claims::{Claims, Owner};
 use super::images::Image;
+use super::lister::Lister;
 use super::pages::Pages;
 use crate::model::TracedMapping;
 
@@ -37,6 +38,22 @@ pub(super) struct Search<'a, 'r> {
     pub(super) traced: &'a [TracedMapping],
     /// Whether to visit every block, where that takes more than finding the heap does.
     pub(super) is_thorough: bool,
+    /// An address in the descriptor of each thread, beside which lie its thread-local variables.
+    pub(super) descriptors: &'a [u64],
+    /// This is told of each block of glibc and of jemalloc.
+    pub(super) lister: Option<Lister<'a>>,
+}
+
+impl Heap {
+    pub(super) fn part_name(&self) -> String {
+        format!("malloc ({})", self.allocator)
+    }
+
+    /// Whether a [`Lister`] is told of all its blocks.
+    pub(super) fn is_listed(&self) -> bool {
+        [glibc::NAME, jemalloc::NAME].contains(&self.allocator)
+            && matches!(self.census, Some(Ok(_)))
+    }
 }
 
 const ENDLESS: &str = "its tables lead on without end";

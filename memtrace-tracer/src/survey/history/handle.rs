@@ -2,17 +2,21 @@
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
+use std::sync::mpsc::{self, Receiver, Sender};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 use std::time::Duration;
 use std::{io, thread};
 
-use memtrace_profile::record::{SurveyUpdate, Update};
-use memtrace_profile::survey::{Kind, Part, Survey};
-use memtrace_profile::trace::{EndReason, Levels, Pod, Trace, TraceId};
+use memtrace_common::ledger::StackHash;
+use memtrace_profile::record::{StackId, SurveyUpdate, Update};
+use memtrace_profile::survey::{Kind, Part, Subject, Survey};
+use memtrace_profile::trace::{End, EndReason, Levels, Pod, Trace, TraceId};
 
 use super::rounds::Rounds;
+use crate::kernel::Kernel;
 use crate::model::{Pid, Surveyed, TraceFacts};
-use crate::survey::live::Traced;
+use crate::survey::acquaintance::Traced;
+use crate::survey::heap::Sample;
 use crate::survey::unit::Unit;
 use crate::target::{Cgroup, MemoryCgroup, Process};
 
@@ -22,6 +26,7 @@ pub(crate) type AskTrace = dyn Fn(TraceId) -> Option<TraceFacts> + Send + Sync;
 #[derive(Clone)]
 pub struct Surveyor {
     desk: Arc<Desk>,
+    kernel: Weak<Kernel>,
     thread: thread::Thread,
 }
 
@@ -55,10 +60,12 @@ struct Papers {
     costs: HashMap<TraceId, Duration>,
     /// The totals of each trace's first census, and of its last.
     growths: HashMap<TraceId, [Surveyed; 2]>,
+    /// The stacks whose numbers a scan is waiting for.
+    questions: Vec<(TraceId, Vec<StackHash>, Sender<Vec<Option<StackId>>>)>,
 }
 
 impl Surveyor {
-    pub(crate) fn start(ask_trace: Box<AskTrace>) -> io::Result<Self> {
+    pub(crate) fn start(ask_trace: Box<AskTrace>, kernel: Weak<Kernel>) -> io::Result<Self> {
         let desk = Arc::new(Desk { ask_trace, papers: Mutex::default() });
         let (shared, mut rounds) = (Arc::downgrade(&desk), Rounds::default());
         // Nobody waits for this thread, since a process that is stuck can hold up a read of its mappings.
@@ -67,7 +74,7 @@ impl Surveyor {
                 thread::park_timeout(pause);
             }
         })?;
-        Ok(Self { desk, thread: spawned.thread().clone() })
+        Ok(Self { desk, kernel, thread: spawned.thread().clone() })
     }
 
     /// Learns of the traces from a tick, and returns the surveys that have been taken since the last.
@@ -117,6 +124,52 @@ impl Surveyor {
         let LastTick { trace, levels } = &*tick;
         let mappings = self.desk.ask_trace(trace.id)?.mappings;
         Some(Traced { id: trace.id, heap_bytes: levels.heap_bytes, mappings })
+    }
+
+    /// Calls `visit` with each block that a trace has recorded, and has not seen freed.
+    pub fn each_sample(&self, id: TraceId, visit: &mut dyn FnMut(Sample)) {
+        let Some(kernel) = self.kernel.upgrade() else { return };
+        let read = kernel.blocks().each_of(id, |address, block| {
+            visit(Sample::new(address.0, block.stack, block.born, block.weight));
+        });
+        if let Err(error) = read {
+            tracing::warn!("a scan cannot read the blocks of trace {id}: {error}");
+        }
+    }
+
+    /// Asks under which numbers the store has these stacks. The answer comes once the next tick is stored.
+    pub fn ask_for_stacks(
+        &self,
+        id: TraceId,
+        stacks: &[StackHash],
+    ) -> Receiver<Vec<Option<StackId>>> {
+        let (reply, answer) = mpsc::channel();
+        self.desk.lock().questions.push((id, stacks.to_vec(), reply));
+        answer
+    }
+
+    pub(crate) fn answer_for_stacks(
+        &self,
+        number_of: impl Fn(TraceId, StackHash) -> Option<StackId>,
+    ) {
+        let questions = std::mem::take(&mut self.desk.lock().questions);
+        for (id, stacks, reply) in questions {
+            // The asker may have stopped waiting.
+            let _ = reply.send(stacks.into_iter().map(|stack| number_of(id, stack)).collect());
+        }
+    }
+
+    /// Has a survey that was taken on request stored with the next tick.
+    pub fn keep(&self, subject: Subject, survey: Survey) {
+        let subject = match subject.trace.and_then(|id| self.desk.traces().remove(&id)) {
+            Some(tick) => Subject { cgroup: subject.cgroup, ..Subject::of_trace(&tick.trace) },
+            // Nobody will notice the end of a process that has no trace, and only what has ended can expire.
+            None => {
+                let end = End { at_ms: survey.at_ms, reason: EndReason::Detached };
+                Subject { trace: None, end: Some(end), ..subject }
+            }
+        };
+        self.desk.hand_in(SurveyUpdate { subject, survey: Some(survey) }, Duration::ZERO);
     }
 }
 

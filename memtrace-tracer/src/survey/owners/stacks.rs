@@ -19,17 +19,17 @@ pub(in crate::survey) fn owner() -> Owner {
     Owner::alone(Kind::ThreadStacks, "thread stacks")
 }
 
-/// Claims the stacks, and returns how many there are and their size. `descriptors` are addresses in the descriptors of
-/// live threads, for a stack that the kernel lists as one with the mapping above it.
+/// Claims the stacks, and returns their addresses. `descriptors` are addresses in the descriptors of live
+/// threads, for a stack that the kernel lists as one with the mapping above it.
 pub(in crate::survey) fn claim(
     pages: &Pages,
     claims: &mut Claims<'_>,
     descriptors: &[u64],
-) -> (u64, u64) {
-    let (owner, page, mut count, mut all) = (owner(), page_bytes(), 0, 0);
+) -> Vec<Range<u64>> {
+    let (owner, page, mut stacks) = (owner(), page_bytes(), Vec::new());
     for region in claims.regions().iter().filter(|it| it.mapping.path.as_os_str() == "[stack]") {
         claims.claim(region.range(), &owner);
-        (count, all) = (1, all + (region.range().end - region.range().start));
+        stacks.push(region.range());
     }
     let mut tops: Vec<u64> = claims.unclaimed().iter().map(|gap| gap.end - page).collect();
     tops.extend(descriptors.iter().map(|address| address - address % page));
@@ -47,11 +47,11 @@ pub(in crate::survey) fn claim(
                 let guards = claims.regions().iter().filter(|it| !it.mapping.is_accessible);
                 tops.extend(guards.map(|guard| (guard.range().start + size - 1) / page * page));
             }
-            claims.claim(stack, &owner);
-            (count, all) = (count + 1, all + size);
+            claims.claim(stack.clone(), &owner);
+            stacks.push(stack);
         }
     }
-    (count, all)
+    stacks
 }
 
 fn described_at(pages: &Pages, claims: &Claims<'_>, top: u64) -> Option<Range<u64>> {

@@ -85,6 +85,11 @@ impl Arena {
         self.address + self.top_offset + offset
     }
 
+    /// The addresses of its fastbins and its bins.
+    pub(super) fn range(&self) -> Range<u64> {
+        self.address..self.field(NEXT)
+    }
+
     pub(super) fn is_main(&self) -> bool {
         self.is_main
     }

@@ -7,7 +7,9 @@ use std::ops::Range;
 
 use super::arena::{Arena, Stretch};
 use super::fastbins::Fastbins;
+use super::tcache::Tcaches;
 use crate::survey::census::Census;
+use crate::survey::lister::{Found, Lister};
 use crate::survey::pages::Pages;
 use crate::survey::window::Window;
 use crate::target::page_bytes;
@@ -15,11 +17,12 @@ use crate::target::page_bytes;
 const PREV_INUSE: u64 = 1;
 pub(super) const IS_MMAPPED: u64 = 2;
 const FLAGS: u64 = 7;
+pub(super) const HEADER_BYTES: u64 = 16;
 pub(super) const MIN_CHUNK_BYTES: u64 = 32;
 const MAX_FAST_BYTES: u64 = 176;
 /// `malloc_trim` leaves this much of a free chunk alone, for its header and its links.
 const LINKS_BYTES: u64 = 48;
-/// After a chunk of this size the next is likely to be large too, so only its header is read.
+/// After a chunk of this size the next is likely to be large too, so only its header and its links are read.
 const LARGE_BYTES: u64 = 8 << 10;
 /// A chunk under this size lies wholly in the pages of its own header and the next, so it is resident.
 const SMALL_BYTES: u64 = 4 << 10;
@@ -37,6 +40,7 @@ struct Walk<'a> {
     small: [[u64; 2]; SMALL_BYTES as usize / 16],
     /// The free chunks that lie just behind the walk. A trim would first join them into one.
     free_run: Range<u64>,
+    listing: Option<&'a (Lister<'a>, Tcaches<'a>)>,
 }
 
 /// Adds the chunks of the arena with this `index` to the census.
@@ -46,6 +50,7 @@ pub(super) fn count(
     index: usize,
     stretches: &[Stretch],
     census: &mut Census,
+    listing: Option<&(Lister<'_>, Tcaches<'_>)>,
 ) {
     let fastbins = Fastbins::of(arena, pages);
     let mut walk = Walk {
@@ -56,6 +61,7 @@ pub(super) fn count(
         window: Window::new(pages),
         small: [[0; 2]; _],
         free_run: 0..0,
+        listing,
     };
     stretches.iter().for_each(|stretch| walk.through(stretch, arena.is_main()));
     for (size, [used, free]) in (0..).step_by(16).zip(walk.small) {
@@ -88,9 +94,13 @@ impl Walk<'_> {
             {
                 break;
             }
+            // The step moves the window on, so these are taken first.
+            let first_words =
+                self.listing.map(|_| self.window.pair(chunk + HEADER_BYTES, end - chunk));
             let Some((size, next_field)) = self.step(chunk, field, end) else {
                 let found = self.find_the_way(chunk + 16..last, end);
                 self.census.add_unknown(self.pages.map().resident_bytes(chunk..found));
+                self.listing.inspect(|(it, _)| it.tell(self.pages, Found::Unparsed(chunk..found)));
                 (chunk, field) = (found, self.window.pair(found, end - found)[1]);
                 continue;
             };
@@ -98,10 +108,8 @@ impl Walk<'_> {
                 || size <= MAX_FAST_BYTES && self.fastbins.contains(chunk)
             {
                 self.add_free(chunk..chunk + size);
-            } else if size < SMALL_BYTES {
-                self.small[size as usize / 16][0] += 1;
             } else {
-                self.census.add_in_use(self.arena, size, 1);
+                self.add_in_use(chunk, size, first_words);
             }
             (chunk, field) = (chunk + size, next_field);
         }
@@ -119,8 +127,23 @@ impl Walk<'_> {
         let size = size_of(chunk, field, end)?;
         let next = chunk + size;
         let [before, next_field] =
-            self.window.pair(next, if size >= LARGE_BYTES { 16 } else { end - next });
+            self.window.pair(next, if size >= LARGE_BYTES { MIN_CHUNK_BYTES } else { end - next });
         (next_field & PREV_INUSE != 0 || before == size).then_some((size, next_field))
+    }
+
+    #[inline]
+    fn add_in_use(&mut self, chunk: u64, size: u64, first_words: Option<[u64; 2]>) {
+        match size {
+            ..SMALL_BYTES => self.small[size as usize / 16][0] += 1,
+            _ => self.census.add_in_use(self.arena, size, 1),
+        }
+        let block = chunk + HEADER_BYTES;
+        if let Some(((lister, tcaches), words)) = self.listing.zip(first_words)
+            && !tcaches.contain(block, words)
+        {
+            // A block in use also has the first word of the next header.
+            lister.tell(self.pages, Found::Block(block..chunk + size + 8));
+        }
     }
 
     #[inline]

@@ -5,6 +5,8 @@ use std::ops::Range;
 use crate::survey::pages::{MAX_ADDRESS, Pages};
 
 pub(super) const PAGE_BYTES: u64 = 4096;
+/// A slab's record has a bit for each of its blocks from this offset on, which is set while that is free.
+const BITMAP: u64 = 64;
 
 pub(super) struct Extent {
     /// The tree's entry, which has the size class above the record's address.
@@ -46,6 +48,23 @@ impl Extent {
 
     pub(super) fn size(&self) -> u64 {
         self.range.end - self.range.start
+    }
+
+    /// The addresses of the blocks that are allocated in it.
+    pub(super) fn blocks(&self, state: &State, pages: &Pages) -> impl Iterator<Item = Range<u64>> {
+        let (first, size, count, free): (_, _, _, [u64; 8]) = match *state {
+            State::Slab { class, .. } => {
+                (self.range.start, class, self.size() / class, pages.words(self.record() + BITMAP))
+            }
+            // A large block begins at a random place in its first page.
+            State::Large { usable } => (pages.word(self.record() + 8), usable, 1, [0; _]),
+            State::Unpurged | State::Retained => (0, 0, 0, [0; _]),
+        };
+        let is_used = move |&index: &u64| {
+            free.get(index as usize / 64).is_some_and(|bits| bits >> (index % 64) & 1 == 0)
+        };
+        let used = (0..if self.range.contains(&first) { count } else { 0 }).filter(is_used);
+        used.map(move |index| first + index * size..first + (index + 1) * size)
     }
 
     /// `width` bits of the record's first word, from bit `first` up.

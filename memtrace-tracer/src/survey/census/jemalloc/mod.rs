@@ -3,6 +3,7 @@
 
 mod extent;
 mod layout;
+mod tcache;
 
 use std::collections::BTreeSet;
 use std::ops::Range;
@@ -12,8 +13,10 @@ use self::layout::Layout;
 use super::radix::{LEAF_BYTES, Shape, Tree};
 use super::{Census, Heap, Search};
 use crate::survey::claims::Owner;
+use crate::survey::lister::Found;
 use crate::survey::pages::Pages;
 
+pub(super) const NAME: &str = "jemalloc";
 /// jemalloc takes the memory for its tables in blocks that are aligned to a huge page.
 const BASE_ALIGNMENT: u64 = 2 << 20;
 /// A table lies at most this many huge pages into its block.
@@ -30,6 +33,7 @@ pub(super) fn read(search: &mut Search<'_, '_>, data: Range<u64>) {
     let (owner, tables_owner) = search.next_owners();
     let mut tables: BTreeSet<u64> =
         tree.leaves(pages).map(|(leaf, _)| leaf / BASE_ALIGNMENT).collect();
+    let listing = search.lister.map(|lister| (lister, tcache::blocks(search, lister)));
     let mut run = 0..0;
     for extent in extents() {
         // A record that changed while it was read may reach into the next.
@@ -44,12 +48,23 @@ pub(super) fn read(search: &mut Search<'_, '_>, data: Range<u64>) {
         tables.insert(extent.record() / BASE_ALIGNMENT);
         if let Some(layout) = &layout {
             count(&extent, layout, pages, &mut census);
+            if let Some((lister, cached)) = &listing
+                && search.claims.is_anonymous(extent.range().end - 1)
+            {
+                let state = layout.state(&extent);
+                let blocks = state.iter().flat_map(|state| extent.blocks(state, pages));
+                let in_use = blocks.filter(|block| !cached.contains(&block.start));
+                in_use.for_each(|block| lister.tell(pages, Found::Block(block)));
+                if state.is_none() {
+                    lister.tell(pages, Found::Unparsed(extent.range()));
+                }
+            }
         }
     }
     search.claims.claim(run, &owner);
     tables.into_iter().for_each(|table| claim_base(search, table * BASE_ALIGNMENT, &tables_owner));
     search.add(Heap {
-        allocator: "jemalloc",
+        allocator: NAME,
         arenas: layout.is_some().then(|| census.arena_count()),
         census: Some(
             layout.map(|_| census).ok_or("its records have a layout that memtrace does not know"),

@@ -1,0 +1,57 @@
+//! How much memory a scan may take for itself, and how much it needs.
+
+use procfs_core::{FromRead, Meminfo};
+
+use super::failure::{Result, ScanFailure};
+use crate::model::Pid;
+use crate::target::{Cgroup, Process};
+
+/// The tables that have a fixed bound, such as those of shapes and of paths, stay under this together.
+const TABLES_BYTES: u64 = 32 << 20;
+/// A block takes 12 bytes while the blocks are sorted. Later it takes 4 in their table, 4 for its mark, 2 for
+/// its digest, and a few bits.
+const BLOCK_BYTES: u64 = 12;
+const POINTER_BYTES: u64 = 4;
+
+#[derive(Clone, Copy)]
+pub(super) struct Allowance {
+    bytes: u64,
+    remedy: &'static str,
+}
+
+impl Allowance {
+    /// Half of what is left to memtrace, which may share its cgroup or its machine with the target. `max_bytes` can
+    /// only lower that.
+    pub(super) fn now(max_bytes: Option<u64>) -> Self {
+        let in_machine = Meminfo::from_file("/proc/meminfo").ok().and_then(|it| it.mem_available);
+        let in_cgroup = || {
+            let own = Process::open(Pid::own()).ok()?;
+            Cgroup::of(&own).of_memory(&own)?.charge().ok()?.usage().room_bytes
+        };
+        let half = in_machine.into_iter().chain(in_cgroup()).min().map_or(u64::MAX, |it| it / 2);
+        match max_bytes.filter(|&most| most < half) {
+            Some(bytes) => Self { bytes, remedy: "Raise --max-memory" },
+            None => Self {
+                bytes: half,
+                remedy: "That is half of what memtrace has left. Give it more memory, as by a higher \
+                         limit on its container",
+            },
+        }
+    }
+
+    pub(super) fn max_blocks(self) -> usize {
+        (self.bytes.saturating_sub(TABLES_BYTES) / BLOCK_BYTES) as usize
+    }
+
+    /// Fails unless there is room for so many blocks, their index, and so many pointers between them.
+    pub(super) fn check(self, blocks: usize, index_bytes: u64, pointers: u64) -> Result<()> {
+        let needed =
+            TABLES_BYTES + blocks as u64 * BLOCK_BYTES + index_bytes + pointers * POINTER_BYTES;
+        match needed <= self.bytes {
+            true => Ok(()),
+            false => {
+                Err(ScanFailure::TooLarge { needed, allowed: self.bytes, remedy: self.remedy })
+            }
+        }
+    }
+}
