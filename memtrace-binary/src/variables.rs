@@ -47,6 +47,7 @@ impl Variables {
     pub fn at(&self, ElfAddress(address): ElfAddress) -> Option<(String, u64)> {
         let after = self.0.partition_point(|(range, _)| range.start <= address);
         let (range, symbol) = self.0[..after].last().filter(|(it, _)| it.contains(&address))?;
-        Some((plain_name(symbol), range.end - address))
+        // GCC marks each variable whose type has a `std::string` in it.
+        Some((plain_name(symbol).replace("[abi:cxx11]", ""), range.end - address))
     }
 }

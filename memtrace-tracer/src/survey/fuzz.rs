@@ -4,6 +4,8 @@
 //! allocator in it. The fuzzer's bytes are edits to that.
 
 use std::collections::BTreeMap;
+use std::fs::File;
+use std::io;
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
 
@@ -12,10 +14,11 @@ use memtrace_common::address::{Address, FileOffset};
 use memtrace_profile::survey::{Kind, Part};
 
 use super::amounts::{self, Measure};
-use super::census::Search;
+use super::census::{Heap, Search};
 use super::claims::{Claims, Owner};
 use super::fuel::Fuel;
 use super::inventory::Inventory;
+use super::lister::Lister;
 use super::owners::{python, stacks};
 use super::pagemap::{PRESENT, Pagemap};
 use super::pages::Pages;
@@ -26,6 +29,8 @@ use crate::target::{Region, page_bytes};
 const MIB: u64 = 1 << 20;
 const DATA: Range<u64> = MIB..6 * MIB;
 const ANONYMOUS: Range<u64> = 16 * MIB..256 * MIB;
+const DESCRIPTOR: u64 = ANONYMOUS.end - 0x900;
+pub(super) const EDIT_BYTES: usize = 11;
 
 /// The words of a process that has glibc, jemalloc, gperftools, musl, a thread and a pool of CPython's.
 fn sound_process() -> BTreeMap<u64, u64> {
@@ -64,8 +69,24 @@ fn sound_process() -> BTreeMap<u64, u64> {
     put(area, &[0x5ec2e7, 0, 101, 0, 0, area + MIB, 1, 1 << 12 | 16 << 6 | 6]);
 
     let stack = ANONYMOUS.end - MIB;
-    put(ANONYMOUS.end - 0x900, &[ANONYMOUS.end - 0x900, stack, MIB]);
-    put(52 * MIB + 32, &[0, (16_384 - 16) << 32 | 64]);
+    put(DESCRIPTOR, &[DESCRIPTOR, stack, MIB]);
+    let pool = 52 * MIB;
+    put(pool, &[1, pool + 64, 0, 0, 0, (16_384 - 16) << 32 | 80]);
+
+    // The slab has a C++ object, which holds an object in the pool, and the stack has the bins of a cache.
+    let (vtable, class) = (DATA.start + 0x5010, DATA.start + 0x6000);
+    put(
+        vtable - 16,
+        &[0, vtable + 8, 0, vtable, vtable + 24, u64::from_le_bytes(*b"3Job\0\0\0\0")],
+    );
+    put(class, &[1, class, 0, class + 32, u64::from_le_bytes(*b"type\0\0\0\0")]);
+    put(class + 168, &[1 << 31]);
+    put(pool + 48, &[1, class]);
+    put(slab, &[vtable, pool + 48, slab + 32, 0, slab + 16]);
+    put(DATA.start + 0x7000, &[slab]);
+    for (bin, full) in (0..8).map(|index| (DESCRIPTOR - 0x200 + 24 * index, 0x108 + 16 * index)) {
+        put(bin, &[slab + full + 8, 0, (full + 16) << 32 | full << 16]);
+    }
     words
 }
 
@@ -91,40 +112,87 @@ fn region(range: Range<u64>, inode: u64, resident: u64) -> Region {
     }
 }
 
-/// Each edit names a word of the sound process, a distance from that, and a value to store or to add.
-fn survey(edits: &[u8]) -> Option<Inventory> {
-    let mut words = sound_process();
-    let places: Vec<u64> = words.keys().copied().collect();
-    for &[place, distance, operation, value @ ..] in edits.as_chunks::<11>().0 {
-        let address = places[usize::from(place) % places.len()]
-            .wrapping_add_signed(8 * i64::from(distance as i8));
-        let (word, value) = (words.entry(address).or_default(), u64::from_le_bytes(value));
-        *word = match operation % 3 {
-            0 => value,
-            1 => word.wrapping_add_signed(value as i16 as i64),
-            _ => places[value as usize % places.len()] - (value >> 32) % 4 * 8,
+pub(super) fn regions() -> [Region; 2] {
+    [region(DATA, 1, MIB), region(ANONYMOUS, 0, 8 * MIB)]
+}
+
+pub(super) struct Memory {
+    words: File,
+    pagemap: File,
+    /// The addresses of the sound process's words.
+    places: Vec<u64>,
+}
+
+impl Memory {
+    pub(super) fn sound() -> io::Result<Self> {
+        let sound = sound_process();
+        let memory = Self {
+            words: memory_file()?,
+            pagemap: memory_file()?,
+            places: sound.keys().copied().collect(),
         };
+        memory.words.set_len(ANONYMOUS.end + MIB)?;
+        sound.into_iter().try_for_each(|(address, word)| memory.store(address, word))?;
+        Ok(memory)
     }
-    let (memory, pagemap) = (memory_file().ok()?, memory_file().ok()?);
-    memory.set_len(ANONYMOUS.end + MIB).ok()?;
-    for (address, word) in words {
-        memory.write_all_at(&word.to_ne_bytes(), address).ok()?;
-        pagemap.write_all_at(&PRESENT.to_ne_bytes(), address / page_bytes() * 8).ok()?;
+
+    fn store(&self, address: u64, word: u64) -> io::Result<()> {
+        self.words.write_all_at(&word.to_ne_bytes(), address)?;
+        self.pagemap.write_all_at(&PRESENT.to_ne_bytes(), address / page_bytes() * 8)
     }
-    let pages = Pages::new(memory, Pagemap::new(pagemap, Fuel::new(20_000)));
-    let regions = [region(DATA, 1, MIB), region(ANONYMOUS, 0, 8 * MIB)];
-    let (mut claims, mut heaps) = (Claims::new(&regions), Vec::new());
-    let stacks = stacks::claim(&pages, &mut claims, &[]);
+
+    /// Each edit names a word of the sound process, a distance from that, and a value to store or to add.
+    pub(super) fn edit(&self, edits: &[u8]) -> io::Result<()> {
+        let place_of = |number: usize| self.places[number % self.places.len()];
+        for &[place, distance, operation, value @ ..] in edits.as_chunks::<EDIT_BYTES>().0 {
+            let address = place_of(place.into()).wrapping_add_signed(8 * i64::from(distance as i8));
+            let (mut old, value) = ([0; 8], u64::from_le_bytes(value));
+            self.words.read_exact_at(&mut old, address)?;
+            let word = match operation % 3 {
+                0 => value,
+                1 => u64::from_ne_bytes(old).wrapping_add_signed(value as i16 as i64),
+                _ => place_of(value as usize) - (value >> 32) % 4 * 8,
+            };
+            self.store(address, word)?;
+        }
+        Ok(())
+    }
+
+    pub(super) fn pages(&self) -> io::Result<Pages> {
+        let map = Pagemap::new(self.pagemap.try_clone()?, Fuel::new(20_000));
+        Ok(Pages::new(self.words.try_clone()?, map))
+    }
+}
+
+/// Returns the heaps and the stacks that it finds.
+pub(super) fn claim_all(
+    pages: &Pages,
+    claims: &mut Claims<'_>,
+    lister: Option<Lister<'_>>,
+) -> (Vec<Heap>, Vec<Range<u64>>) {
+    let (mut heaps, stacks) = (Vec::new(), stacks::claim(pages, claims, &[]));
+    let descriptors = &[DESCRIPTOR];
     Search {
-        pages: &pages,
-        claims: &mut claims,
+        pages,
+        claims,
         heaps: &mut heaps,
         traced: &[],
         is_thorough: true,
+        descriptors,
+        lister,
     }
     .read_known(&[DATA], true);
     pages.fuel().refill();
-    python::claim(&pages, &mut claims, None);
+    python::claim(pages, claims, lister);
+    (heaps, stacks)
+}
+
+fn survey(edits: &[u8]) -> Option<Inventory> {
+    let (memory, regions) = (Memory::sound().ok()?, regions());
+    memory.edit(edits).ok()?;
+    let (pages, mut claims) = (memory.pages().ok()?, Claims::new(&regions));
+    let (heaps, stacks) = claim_all(&pages, &mut claims, None);
+    let stacks = (stacks.len() as u64, 0);
     claim_reached(&pages, &mut claims, &[DATA], 2, &Owner::alone(Kind::Mapped, ""));
     let amounts = amounts::by_owner(&claims, pages.map(), None, |_| {
         (Owner::alone(Kind::Unexplained, ""), false)
@@ -153,6 +221,7 @@ fn survey(edits: &[u8]) -> Option<Inventory> {
 
 pub(crate) fn run(edits: &[u8]) {
     survey(edits).expect("there is memory");
+    super::heap::fuzz::run(edits);
 }
 
 #[cfg(test)]
@@ -177,7 +246,7 @@ mod tests {
 
     proptest! {
         #[test]
-        fn any_damage_gives_a_tree_that_adds_up(edits in prop::collection::vec(any::<u8>(), 0..200)) {
+        fn any_damage_gives_a_tree_and_a_scan_that_add_up(edits in prop::collection::vec(any::<u8>(), 0..200)) {
             run(&edits);
         }
     }

@@ -7,7 +7,7 @@ use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 
 use memtrace_binary::{DebugSearch, Outline, Stamp, Variables};
-use memtrace_common::address::{Address, Bias, ElfAddress};
+use memtrace_common::address::{Bias, ElfAddress};
 
 use super::pagemap::PRESENT;
 use super::pages::{MAX_ADDRESS, Pages};
@@ -37,6 +37,11 @@ pub(super) struct Image {
     mappings: Vec<Mapping>,
     outline: Arc<Outline>,
     bias: Bias,
+}
+
+/// Whether a file of this name may hold CPython.
+pub(super) fn may_be_python(name: &str) -> bool {
+    name.contains("python")
 }
 
 impl Outlines {
@@ -118,18 +123,6 @@ impl Image {
     /// One of its addresses, as the file counts it.
     pub(super) fn in_file(&self, address: u64) -> ElfAddress {
         ElfAddress(address.wrapping_sub(self.bias.0))
-    }
-
-    /// The word that the file has for `address`, whatever the process has there.
-    pub(super) fn word_in_file(&self, process: &Process, address: u64) -> Option<u64> {
-        let mapping = self.mappings.iter().find(|it| it.range.contains(&Address(address)))?;
-        let (file, mut word) = (process.open_mapped(mapping, &process.root().ok()?).ok()?, [0; 8]);
-        file.read_exact_at(&mut word, mapping.offset.0 + (address - mapping.range.start.0)).ok()?;
-        Some(u64::from_ne_bytes(word))
-    }
-
-    pub(super) fn may_be_python(&self) -> bool {
-        self.name.contains("python")
     }
 
     pub(super) fn mappings(&self) -> &[Mapping] {

@@ -13,7 +13,7 @@ use super::census::{Heap, Search};
 use super::claims::{Claims, Owner};
 use super::frames::Frames;
 use super::fuel::Fuel;
-use super::images::{Image, Outlines};
+use super::images::{Image, Outlines, may_be_python};
 use super::inventory::Inventory;
 use super::lister::Lister;
 use super::owners::{go, hotspot, postgres, python, stacks};
@@ -199,7 +199,7 @@ impl<'a> Inquiry<'a> {
                     .to_owned(),
             );
         }
-        if images.iter().any(Image::may_be_python) {
+        if images.iter().any(|image| may_be_python(&image.name)) {
             self.step("Python's arenas", |it| python::claim(pages, &mut it.claims, it.lister));
         }
         self.step("its tables", |it| {

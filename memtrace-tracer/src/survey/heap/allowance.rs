@@ -20,6 +20,10 @@ pub(super) struct Allowance {
 }
 
 impl Allowance {
+    pub(super) fn of(bytes: u64) -> Self {
+        Self { bytes, remedy: "Raise --max-memory" }
+    }
+
     /// Half of what is left to memtrace, which may share its cgroup or its machine with the target. `max_bytes` can
     /// only lower that.
     pub(super) fn now(max_bytes: Option<u64>) -> Self {
@@ -30,7 +34,7 @@ impl Allowance {
         };
         let half = in_machine.into_iter().chain(in_cgroup()).min().map_or(u64::MAX, |it| it / 2);
         match max_bytes.filter(|&most| most < half) {
-            Some(bytes) => Self { bytes, remedy: "Raise --max-memory" },
+            Some(bytes) => Self::of(bytes),
             None => Self {
                 bytes: half,
                 remedy: "That is half of what memtrace has left. Give it more memory, as by a higher \
@@ -48,6 +52,7 @@ impl Allowance {
         let needed =
             TABLES_BYTES + blocks as u64 * BLOCK_BYTES + index_bytes + pointers * POINTER_BYTES;
         match needed <= self.bytes {
+            true if pointers > u32::MAX.into() => Err(ScanFailure::Countless),
             true => Ok(()),
             false => {
                 Err(ScanFailure::TooLarge { needed, allowed: self.bytes, remedy: self.remedy })

@@ -5,7 +5,10 @@
 
 use std::ops::Range;
 
+use fixedbitset::FixedBitSet;
+
 use super::failure::Result;
+use super::huge;
 
 pub(super) type BlockId = u32;
 /// Blocks with one label have one size. At first each size has a label, and later each group has.
@@ -58,10 +61,11 @@ impl Blocks {
     /// `blocks` are the start and the label of each, ascending. One that overlaps the last is left out. `fits`
     /// is asked whether the index may take so many bytes.
     pub(super) fn new(
-        blocks: impl Iterator<Item = (u64, Label)> + Clone,
+        blocks: impl ExactSizeIterator<Item = (u64, Label)> + Clone,
         sizes: Vec<u64>,
         fits: impl Fn(u64) -> Result<()>,
     ) -> Result<Self> {
+        let count = blocks.len();
         let apart = blocks.scan(0, |end, (start, label)| {
             let range = start..start + sizes[label as usize];
             Some((start >= *end).then(|| *end = range.end).map(|()| (range, label)))
@@ -77,8 +81,8 @@ impl Blocks {
         let lowest = zones.first().copied().unwrap_or(0);
         let mut places = vec![0; zones.last().map_or(0, |last| last - lowest + 1) as usize];
         zones.iter().zip(1..).for_each(|(zone, place)| places[(zone - lowest) as usize] = place);
-        let (mut entries, mut cells) =
-            (Vec::new(), vec![Cell::default(); zones.len() * ZONE_CELLS]);
+        let (mut entries, mut cells) = (huge::table(count), huge::table(zones.len() * ZONE_CELLS));
+        cells.resize(zones.len() * ZONE_CELLS, Cell::default());
         for (block, label) in apart {
             let place = places[(block.start / ZONE_BYTES - lowest) as usize] as usize - 1;
             let index = place * ZONE_CELLS + (block.start % ZONE_BYTES / CELL_BYTES) as usize;
@@ -124,18 +128,37 @@ impl Blocks {
         self.sizes = sizes;
     }
 
-    /// The cell of `address`, if any block lies in its zone. This does not read the cell, which is seldom cached.
+    /// The index of the cell of `address`, if any block lies in its zone.
     #[inline]
-    pub(super) fn cell(&self, address: u64) -> Option<&Cell> {
+    pub(super) fn cell_index(&self, address: u64) -> Option<usize> {
         let zone = (address / ZONE_BYTES).wrapping_sub(*self.zones.first()?);
         let place = self.places.get(zone as usize)?.checked_sub(1)? as usize;
-        self.cells.get(place * ZONE_CELLS + (address % ZONE_BYTES / CELL_BYTES) as usize)
+        Some(place * ZONE_CELLS + (address % ZONE_BYTES / CELL_BYTES) as usize)
+    }
+
+    #[inline]
+    pub(super) fn cell(&self, index: usize) -> Cell {
+        self.cells[index]
+    }
+
+    /// The indices of the cells in which any block lies that `is_wanted`.
+    pub(super) fn cells_of(&self, is_wanted: impl Fn(BlockId) -> bool) -> FixedBitSet {
+        let mut found = FixedBitSet::with_capacity(self.cells.len());
+        for (index, cell) in self.cells.iter().enumerate() {
+            let mut blocks =
+                cell.first - u32::from(cell.spill > 0)..cell.first + u32::from(cell.count);
+            found.set(index, blocks.any(&is_wanted));
+        }
+        found
     }
 
     /// Reads what [`Self::find`] will need, so that the processor can fetch that for many addresses at once.
     #[inline]
     pub(super) fn touch(&self, cell: Cell, address: u64) -> u32 {
-        self.entries.get(cell.first as usize + guess(cell, address)).copied().unwrap_or(0)
+        let likely = cell.first as usize + guess(cell, address);
+        // The search looks at a neighbour on each side, which may lie in another cache line.
+        let entry = |index: usize| self.entries.get(index).copied().unwrap_or(0);
+        entry(likely.wrapping_sub(1)) ^ entry(likely + 1)
     }
 
     #[inline]
@@ -156,7 +179,7 @@ impl Blocks {
 
     #[inline]
     pub(super) fn locate(&self, address: u64) -> Option<Hit> {
-        self.find(*self.cell(address)?, address)
+        self.find(self.cell(self.cell_index(address)?), address)
     }
 
     /// Each block with its addresses, in order.

@@ -1,12 +1,12 @@
 //! The pointers between a heap's blocks, in four bytes each.
 
 use super::blocks::{BlockId, MAX_BLOCKS};
+use super::huge;
 
 /// Edges are filed under buckets of this many sources. Each edge says which of them it comes from.
 const BUCKET_BLOCKS: u32 = 8;
 const TARGET_BITS: u32 = MAX_BLOCKS.ilog2();
 
-#[derive(Default)]
 pub(super) struct Graph {
     /// The index of the first edge of each bucket.
     starts: Vec<u32>,
@@ -14,6 +14,11 @@ pub(super) struct Graph {
 }
 
 impl Graph {
+    /// A graph with room for so many blocks and edges.
+    pub(super) fn new(blocks: usize, edges: usize) -> Self {
+        Self { starts: huge::table(blocks / BUCKET_BLOCKS as usize + 1), edges: huge::table(edges) }
+    }
+
     /// The sources must come in ascending order.
     #[inline]
     pub(super) fn add(&mut self, source: BlockId, target: BlockId) {

@@ -14,6 +14,8 @@ use super::shapes::{Family, Sorted};
 
 /// A variant stands out if it has a hundredth of its family's blocks. If more than this many have, it needs a tenth.
 const MAX_CLEAR_VARIANTS: usize = 16;
+/// So many blocks are too few to give a group a likeness that its other blocks do not deserve.
+const MAX_STRAYS: u64 = 2;
 
 pub(super) struct Groups {
     /// These are in the order of their labels, largest total first. Those of samples come last.
@@ -99,7 +101,10 @@ fn divide(family: &[Share]) -> impl Iterator<Item = &[Share]> {
     let total = count(family);
     let with_at_least = |part: u64| family.partition_point(|share| share.blocks * part >= total);
     let clear = Some(with_at_least(100)).filter(|&it| it <= MAX_CLEAR_VARIANTS);
-    let (own, rest) = family.split_at(clear.unwrap_or(with_at_least(10)));
+    let own = clear.unwrap_or(with_at_least(10));
+    // A stray block or two, such as the first of a list, would spoil a round count.
+    let has_strays = own > 0 && count(&family[own..]) <= MAX_STRAYS;
+    let (own, rest) = family.split_at(own - usize::from(has_strays));
     own.chunks(1).chain(Some(rest).filter(|rest| !rest.is_empty()))
 }
 

@@ -9,6 +9,7 @@ use super::blocks::{BlockId, Blocks};
 use super::failure::Result;
 use super::frontier::Frontier;
 use super::graph::Graph;
+use super::huge;
 use super::paths::{NameId, PathId, Paths};
 use super::pulse::Pulse;
 
@@ -16,6 +17,7 @@ use super::pulse::Pulse;
 const UNREACHED: u32 = 1 << 31;
 /// In the progress of a scan, following the pointers of one block counts as reading this many bytes.
 pub(super) const BLOCK_WORK: u64 = 256;
+const BATCH_EDGES: usize = 256;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Mark {
@@ -38,16 +40,21 @@ pub(super) struct Marks<'a> {
 
 impl<'a> Marks<'a> {
     pub(super) fn new(blocks: &'a Blocks, graph: &'a Graph, names: &'a [NameId]) -> Self {
-        let count = blocks.len();
+        let (count, mut slots) = (blocks.len(), huge::table(blocks.len()));
+        slots.extend((0..count as BlockId).map(|block| UNREACHED | block));
         Self {
             blocks,
             graph,
             names,
             paths: Paths::new(),
-            slots: (0..count as BlockId).map(|block| UNREACHED | block).collect(),
+            slots,
             shared: FixedBitSet::with_capacity(count),
             frontier: Frontier::new(count),
         }
+    }
+
+    pub(super) fn len(&self) -> usize {
+        self.slots.len()
     }
 
     pub(super) fn paths(&self) -> &Paths {
@@ -90,14 +97,27 @@ impl<'a> Marks<'a> {
 
     pub(super) fn spread(&mut self, pulse: &Pulse<'_>) -> Result<()> {
         let (graph, mut level) = (self.graph, Frontier::new(self.slots.len()));
+        let mut batch = Vec::new();
         while self.frontier.hand_over(&mut level) {
             level.drain(|block| {
-                let path = self.slots[block as usize];
-                graph.targets(block).for_each(|target| self.reach(target, path));
+                for target in graph.targets(block) {
+                    batch.push((target, self.slots[block as usize]));
+                    if batch.len() == BATCH_EDGES {
+                        self.reach_all(&mut batch);
+                    }
+                }
                 pulse.advance(BLOCK_WORK)
             })?;
+            self.reach_all(&mut batch);
         }
         Ok(())
+    }
+
+    /// The first loop only reads, so that its misses of the cache overlap.
+    fn reach_all(&mut self, batch: &mut Vec<(BlockId, PathId)>) {
+        let touched = batch.iter().map(|&(it, _)| self.slots[it as usize] ^ self.blocks.label(it));
+        std::hint::black_box(touched.fold(0, u32::wrapping_add));
+        batch.drain(..).for_each(|(block, from)| self.reach(block, from));
     }
 
     /// Joins the blocks that have not been reached into islands.

@@ -6,6 +6,7 @@
 //! reached are only candidates, until later passes `settle` which of them are lost.
 
 mod allowance;
+mod batch;
 mod blocks;
 mod failure;
 mod frontier;
@@ -14,19 +15,26 @@ pub(super) mod fuzz;
 mod graph;
 mod groups;
 mod holders;
+mod holding;
+mod huge;
+mod islands;
 mod links;
 mod live;
 mod marks;
+mod modules;
 mod notices;
+mod pass;
 mod paths;
 mod process;
 mod pulse;
 mod recount;
 mod roll;
+mod roots;
 mod samples;
 mod scan;
 mod settle;
 mod shapes;
+mod source;
 mod structures;
 mod sweep;
 mod tally;

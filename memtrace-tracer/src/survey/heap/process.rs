@@ -3,14 +3,17 @@
 use std::cell::RefCell;
 use std::io;
 use std::ops::{ControlFlow, Range};
+use std::os::unix::fs::FileExt;
 use std::time::Duration;
 
 use memtrace_binary::{DebugSearch, Variables};
 
 use super::failure::Result;
+use super::modules::Modules;
 use super::pulse::Pulse;
 use super::scan::Target;
 use super::terrain::Terrain;
+use crate::model::Mapping;
 use crate::survey::fuel::Fuel;
 use crate::survey::group::anonymous_bytes;
 use crate::survey::images::{Image, Outlines};
@@ -79,13 +82,14 @@ impl Target for LiveTarget<'_> {
         let (surveyed, found) = with_lister(pulse, visit, |lister| {
             let outlines = &mut self.outlines.borrow_mut();
             process::survey_with(process, self.request, outlines, Some(lister), |layout| {
-                let (threads, mounts) = (Thread::all_of(process), MemoryMounts::of(process));
+                let (modules, mounts) = (Modules::of(layout.images), MemoryMounts::of(process));
                 let is_shared_memory = |region: &Region| mounts.has_device(region.device);
-                (Terrain::new(&layout, &threads, &epoll_data(process), is_shared_memory), threads)
+                Terrain::new(&layout, modules, Thread::all_of(process), is_shared_memory)
             })
         })?;
-        let (inventory, (mut terrain, threads)) = surveyed?;
-        terrain.add_found(found, &threads);
+        let (inventory, mut terrain) = surveyed?;
+        terrain.add_found(found);
+        terrain.add_epoll_data(epoll_data(process));
         self.inventory.borrow_mut().get_or_insert(inventory);
         Ok(terrain)
     }
@@ -99,8 +103,11 @@ impl Target for LiveTarget<'_> {
         image.all_variables(self.process, &self.search).unwrap_or_default()
     }
 
-    fn word_in_file(&self, image: &Image, address: u64) -> Option<u64> {
-        image.word_in_file(self.process, address)
+    fn word_in_file(&self, mapping: &Mapping, address: u64) -> Option<u64> {
+        let (file, mut word) =
+            (self.process.open_mapped(mapping, &self.process.root().ok()?).ok()?, [0; 8]);
+        file.read_exact_at(&mut word, mapping.offset.0 + (address - mapping.range.start.0)).ok()?;
+        Some(u64::from_ne_bytes(word))
     }
 
     fn pause(&self, time: Duration) {

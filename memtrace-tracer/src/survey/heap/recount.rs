@@ -4,13 +4,12 @@ use std::ops::Range;
 
 use fixedbitset::FixedBitSet;
 
-use super::blocks::{BlockId, Blocks};
+use super::blocks::BlockId;
 use super::failure::Result;
-use super::pulse::Pulse;
-use super::scan::Target;
+use super::sweep::Sweeper;
 use super::terrain::Terrain;
 
-/// A pass gives up if it finds more new blocks than a sixteenth of the old ones, and this many besides.
+/// A scan gives up its verdict if a pass finds more new blocks than a sixteenth of the old ones, and this many besides.
 const SPARE_BLOCKS: usize = 1 << 19;
 
 pub(super) struct Recount {
@@ -23,12 +22,14 @@ pub(super) struct Recount {
 }
 
 impl Recount {
-    pub(super) fn take(
-        target: &dyn Target,
-        blocks: &Blocks,
-        pulse: &Pulse<'_>,
-    ) -> Result<(Self, Terrain)> {
-        let old = FixedBitSet::with_capacity(blocks.len());
+    /// `are_samples` says for each label whether its heap has no list.
+    pub(super) fn take(sweeper: Sweeper<'_>, are_samples: &[bool]) -> Result<(Self, Terrain)> {
+        let Sweeper { target, pulse, blocks, .. } = sweeper;
+        // No survey lists the samples. Whether one was freed is known to the trace, which is asked afterwards.
+        let mut old = FixedBitSet::with_capacity(blocks.len());
+        old.extend(
+            (0..blocks.len()).filter(|&it| are_samples[blocks.label(it as BlockId) as usize]),
+        );
         let mut recount = Self { old, new: Vec::new(), bytes: 0, is_overrun: false };
         let terrain = target.list(pulse, &mut |block| {
             let size = block.end - block.start;

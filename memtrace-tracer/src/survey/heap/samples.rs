@@ -42,10 +42,6 @@ impl Sample {
             ..self.bytes / self.objects.saturating_sub(1).max(1)
     }
 
-    pub(super) fn addresses(&self) -> Range<u64> {
-        self.address..self.address.saturating_add(self.sizes().end)
-    }
-
     /// A trace that rests between bursts misses frees, so the address may have gone to another block.
     fn block(&self, blocks: &Blocks) -> Option<BlockId> {
         let (block, sizes) = (blocks.locate(self.address)?.block, self.sizes());
@@ -88,12 +84,13 @@ impl Samples {
         samples
     }
 
-    pub(super) fn iter(&self) -> impl Iterator<Item = &Sample> {
-        self.kept.iter()
+    /// The addresses of each sampled block. Some may reach a little past its end.
+    pub(super) fn addresses(&self) -> impl Iterator<Item = Range<u64>> {
+        self.kept.iter().map(|it| it.address..it.address.saturating_add(it.sizes().end))
     }
 
     /// Keeps the samples that have lived through the whole scan, and finds their blocks.
-    pub(super) fn place(self, trace: &dyn Trace, blocks: &Blocks) -> Placed {
+    pub(super) fn place<'a>(self, trace: &'a dyn Trace, blocks: &Blocks) -> Placed<'a> {
         let (kept, mut by_stack) = (HashSet::from_iter(self.kept), HashMap::<_, Vec<_>>::default());
         trace.each_sample(&mut |sample| {
             if let Some(block) = kept.contains(&sample).then(|| sample.block(blocks)).flatten() {
@@ -102,18 +99,21 @@ impl Samples {
         });
         let mut stacks: Vec<_> = by_stack.into_iter().collect();
         stacks.sort_unstable_by_key(|(stack, _)| (Reverse(self.bytes[stack]), *stack));
-        Placed(stacks)
+        Placed { trace, stacks }
     }
 }
 
-/// The sampled blocks of each stack. The stack that holds the most comes first.
-pub(super) struct Placed(Vec<(StackHash, Vec<BlockId>)>);
+pub(super) struct Placed<'a> {
+    trace: &'a dyn Trace,
+    /// The sampled blocks of each stack. The stack that holds the most comes first.
+    stacks: Vec<(StackHash, Vec<BlockId>)>,
+}
 
-impl Placed {
+impl Placed<'_> {
     /// Gives each of the `groups`, which are the first by their labels, its likeness.
-    pub(super) fn liken(&self, groups: &mut [Group], blocks: &Blocks, trace: &dyn Trace) {
+    pub(super) fn liken(&self, groups: &mut [Group], blocks: &Blocks) {
         let mut found = vec![(0, Vec::new()); groups.len()];
-        for (stack, sampled) in &self.0 {
+        for (stack, sampled) in &self.stacks {
             for &block in sampled {
                 if let Some((samples, stacks)) = found.get_mut(blocks.label(block) as usize) {
                     *samples += 1;
@@ -129,7 +129,7 @@ impl Placed {
         };
         let wanted: Vec<StackHash> =
             hopeful().flat_map(|(_, (_, stacks))| stacks).copied().collect();
-        let mut calls = trace.calls(&wanted).into_iter();
+        let mut calls = self.trace.calls(&wanted).into_iter();
         for (index, (samples, stacks)) in hopeful() {
             let shared = shared_calls(&calls.by_ref().take(stacks.len()).collect::<Vec<_>>());
             groups[index].likeness =
@@ -138,13 +138,9 @@ impl Placed {
     }
 
     /// The stacks that hold the most, each with what `reach_of` makes of its blocks.
-    pub(super) fn stacks(
-        &self,
-        trace: &dyn Trace,
-        reach_of: impl Fn(&[BlockId]) -> Reach,
-    ) -> Vec<SampledStack> {
-        let largest = &self.0[..self.0.len().min(MAX_STACKS)];
-        let calls = trace.calls(&largest.iter().map(|&(stack, _)| stack).collect::<Vec<_>>());
+    pub(super) fn stacks(&self, reach_of: impl Fn(&[BlockId]) -> Reach) -> Vec<SampledStack> {
+        let largest = &self.stacks[..self.stacks.len().min(MAX_STACKS)];
+        let calls = self.trace.calls(&largest.iter().map(|&(stack, _)| stack).collect::<Vec<_>>());
         let mut stacks: Vec<(Vec<Call>, Vec<BlockId>)> = Vec::new();
         for (calls, (_, blocks)) in calls.into_iter().zip(largest).filter(|(it, _)| !it.is_empty())
         {

@@ -9,15 +9,16 @@ use fixedbitset::FixedBitSet;
 use foldhash::HashMap;
 use foldhash::fast::RandomState;
 
+use super::batch::{HEAD_WORDS, Piece};
 use super::blocks::{BlockId, Blocks};
-use super::sweep::{HEAD_WORDS, Piece};
-use super::terrain::Terrain;
+use super::modules::Modules;
 use super::types::{TypeId, Types};
 
 /// A block of this size is most likely a buffer, whose data says nothing of where it came from.
 const BUFFER_BYTES: u64 = 4096;
 /// Once there are this many variants, a new one is known only by its family, and at twice that by its size.
 const MAX_VARIANTS: usize = 1 << 15;
+const BATCH_BLOCKS: usize = 1024;
 
 /// What the variants that may become one group have in common.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -64,11 +65,13 @@ pub(super) struct Sorted {
 pub(super) struct Shapes<'a> {
     blocks: &'a Blocks,
     are_samples: &'a [bool],
-    terrain: &'a Terrain,
+    modules: &'a Modules,
     types: Types<'a>,
     sorted: Sorted,
     indices: HashMap<Variant, u32>,
     hasher: RandomState,
+    /// The linked blocks that `sorted` does not have yet.
+    linked: Vec<BlockId>,
 }
 
 fn is_text(word: u64) -> bool {
@@ -79,13 +82,13 @@ impl<'a> Shapes<'a> {
     pub(super) fn new(
         blocks: &'a Blocks,
         are_samples: &'a [bool],
-        terrain: &'a Terrain,
+        modules: &'a Modules,
         types: Types<'a>,
     ) -> Self {
         let sorted =
             Sorted { linked: FixedBitSet::with_capacity(blocks.len()), ..Sorted::default() };
-        let (indices, hasher) = Default::default();
-        Self { blocks, are_samples, terrain, types, sorted, indices, hasher }
+        let (indices, hasher, linked) = Default::default();
+        Self { blocks, are_samples, modules, types, sorted, indices, hasher, linked }
     }
 
     /// The first piece of each block must come, in order.
@@ -102,7 +105,7 @@ impl<'a> Shapes<'a> {
                 Some(target) => {
                     sizes[index] = self.blocks.size(target);
                     if sizes[index] == size {
-                        self.sorted.linked.extend([block as usize, target as usize]);
+                        self.linked.extend([block, target]);
                     }
                 }
                 None => {}
@@ -122,6 +125,14 @@ impl<'a> Shapes<'a> {
             None => self.add_variant(variant),
         };
         self.sorted.of_blocks.push(index);
+        if self.linked.len() >= BATCH_BLOCKS {
+            self.note_linked();
+        }
+    }
+
+    /// In a tight loop of their own, the misses of the cache overlap.
+    fn note_linked(&mut self) {
+        self.linked.drain(..).for_each(|block| self.sorted.linked.insert(block as usize));
     }
 
     #[inline]
@@ -130,7 +141,7 @@ impl<'a> Shapes<'a> {
         for (index, &word) in words.iter().enumerate() {
             classes[index] = match sizes[index] {
                 0 if inward >> index & 1 == 1 => Class::Inward,
-                0 if self.terrain.module_at(word).is_some() => Class::InFile(word),
+                0 if self.modules.at(word).is_some() => Class::InFile(word),
                 0 if size >= BUFFER_BYTES || (word as i64).unsigned_abs() >> 32 == 0 => {
                     Class::Number
                 }
@@ -173,7 +184,8 @@ impl<'a> Shapes<'a> {
     }
 
     /// Also returns the names of the types.
-    pub(super) fn finish(self) -> (Sorted, Vec<String>) {
+    pub(super) fn finish(mut self) -> (Sorted, Vec<String>) {
+        self.note_linked();
         (self.sorted, self.types.into_names())
     }
 }

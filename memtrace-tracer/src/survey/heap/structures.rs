@@ -9,10 +9,8 @@ use memtrace_profile::survey::heap::{Group, Structure};
 
 use super::blocks::{BlockId, Blocks};
 use super::failure::Result;
-use super::pulse::Pulse;
-use super::sweep::sweep;
-use super::terrain::Terrain;
-use crate::survey::pages::Pages;
+use super::modules::Modules;
+use super::sweep::Sweeper;
 
 /// So many blocks of each group are read, up to this many bytes of each. A group with fewer is in no structure.
 const SPECIMENS: u64 = 16;
@@ -32,16 +30,16 @@ struct Specimen<'a> {
 /// Gives each of the `groups`, which are the first by their labels, its structure and its library.
 pub(super) fn find(
     groups: &mut [Group],
-    terrain: &Terrain,
-    tools @ (_, blocks, _): (&Pages, &Blocks, &Pulse<'_>),
+    modules: &Modules,
+    sweeper: Sweeper<'_>,
 ) -> Result<Vec<Structure>> {
-    let specimens = read_specimens(groups, terrain, tools)?;
+    let specimens = read_specimens(groups, modules, sweeper)?;
     // Each group has the index of the first group of its set.
     let mut sets: Vec<usize> = (0..groups.len()).collect();
     for (index, specimens) in specimens.iter().enumerate() {
         let libraries = specimens.iter().flat_map(|it| &it.libraries);
         groups[index].library = agreed(libraries).next().map(|name| (*name).to_owned());
-        for (part, each) in agreed(parts_of(specimens, blocks)) {
+        for (part, each) in agreed(parts_of(specimens, sweeper.blocks)) {
             let expected = (groups[index].blocks * each) as f64;
             if groups
                 .get(part)
@@ -69,15 +67,15 @@ pub(super) fn find(
 
 fn read_specimens<'a>(
     groups: &[Group],
-    terrain: &'a Terrain,
-    tools @ (_, blocks, _): (&Pages, &Blocks, &Pulse<'_>),
+    modules: &'a Modules,
+    sweeper: Sweeper<'_>,
 ) -> Result<Vec<Vec<Specimen<'a>>>> {
     let strides: Vec<u64> = groups.iter().map(|group| group.blocks / SPECIMENS).collect();
     // Each group has the number of its blocks that are still to be passed over, and of those still to be read.
     let mut left: Vec<(u64, u64)> =
         strides.iter().map(|&it| (it / 2, it.min(1) * SPECIMENS)).collect();
-    let chosen = blocks.iter().filter_map(|(block, range)| {
-        let label = blocks.label(block) as usize;
+    let chosen = sweeper.blocks.iter().filter_map(|(block, range)| {
+        let label = sweeper.blocks.label(block) as usize;
         let (skipped, wanted) = left.get_mut(label).filter(|(_, wanted)| *wanted > 0)?;
         if *skipped > 0 {
             *skipped -= 1;
@@ -87,12 +85,12 @@ fn read_specimens<'a>(
         Some(((label, *wanted as usize), range.start..range.end.min(range.start + SPECIMEN_BYTES)))
     });
     let mut specimens = vec![vec![Specimen::default(); SPECIMENS as usize]; groups.len()];
-    sweep(tools, chosen, |piece| {
+    sweeper.sweep(chosen, |piece| {
         let specimen = &mut specimens[piece.tag.0][piece.tag.1];
-        specimen.targets.extend(piece.pointers.iter().filter_map(|pointer| pointer.target));
-        let modules = piece.words.iter().filter_map(|&word| terrain.module_at(word));
-        let libraries = modules.filter(|module| module.is_constant && !module.image.is_program);
-        specimen.libraries.extend(libraries.map(|module| &*module.image.name));
+        specimen.targets.extend(piece.targets());
+        let constants = piece.words.iter().filter_map(|&word| modules.constant_at(word));
+        let libraries = constants.filter(|module| !module.is_program);
+        specimen.libraries.extend(libraries.map(|module| &*module.file_name));
         Ok(())
     })?;
     Ok(specimens)

@@ -1,167 +1,53 @@
-//! Reads many ranges of a process's memory through one small buffer, and finds the pointers in them.
+//! Reads many ranges of a process's memory in pieces, and finds the pointers in them.
 
+use std::cell::Cell;
 use std::ops::Range;
 
-use super::blocks::{BlockId, Blocks, Cell};
+use fixedbitset::FixedBitSet;
+
+use super::batch::{Batch, Piece};
+use super::blocks::Blocks;
 use super::failure::Result;
 use super::pulse::Pulse;
-use crate::survey::pages::Pages;
+use super::scan::Target;
 
-const BUFFER_WORDS: usize = 16 << 10;
-/// The first piece of a range has at least this many words, if the range has.
-pub(super) const HEAD_WORDS: usize = 8;
-/// A read begins at a cache line, both in the target and in the buffer. See `Window` for the reason.
-const LINE_WORDS: usize = 8;
-/// Reading through a gap of this size costs about as much as a second system call.
-const MAX_GAP_BYTES: u64 = 2048;
-/// Some programs keep a tag in the bits of a pointer above these.
-const ADDRESS_MASK: u64 = (1 << 48) - 1;
-
-/// A word that holds an address in the heap, or close to it.
+/// What every step of a scan works with.
 #[derive(Clone, Copy)]
-pub(super) struct Pointer {
-    /// Where the word lies.
-    pub(super) place: u64,
-    pub(super) address: u64,
-    /// `None` if the address is in no block of the table. It may be free, or in a newer block.
-    pub(super) target: Option<BlockId>,
+pub(super) struct Sweeper<'a> {
+    pub(super) target: &'a dyn Target,
+    pub(super) pulse: &'a Pulse<'a>,
+    pub(super) blocks: &'a Blocks,
+    /// If there is a sieve, only the pointers into these cells of the table are wanted.
+    pub(super) sieve: Option<&'a FixedBitSet>,
+    /// This is set once a sweep has run out of fuel, and so has taken some memory for zeros.
+    pub(super) is_partial: &'a Cell<bool>,
 }
 
-/// One range, or a part of a long one.
-pub(super) struct Piece<'a, T> {
-    pub(super) tag: T,
-    pub(super) start: u64,
-    pub(super) words: &'a [u64],
-    pub(super) pointers: &'a [Pointer],
-    pub(super) is_first: bool,
-    pub(super) is_last: bool,
-}
-
-impl<T> Piece<'_, T> {
-    /// The digests of a range's pieces add up to the same wherever the range is cut, and zeros add nothing.
-    pub(super) fn digest(&self) -> u16 {
-        const ODD: u64 = 0x9e37_79b9_7f4a_7c15;
-        let factors = (self.start / 4 + 1..).step_by(2).map(|odd| odd.wrapping_mul(ODD));
-        let terms = self.words.iter().zip(factors).map(|(word, it)| word.wrapping_mul(it) >> 48);
-        terms.sum::<u64>() as u16
-    }
-}
-
-#[repr(align(64))]
-struct Buffer([u64; BUFFER_WORDS]);
-
-/// A piece that has its place in the buffer.
-struct Slot<T> {
-    tag: T,
-    start: u64,
-    words: Range<usize>,
-    is_first: bool,
-    is_last: bool,
-    /// How many of the batch's candidates lie in this piece and in those before it.
-    candidates: usize,
-}
-
-/// The pieces that one filling of the buffer has room for.
-struct Batch<'a, T> {
-    pages: &'a Pages,
-    blocks: &'a Blocks,
-    buffer: Box<Buffer>,
-    slots: Vec<Slot<T>>,
-    /// The addresses that the next read will fetch, and where in the buffer they will go.
-    run: Range<u64>,
-    run_index: usize,
-    /// The place, the value and the cell of each word that may be a pointer.
-    candidates: Vec<(u64, u64, &'a Cell)>,
-    pointers: Vec<Pointer>,
-}
-
-/// Calls `visit` for each piece of each of the `ranges`, in order. It is fastest if those ascend.
-pub(super) fn sweep<T: Copy>(
-    (pages, blocks, pulse): (&Pages, &Blocks, &Pulse<'_>),
-    ranges: impl Iterator<Item = (T, Range<u64>)>,
-    mut visit: impl FnMut(Piece<'_, T>) -> Result<()>,
-) -> Result<()> {
-    let (slots, run, run_index, candidates, pointers) = Default::default();
-    let buffer = Box::new(Buffer([0; _]));
-    let mut batch = Batch { pages, blocks, buffer, slots, run, run_index, candidates, pointers };
-    for (tag, range) in ranges {
-        let (first, end) = (range.start.next_multiple_of(8), range.end / 8 * 8);
-        let mut start = first;
-        while start < end {
-            let Some(until) = batch.add(tag, start..end, start == first) else {
-                batch.flush(&mut visit)?;
-                continue;
-            };
-            // A range may reserve terabytes, so what is not resident is passed over, up to the last word.
-            let next =
-                (until < end).then(|| pages.map().first_present(until..end).unwrap_or(end - 8));
-            pulse.advance(until - start)?;
-            start = next.unwrap_or(end);
-        }
-    }
-    batch.flush(&mut visit)
-}
-
-impl<T: Copy> Batch<'_, T> {
-    /// Makes room for as much of `range` as fits, and returns where that ends. `None` if the buffer is full.
-    #[inline]
-    fn add(&mut self, tag: T, range: Range<u64>, is_first: bool) -> Option<u64> {
-        if range.start.wrapping_sub(self.run.end) > MAX_GAP_BYTES || self.run.is_empty() {
-            self.read_run();
-            let line = range.start - range.start % (8 * LINE_WORDS as u64);
-            self.run = line..line;
-        }
-        let index = self.run_index + (range.start - self.run.start) as usize / 8;
-        let room = BUFFER_WORDS.checked_sub(index).filter(|&room| room >= HEAD_WORDS)?;
-        let count = room.min((range.end - range.start) as usize / 8);
-        self.run.end = range.start + 8 * count as u64;
-        let (words, is_last) = (index..index + count, self.run.end == range.end);
-        self.slots.push(Slot { tag, start: range.start, words, is_first, is_last, candidates: 0 });
-        Some(self.run.end)
-    }
-
-    fn read_run(&mut self) {
-        let run = std::mem::take(&mut self.run);
-        let words = self.run_index..self.run_index + (run.end - run.start) as usize / 8;
-        self.run_index = words.end.next_multiple_of(LINE_WORDS);
-        self.pages.fill(run.start, &mut self.buffer.0[words]);
-    }
-
-    fn flush(&mut self, visit: &mut impl FnMut(Piece<'_, T>) -> Result<()>) -> Result<()> {
-        self.read_run();
-        self.run_index = 0;
-        self.find_candidates();
-        let mut done = 0;
-        for Slot { tag, start, words, is_first, is_last, candidates } in self.slots.drain(..) {
-            self.pointers.clear();
-            for &(place, word, &cell) in &self.candidates[done..candidates] {
-                let address = word & ADDRESS_MASK;
-                let hit = self.blocks.find(cell, address);
-                // Random bits would often pass for a tagged pointer, so one must point at a block's start.
-                if word == address || address.is_multiple_of(8) && hit.is_some_and(|it| it.is_start)
-                {
-                    self.pointers.push(Pointer { place, address, target: hit.map(|it| it.block) });
-                }
+impl Sweeper<'_> {
+    /// Calls `visit` for each piece of each of the `ranges`, in order. It is fastest if those ascend.
+    pub(super) fn sweep<T: Copy>(
+        self,
+        ranges: impl Iterator<Item = (T, Range<u64>)>,
+        mut visit: impl FnMut(Piece<'_, T>) -> Result<()>,
+    ) -> Result<()> {
+        let pages = self.target.pages()?;
+        let mut batch = Batch::new(&pages, self.blocks, self.sieve);
+        for (tag, range) in ranges {
+            let (first, end) = (range.start.next_multiple_of(8), range.end / 8 * 8);
+            let mut start = first;
+            while start < end {
+                let Some(until) = batch.add(tag, start..end, start == first) else {
+                    batch.flush(&mut visit)?;
+                    continue;
+                };
+                self.pulse.advance(until - start)?;
+                // A range may reserve terabytes, so what is not resident is passed over, up to the last word.
+                let resident = || pages.map().first_present(until..end).unwrap_or(end - 8);
+                start = if until < end { resident() } else { end };
             }
-            done = candidates;
-            let (words, pointers) = (&self.buffer.0[words], &self.pointers);
-            visit(Piece { tag, start, words, pointers, is_first, is_last })?;
         }
+        batch.flush(&mut visit)?;
+        self.is_partial.update(|was| was || pages.fuel().is_spent());
         Ok(())
-    }
-
-    /// Each lookup misses the cache twice. In tight loops of their own, many such misses overlap.
-    fn find_candidates(&mut self) {
-        self.candidates.clear();
-        for slot in &mut self.slots {
-            for (index, &word) in self.buffer.0[slot.words.clone()].iter().enumerate() {
-                if let Some(cell) = self.blocks.cell(word & ADDRESS_MASK) {
-                    self.candidates.push((slot.start + 8 * index as u64, word, cell));
-                }
-            }
-            slot.candidates = self.candidates.len();
-        }
-        let touched = self.candidates.iter().map(|&(_, word, &cell)| self.blocks.touch(cell, word));
-        std::hint::black_box(touched.fold(0, u32::wrapping_add));
     }
 }

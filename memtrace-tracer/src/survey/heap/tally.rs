@@ -7,9 +7,9 @@ use memtrace_profile::survey::heap::Path;
 use memtrace_profile::survey::reach::{Holder, Reach};
 
 use super::blocks::BlockId;
+use super::islands::Fates;
 use super::marks::Mark;
 use super::paths::{LOST, PathId, Paths, UNKNOWN};
-use super::settle::Settlement;
 
 /// A report has this many paths. The others count for their holders, or for no holder in particular.
 const MAX_PATHS: usize = 300;
@@ -26,12 +26,12 @@ pub(super) struct Tally(HashMap<PathId, Sums>);
 
 impl Tally {
     #[inline]
-    pub(super) fn add(&mut self, block: BlockId, bytes: u64, settlement: &Settlement<'_>) {
-        let path = match settlement.marks.of(block) {
+    pub(super) fn add(&mut self, block: BlockId, bytes: u64, fates: &Fates<'_>) {
+        let path = match fates.marks.of(block) {
             Mark::Reached(path) => path,
             Mark::Island(_) => UNKNOWN,
         };
-        let sole_bytes = if settlement.shared[block as usize] { 0 } else { bytes };
+        let sole_bytes = if fates.shared[block as usize] { 0 } else { bytes };
         self.add_sums(path, Sums { blocks: 1, bytes, sole_bytes });
     }
 

@@ -1,12 +1,12 @@
-//! The memory around a heap: the places from which pointers may lead into it, and the loaded files.
+//! The memory around a heap: the roots, and the loaded files.
 
 use std::ops::Range;
 use std::path::Path;
 use std::rc::Rc;
 
-use memtrace_profile::survey::{Kind, Part};
-
-use crate::survey::claims::Owner;
+use super::batch::Pointer;
+use super::modules::Modules;
+use super::source::Source;
 use crate::survey::images::Image;
 use crate::survey::lister::Found;
 use crate::survey::process::Layout;
@@ -14,119 +14,73 @@ use crate::target::{Region, Thread, page_bytes};
 
 /// A function may keep variables this far below the stack pointer.
 const RED_ZONE_BYTES: u64 = 128;
-/// A mapping of up to this size that holds a thread's descriptor is taken for that thread's own.
+/// An area of up to this size that holds the first thread's descriptor is taken for that thread's own.
 const MAX_THREAD_AREA_BYTES: u64 = 1 << 20;
 
-/// Whose a root is. Marks spread from each kind in turn, so a block that a variable holds goes to the variable,
-/// though a thread is using it at the moment.
-#[derive(Clone)]
-pub(super) enum Source {
-    Variables(Rc<Image>),
-    Thread(Rc<str>),
-    /// Any other memory, by its name in `memtrace explain`.
-    Area(Rc<str>),
-    /// jemalloc's own tables, whose records have the address of every large block and every slab.
-    Extents,
-}
-
-impl Source {
-    pub(super) const RANKS: u8 = 3;
-
-    pub(super) fn rank(&self) -> u8 {
-        match self {
-            Self::Variables(_) => 0,
-            Self::Thread(_) => 1,
-            Self::Area(_) | Self::Extents => 2,
-        }
-    }
-}
-
-/// One mapping of a program or a library.
-pub(super) struct Module {
-    pub(super) range: Range<u64>,
-    /// Whether the process cannot have changed it since it was loaded.
-    pub(super) is_constant: bool,
-    pub(super) image: Rc<Image>,
-}
-
-#[derive(Default)]
 pub(super) struct Terrain {
+    modules: Modules,
+    threads: Vec<Thread>,
     roots: Vec<(Source, Range<u64>)>,
     /// Addresses that the kernel keeps for the process, as in the registers of a thread that waits.
     held_words: Vec<(Source, u64)>,
-    /// The memory of the heaps whose blocks are listed, that of the other areas, and that of the allocators' own
-    /// pointers. Each list ascends.
-    listed: Vec<Range<u64>>,
+    /// The memory of the areas among the roots, and that of the allocators' own pointers. Both lists ascend.
     areas: Vec<Range<u64>>,
     bookkeeping: Vec<Range<u64>>,
-    modules: Vec<Module>,
     has_swap: bool,
 }
 
 fn is_among(ranges: &[Range<u64>], address: u64) -> bool {
-    ranges[..ranges.partition_point(|it| it.start <= address)]
-        .last()
-        .is_some_and(|it| address < it.end)
+    let before = &ranges[..ranges.partition_point(|range| range.start <= address)];
+    before.last().is_some_and(|range| address < range.end)
+}
+
+fn source_of(thread: &Thread) -> Source {
+    Source::Thread(thread.to_string().into())
 }
 
 impl Terrain {
-    /// `is_shared_memory` tells the mappings of files that lie in memory. `epoll_data` are the words that the
-    /// process has left with its epoll sets.
+    /// `is_shared_memory` tells the mappings of files that lie in memory.
     pub(super) fn new(
         layout: &Layout<'_>,
-        threads: &[Thread],
-        epoll_data: &[u64],
+        modules: Modules,
+        threads: Vec<Thread>,
         is_shared_memory: impl Fn(&Region) -> bool,
     ) -> Self {
-        let (mut terrain, regions) = (Self::default(), layout.claims.regions());
+        let (claims, (roots, areas, bookkeeping)) = (layout.claims, Default::default());
+        let registers =
+            threads.iter().flat_map(|it| it.registers().map(|word| (source_of(it), word)));
+        let (held_words, has_swap) =
+            (registers.collect(), claims.regions().iter().any(|it| it.swapped > 0));
+        let mut terrain =
+            Self { modules, threads, roots, held_words, areas, bookkeeping, has_swap };
         let images: Vec<Rc<Image>> = layout.images.iter().cloned().map(Rc::new).collect();
-        for region in regions {
-            // Only pages that the process has written can hold a pointer. A uprobe writes to pages of code.
-            let is_code = region.mapping.is_executable && !region.mapping.is_writable;
-            let is_written = region.anonymous + region.hugetlb > 0 && !is_code;
-            let may_point = is_written || region.mapping.is_writable && is_shared_memory(region);
-            for (piece, owner) in layout.claims.pieces(region.range()) {
-                match role(&piece, owner, region, layout, &images) {
-                    Role::Listed => terrain.listed.push(piece),
-                    Role::Root(source) if may_point && region.resident + region.hugetlb > 0 => {
-                        terrain
-                            .areas
-                            .extend(matches!(source, Source::Area(_)).then(|| piece.clone()));
-                        terrain.add_root(source, piece, threads);
-                    }
-                    Role::Root(_) | Role::Neither => {}
+        // Only pages that a process has written can hold a pointer. A uprobe writes to pages of code.
+        let may_point = |region @ Region { mapping, .. }: &&Region| {
+            let is_code = mapping.is_executable && !mapping.is_writable;
+            region.anonymous + region.hugetlb > 0 && !is_code
+                || region.resident > 0 && mapping.is_writable && is_shared_memory(region)
+        };
+        for region in claims.regions().iter().filter(may_point) {
+            for (piece, owner) in claims.pieces(region.range()) {
+                if let Some(source) = Source::of(&piece, owner, region, layout.heaps, &images) {
+                    terrain.areas.extend(matches!(source, Source::Area(_)).then(|| piece.clone()));
+                    terrain.add_root(source, piece);
                 }
             }
         }
         for stack in layout.stacks {
-            let is_first = layout
-                .claims
-                .region_at(stack.start)
-                .is_some_and(|it| it.mapping.path == Path::new("[stack]"));
-            terrain.add_stack(stack.clone(), threads, threads.first().filter(|_| is_first));
+            let path = claims.region_at(stack.start).map(|region| &*region.mapping.path);
+            terrain.add_stack(stack.clone(), path == Some(Path::new("[stack]")));
         }
-        for thread in threads {
-            let source = Source::Thread(thread.to_string().into());
-            terrain.held_words.extend(thread.registers().map(|word| (source.clone(), word)));
-        }
-        let epoll = Source::Area("an epoll set".into());
-        terrain.held_words.extend(epoll_data.iter().map(|&word| (epoll.clone(), word)));
-        for image in images {
-            terrain.modules.extend(image.mappings().iter().map(|mapping| Module {
-                range: mapping.range.start.0..mapping.range.end.0,
-                is_constant: !mapping.is_writable,
-                image: Rc::clone(&image),
-            }));
-        }
-        Self { has_swap: regions.iter().any(|region| region.swapped > 0), ..terrain }
+        terrain
     }
 
     /// Takes in what a survey has found in the heaps beside blocks.
-    pub(super) fn add_found(&mut self, found: impl IntoIterator<Item = Found>, threads: &[Thread]) {
+    pub(super) fn add_found(&mut self, found: Vec<Found>) {
         let unparsed = Source::Area("heap that is not readable as blocks".into());
         for found in found {
             match found {
-                Found::Unparsed(range) => self.add_root(unparsed.clone(), range, threads),
+                Found::Unparsed(range) => self.add_root(unparsed.clone(), range),
                 Found::Bookkeeping(range) => self.bookkeeping.push(range),
                 Found::Block(_) => {}
             }
@@ -134,30 +88,43 @@ impl Terrain {
         self.bookkeeping.sort_by_key(|range| range.start);
     }
 
-    /// The first thread's own variables lie apart from its stack.
-    fn add_root(&mut self, source: Source, range: Range<u64>, threads: &[Thread]) {
-        let is_area =
-            matches!(source, Source::Area(_)) && range.end - range.start <= MAX_THREAD_AREA_BYTES;
-        let owner = threads.first().filter(|first| is_area && first.has_descriptor_in(&range));
-        self.roots.push((owner.map_or(source, |it| Source::Thread(it.to_string().into())), range));
+    /// Takes in the words that the process has left with its epoll sets.
+    pub(super) fn add_epoll_data(&mut self, words: Vec<u64>) {
+        let source = Source::Area("an epoll set".into());
+        self.held_words.extend(words.into_iter().map(|word| (source.clone(), word)));
     }
 
-    /// Leaves out the frames that have returned, whose stale pointers would hide what is lost. The `first`
-    /// thread's stack holds no descriptor by which it could be told.
-    fn add_stack(&mut self, stack: Range<u64>, threads: &[Thread], first: Option<&Thread>) {
+    /// The first thread's own variables lie apart from its stack.
+    fn add_root(&mut self, source: Source, range: Range<u64>) {
+        let is_small_area =
+            matches!(source, Source::Area(_)) && range.end - range.start <= MAX_THREAD_AREA_BYTES;
+        let owner = self.threads.first().filter(|it| is_small_area && it.has_descriptor_in(&range));
+        self.roots.push((owner.map_or(source, source_of), range));
+    }
+
+    /// Leaves out the frames that have returned, whose stale pointers would hide what is lost. The stack of the
+    /// first thread holds no descriptor by which it could be told.
+    fn add_stack(&mut self, stack: Range<u64>, is_first: bool) {
+        let threads = &self.threads;
         let waiting = threads
             .iter()
             .find_map(|it| Some((it, it.stack_pointer().filter(|sp| stack.contains(sp))?)));
-        let running = first.or_else(|| threads.iter().find(|it| it.has_descriptor_in(&stack)));
-        let (name, start) = match (waiting, running) {
-            (Some((thread, sp)), _) => (thread.to_string(), sp.saturating_sub(RED_ZONE_BYTES)),
-            (None, Some(thread)) => (thread.to_string(), 0),
-            (None, None) if threads.iter().all(Thread::has_descriptor) => {
-                ("a thread that has ended".to_owned(), stack.end.saturating_sub(page_bytes()))
-            }
-            (None, None) => ("a thread".to_owned(), 0),
+        let running = threads.iter().find(|it| is_first || it.has_descriptor_in(&stack));
+        let (source, start) = match (waiting, running) {
+            (Some((thread, sp)), _) => (source_of(thread), sp.saturating_sub(RED_ZONE_BYTES)),
+            (None, Some(thread)) => (source_of(thread), 0),
+            // libc keeps such a stack for reuse, and its descriptor at the top still holds a block or two.
+            (None, None) if threads.iter().all(Thread::has_descriptor) => (
+                Source::Thread("a thread that has ended".into()),
+                stack.end.saturating_sub(page_bytes()),
+            ),
+            (None, None) => (Source::Thread("a thread".into()), 0),
         };
-        self.roots.push((Source::Thread(name.into()), start.max(stack.start)..stack.end));
+        self.roots.push((source, start.max(stack.start)..stack.end));
+    }
+
+    pub(super) fn modules(&self) -> &Modules {
+        &self.modules
     }
 
     pub(super) fn roots(&self) -> &[(Source, Range<u64>)] {
@@ -168,14 +135,12 @@ impl Terrain {
         &self.held_words
     }
 
-    /// Whether a pointer at `place`, which is in the memory of `source`, is one of an allocator's own.
-    pub(super) fn is_allocators(&self, source: &Source, place: u64) -> bool {
-        // A record of jemalloc's is aligned to 64 bytes, and has its extent's address in its second word.
-        matches!(source, Source::Extents) && place % 64 == 8 || is_among(&self.bookkeeping, place)
-    }
-
-    pub(super) fn is_listed(&self, address: u64) -> bool {
-        is_among(&self.listed, address)
+    /// Whether a pointer in the memory of `source` is one of an allocator's own.
+    pub(super) fn is_allocators(&self, source: &Source, pointer: &Pointer) -> bool {
+        // A record of jemalloc's is aligned to 64 bytes, and has its extent's address in its second word. Its
+        // other tables have the addresses of slabs, which begin at a page.
+        let is_extent = pointer.place % 64 == 8 || pointer.address.is_multiple_of(page_bytes());
+        matches!(source, Source::Extents) && is_extent || is_among(&self.bookkeeping, pointer.place)
     }
 
     /// Whether `address` lies in memory that may be a heap, and whose blocks are not listed.
@@ -183,62 +148,7 @@ impl Terrain {
         is_among(&self.areas, address)
     }
 
-    #[inline]
-    pub(super) fn module_at(&self, address: u64) -> Option<&Module> {
-        let all = self.modules.first()?.range.start..self.modules.last()?.range.end;
-        all.contains(&address).then_some(())?;
-        let index = self.modules.partition_point(|module| module.range.end <= address);
-        self.modules.get(index).filter(|module| module.range.contains(&address))
-    }
-
-    pub(super) fn has_python(&self) -> bool {
-        self.modules.iter().any(|module| module.image.may_be_python())
-    }
-
     pub(super) fn has_swap(&self) -> bool {
         self.has_swap
-    }
-}
-
-enum Role {
-    /// It is a heap whose blocks are listed. Its free memory holds nothing.
-    Listed,
-    Root(Source),
-    /// It is a stack, which is added apart, or it is memtrace's gate, which knows the sampled blocks.
-    Neither,
-}
-
-fn role(
-    piece: &Range<u64>,
-    owner: Option<&Owner>,
-    region: &Region,
-    layout: &Layout<'_>,
-    images: &[Rc<Image>],
-) -> Role {
-    let area = |name: &str| Role::Root(Source::Area(name.into()));
-    let overlaps = |data: &Range<u64>| data.start < piece.end && piece.start < data.end;
-    match owner {
-        Some(&Owner::Heap(index)) if layout.heaps[index].is_listed() => Role::Listed,
-        Some(&Owner::HeapTables(index)) if layout.heaps[index].is_listed() => {
-            Role::Root(Source::Extents)
-        }
-        Some(&(Owner::Heap(index) | Owner::HeapTables(index))) => {
-            area(&layout.heaps[index].part_name())
-        }
-        Some(Owner::Alone(Kind::PythonArenas, _)) => Role::Listed,
-        Some(Owner::Alone(Kind::ThreadStacks, _)) => Role::Neither,
-        Some(Owner::Alone(_, name)) if name == Part::GATE => Role::Neither,
-        Some(Owner::Within(Kind::Files, _, name)) => {
-            match images.iter().find(|it| it.data.iter().any(overlaps)) {
-                Some(image) => Role::Root(Source::Variables(Rc::clone(image))),
-                None => area(name),
-            }
-        }
-        Some(Owner::Within(Kind::GoHeap, name, _)) => area(name),
-        Some(Owner::Alone(_, name) | Owner::Within(_, _, name)) => area(name),
-        Some(Owner::Shared(_)) | None if region.is_anonymous() => {
-            area("memory that the program has mapped")
-        }
-        Some(Owner::Shared(_)) | None => area(&region.mapping.path.to_string_lossy()),
     }
 }

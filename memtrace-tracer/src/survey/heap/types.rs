@@ -4,8 +4,8 @@ use foldhash::HashMap;
 use memtrace_binary::{bounded_name, plain_type};
 
 use super::MAX_NAME_BYTES;
+use super::modules::Modules;
 use super::scan::Target;
-use super::terrain::Terrain;
 use crate::survey::pages::Pages;
 
 pub(super) type TypeId = u32;
@@ -28,7 +28,7 @@ const MIN_CLASS_BYTES: u64 = 800;
 pub(super) struct Types<'a> {
     target: &'a dyn Target,
     pages: &'a Pages,
-    terrain: &'a Terrain,
+    modules: &'a Modules,
     has_python: bool,
     names: Vec<String>,
     ids: HashMap<String, TypeId>,
@@ -38,13 +38,13 @@ pub(super) struct Types<'a> {
 }
 
 impl<'a> Types<'a> {
-    pub(super) fn new(target: &'a dyn Target, pages: &'a Pages, terrain: &'a Terrain) -> Self {
+    pub(super) fn new(target: &'a dyn Target, pages: &'a Pages, modules: &'a Modules) -> Self {
         let (names, ids, vtables, classes) = Default::default();
         Self {
             target,
             pages,
-            terrain,
-            has_python: terrain.has_python(),
+            modules,
+            has_python: modules.have_python(),
             names,
             ids,
             vtables,
@@ -67,7 +67,7 @@ impl<'a> Types<'a> {
 
     #[inline]
     fn cpp(&mut self, vtable: u64) -> Option<TypeId> {
-        self.terrain.module_at(vtable).filter(|_| vtable.is_multiple_of(8))?;
+        self.modules.at(vtable).filter(|_| vtable.is_multiple_of(8))?;
         if let Some(&known) = self.vtables.get(&vtable) {
             return known;
         }
@@ -80,9 +80,9 @@ impl<'a> Types<'a> {
         let offset = self.word_in_module(vtable.wrapping_sub(16))?;
         let name = self.word_in_module(self.word_in_module(vtable - 8)?.wrapping_add(8))?;
         // Only a file's constants are read as text, so nothing that the process has stored can become a name.
-        self.terrain.module_at(name).filter(|module| module.is_constant && offset == 0)?;
+        self.modules.constant_at(name).filter(|_| offset == 0)?;
         let info_vtable = self.word_in_module(self.word_in_module(vtable - 8)?)?;
-        self.terrain.module_at(info_vtable)?;
+        self.modules.at(info_vtable)?;
         plain_type(&self.text(name)?)
     }
 
@@ -93,8 +93,7 @@ impl<'a> Types<'a> {
             let (count, class) = (words[index - 1], words[index]);
             // From 3.14 on, the top of the count's word has flags.
             let is_count = count as u32 != 0 && (count >> 32) as u16 == 0;
-            let may_be_class =
-                sizes[index] >= MIN_CLASS_BYTES || self.terrain.module_at(class).is_some();
+            let may_be_class = sizes[index] >= MIN_CLASS_BYTES || self.modules.at(class).is_some();
             (is_count && class.is_multiple_of(8) && may_be_class).then_some(())?;
             let found = self.classes.get(&class).copied().unwrap_or_else(|| {
                 let found = self.python_class(class);
@@ -110,7 +109,7 @@ impl<'a> Types<'a> {
         let name_of = |class: u64| self.text(self.pages.word(class.wrapping_add(TP_NAME)));
         let (meta, top) = (type_of(class), type_of(type_of(class)));
         let flags_of = |class: u64| self.pages.word(class.wrapping_add(TP_FLAGS));
-        let is_type = self.terrain.module_at(top).is_some()
+        let is_type = self.modules.at(top).is_some()
             && type_of(top) == top
             && flags_of(meta) & TYPE_SUBCLASS != 0;
         let is_name =
@@ -133,12 +132,12 @@ impl<'a> Types<'a> {
     fn word(&self, address: u64) -> Option<u64> {
         match self.pages.map().is_present(address) {
             true => Some(self.pages.word(address)),
-            false => self.target.word_in_file(&self.terrain.module_at(address)?.image, address),
+            false => self.target.word_in_file(&self.modules.at(address)?.mapping, address),
         }
     }
 
     fn word_in_module(&self, address: u64) -> Option<u64> {
-        self.terrain.module_at(address).and_then(|_| self.word(address))
+        self.modules.at(address).and_then(|_| self.word(address))
     }
 
     fn text(&self, start: u64) -> Option<String> {

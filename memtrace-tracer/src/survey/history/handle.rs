@@ -60,9 +60,11 @@ struct Papers {
     costs: HashMap<TraceId, Duration>,
     /// The totals of each trace's first census, and of its last.
     growths: HashMap<TraceId, [Surveyed; 2]>,
-    /// The stacks whose numbers a scan is waiting for.
-    questions: Vec<(TraceId, Vec<StackHash>, Sender<Vec<Option<StackId>>>)>,
+    questions: Vec<Question>,
 }
+
+/// The stacks of a trace whose numbers a scan is waiting for.
+type Question = (TraceId, Vec<StackHash>, Sender<Vec<Option<StackId>>>);
 
 impl Surveyor {
     pub(crate) fn start(ask_trace: Box<AskTrace>, kernel: Weak<Kernel>) -> io::Result<Self> {
