@@ -8,7 +8,8 @@
  *   fastbins     the smallest blocks, of which every other one is freed
  *   spoiled      blocks of which one in a thousand has had its header overwritten
  *   scattered    blocks that were allocated after a mapping had got in the way of `brk`
- *   growing      blocks that it goes on allocating after "ready", at about 20 MiB a second
+ *   growing      blocks that it goes on allocating after "ready", at about 20 MiB a second; growing-slowly is a
+ *                hundredth of that
  *   own-mapping  no heap, but one mapping of the program's own, in huge pages if the kernel has them
  *
  * Before "ready" it tells the allocator's own figures. Its one step has the allocator give back what it can. */
@@ -79,9 +80,9 @@ static void spoil(size_t bytes) {
     }
 }
 
-static void grow(size_t bytes) {
+static void grow(size_t bytes, int pause) {
     for (size_t i = 0; i < bytes / 3008; i++) {
-        keep(memset(malloc(3000), 1, 3000)), usleep(100);
+        keep(memset(malloc(3000), 1, 3000)), usleep(i < 1000 ? 0 : pause);
         if (i == 1000) say("ready\n");
     }
 }
@@ -136,7 +137,8 @@ int main(int count, char **arguments) {
     if (!strcmp(shape, "full-of-pages")) churn(total, 4096, 4096, 1);
     if (!strcmp(shape, "spoiled")) spoil(total);
     if (!strcmp(shape, "scattered")) map((char *)sbrk(0) + 4096, 4096), churn(total, 4096, 4096, 1);
-    if (!strcmp(shape, "growing")) grow(total);
+    if (!strcmp(shape, "growing")) grow(total, 100);
+    if (!strcmp(shape, "growing-slowly")) grow(total, 15000);
     if (!strcmp(shape, "own-mapping")) map(NULL, total);
     if (!strcmp(shape, "mixed")) {
         churn(total / 8, 200000, 900000, 1);

@@ -21,7 +21,7 @@ uintptr_t tagged[1200];
 static size_t lost;
 static int has_parked;
 
-static void *block(size_t size) {
+__attribute__((always_inline)) static inline void *block(size_t size) {
     return keep(memset(malloc(size), 0, size));
 }
 

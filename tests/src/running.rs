@@ -171,6 +171,16 @@ impl Running {
         outcome
     }
 
+    /// Waits until each of its threads waits in a system call, and so has left its memory as it will stay.
+    pub fn wait_until_asleep(&self) {
+        wait_until("all its threads sleep", || {
+            let threads = fs::read_dir(format!("/proc/{}/task", self.pid())).unwrap().flatten();
+            let mut statuses =
+                threads.flat_map(|task| fs::read_to_string(task.path().join("status")));
+            statuses.all(|status| status.contains("State:\tS"))
+        });
+    }
+
     /// A copy of all its code that comes from files.
     pub fn code(&self) -> Code {
         Code::of(&self.pid())

@@ -32,6 +32,7 @@ const PACKAGES: &[&str] = &[
     "sqlite3",
     "systemd",
     "tmux",
+    "valgrind",
 ];
 /// Those that come from conda-forge, each with the words in the names of the tests that need it.
 const TOOLS: &[(&str, &str)] = &[

@@ -21,6 +21,7 @@ mod floods;
 mod gate;
 mod go;
 mod grpc;
+mod heap;
 mod host;
 mod hostile;
 mod java;

@@ -54,6 +54,21 @@ fn first_too_a_heap_in_swap_is_counted_and_left_there() {
     fs::write(cgroup.0.join("memory.reclaim"), "16M").unwrap();
     let swapped = status_bytes(&target.pid(), "VmSwap");
     let (own, whole) = (Tree::of_pid(&target.pid()), cgroup.explain());
+    let scan = stdout_of(&mut memtrace(&[
+        "heap",
+        "--holders",
+        "--format",
+        "json",
+        "--pid",
+        &target.pid(),
+    ]));
+    let scan: serde_json::Value = serde_json::from_str(&scan).unwrap();
+    assert!(scan["has_verdict"] == false && scan["lost_bytes"] == 0, "{scan:#}");
+    assert!(
+        scan["notices"]
+            .to_string()
+            .contains("no verdict on what is lost, since some of the process is in swap")
+    );
     assert!(swapped > 12 << 20 && status_bytes(&target.pid(), "VmSwap") == swapped);
     [&own, &whole, own.part("malloc")]
         .iter()

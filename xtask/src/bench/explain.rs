@@ -37,7 +37,7 @@ pub(super) fn run(lab: &Lab) -> Result<Vec<Table>> {
             let before = resident_kibibytes(target.pid())?;
             let size = before as f64 / f64::from(1 << 20);
             for _ in 0..lab.runs {
-                let [time, peak_kibibytes] = explain(lab, target.pid())?;
+                let [time, peak_kibibytes] = measure(lab, &["explain"], target.pid())?;
                 seconds.add(time / size);
                 megabytes.add(peak_kibibytes * 1024.0 / 1e6);
             }
@@ -51,20 +51,20 @@ pub(super) fn run(lab: &Lab) -> Result<Vec<Table>> {
     Ok(vec![table])
 }
 
-/// Returns the wall time in seconds, and the peak of memtrace's own memory.
-fn explain(lab: &Lab, pid: u32) -> Result<[f64; 2]> {
+/// Runs a command of memtrace on a process. Returns the wall time in seconds, and the peak of its own memory.
+pub(super) fn measure(lab: &Lab, words: &[&str], pid: u32) -> Result<[f64; 2]> {
     let mut timed = Command::new("time");
     timed.args(["-f", "%e %M"]).arg(lab.target_dir.join("release/memtrace"));
-    let output = timed.args(["explain", "--pid", &pid.to_string()]).output()?;
+    let output = timed.args(words).args(["--pid", &pid.to_string()]).output()?;
     let said = String::from_utf8_lossy(&output.stderr);
-    // A note would mean that the census was cut short.
-    ensure!(output.status.success() && said.lines().count() == 1, "explain has said: {said}");
-    let (seconds, kibibytes) =
-        said.trim().split_once(' ').context("time has printed no figures")?;
+    // Any other note would mean that the work was cut short.
+    let lines: Vec<&str> = said.lines().filter(|line| !line.contains("also looks lost")).collect();
+    ensure!(output.status.success() && lines.len() == 1, "{} has said: {said}", words[0]);
+    let (seconds, kibibytes) = lines[0].split_once(' ').context("time has printed no figures")?;
     Ok([seconds.parse()?, kibibytes.parse()?])
 }
 
-fn resident_kibibytes(pid: u32) -> Result<i64> {
+pub(super) fn resident_kibibytes(pid: u32) -> Result<i64> {
     let rollup = fs::read_to_string(format!("/proc/{pid}/smaps_rollup"))?;
     let figure = rollup.lines().find_map(|line| line.strip_prefix("Rss:")?.strip_suffix("kB"));
     Ok(figure.context("the target has gone")?.trim().parse()?)

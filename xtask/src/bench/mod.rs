@@ -7,6 +7,7 @@ mod attach;
 mod cgroup;
 mod chart;
 mod explain;
+mod heap;
 mod history;
 mod host;
 mod micro;
@@ -44,6 +45,8 @@ enum Suite {
     Runtimes,
     /// `memtrace explain` on heaps of up to 8 GiB
     Explain,
+    /// `memtrace heap` on heaps of up to 8 GiB
+    Heap,
     /// Reports on a day of history
     History,
     /// Watching and tracing many processes
@@ -78,6 +81,8 @@ pub(crate) fn run(options: &Options) -> Result<()> {
         crate::programs::build(&[
             "grow-glibc",
             "volume-glibc",
+            "bulk-glibc",
+            "bulk-jemalloc",
             "census-glibc",
             "census-jemalloc",
             "swing",
@@ -112,6 +117,7 @@ pub(crate) fn run(options: &Options) -> Result<()> {
             Suite::Micro => micro::run(&lab),
             Suite::Attach => attach::run(&lab),
             Suite::Explain => explain::run(&lab),
+            Suite::Heap => heap::run(&lab),
             Suite::History => history::run(&lab),
             Suite::Host => host::run(&lab),
             Suite::Latency => services::gate_latency::run(&lab),

@@ -5,10 +5,10 @@ use std::rc::Rc;
 
 use memtrace_binary::Variables;
 
-use super::batch::Pointer;
 use super::blocks::Blocks;
 use super::marks::Marks;
 use super::paths::PathId;
+use super::pieces::Pointer;
 use super::scan::Target;
 use super::source::Source;
 use crate::survey::images::Image;

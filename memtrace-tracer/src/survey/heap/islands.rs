@@ -2,12 +2,12 @@
 
 use fixedbitset::FixedBitSet;
 
-use super::batch::Pointer;
 use super::blocks::BlockId;
 use super::failure::Result;
 use super::holders::Holders;
 use super::marks::{Mark, Marks};
 use super::paths::{LOST, PathId, UNKNOWN};
+use super::pieces::Pointer;
 use super::pulse::Pulse;
 use super::source::Source;
 

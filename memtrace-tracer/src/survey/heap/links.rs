@@ -1,9 +1,9 @@
 //! What the first sweep keeps of the blocks' contents, so that their holders can be found.
 
-use super::batch::Piece;
 use super::blocks::BlockId;
 use super::failure::Result;
 use super::graph::Graph;
+use super::pieces::Piece;
 use super::sweep::Sweeper;
 use super::terrain::Terrain;
 

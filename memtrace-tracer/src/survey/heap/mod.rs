@@ -6,8 +6,9 @@
 //! reached are only candidates, until later passes `settle` which of them are lost.
 
 mod allowance;
-mod batch;
+
 mod blocks;
+mod buffer;
 mod failure;
 mod frontier;
 #[cfg(any(test, feature = "fuzz"))]
@@ -25,6 +26,7 @@ mod modules;
 mod notices;
 mod pass;
 mod paths;
+mod pieces;
 mod process;
 mod pulse;
 mod recount;

@@ -1,7 +1,7 @@
 //! Reads the pointers that lead into the heap from outside.
 
-use super::batch::Pointer;
 use super::failure::Result;
+use super::pieces::Pointer;
 use super::source::Source;
 use super::sweep::Sweeper;
 use super::terrain::Terrain;

@@ -9,8 +9,8 @@ use memtrace_binary::Variables;
 use memtrace_profile::survey::heap::Heap;
 
 use super::allowance::Allowance;
-use super::batch::HEAD_WORDS;
 use super::blocks::{BlockId, Blocks};
+use super::buffer::HEAD_WORDS;
 use super::failure::Result;
 use super::groups::Groups;
 use super::holding::sum_up;

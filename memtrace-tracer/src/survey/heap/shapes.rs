@@ -9,9 +9,10 @@ use fixedbitset::FixedBitSet;
 use foldhash::HashMap;
 use foldhash::fast::RandomState;
 
-use super::batch::{HEAD_WORDS, Piece};
 use super::blocks::{BlockId, Blocks};
+use super::buffer::HEAD_WORDS;
 use super::modules::Modules;
+use super::pieces::Piece;
 use super::types::{TypeId, Types};
 
 /// A block of this size is most likely a buffer, whose data says nothing of where it came from.

@@ -5,9 +5,10 @@ use std::ops::Range;
 
 use fixedbitset::FixedBitSet;
 
-use super::batch::{Batch, Piece};
 use super::blocks::Blocks;
+use super::buffer::Buffer;
 use super::failure::Result;
+use super::pieces::{Cutter, Piece, Slot};
 use super::pulse::Pulse;
 use super::scan::Target;
 
@@ -30,23 +31,34 @@ impl Sweeper<'_> {
         ranges: impl Iterator<Item = (T, Range<u64>)>,
         mut visit: impl FnMut(Piece<'_, T>) -> Result<()>,
     ) -> Result<()> {
-        let pages = self.target.pages()?;
-        let mut batch = Batch::new(&pages, self.blocks, self.sieve);
+        let (pages, mut cutter) = (self.target.pages()?, Cutter::new(self.blocks, self.sieve));
+        let (mut buffer, mut slots) = (Buffer::new(), Vec::new());
+        let mut flush = |buffer: &mut Buffer, slots: &mut Vec<Slot<T>>| {
+            cutter.cut(buffer.fill(&pages), slots, &mut visit).map(|()| slots.clear())
+        };
         for (tag, range) in ranges {
             let (first, end) = (range.start.next_multiple_of(8), range.end / 8 * 8);
             let mut start = first;
             while start < end {
-                let Some(until) = batch.add(tag, start..end, start == first) else {
-                    batch.flush(&mut visit)?;
+                let Some(words) = buffer.plan(start..end) else {
+                    flush(&mut buffer, &mut slots)?;
                     continue;
                 };
+                let until = start + 8 * words.len() as u64;
+                slots.push(Slot {
+                    tag,
+                    start,
+                    words,
+                    is_first: start == first,
+                    is_last: until == end,
+                });
                 self.pulse.advance(until - start)?;
                 // A range may reserve terabytes, so what is not resident is passed over, up to the last word.
                 let resident = || pages.map().first_present(until..end).unwrap_or(end - 8);
                 start = if until < end { resident() } else { end };
             }
         }
-        batch.flush(&mut visit)?;
+        flush(&mut buffer, &mut slots)?;
         self.is_partial.update(|was| was || pages.fuel().is_spent());
         Ok(())
     }

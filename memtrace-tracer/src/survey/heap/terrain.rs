@@ -4,8 +4,8 @@ use std::ops::Range;
 use std::path::Path;
 use std::rc::Rc;
 
-use super::batch::Pointer;
 use super::modules::Modules;
+use super::pieces::Pointer;
 use super::source::Source;
 use crate::survey::images::Image;
 use crate::survey::lister::Found;
