@@ -210,7 +210,9 @@ impl Memtrace for Service {
 
     async fn scan_heap(&self, request: Request<v1::ScanRequest>) -> Answer<Self::ScanHeapStream> {
         require_control(&request, "a scan of a heap")?;
-        scans::start(request.into_inner().into(), Arc::clone(&self.0.known)).map(Response::new)
+        scans::start(request.into_inner().into(), Arc::clone(&self.0.known))
+            .await
+            .map(Response::new)
     }
 
     async fn watch(&self, filter: Request<v1::Filter>) -> Answer<Self::WatchStream> {

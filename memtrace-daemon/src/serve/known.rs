@@ -7,11 +7,12 @@ use memtrace_profile::analysis::calls::innermost;
 use memtrace_profile::query::Names;
 use memtrace_profile::record::StackId;
 use memtrace_profile::store::Reader;
+use memtrace_profile::survey::Series;
 use memtrace_profile::survey::heap::Call;
-use memtrace_profile::survey::{Series, Survey};
 use memtrace_profile::trace::{Pod, TraceId};
 use memtrace_tracer::{Acquaintance, Pid, Sample, StackHash, Surveyor, Traced, TracerHandle};
 
+use super::room::ROOM;
 use crate::select::Pods;
 
 /// A scan waits this long for the tracer to store a tick, and then goes without the names of stacks.
@@ -28,7 +29,7 @@ pub(crate) struct Known {
 impl Known {
     /// Stores the surveys of a series that was taken on request.
     pub(super) fn keep(&self, Series { subject, surveys }: &Series) {
-        surveys.iter().for_each(|it: &Survey| self.surveyor.keep(subject.clone(), it.clone()));
+        surveys.iter().for_each(|it| self.surveyor.keep(subject.clone(), it.clone()));
         self.tracer.flush(PATIENCE);
     }
 
@@ -70,6 +71,10 @@ impl Acquaintance for Known {
             .inspect_err(|error| tracing::warn!("a scan has no names for its stacks: {error}"));
         let mut named = named.into_iter().flatten();
         ids.iter().map(|id| id.and_then(|_| named.next()).unwrap_or_default()).collect()
+    }
+
+    fn memory_share(&self) -> Option<u64> {
+        Some(ROOM.large_bytes() as u64)
     }
 
     fn debug_dirs(&self) -> &[PathBuf] {

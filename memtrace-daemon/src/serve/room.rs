@@ -79,9 +79,18 @@ impl Room {
                 Err(_) if share.state().has_missed_turn => drop(share),
                 outcome => return Ok((outcome?, share)),
             }
-            let _place = Arc::clone(&self.queue);
-            turn = Arc::clone(&self.turn).acquire_owned().await.ok();
+            turn = self.wait_for_turn().await;
         }
+    }
+
+    /// Whoever holds the turn may take [`Self::large_bytes`].
+    pub(super) async fn wait_for_turn(&self) -> Option<OwnedSemaphorePermit> {
+        let _place = Arc::clone(&self.queue);
+        Arc::clone(&self.turn).acquire_owned().await.ok()
+    }
+
+    pub(super) fn large_bytes(&self) -> usize {
+        Limits::under((self.ceiling)()).large
     }
 }
 

@@ -12,19 +12,21 @@ use tokio_stream::wrappers::ReceiverStream;
 use tonic::Status;
 
 use super::known::Known;
-use super::room::return_free_memory;
+use super::room::{ROOM, return_free_memory};
 
 static TURN: Semaphore = Semaphore::const_new(1);
 
 pub(super) type Messages = ReceiverStream<Result<v1::ScanMessage, Status>>;
 
 /// The scan goes on for as long as its client keeps the stream.
-pub(super) fn start(request: ScanRequest, known: Arc<Known>) -> Result<Messages, Status> {
+pub(super) async fn start(request: ScanRequest, known: Arc<Known>) -> Result<Messages, Status> {
     let turn = TURN.try_acquire().map_err(|_| {
         Status::resource_exhausted(
             "another scan of a heap is under way. Try again when it has ended",
         )
     })?;
+    // A scan takes the memory of a large answer, so those wait for it as they wait for each other.
+    let room = ROOM.wait_for_turn().await;
     // One place is kept for the result, so that a client which has stalled never holds up the scan.
     let (sender, receiver) = mpsc::channel(2);
     let last =
@@ -37,7 +39,7 @@ pub(super) fn start(request: ScanRequest, known: Arc<Known>) -> Result<Messages,
         };
         let series = scan_now(&request, &*known, &observer).inspect(|series| known.keep(series));
         return_free_memory();
-        drop(turn);
+        drop((room, turn));
         let result = series.map(|series| survey_messages(vec![series]).next());
         last.send(
             result.map(|result| v1::ScanMessage { progress: None, result }).map_err(status_of),

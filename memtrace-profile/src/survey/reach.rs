@@ -60,7 +60,7 @@ impl Reach {
             (self.unknown_bytes, Fate::Unknown),
         ];
         let clear = fates.into_iter().find(|&(bytes, _)| self.share_of(bytes) >= NEARLY_ALL);
-        clear.map_or(Fate::Mixed, |(_, fate)| fate)
+        clear.map_or(if self.blocks() == 0 { Fate::Unknown } else { Fate::Mixed }, |(_, fate)| fate)
     }
 
     /// Adds the figures of other blocks. A holder keeps the path that it has.

@@ -27,6 +27,11 @@ pub trait Acquaintance {
         vec![Vec::new(); stacks.len()]
     }
 
+    /// The most memory that the caller can spare for a scan.
+    fn memory_share(&self) -> Option<u64> {
+        None
+    }
+
     /// The directories in which debug files are looked for first.
     fn debug_dirs(&self) -> &[PathBuf] {
         &[]

@@ -169,7 +169,7 @@ pub(super) fn claim_all(
     pages: &Pages,
     claims: &mut Claims<'_>,
     lister: Option<Lister<'_>>,
-) -> (Vec<Heap>, Vec<Range<u64>>) {
+) -> (Vec<Heap>, Vec<stacks::Stack>) {
     let (mut heaps, stacks) = (Vec::new(), stacks::claim(pages, claims, &[]));
     let descriptors = &[DESCRIPTOR];
     Search {

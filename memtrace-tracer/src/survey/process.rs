@@ -16,6 +16,7 @@ use super::fuel::Fuel;
 use super::images::{Image, Outlines, may_be_python};
 use super::inventory::Inventory;
 use super::lister::Lister;
+use super::owners::stacks::Stack;
 use super::owners::{go, hotspot, postgres, python, stacks};
 use super::pages::Pages;
 use super::pointers::claim_reached;
@@ -48,7 +49,7 @@ pub(super) struct Layout<'a> {
     pub(super) claims: &'a Claims<'a>,
     pub(super) heaps: &'a [Heap],
     pub(super) images: &'a [Image],
-    pub(super) stacks: &'a [Range<u64>],
+    pub(super) stacks: &'a [Stack],
 }
 
 /// The owners that have been found so far.
@@ -136,7 +137,7 @@ pub(super) fn survey_with<T>(
     }
     let root = Part { pid: Some(process.pid().0), ..Part::new(Kind::Process, name, 0) };
     let traced_bytes = request.traced_bytes;
-    let stacks = (stacks.len() as u64, stacks.iter().map(|it| it.end - it.start).sum());
+    let stacks = (stacks.len() as u64, stacks.iter().map(|it| it.range.end - it.range.start).sum());
     let inventory = Inventory {
         root,
         amounts,
@@ -164,8 +165,8 @@ impl<'a> Inquiry<'a> {
         outcome
     }
 
-    /// Returns the addresses of the stacks, and whether the process is a JVM.
-    fn claim_all(&mut self, depth: Depth) -> (Vec<Range<u64>>, bool) {
+    /// Returns the stacks, and whether the process is a JVM.
+    fn claim_all(&mut self, depth: Depth) -> (Vec<Stack>, bool) {
         let (pages, images) = (self.pages, self.images);
         for image in images {
             image

@@ -13,7 +13,11 @@ pub(in crate::analysis) fn on(place: &Place<'_>) -> Finding {
     let held = |text, remedy| place.finding(Cause::Held, text, remedy);
     match part.kind {
         Kind::MallocFree => free_memory::advise(place),
-        Kind::MallocInUse => held(in_use(place), place.tracing_remedy()),
+        Kind::MallocInUse => {
+            let can_be_listed = place.heap.is_some_and(|heap| ["malloc (glibc)", "malloc (jemalloc)"].contains(&&*heap.name));
+            let scan = format!(" `sudo memtrace heap --pid {pid} --holders` shows what it is, and who holds it.");
+            held(in_use(place), place.tracing_remedy() + if can_be_listed { &scan } else { "" })
+        }
         Kind::Malloc => {
             let traced = part.traced_bytes.map(|it| format!(" The trace has seen {} allocated and not freed.", bytes(it)));
             let text = format!("{owner} has {size} in {}, in use or free.{}", part.name, traced.unwrap_or_default());

@@ -24,23 +24,18 @@ impl Allowance {
         Self { bytes, remedy: "Raise --max-memory" }
     }
 
-    /// Half of what is left to memtrace, which may share its cgroup or its machine with the target. `max_bytes` can
-    /// only lower that.
-    pub(super) fn now(max_bytes: Option<u64>) -> Self {
+    /// Half of what is left to memtrace, which may share its cgroup or its machine with the target. A daemon's
+    /// `share` and a user's `max_bytes` can only lower that.
+    pub(super) fn now(share: Option<u64>, max_bytes: Option<u64>) -> Self {
         let in_machine = Meminfo::from_file("/proc/meminfo").ok().and_then(|it| it.mem_available);
         let in_cgroup = || {
             let own = Process::open(Pid::own()).ok()?;
             Cgroup::of(&own).of_memory(&own)?.charge().ok()?.usage().room_bytes
         };
-        let half = in_machine.into_iter().chain(in_cgroup()).min().map_or(u64::MAX, |it| it / 2);
-        match max_bytes.filter(|&most| most < half) {
-            Some(bytes) => Self::of(bytes),
-            None => Self {
-                bytes: half,
-                remedy: "That is half of what memtrace has left. Give it more memory, as by a higher \
-                         limit on its container",
-            },
-        }
+        let halves = in_machine.into_iter().chain(in_cgroup()).map(|left| left / 2);
+        let bytes = halves.chain(share).min().unwrap_or(u64::MAX);
+        let remedy = "That is all that memtrace can spare. Give it more memory, as by a higher limit on its container";
+        max_bytes.filter(|&most| most < bytes).map_or(Self { bytes, remedy }, Self::of)
     }
 
     pub(super) fn max_blocks(self) -> usize {

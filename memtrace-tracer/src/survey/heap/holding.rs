@@ -40,7 +40,7 @@ pub(super) fn sum_up(
         tally.reach(MAX_OWN_HOLDERS, paths, names)
     };
     Holding {
-        has_verdict: doubt.is_none(),
+        has_verdict: doubt.is_none() && blocks.len() > 0,
         passes: *passes,
         reach: all.reach(MAX_HOLDERS, paths, names),
         paths: all.paths(paths, names),

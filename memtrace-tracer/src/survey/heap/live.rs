@@ -71,7 +71,7 @@ pub fn scan_now(
         target: &target,
         trace: trace.as_ref().map(|trace| trace as &dyn Trace),
         pulse: &Pulse::new(observer),
-        allowance: Allowance::now(request.max_bytes),
+        allowance: Allowance::now(known.memory_share(), request.max_bytes),
         with_holders: request.with_holders,
     };
     let (mut outcome, inventory) = match (scan.run(), target.into_inventory()) {

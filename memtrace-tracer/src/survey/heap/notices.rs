@@ -19,23 +19,27 @@ pub(super) fn of(
     let mut notices = Vec::new();
     for heap in unlisted.iter().filter(|heap| heap.bytes >= MIN_BYTES || outcome.heap.blocks == 0) {
         let sequel = match (outcome.has_unlisted_samples, is_traced) {
-            (true, _) => {
-                "Only the blocks that its trace has recorded were looked for. Free memory counts as a \
-                 holder there, so a stack with none lost may still leak"
-            }
+            (true, _) => "",
             (false, true) => {
-                "Once its trace has recorded some blocks, a scan can tell which stacks lose them"
+                ". Once its trace has recorded some blocks, a scan can tell which stacks lose them"
             }
             (false, false) => {
-                "If memtraced traces the process, a scan can tell which stacks lose their blocks"
+                ". If memtraced traces the process, a scan can tell which stacks lose their blocks"
             }
         };
         notices.push(format!(
             "{} has {}, whose blocks cannot be listed: memtrace has that census only for glibc, jemalloc \
-             and CPython. {sequel}",
+             and CPython{sequel}",
             heap.name,
             bytes(heap.bytes)
         ));
+    }
+    if outcome.has_unlisted_samples {
+        notices.push(
+            "where the blocks cannot be listed, only those that the trace has recorded were looked for. Free memory \
+             counts as a holder there, so a stack with none lost may still leak"
+                .to_owned(),
+        );
     }
     let heaps = tree.parts.iter().filter(|part| part.kind == Kind::Malloc);
     let unparsed: u64 = heaps.filter_map(|heap| Some(heap.part(Kind::Unexplained)?.bytes)).sum();

@@ -1,7 +1,6 @@
 //! The memory around a heap: the roots, and the loaded files.
 
 use std::ops::Range;
-use std::path::Path;
 use std::rc::Rc;
 
 use super::modules::Modules;
@@ -9,6 +8,7 @@ use super::pieces::Pointer;
 use super::source::Source;
 use crate::survey::images::Image;
 use crate::survey::lister::Found;
+use crate::survey::owners::stacks::Stack;
 use crate::survey::process::Layout;
 use crate::target::{Region, Thread, page_bytes};
 
@@ -68,10 +68,7 @@ impl Terrain {
                 }
             }
         }
-        for stack in layout.stacks {
-            let path = claims.region_at(stack.start).map(|region| &*region.mapping.path);
-            terrain.add_stack(stack.clone(), path == Some(Path::new("[stack]")));
-        }
+        layout.stacks.iter().for_each(|stack| terrain.add_stack(stack));
         terrain
     }
 
@@ -102,25 +99,23 @@ impl Terrain {
         self.roots.push((owner.map_or(source, source_of), range));
     }
 
-    /// Leaves out the frames that have returned, whose stale pointers would hide what is lost. The stack of the
-    /// first thread holds no descriptor by which it could be told.
-    fn add_stack(&mut self, stack: Range<u64>, is_first: bool) {
+    /// Leaves out the frames that have returned, whose stale pointers would hide what is lost.
+    fn add_stack(&mut self, Stack { range, descriptor }: &Stack) {
         let threads = &self.threads;
         let waiting = threads
             .iter()
-            .find_map(|it| Some((it, it.stack_pointer().filter(|sp| stack.contains(sp))?)));
-        let running = threads.iter().find(|it| is_first || it.has_descriptor_in(&stack));
-        let (source, start) = match (waiting, running) {
-            (Some((thread, sp)), _) => (source_of(thread), sp.saturating_sub(RED_ZONE_BYTES)),
-            (None, Some(thread)) => (source_of(thread), 0),
-            // libc keeps such a stack for reuse, and its descriptor at the top still holds a block or two.
-            (None, None) if threads.iter().all(Thread::has_descriptor) => (
-                Source::Thread("a thread that has ended".into()),
-                stack.end.saturating_sub(page_bytes()),
-            ),
-            (None, None) => (Source::Thread("a thread".into()), 0),
+            .find_map(|it| Some((it, it.stack_pointer().filter(|sp| range.contains(sp))?)));
+        let running = threads.iter().find(|it| descriptor.is_none() || it.has_descriptor_in(range));
+        let (source, start) = match (waiting, running, *descriptor) {
+            (Some((thread, sp)), ..) => (source_of(thread), sp.saturating_sub(RED_ZONE_BYTES)),
+            (None, Some(thread), _) => (source_of(thread), 0),
+            // libc keeps such a stack for reuse, and the descriptor at its top still holds a block or two.
+            (None, None, Some(descriptor)) if threads.iter().all(Thread::has_descriptor) => {
+                (Source::Thread("a thread that has ended".into()), descriptor)
+            }
+            (None, None, _) => (Source::Thread("a thread".into()), 0),
         };
-        self.roots.push((source, start.max(stack.start)..stack.end));
+        self.roots.push((source, start.max(range.start)..range.end));
     }
 
     pub(super) fn modules(&self) -> &Modules {

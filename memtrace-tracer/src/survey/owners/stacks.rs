@@ -15,21 +15,27 @@ use crate::target::page_bytes;
 const MAX_SIZES: usize = 8;
 const SIZES: Range<u64> = 16 << 10..64 << 30;
 
+pub(in crate::survey) struct Stack {
+    pub(in crate::survey) range: Range<u64>,
+    /// Where its thread's descriptor begins. The stack that the kernel has made for the first thread has none.
+    pub(in crate::survey) descriptor: Option<u64>,
+}
+
 pub(in crate::survey) fn owner() -> Owner {
     Owner::alone(Kind::ThreadStacks, "thread stacks")
 }
 
-/// Claims the stacks, and returns their addresses. `descriptors` are addresses in the descriptors of live
+/// Claims the stacks, and returns them. `descriptors` are addresses in the descriptors of live
 /// threads, for a stack that the kernel lists as one with the mapping above it.
 pub(in crate::survey) fn claim(
     pages: &Pages,
     claims: &mut Claims<'_>,
     descriptors: &[u64],
-) -> Vec<Range<u64>> {
+) -> Vec<Stack> {
     let (owner, page, mut stacks) = (owner(), page_bytes(), Vec::new());
     for region in claims.regions().iter().filter(|it| it.mapping.path.as_os_str() == "[stack]") {
         claims.claim(region.range(), &owner);
-        stacks.push(region.range());
+        stacks.push(Stack { range: region.range(), descriptor: None });
     }
     let mut tops: Vec<u64> = claims.unclaimed().iter().map(|gap| gap.end - page).collect();
     tops.extend(descriptors.iter().map(|address| address - address % page));
@@ -37,7 +43,7 @@ pub(in crate::survey) fn claim(
     while let Some(top) = tops.pop() {
         if claims.unclaimed_from(top).is_some()
             && pages.fuel().spend(1)
-            && let Some(stack) = described_at(pages, claims, top)
+            && let Some((stack, descriptor)) = described_at(pages, claims, top)
         {
             // Without a guard page of its own, another stack may lie just below in the same mapping.
             tops.extend(stack.start.checked_sub(page));
@@ -48,20 +54,21 @@ pub(in crate::survey) fn claim(
                 tops.extend(guards.map(|guard| (guard.range().start + size - 1) / page * page));
             }
             claims.claim(stack.clone(), &owner);
-            stacks.push(stack);
+            stacks.push(Stack { range: stack, descriptor: Some(descriptor) });
         }
     }
     stacks
 }
 
-fn described_at(pages: &Pages, claims: &Claims<'_>, top: u64) -> Option<Range<u64>> {
+/// The stack whose last page is at `top`, and its descriptor.
+fn described_at(pages: &Pages, claims: &Claims<'_>, top: u64) -> Option<(Range<u64>, u64)> {
     let page = page_bytes();
     let (_, words) = pages.each_page(top..top + page).next()?;
     // The descriptor points at itself, which rules out most data that happens to look like a range.
-    let points_at_itself = (top..).step_by(8).zip(&words).any(|(place, &word)| word == place);
-    words.array_windows().filter(|_| points_at_itself).find_map(|&[start, size]| {
+    let (descriptor, _) = (top..).step_by(8).zip(&words).find(|&(place, &word)| word == place)?;
+    words.array_windows().find_map(|&[start, size]| {
         let end = start.checked_add(size).filter(|_| SIZES.contains(&size))?;
         let is_here = start.is_multiple_of(page) && top < end && end <= top + page;
-        (is_here && claims.region_at(start).is_some()).then_some(start..end)
+        (is_here && claims.region_at(start).is_some()).then_some((start..end, descriptor))
     })
 }

@@ -84,7 +84,7 @@ fn leaks_tells_on_request_whether_a_suspects_blocks_are_lost_or_held() {
     );
 
     let recording = scratch.path("out.memtrace");
-    stdout_of(&mut daemon.ask(&["export", "-o", &recording]));
+    stdout_of(&mut daemon.ask(&["export", "--format", "recording", "-o", &recording]));
     let text = stdout_of(&mut recording.ask(&["leaks", "--holders"]));
     assert!(
         text.contains("are held by sessions → ") && text.contains("so this is a leak"),

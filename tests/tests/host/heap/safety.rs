@@ -41,7 +41,7 @@ fn no_contents_are_printed_stored_or_sent() {
     }
     // Surveys are stored compressed, so the recording is unpacked by other hands.
     let recording = scratch.path("out.memtrace");
-    stdout_of(&mut daemon.ask(&["export", "-o", &recording]));
+    stdout_of(&mut daemon.ask(&["export", "--format", "recording", "-o", &recording]));
     let unpack = "import sqlite3, sys, zlib\n\
                   for row, in sqlite3.connect(sys.argv[1]).execute('select survey from surveys'): print(zlib.decompress(row, -15))";
     let stored = stdout_of(&mut command(&["/usr/bin/python3", "-c", unpack, &recording]));
@@ -80,18 +80,21 @@ fn a_damaged_heap_is_listed_around_the_damage() {
 
 #[test]
 fn a_heap_that_cannot_be_listed_is_said_to_be_so() {
-    let programs = [
-        ("mimalloc", "full-of-pages"),
-        ("tcmalloc", "full-of-pages"),
-        ("musl", "full-of-pages"),
-        ("glibc", "scattered"),
-    ];
-    for (allocator, shape) in programs {
+    let scan_of = |allocator: &str, shape: &str| {
         let target = Running::target(&[&program(&format!("census-{allocator}")), shape, "16"]);
         let scan = scan(&target.pid(), &["--holders"]);
-        assert!(notices(&scan).contains(&format!("malloc ({allocator}) has ")), "{scan:#}");
-        assert!(notices(&scan).contains("cannot be listed") && scan["lost_bytes"] == 0, "{scan:#}");
+        assert!(scan["has_verdict"] == false && scan["lost_bytes"] == 0, "{scan:#}");
+        notices(&scan)
+    };
+    for allocator in ["mimalloc", "tcmalloc", "musl"] {
+        let said = scan_of(allocator, "full-of-pages");
+        assert!(
+            said.contains(&format!("malloc ({allocator}) has "))
+                && said.contains("cannot be listed"),
+            "{said}"
+        );
     }
+    assert!(scan_of("glibc", "scattered").contains("`brk` has failed"));
 }
 
 #[test]

@@ -44,6 +44,11 @@ fn the_case_of_a_cpp_leak() {
 }
 
 #[test]
+fn the_case_of_a_heap_that_has_already_grown() {
+    work_through("A heap that has already grown");
+}
+
+#[test]
 fn the_case_of_a_jvm() {
     work_through("A JVM that grows outside its heap");
 }
