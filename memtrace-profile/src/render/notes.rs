@@ -126,7 +126,7 @@ impl Notes {
             let exception = if has_go { ", outside of Go's own profile" } else { "" };
             self.add(
                 &format!("only what was allocated while tracing is shown{exception}; {unseen} was resident before"),
-                Some(&format!("{unseen} was resident before tracing began")),
+                Some(&format!("{unseen} was resident before tracing began, which `memtrace heap` looks into")),
             );
         }
         self

@@ -8,6 +8,7 @@ use super::reach::{phrase, way};
 use crate::analysis::scan::Scan;
 use crate::render::names::short;
 use crate::survey::heap::{Call, Group, Heap, Holding, Shape};
+use crate::survey::reach::Holder;
 use crate::text::printable;
 use crate::time;
 use crate::units::{bytes, counted, percent};
@@ -77,11 +78,15 @@ fn answer(Scan { subject, heap, .. }: &Scan) -> String {
         lost => format!("{} is lost: nothing points to it.", bytes(lost)),
     };
     match reach.holders.first().filter(|it| it.bytes > reach.lost_bytes) {
-        Some(holder) => format!(
-            "{total} The largest holder is {}, with {}. {lost}",
-            short(&holder.name),
-            bytes(holder.bytes)
-        ),
+        Some(Holder { name, bytes: held, sole_bytes, .. }) => {
+            let shared =
+                if *sole_bytes < held / 2 { ", most of which other holders reach too" } else { "" };
+            format!(
+                "{total} The largest holder is {}, with {}{shared}. {lost}",
+                short(name),
+                bytes(*held)
+            )
+        }
         None => format!("{total} {lost}"),
     }
 }
@@ -154,10 +159,11 @@ fn row(group: &Group) -> Row {
     }
 }
 
-/// The nearest call in the user's own code, with its line, and a few of its callers.
+/// The nearest call in the user's own code, with its line, and a few of its callers up to `main`.
 fn stack(calls: &[Call]) -> String {
     let end = calls.iter().position(|call| call.is_origin).map_or(calls.len(), |it| it + 1);
-    let mut shown = calls[..end].iter().rev().take(MAX_CALLS);
+    let start = calls.iter().position(|call| call.function == "main").unwrap_or(0);
+    let mut shown = calls[start.min(end.saturating_sub(1))..end].iter().rev().take(MAX_CALLS);
     let first = shown.next().map(|Call { function, source, .. }| match source {
         Some(source) => format!("{} ({})", short(function), printable(source)),
         None => short(function),

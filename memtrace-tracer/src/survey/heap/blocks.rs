@@ -18,6 +18,8 @@ pub(super) type Label = u32;
 pub(super) const MAX_BLOCKS: usize = 1 << 29;
 const CELL_BYTES: u64 = 4096;
 const ZONE_BYTES: u64 = 64 << 20;
+/// The zones reach this far past each block, so that a pointer to where a heap grows next is still noticed.
+const GROWTH_BYTES: u64 = 8 << 20;
 const ZONE_CELLS: usize = (ZONE_BYTES / CELL_BYTES) as usize;
 /// An entry has the word of its cell at which the block begins in this many bits, and its label above them.
 const WORD_BITS: u32 = 9;
@@ -73,7 +75,7 @@ impl Blocks {
         let (apart, mut zones) = (apart.flatten(), Vec::<u64>::new());
         for (block, _) in apart.clone() {
             let first = zones.last().map_or(0, |last| last + 1).max(block.start / ZONE_BYTES);
-            for zone in first..block.end.div_ceil(ZONE_BYTES) {
+            for zone in first..(block.end + GROWTH_BYTES).div_ceil(ZONE_BYTES) {
                 zones.push(zone);
                 fits((zones.len() * ZONE_CELLS * size_of::<Cell>()) as u64)?;
             }

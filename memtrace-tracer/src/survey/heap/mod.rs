@@ -21,6 +21,7 @@ mod huge;
 mod islands;
 mod links;
 mod live;
+mod marking;
 mod marks;
 mod modules;
 mod notices;

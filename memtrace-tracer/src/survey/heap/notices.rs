@@ -8,6 +8,8 @@ use super::settle::Doubt;
 
 /// Memory that the scan does not list is mentioned from this size on.
 const MIN_BYTES: u64 = 1 << 20;
+/// The newest block or two of a growing heap are often half made.
+const MIN_UNPARSED_BYTES: u64 = 32 << 10;
 
 /// `tree` is the process's survey, and `unlisted` are the parts in that of the heaps that have no list of blocks.
 pub(super) fn of(
@@ -43,7 +45,7 @@ pub(super) fn of(
     }
     let heaps = tree.parts.iter().filter(|part| part.kind == Kind::Malloc);
     let unparsed: u64 = heaps.filter_map(|heap| Some(heap.part(Kind::Unexplained)?.bytes)).sum();
-    if unparsed > 0 {
+    if unparsed >= MIN_UNPARSED_BYTES {
         notices.push(format!(
             "{} of the heap could not be read as blocks, because it changed meanwhile or is damaged",
             bytes(unparsed)

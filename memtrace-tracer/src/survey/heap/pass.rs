@@ -7,13 +7,10 @@
 use std::ops::Range;
 use std::time::Duration;
 
-use fixedbitset::FixedBitSet;
-
 use super::blocks::BlockId;
 use super::failure::Result;
 use super::islands::Islands;
 use super::links::Links;
-use super::marks::BLOCK_WORK;
 use super::paths::PathId;
 use super::recount::Recount;
 use super::roots::each_root_pointer;
@@ -43,7 +40,9 @@ pub(super) struct Pass<'p, 'a> {
 impl Pass<'_, '_> {
     /// `loose` are loose pointers of the first pass, each with the path of the place that it lies in.
     pub(super) fn run(mut self, loose: Vec<(PathId, u64)>) -> Result<()> {
-        self.follow_loose(loose)?;
+        self.recount
+            .follow(loose, self.sweeper, |block, path| self.islands.refute(block, Some(path)))?;
+        self.islands.spread(self.sweeper.pulse)?;
         let sieve = self.sweeper.blocks.cells_of(|block| self.islands.lacks_holder(block));
         let sweeper = Sweeper { sieve: Some(&sieve), ..self.sweeper };
         let restless = self.read_blocks(sweeper)?;
@@ -69,28 +68,6 @@ impl Pass<'_, '_> {
             })?;
         }
         islands.spread(sweeper.pulse)
-    }
-
-    /// In a list that grows at its head, the holder points to a block that is newer than the table. So the
-    /// loose pointers are followed through the new blocks, back to those of the table.
-    fn follow_loose(&mut self, loose: Vec<(PathId, u64)>) -> Result<()> {
-        let (Sweeper { target, pulse, blocks, .. }, recount) = (self.sweeper, self.recount);
-        let (pages, mut seen) =
-            (target.pages()?, FixedBitSet::with_capacity(recount.new_blocks().len()));
-        let mut newly_seen = |(path, address)| {
-            Some((path, recount.new_block_at(address).filter(|&index| !seen.put(index))?))
-        };
-        let mut pending: Vec<_> = loose.into_iter().filter_map(&mut newly_seen).collect();
-        while let Some((path, index)) = pending.pop() {
-            for (_, word) in pages.each_word(recount.new_blocks()[index].clone()) {
-                match blocks.locate(word).filter(|hit| recount.has(hit.block)) {
-                    Some(hit) => self.islands.refute(hit.block, Some(path)),
-                    None => pending.extend(newly_seen((path, word))),
-                }
-            }
-            pulse.advance(BLOCK_WORK)?;
-        }
-        self.islands.spread(pulse)
     }
 
     /// Reads the old blocks and the new. Returns some of those that are changing, or that point to no block.

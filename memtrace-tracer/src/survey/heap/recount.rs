@@ -6,6 +6,7 @@ use fixedbitset::FixedBitSet;
 
 use super::blocks::BlockId;
 use super::failure::Result;
+use super::paths::PathId;
 use super::sweep::Sweeper;
 use super::terrain::Terrain;
 
@@ -57,8 +58,33 @@ impl Recount {
         &self.new
     }
 
+    /// In a list that grows at its head, the holder points to a block that is newer than the table. This follows
+    /// such `loose` pointers through the new blocks, and calls `reach` with each old block that they lead to.
+    pub(super) fn follow(
+        &self,
+        loose: Vec<(PathId, u64)>,
+        Sweeper { target, pulse, blocks, .. }: Sweeper<'_>,
+        mut reach: impl FnMut(BlockId, PathId),
+    ) -> Result<()> {
+        let (pages, mut seen) = (target.pages()?, FixedBitSet::with_capacity(self.new.len()));
+        let mut newly_seen = |(path, address)| {
+            Some((path, self.new_block_at(address).filter(|&index| !seen.put(index))?))
+        };
+        let mut pending: Vec<_> = loose.into_iter().filter_map(&mut newly_seen).collect();
+        while let Some((path, index)) = pending.pop() {
+            for (_, word) in pages.each_word(self.new[index].clone()) {
+                match blocks.locate(word).filter(|hit| self.has(hit.block)) {
+                    Some(hit) => reach(hit.block, path),
+                    None => pending.extend(newly_seen((path, word))),
+                }
+            }
+            pulse.advance(self.new[index].end - self.new[index].start)?;
+        }
+        Ok(())
+    }
+
     /// The index of the new block that holds `address`.
-    pub(super) fn new_block_at(&self, address: u64) -> Option<usize> {
+    fn new_block_at(&self, address: u64) -> Option<usize> {
         let index = self.new.partition_point(|block| block.start <= address).checked_sub(1)?;
         self.new[index].contains(&address).then_some(index)
     }

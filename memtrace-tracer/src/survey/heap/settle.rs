@@ -6,15 +6,13 @@
 use std::time::{Duration, Instant};
 
 use super::failure::Result;
-use super::holders::Holders;
-use super::islands::{Fates, Islands};
-use super::links::{Links, MAX_LOOSE};
-use super::marks::{BLOCK_WORK, Mark, Marks};
+use super::islands::Fates;
+use super::links::Links;
+use super::marking::mark;
+use super::marks::BLOCK_WORK;
 use super::pass::Pass;
-use super::paths::{NameId, PathId};
+use super::paths::NameId;
 use super::recount::Recount;
-use super::roots::each_root_pointer;
-use super::source::Source;
 use super::sweep::Sweeper;
 use super::terrain::Terrain;
 
@@ -50,7 +48,7 @@ pub(super) fn settle<'a>(
     are_samples: &[bool],
 ) -> Result<Settlement<'a>> {
     let (Sweeper { target, pulse, blocks, .. }, mut began) = (sweeper, Instant::now());
-    let (mut islands, mut loose) = mark(sweeper, links, terrain, names)?;
+    let (mut islands, mut loose) = mark(sweeper, links, terrain, names, are_samples)?;
     let doubt_of = |terrain: &Terrain| {
         terrain
             .has_swap()
@@ -76,42 +74,4 @@ pub(super) fn settle<'a>(
     pulse.set_pass(1);
     pulse.begin("Summing up", blocks.len() as u64 * BLOCK_WORK)?;
     Ok(Settlement { fates: islands.decide(doubt.is_none(), pulse)?, passes, doubt })
-}
-
-/// Spreads marks from the roots. Also returns the loose pointers that lie in roots or in blocks which have a holder.
-fn mark<'a>(
-    sweeper: Sweeper<'a>,
-    links: &'a Links,
-    terrain: &Terrain,
-    names: &'a [NameId],
-) -> Result<(Islands<'a>, Vec<(PathId, u64)>)> {
-    let Sweeper { target, pulse, blocks, .. } = sweeper;
-    let (mut marks, mut holders) =
-        (Marks::new(blocks, links.graph(), names), Holders::new(target, blocks));
-    let mut loose = Vec::new();
-    pulse.begin("Following the pointers", blocks.len() as u64 * BLOCK_WORK)?;
-    for rank in 0..Source::RANKS {
-        each_root_pointer(
-            sweeper,
-            terrain,
-            |source, _| source.rank() == rank,
-            |source, pointer| {
-                let is_loose =
-                    || loose.len() < MAX_LOOSE && terrain.modules().at(pointer.address).is_none();
-                if pointer.target.is_some() || is_loose() {
-                    let holder = holders.of(source, pointer, &mut marks);
-                    match pointer.target {
-                        Some(block) => marks.reach(block, holder),
-                        None => loose.push((holder, pointer.address)),
-                    }
-                }
-            },
-        )?;
-        marks.spread(pulse)?;
-    }
-    loose.extend(links.loose().iter().filter_map(|&(block, address)| match marks.of(block) {
-        Mark::Reached(path) => Some((path, address)),
-        Mark::Island(_) => None,
-    }));
-    Ok((Islands::form(marks, holders, pulse)?, loose))
 }
