@@ -10,11 +10,11 @@ use memtrace_profile::survey::heap::Heap;
 
 use super::allowance::Allowance;
 use super::failure::{Result, ScanFailure};
-use super::modules::{Module, Modules};
 use super::process::with_lister;
 use super::pulse::Pulse;
 use super::scan::{Scan, Target};
 use super::terrain::Terrain;
+use super::terrain::modules::{Module, Modules};
 use crate::model::Mapping;
 use crate::survey::claims::Claims;
 use crate::survey::fuzz::{EDIT_BYTES, Memory, claim_all, regions};

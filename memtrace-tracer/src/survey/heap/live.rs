@@ -15,10 +15,10 @@ use memtrace_profile::trace::TraceId;
 
 use super::allowance::Allowance;
 use super::failure::ScanFailure;
+use super::group::samples::{Sample, Trace};
 use super::notices;
 use super::process::LiveTarget;
 use super::pulse::Pulse;
-use super::samples::{Sample, Trace};
 use super::scan::Scan;
 use crate::model::Pid;
 use crate::survey::acquaintance::Acquaintance;

@@ -3,8 +3,8 @@
 use memtrace_profile::survey::{Kind, Part};
 use memtrace_profile::units::bytes;
 
+use super::reach::settle::Doubt;
 use super::scan::Outcome;
-use super::settle::Doubt;
 
 /// Memory that the scan does not list is mentioned from this size on.
 const MIN_BYTES: u64 = 1 << 20;

@@ -9,10 +9,10 @@ use std::time::Duration;
 use memtrace_binary::{DebugSearch, Variables};
 
 use super::failure::Result;
-use super::modules::Modules;
 use super::pulse::Pulse;
 use super::scan::Target;
 use super::terrain::Terrain;
+use super::terrain::modules::Modules;
 use crate::model::Mapping;
 use crate::survey::fuel::Fuel;
 use crate::survey::group::anonymous_bytes;

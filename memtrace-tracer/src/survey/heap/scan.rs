@@ -9,21 +9,21 @@ use memtrace_binary::Variables;
 use memtrace_profile::survey::heap::Heap;
 
 use super::allowance::Allowance;
-use super::blocks::{BlockId, Blocks};
-use super::buffer::HEAD_WORDS;
 use super::failure::Result;
-use super::groups::Groups;
-use super::holding::sum_up;
-use super::links::{Links, estimate_pointers};
+use super::group::groups::Groups;
+use super::group::samples::{Samples, Trace};
+use super::group::shapes::Shapes;
+use super::group::structures;
+use super::group::types::Types;
 use super::pulse::Pulse;
-use super::roll::Roll;
-use super::samples::{Samples, Trace};
-use super::settle::{Doubt, settle};
-use super::shapes::Shapes;
-use super::structures;
+use super::reach::holding::sum_up;
+use super::reach::links::{Links, estimate_pointers};
+use super::reach::settle::{Doubt, settle};
 use super::sweep::Sweeper;
+use super::sweep::buffer::HEAD_WORDS;
+use super::table::blocks::{BlockId, Blocks};
+use super::table::roll::Roll;
 use super::terrain::Terrain;
-use super::types::Types;
 use crate::model::Mapping;
 use crate::survey::images::Image;
 use crate::survey::pages::Pages;
@@ -105,7 +105,7 @@ impl Scan<'_> {
         Ok(Outcome {
             heap,
             doubt: settlement.as_ref().and_then(|it| it.doubt),
-            is_one_island: settlement.is_some_and(|it| it.fates.is_one_island),
+            is_one_island: settlement.is_some_and(|it| it.is_one_island),
             has_unlisted_samples,
         })
     }
@@ -149,7 +149,7 @@ impl Scan<'_> {
             let Some(links) = &mut links else { return Ok(()) };
             links.add(&piece, terrain);
             // The estimate may have been too low.
-            fits(links.graph().len())
+            fits(links.pointers())
         })?;
         Ok(links)
     }

@@ -62,9 +62,9 @@ fn assert_python_types(python: &str) {
                 .map(|it| number(&it["blocks"]))
                 .sum::<u64>()
         };
-        // From 3.13 on, the first few objects of a class each have a size of their own, and so are not listed.
+        // A few objects get a size of their own from Python or from glibc, and their groups are too small to be listed.
         assert!((29_950..=30_000).contains(&count("Order")), "{python} with {allocator}");
-        assert_eq!(count("Slim"), 20_000, "{python} with {allocator}");
+        assert!((19_950..=20_000).contains(&count("Slim")), "{python} with {allocator}");
         assert_near(count("str"), 35_000, 0.2);
         let orders = group(&scan, "type", "Order");
         assert_eq!((&orders["verdict"], &orders["lost_bytes"]), (&json!("held"), &json!(0)));

@@ -24,9 +24,8 @@ pub(super) fn read(search: &mut Search<'_, '_>, data: Range<u64>) {
     let (owner, _) = search.next_owners();
     let mut census = Ok(Census::default());
     let mut main_start = None;
-    let pages = search.pages;
-    let listing = search.lister.map(|it| (it, Tcaches::new(pages, search.claims, data.clone())));
-    let lister = search.lister;
+    let (pages, lister) = (search.pages, search.lister);
+    let listing = lister.map(|it| (it, Tcaches::new(pages, search.claims, data.clone())));
     let tell = |found| _ = lister.map(|lister| lister.tell(pages, found));
     // A bin points at the header of a free chunk, which lies in the last word of the block before.
     tell(Found::Bookkeeping(arenas[0].range()));

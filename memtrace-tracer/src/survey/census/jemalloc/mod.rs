@@ -8,12 +8,14 @@ mod tcache;
 use std::collections::BTreeSet;
 use std::ops::Range;
 
+use foldhash::HashSet;
+
 use self::extent::{Extent, PAGE_BYTES, State, record_of};
 use self::layout::Layout;
 use super::radix::{LEAF_BYTES, Shape, Tree};
 use super::{Census, Heap, Search};
 use crate::survey::claims::Owner;
-use crate::survey::lister::Found;
+use crate::survey::lister::{Found, Lister};
 use crate::survey::pages::Pages;
 
 pub(super) const NAME: &str = "jemalloc";
@@ -48,17 +50,9 @@ pub(super) fn read(search: &mut Search<'_, '_>, data: Range<u64>) {
         tables.insert(extent.record() / BASE_ALIGNMENT);
         if let Some(layout) = &layout {
             count(&extent, layout, pages, &mut census);
-            if let Some((lister, cached)) = &listing
-                && search.claims.is_anonymous(extent.range().end - 1)
-            {
-                let state = layout.state(&extent);
-                let blocks = state.iter().flat_map(|state| extent.blocks(state, pages));
-                let in_use = blocks.filter(|block| !cached.contains(&block.start));
-                in_use.for_each(|block| lister.tell(pages, Found::Block(block)));
-                if state.is_none() {
-                    lister.tell(pages, Found::Unparsed(extent.range()));
-                }
-            }
+            listing
+                .iter()
+                .for_each(|(lister, cached)| list(search, &extent, layout, cached, *lister));
         }
     }
     search.claims.claim(run, &owner);
@@ -88,6 +82,29 @@ fn count(extent: &Extent, layout: &Layout, pages: &Pages, census: &mut Census) {
         // Huge pages can make memory resident again that jemalloc believes it has given back.
         Some(State::Retained) => census.add_free(arena, size, 0, resident),
         None => census.add_unknown(resident),
+    }
+}
+
+/// Lists an extent's blocks, but for those that are `cached`.
+fn list(
+    search: &Search<'_, '_>,
+    extent: &Extent,
+    layout: &Layout,
+    cached: &HashSet<u64>,
+    lister: Lister<'_>,
+) {
+    let pages = search.pages;
+    match layout.state(extent) {
+        Some(State::Unpurged | State::Retained) => {}
+        // A program can have jemalloc take its memory from a file, and a damaged record can claim any size.
+        Some(state) if search.claims.is_anonymous(extent.range().end - 1) => {
+            let in_use =
+                extent.blocks(&state, pages).filter(|block| !cached.contains(&block.start));
+            in_use.for_each(|block| lister.tell(pages, Found::Block(block)));
+        }
+        Some(State::Slab { .. } | State::Large { .. }) | None => {
+            lister.tell(pages, Found::Unparsed(extent.range()))
+        }
     }
 }
 
