@@ -17,6 +17,7 @@ RUST = $(RUST_TARGET)/release
 # How to compile and link against each allocator.
 glibc = -DGLIBC
 glibc-static = -DGLIBC -static
+glibc-static-pie = -DGLIBC -static-pie
 musl-static = -static
 jemalloc = -DJEMALLOC -ljemalloc
 jemalloc-static = -DJEMALLOC $(LIBRARIES)/libjemalloc.a -lstdc++ -lm
@@ -41,7 +42,7 @@ PROGRAMS += mimalloc-api mimalloc-api-static hidden pool oldest preempted spike 
 PROGRAMS += swing python-shared keys-glibc keys-musl
 PROGRAMS += dumping-jemalloc dumping-jemalloc-static dumping-tcmalloc
 PROGRAMS += $(addprefix census-,glibc glibc-static any-glibc jemalloc jemalloc-static tcmalloc musl mimalloc)
-PROGRAMS += $(addprefix lost-,glibc glibc-static any-glibc jemalloc jemalloc-static mimalloc musl tcmalloc)
+PROGRAMS += $(addprefix lost-,glibc glibc-static-pie any-glibc jemalloc jemalloc-static mimalloc musl tcmalloc)
 PROGRAMS += moving-glibc moving-jemalloc kinds kinds-stripped kinds-fixed
 compiler = $(if $(findstring musl,$1),musl-gcc,$(CC))
 

@@ -23,8 +23,14 @@ fn assert_lost_and_held(words: &[&str]) -> Value {
 
 #[test]
 fn the_lost_blocks_are_valgrinds_and_each_holder_is_named() {
-    let mut valgrind =
-        command(&["valgrind", "--leak-check=summary", &program("lost-glibc"), "exit"]);
+    // With its heap at the usual low addresses, valgrind now and then takes a number for a pointer.
+    let mut valgrind = command(&[
+        "valgrind",
+        "--leak-check=summary",
+        "--aspace-minaddr=0x100000000",
+        &program("lost-glibc"),
+        "exit",
+    ]);
     let summary = text(&valgrind.output().unwrap().stderr);
     let blocks = |kind: &str| {
         let line =
@@ -32,7 +38,8 @@ fn the_lost_blocks_are_valgrinds_and_each_holder_is_named() {
         line.split(' ').nth_back(1).unwrap().replace(',', "").parse::<u64>().unwrap()
     };
     let expected = blocks("definitely lost:") + blocks("indirectly lost:");
-    for allocator in ["glibc", "glibc-static", "jemalloc", "jemalloc-static"] {
+    // A program at a fixed address has its heap so low that some of libc's counters look like pointers into it.
+    for allocator in ["glibc", "glibc-static-pie", "jemalloc", "jemalloc-static"] {
         let scan = assert_lost_and_held(&[&program(&format!("lost-{allocator}"))]);
         assert_near(number(&scan["lost_blocks"]), expected, 0.01);
     }
