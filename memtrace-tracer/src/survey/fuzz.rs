@@ -244,6 +244,12 @@ mod tests {
         );
     }
 
+    #[test]
+    fn a_stack_may_end_before_its_descriptor() {
+        let size = sound_process().keys().position(|&place| place == DESCRIPTOR + 16).unwrap();
+        run(&[&[u8::try_from(size).unwrap(), 0, 1][..], &(-0xa00_i64).to_le_bytes()].concat());
+    }
+
     proptest! {
         #[test]
         fn any_damage_gives_a_tree_and_a_scan_that_add_up(edits in prop::collection::vec(any::<u8>(), 0..200)) {

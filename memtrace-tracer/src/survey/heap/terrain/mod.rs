@@ -99,7 +99,9 @@ impl Terrain {
         let is_small_area =
             matches!(source, Source::Area(_)) && range.end - range.start <= MAX_THREAD_AREA_BYTES;
         let owner = self.threads.first().filter(|it| is_small_area && it.has_descriptor_in(&range));
-        self.roots.push((owner.map_or(source, source_of), range));
+        let source = owner.map_or(source, source_of);
+        // A damaged heap or stack can give a range that ends before it begins.
+        self.roots.extend((!range.is_empty()).then_some((source, range)));
     }
 
     /// Leaves out the frames that have returned, whose stale pointers would hide what is lost.
@@ -118,7 +120,7 @@ impl Terrain {
             }
             (None, None, _) => (Source::Thread("a thread".into()), 0),
         };
-        self.roots.push((source, start.max(range.start)..range.end));
+        self.add_root(source, start.max(range.start)..range.end);
     }
 
     pub(super) fn modules(&self) -> &Modules {
