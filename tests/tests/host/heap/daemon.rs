@@ -72,7 +72,9 @@ fn leaks_tells_on_request_whether_a_suspects_blocks_are_lost_or_held() {
     assert!(daemon.json(&["leaks"])["suspects"][0]["reach"].is_null());
     let leaks = daemon.json(&["leaks", "--holders"]);
     let reach = |target: &Running| {
-        &items(&leaks["suspects"]).find(|it| it["pid"].to_string() == target.pid()).unwrap()["reach"]
+        &items(&leaks["suspects"])
+            .find(|it| it["pid"].as_u64() == target.pid().parse().ok())
+            .unwrap()["reach"]
     };
     assert_eq!(
         (&reach(&held)["lost_blocks"], &reach(&held)["holders"][0]["name"]),
