@@ -38,6 +38,7 @@ pub use model::{
     AttachError, Budget, DebugSwitches, GateUse, NamedTick, Pid, Policy, ReleaseScope, Sampling,
     Settings,
 };
+pub use naming::return_free_memory;
 pub use survey::{
     Acquaintance, Sample, ScanFailure, Surveyor, Traced, Watch, scan_now, survey_now,
 };

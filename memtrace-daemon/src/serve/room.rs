@@ -10,6 +10,7 @@ use std::sync::{Arc, LazyLock, Mutex, MutexGuard, PoisonError};
 
 use memtrace_profile::query::Meter;
 use memtrace_profile::{Error, Result, units};
+use memtrace_tracer::return_free_memory;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use super::ceiling::memory_ceiling;
@@ -151,14 +152,6 @@ impl Drop for Share {
         // has freed. So that goes back to the system before the turn is passed on.
         return_free_memory();
     }
-}
-
-pub(super) fn return_free_memory() {
-    // SAFETY: the call has no preconditions.
-    #[cfg(target_env = "gnu")]
-    unsafe {
-        nix::libc::malloc_trim(0)
-    };
 }
 
 /// The refusal is `Invalid`, since to ask the same again would not help.

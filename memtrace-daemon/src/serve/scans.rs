@@ -6,13 +6,13 @@ use std::sync::Arc;
 use memtrace_api::{survey_messages, v1};
 use memtrace_profile::query::ScanRequest;
 use memtrace_profile::survey::heap::Progress;
-use memtrace_tracer::{ScanFailure, scan_now};
+use memtrace_tracer::{ScanFailure, return_free_memory, scan_now};
 use tokio::sync::{Semaphore, mpsc};
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::Status;
 
 use super::known::Known;
-use super::room::{ROOM, return_free_memory};
+use super::room::ROOM;
 
 static TURN: Semaphore = Semaphore::const_new(1);
 

@@ -47,7 +47,7 @@ fn read_allowance() -> u64 {
 }
 
 /// Gives back to the system what the allocator would otherwise keep after a passing need.
-pub(super) fn return_free_memory() {
+pub fn return_free_memory() {
     // SAFETY: the call has no preconditions.
     #[cfg(target_env = "gnu")]
     unsafe {

@@ -23,7 +23,8 @@ use memtrace_profile::time::Tick;
 use memtrace_profile::trace::{EndReason, TraceId};
 
 pub(crate) use self::debug_cache::DebugCache;
-use self::memory::{return_free_memory, return_unused_code};
+pub use self::memory::return_free_memory;
+use self::memory::return_unused_code;
 use self::stacks::TraceNames;
 use self::symbols::Symbols;
 use crate::kernel::KernelNames;

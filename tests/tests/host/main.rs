@@ -33,6 +33,7 @@ mod manual;
 mod names;
 mod perf_maps;
 mod pictures;
+mod postgresql;
 mod push;
 mod python;
 mod real_programs;

@@ -9,7 +9,7 @@ use memtrace_tests::{
     status_bytes, stdout_of, wait_until,
 };
 
-use crate::java;
+use crate::{java, postgresql};
 
 const MIB: u64 = 1 << 20;
 
@@ -195,18 +195,7 @@ fn nginx_is_explained() {
 #[test]
 fn postgresql_is_explained_and_its_growing_context_is_named() {
     let (sandbox, scratch) = (Sandbox::default(), Scratch::default());
-    let (data, tools) = (scratch.path("data"), program("postgresql/bin"));
-    // The server refuses to run as root. In a user namespace it is nobody, and can still read root's files.
-    let as_nobody = |words: &[&str]| {
-        let mut command = sandbox.command(&["unshare", "--map-user=65534", "--map-group=65534"]);
-        command.arg(format!("{tools}/{}", words[0])).args(&words[1..]);
-        command
-    };
-    stdout_of(&mut as_nobody(&["initdb", "--no-sync", "-U", "test", &data]));
-    let mut server = Running::start(as_nobody(&["postgres", "-D", &data, "-k", &data, "-h", ""]));
-    server.read_until("ready to accept connections");
-    let mut client =
-        Running::start(as_nobody(&["psql", "-h", &data, "-U", "test", "-At", "postgres"]));
+    let (_server, mut client) = postgresql::start(&sandbox, &scratch);
     client.send(
         "create table t as select generate_series(1, 200000) i; select 'pid ' || pg_backend_pid();",
     );

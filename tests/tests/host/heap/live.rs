@@ -4,6 +4,7 @@ use memtrace_tests::{Running, Sandbox, Scratch, binary, command, program, stdout
 use serde_json::Value;
 
 use super::{group, holder, items, number, scan};
+use crate::postgresql;
 
 const SCANS: usize = 3;
 
@@ -81,18 +82,7 @@ fn nothing_is_lost_in_redis_8_under_load() {
 #[test]
 fn nothing_is_lost_in_postgresql_under_load() {
     let (sandbox, scratch) = (Sandbox::default(), Scratch::default());
-    let (data, tools) = (scratch.path("data"), program("postgresql/bin"));
-    // The server refuses to run as root. In a user namespace it is nobody, and can still read root's files.
-    let as_nobody = |words: &[&str]| {
-        let mut command = sandbox.command(&["unshare", "--map-user=65534", "--map-group=65534"]);
-        command.arg(format!("{tools}/{}", words[0])).args(&words[1..]);
-        command
-    };
-    stdout_of(&mut as_nobody(&["initdb", "--no-sync", "-U", "test", &data]));
-    let mut server = Running::start(as_nobody(&["postgres", "-D", &data, "-k", &data, "-h", ""]));
-    server.read_until("ready to accept connections");
-    let mut client =
-        Running::start(as_nobody(&["psql", "-h", &data, "-U", "test", "-At", "postgres"]));
+    let (_server, mut client) = postgresql::start(&sandbox, &scratch);
     let work = "perform count(distinct md5(i::text)) from t where i % 7 = 0; execute 'prepare p as select 1'; deallocate p;";
     client.send(&format!(
         "create table t as select generate_series(1, 50000) i; do $$ begin {work} end $$; select 'pid ' || pg_backend_pid();"

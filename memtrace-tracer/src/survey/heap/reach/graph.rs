@@ -24,10 +24,9 @@ impl Graph {
     pub(super) fn add(&mut self, source: BlockId, target: BlockId) {
         let (bucket, edge) =
             (source / BUCKET_BLOCKS, (source % BUCKET_BLOCKS) << TARGET_BITS | target);
-        let is_new_bucket = self.starts.len() <= bucket as usize;
         self.starts.resize(bucket as usize + 1, self.edges.len() as u32);
         // A vector has three pointers in a row to its one block.
-        if source != target && (is_new_bucket || self.edges_of(bucket).last() != Some(&edge)) {
+        if source != target && self.edges_of(bucket).last() != Some(&edge) {
             self.edges.push(edge);
         }
     }

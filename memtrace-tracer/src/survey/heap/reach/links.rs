@@ -8,7 +8,7 @@ use crate::survey::heap::table::blocks::BlockId;
 use crate::survey::heap::terrain::Terrain;
 
 /// Most loose pointers are stale, and only a few of the others are needed.
-pub(super) const MAX_LOOSE: usize = 1 << 17;
+const MAX_LOOSE: usize = 1 << 17;
 /// The number of a heap's pointers is estimated from this many stretches of up to this size.
 const PROBES: u64 = 1024;
 const PROBE_BYTES: u64 = 512;
@@ -34,11 +34,11 @@ impl Links {
         let before = self.digests.pop_if(|_| !piece.is_first).unwrap_or(0);
         self.digests.push(before.wrapping_add(piece.digest()));
         for pointer in piece.pointers {
-            let is_wanted =
-                || self.loose.len() < MAX_LOOSE && terrain.modules().at(pointer.address).is_none();
             match pointer.target {
                 Some(target) => self.graph.add(piece.tag, target),
-                None if is_wanted() => self.loose.push((piece.tag, pointer.address)),
+                None if keeps_loose(self.loose.len(), pointer.address, terrain) => {
+                    self.loose.push((piece.tag, pointer.address))
+                }
                 None => {}
             }
         }
@@ -82,4 +82,9 @@ pub(in crate::survey) fn estimate_pointers(sweeper: Sweeper<'_>, total: u64) -> 
         Ok(())
     })?;
     Ok((densities / f64::max(count, 1.0) * (total / 8) as f64) as u64)
+}
+
+/// Whether a pointer to no block is worth keeping beside those that are `kept` already.
+pub(super) fn keeps_loose(kept: usize, address: u64, terrain: &Terrain) -> bool {
+    kept < MAX_LOOSE && terrain.modules().at(address).is_none()
 }

@@ -2,7 +2,7 @@
 
 use super::holders::Holders;
 use super::islands::Islands;
-use super::links::{Links, MAX_LOOSE};
+use super::links::{Links, keeps_loose};
 use super::marks::{BLOCK_WORK, Mark, Marks};
 use super::paths::{NameId, PathId};
 use super::recount::Recount;
@@ -42,10 +42,8 @@ pub(super) fn mark<'a>(
             terrain,
             |source, _| source.rank() == rank,
             |source, pointer| {
-                let is_loose = || {
-                    in_roots.len() < MAX_LOOSE && terrain.modules().at(pointer.address).is_none()
-                };
-                if pointer.target.is_some() || is_loose() {
+                if pointer.target.is_some() || keeps_loose(in_roots.len(), pointer.address, terrain)
+                {
                     let holder = holders.of(source, pointer, &mut marks);
                     match pointer.target {
                         Some(block) => marks.reach(block, holder),
