@@ -13,7 +13,7 @@ fn main() -> io::Result<()> {
     }
     if fs::read_to_string(root.join(digest::DIGEST_FILE))? != digest::of_sources(&root)? {
         println!(
-            "cargo::error=the BPF sources have changed since memtrace.bpf.o was built from them. \
+            "cargo::error=the BPF sources have changed since the objects in bpf/ were built from them. \
              Run `cargo xtask ebpf`"
         );
     }

@@ -6,20 +6,22 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use std::ops::Range;
 use std::path::Path;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use memtrace_common::address::{Address, Bias, ElfAddress, FileOffset};
 use memtrace_common::arch::Rule;
 
 use crate::allocators::{BlindSpot, Declaration, ProbePlan, unnamed_allocator};
 use crate::debug_search::{DebugSearch, Places};
+use crate::eh_frame::UnwindTable;
 use crate::elf::{Elf, Segment};
 use crate::file::{MappedFile, Stamp};
 use crate::go::{self, GoProgram};
 use crate::linked_files::LinkedFiles;
+use crate::machine::Machine;
 use crate::python::Interpreter;
 use crate::symbol_file::SymbolFile;
 use crate::truncation::guarded;
-use crate::{debug_file, eh_frame};
+use crate::{arch, debug_file, eh_frame};
 
 /// V8 exports constants for debuggers, and this is one of them.
 pub const V8_MARK: &str = "v8dbg_SmiTagMask";
@@ -82,10 +84,13 @@ pub struct Interests {
     /// The addresses of the exported variables whose names begin with one of these are kept.
     pub variable_prefixes: Vec<&'static str>,
     pub declarations: Vec<Declaration>,
+    /// The file is read only to name addresses, so it may hold the code of another processor.
+    pub names_only: bool,
 }
 
 pub struct Binary {
     fingerprint: u64,
+    machine: Machine,
     name: String,
     build_id: Option<String>,
     /// The files in which names may be found, best first.
@@ -113,9 +118,11 @@ impl Binary {
     }
 
     fn read(inspection: &Inspection, interests: &Interests) -> Result<Self> {
-        let Interests { variable_prefixes, declarations } = interests;
+        let Interests { variable_prefixes, declarations, names_only } = interests;
         let Inspection { file, debug_file, places, contents } = inspection;
         let (elf, name) = (Elf::parse(file.bytes())?, contents.name.clone());
+        let machine = elf.machine();
+        ensure!(machine == arch::MACHINE || *names_only, "it is {machine} code");
         let mini_debug_info = debug_file::mini_debug_info(&elf);
         let files: Vec<_> = debug_file.iter().chain([file]).chain(&mini_debug_info).collect();
         let parsed: Vec<_> =
@@ -128,7 +135,10 @@ impl Binary {
         let has_v8 = elf.variables().any(|(name, _)| name == V8_MARK.as_bytes());
         // Go and V8's builtins move the stack pointer in ways that their instructions do not show, and both
         // keep frame pointers.
-        let table = eh_frame::compile(&elf, &functions, go_rules, !is_go && !has_v8);
+        let table = match machine == arch::MACHINE {
+            true => eh_frame::compile(&elf, &functions, go_rules, !is_go && !has_v8),
+            false => UnwindTable::default(),
+        };
         // Go's runtime moves stacks, and dies at a return address that a probe has replaced. Each of its
         // functions has a package in its name, which tells them even without their table.
         functions.retain(|it| {
@@ -149,6 +159,7 @@ impl Binary {
         contents.hash(&mut hasher);
         Ok(Self {
             fingerprint: hasher.finish(),
+            machine,
             build_id: elf.build_id(),
             is_stripped: parsed.iter().all(|elf| elf.section(".symtab").is_none()),
             linked_files: LinkedFiles::find(places, &symbol_files),
@@ -171,6 +182,10 @@ impl Binary {
     /// A hash of the [`Contents`], which stays the same when the file is inspected again.
     pub fn fingerprint(&self) -> u64 {
         self.fingerprint
+    }
+
+    pub fn machine(&self) -> Machine {
+        self.machine
     }
 
     pub fn name(&self) -> &str {

@@ -14,6 +14,8 @@ use object::{
     ObjectSymbol, ObjectSymbolTable, RelocationTarget, SectionKind, SymbolKind, SymbolScope, elf,
 };
 
+use crate::machine::Machine;
+
 /// No address in a real file comes near this, and sums of those below it cannot overflow.
 pub(crate) const MAX_ADDRESS: u64 = 1 << USER_ADDRESS_BITS;
 
@@ -48,8 +50,17 @@ pub(crate) struct Elf<'a>(ElfFile64<'a, LittleEndian>);
 impl<'a> Elf<'a> {
     pub(crate) fn parse(bytes: &'a [u8]) -> Result<Self> {
         let file = ElfFile64::parse(bytes).context("it is not a 64-bit ELF file")?;
-        ensure!(file.architecture() == Architecture::X86_64, "it is not x86-64 code");
+        let is_known = matches!(file.architecture(), Architecture::X86_64 | Architecture::Aarch64);
+        ensure!(is_known, "it is neither x86-64 nor arm64 code");
         Ok(Self(file))
+    }
+
+    pub(crate) fn machine(&self) -> Machine {
+        if self.0.architecture() == Architecture::Aarch64 {
+            Machine::Arm64
+        } else {
+            Machine::X86_64
+        }
     }
 
     /// Refuses a file whose code or tables are too large, since inspecting takes time and memory in

@@ -6,6 +6,7 @@
 mod allocators;
 mod arch;
 mod binary;
+mod code;
 mod debug_file;
 mod debug_search;
 mod demangle;
@@ -16,6 +17,7 @@ mod elf;
 mod file;
 mod go;
 mod linked_files;
+mod machine;
 mod outline;
 mod python;
 mod supplement;
@@ -34,6 +36,7 @@ pub use file::{Stamp, memory_file, path_of};
 #[cfg(feature = "fuzz")]
 pub use go::fuzz::{fuzz_go_table, go_table_seed};
 pub use go::{GoCall, GoNames, GoProgram, HeapProfile};
+pub use machine::Machine;
 pub use outline::Outline;
 pub use python::Interpreter;
 pub use symbol_file::SymbolFile;

@@ -6,6 +6,7 @@ use std::ops::Range;
 use memtrace_common::address::ElfAddress;
 
 use crate::arch::operands;
+use crate::code::branch_targets;
 use crate::elf::{Elf, FunctionSymbol};
 
 /// The eval loop of a real interpreter is far shorter.
@@ -48,7 +49,7 @@ impl Interpreter {
 
         let (code, hot) = function("_PyEval_EvalFrameDefault").unwrap_or_default();
         let mut others: BTreeMap<_, u32> = BTreeMap::new();
-        let targets = operands::branch_targets(code, hot.start).filter(|to| !hot.contains(to));
+        let targets = branch_targets(code, hot.start).filter(|to| !hot.contains(to));
         targets
             .filter_map(around)
             .for_each(|it| *others.entry((it.start, it.end)).or_default() += 1);

@@ -1,14 +1,14 @@
 //! `memtrace`: records native memory, and makes reports of recordings and of a daemon's history.
 
 mod control;
-#[cfg(all(target_os = "linux", target_arch = "x86_64"))]
+#[cfg(has_tracer)]
 mod detach;
-#[cfg(all(target_os = "linux", target_arch = "x86_64"))]
+#[cfg(has_tracer)]
 mod doctor;
 mod manual;
 mod origin;
 mod progress;
-#[cfg(all(target_os = "linux", target_arch = "x86_64"))]
+#[cfg(has_tracer)]
 mod record;
 mod report;
 mod scanner;
@@ -45,7 +45,7 @@ enum Command {
     /// Show what is in a heap that has already grown, what is lost, and who holds the rest
     Heap(report::Heap),
     /// Trace a process or a command into a file
-    #[cfg(all(target_os = "linux", target_arch = "x86_64"))]
+    #[cfg(has_tracer)]
     Record(record::Record),
     /// Draw the stacks that hold memory as a flamegraph, in SVG
     Flame(report::Flame),
@@ -70,10 +70,10 @@ enum Command {
     /// Tell a running daemon to stop tracing a process
     Stop(control::Stop),
     /// Check whether tracing will work here, and say how to fix what will not
-    #[cfg(all(target_os = "linux", target_arch = "x86_64"))]
+    #[cfg(has_tracer)]
     Doctor(doctor::Doctor),
     /// Undo the patch that a killed memtrace has left in a process's allocator
-    #[cfg(all(target_os = "linux", target_arch = "x86_64"))]
+    #[cfg(has_tracer)]
     Detach(detach::Detach),
     /// Print the completions for a shell
     Completions(manual::Completions),
@@ -84,7 +84,7 @@ enum Command {
 fn main() -> ExitCode {
     memtrace_api::install_cryptography();
     let reported = match Command::parse() {
-        #[cfg(all(target_os = "linux", target_arch = "x86_64"))]
+        #[cfg(has_tracer)]
         Command::Record(record) => return record.run(),
         Command::Explain(explain) => explain.run(),
         Command::Heap(heap) => heap.run(),
@@ -101,9 +101,9 @@ fn main() -> ExitCode {
         Command::Status(status) => status.run(),
         Command::Start(start) => start.run(),
         Command::Stop(stop) => stop.run(),
-        #[cfg(all(target_os = "linux", target_arch = "x86_64"))]
+        #[cfg(has_tracer)]
         Command::Doctor(doctor) => doctor.run(),
-        #[cfg(all(target_os = "linux", target_arch = "x86_64"))]
+        #[cfg(has_tracer)]
         Command::Detach(detach) => detach.run(),
     };
     match reported {

@@ -34,7 +34,7 @@ pub(crate) fn scan(origin: &Origin, request: &ScanRequest) -> Result<Scan> {
     Scan::among(series).pop().context("the daemon has stopped during the scan. Try again")
 }
 
-#[cfg(all(target_os = "linux", target_arch = "x86_64"))]
+#[cfg(has_tracer)]
 fn scan_here(
     request: &ScanRequest,
     debug_dirs: &[PathBuf],
@@ -55,9 +55,9 @@ fn scan_here(
     })
 }
 
-#[cfg(not(all(target_os = "linux", target_arch = "x86_64")))]
+#[cfg(not(has_tracer))]
 fn scan_here(_: &ScanRequest, _: &[PathBuf], _: &dyn Fn(heap::Progress)) -> Result<Series> {
     Err(anyhow!(
-        "memtrace can scan a heap only on x86-64 Linux. Ask a daemon with --server, or read a recording with -i"
+        "memtrace can scan a heap only on Linux, on x86-64 or arm64. Ask a daemon with --server, or read a recording with -i"
     ))
 }

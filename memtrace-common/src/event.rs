@@ -5,6 +5,7 @@ use bytemuck::{Pod, Zeroable};
 use crate::address::Address;
 use crate::arch::Registers;
 use crate::ledger::{ChangeKey, Clock, HeapId, StackHash};
+use crate::memory::ReturnProbes;
 use crate::sampling::RawWeight;
 
 pub const RING_BYTES: usize = 8 << 20;
@@ -71,6 +72,7 @@ pub struct Snapshot {
     /// The hash is chosen at random, since the frames are unknown.
     pub hash: StackHash,
     pub registers: Registers,
+    pub return_probes: ReturnProbes,
     /// How many bytes were copied, from the stack pointer up.
     pub length: u64,
 }

@@ -93,6 +93,8 @@ pub struct Settings {
     /// Nonzero if user memory may be read from an interrupt that arrived in kernel mode.
     pub reads_in_interrupts: u32,
     pub page_bytes: u32,
+    /// How many bits of a pointer to user memory are its address. Those above may hold a signature.
+    pub address_bits: u32,
 }
 
 /// A kernel address as `%pS` prints it.

@@ -42,7 +42,7 @@ impl Role {
     pub const DELETE_HEAP: Self = Self(11);
     /// A call after which blocks can be taken from a private heap without naming it.
     pub const SHARE_HEAP: Self = Self(12);
-    /// The gate has met one of those three calls. Its result register holds the role.
+    /// The gate has met one of those three calls, and holds its role in a register.
     pub const GATE_HEAP: Self = Self(13);
 
     /// Whether a function with this role returns a block, so that its end must be seen too.
@@ -102,7 +102,7 @@ pub struct Probe {
     pub size: Argument,
     /// What `size` is multiplied by.
     pub count: Argument,
-    /// How many bytes the function has pushed on top of its return address when the probe fires.
+    /// How far the function has moved the stack pointer when the probe fires.
     pub pushed: u8,
 }
 

@@ -1,6 +1,5 @@
 //! Counts a CPU sample against the interrupted thread's kernel and user frames.
 
-use aya_ebpf::bindings::pt_regs;
 use aya_ebpf::helpers::generated::{bpf_get_current_task_btf, bpf_task_pt_regs};
 use aya_ebpf::macros::map;
 use aya_ebpf::maps::PerCpuArray;
@@ -10,10 +9,11 @@ use memtrace_common::ledger::ChangeKey;
 use memtrace_common::memory::Outcome;
 use memtrace_common::sampling::RawWeight;
 
+use crate::arch::pt_regs;
 use crate::maps::clock;
 use crate::settings::setting;
 use crate::stack::{StackWalker, code_range};
-use crate::task::{Task, context_pointer, count_work, field, now_ns, read_user};
+use crate::task::{Task, context_pointer, count_work, field, now_ns};
 use crate::thread::Thread;
 use crate::trace::Trace;
 use crate::{arch, changes};
@@ -77,10 +77,9 @@ fn walk_user_frames(trace: Trace, walker: &mut StackWalker, kernel_frames: u64) 
     }
     // Just past a breakpoint, the instruction under it may or may not have been carried out yet.
     if walker.run(trace, kernel_frames) != Outcome::Complete
-        && read_user(walker.start().pc.wrapping_sub(1))
-            .is_some_and(|code| code as u8 == arch::BREAKPOINT)
+        && let Some(breakpoint) = arch::breakpoint_before(walker.start().pc)
     {
-        walker.start().pc -= 1;
+        walker.start().pc = breakpoint;
         walker.run(trace, kernel_frames);
     }
 }

@@ -26,13 +26,13 @@ mod thread;
 mod trace;
 mod visit;
 
-use aya_ebpf::bindings::pt_regs;
 use aya_ebpf::helpers::generated::{
     bpf_get_attach_cookie, bpf_get_func_ip, bpf_snprintf, bpf_tail_call,
 };
 use memtrace_common::kernel::SymbolText;
 use memtrace_common::probe::{Probe, Role};
 
+use crate::arch::pt_regs;
 use crate::spare::Runner;
 use crate::task::{Task, context_pointer};
 use crate::trace::Trace;
@@ -216,7 +216,7 @@ program! {
         if let Some(text) = maps::SYMBOL.get_ptr_mut(0) {
             let (size, mut address) = (size_of::<SymbolText>() as u32, *argument);
             // SAFETY: `text` has that size, and the format takes one argument of eight bytes.
-            unsafe { bpf_snprintf(text.cast(), size, c"%pS".as_ptr(), &raw mut address, 8) };
+            unsafe { bpf_snprintf(text.cast(), size, c"%pS".as_ptr().cast(), &raw mut address, 8) };
         }
         0
     }

@@ -4,9 +4,9 @@
 //! on the stack, taking them for calls that `longjmp` has left. But a handler on a signal stack may
 //! lie above the call that it has interrupted. That call then returns to nowhere, and gets SIGILL.
 
-use aya_ebpf::bindings::pt_regs;
 use aya_ebpf::helpers::generated::bpf_task_pt_regs;
 
+use crate::arch::pt_regs;
 use crate::task::{Task, field};
 use crate::trace::Trace;
 use crate::visit::ThreadVisit;

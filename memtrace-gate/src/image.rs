@@ -3,13 +3,15 @@
 use bytemuck::{Pod, Zeroable};
 use memtrace_common::address::{Address, Bias};
 
+use crate::arch::stub;
 use crate::layout::{ALLOCATOR_CODE, FILE_BYTES, MANIFEST, STUBS};
 use crate::redirect::{self, AllocatorTable, Redirect};
-use crate::x86_64::prologue::{LONG_JUMP, SHORT_JUMP};
-use crate::x86_64::{GatePlan, GatedFunction, Operation, Prologue, runtime, stub};
+use crate::{GatePlan, GatedFunction, Operation, Prologue, runtime};
 
 /// Every later version must still be able to undo a manifest that begins with this.
 const MAGIC: [u8; 8] = *b"mtgate\x00\x01";
+
+const MAX_JUMP_BYTES: usize = 5;
 
 /// One jump, and the bytes that it replaces.
 #[repr(C)]
@@ -17,19 +19,26 @@ const MAGIC: [u8; 8] = *b"mtgate\x00\x01";
 pub struct Patch {
     pub address: Address,
     length: u8,
-    original: [u8; LONG_JUMP],
-    jump: [u8; LONG_JUMP],
+    original: [u8; MAX_JUMP_BYTES],
+    jump: [u8; MAX_JUMP_BYTES],
     _padding: [u8; 5],
 }
 
 impl Patch {
     pub fn original(&self) -> &[u8] {
-        &self.original[..LONG_JUMP.min(self.length.into())]
+        &self.original[..MAX_JUMP_BYTES.min(self.length.into())]
     }
 
     pub fn jump(&self) -> &[u8] {
-        &self.jump[..LONG_JUMP.min(self.length.into())]
+        &self.jump[..MAX_JUMP_BYTES.min(self.length.into())]
     }
+}
+
+/// The code that leads from a function to its stub.
+pub(crate) struct Jumps {
+    pub(crate) at_site: Vec<u8>,
+    /// Where only a short jump fits at the site, it leads to this long one.
+    pub(crate) in_padding: Option<(Address, Vec<u8>)>,
 }
 
 /// A gate as it is to lie in one process.
@@ -37,7 +46,7 @@ impl Patch {
 pub struct GateImage {
     pub file: Vec<u8>,
     /// Long jumps for dead padding. They go in first and stay, since a thread may stand on one.
-    pub pads: Vec<(Address, [u8; LONG_JUMP])>,
+    pub pads: Vec<(Address, Vec<u8>)>,
     /// The patches of the functions that free come first, so that no sampled block's free is ever missed.
     pub patches: Vec<Patch>,
     /// These come in the same order as the patches do.
@@ -99,44 +108,33 @@ impl GateImage {
     }
 
     fn patch(&mut self, prologue: &Prologue, bias: u64, stub: u64) -> Option<()> {
-        let site = prologue.site.wrapping_add(bias);
-        let (length, jump) = match prologue.pad.map(|pad| pad.wrapping_add(bias)) {
-            None => (LONG_JUMP, long_jump(site, stub)?),
-            Some(pad) => {
-                self.pads.push((Address(pad), long_jump(pad, stub)?));
-                let distance =
-                    i8::try_from(pad.wrapping_sub(site + SHORT_JUMP as u64) as i64).ok()?;
-                (SHORT_JUMP, [0xeb, distance as u8, 0, 0, 0])
-            }
-        };
-        let mut original = [0; LONG_JUMP];
+        let Jumps { at_site, in_padding } = stub::jumps(prologue, bias, stub)?;
+        let (length, mut original, mut jump) = (at_site.len(), [0; _], [0; _]);
         original[..length].copy_from_slice(
             &prologue.bytes[(prologue.site - prologue.entry) as usize..][..length],
         );
+        jump[..length].copy_from_slice(&at_site);
+        let address = Address(prologue.site.wrapping_add(bias));
         self.patches.push(Patch {
-            address: Address(site),
+            address,
             length: length as u8,
             original,
             jump,
             _padding: [0; 5],
         });
+        self.pads.extend(in_padding);
         self.prologues.push((Address(prologue.entry.wrapping_add(bias)), prologue.bytes.clone()));
         Some(())
     }
 }
 
-fn long_jump(from: u64, to: u64) -> Option<[u8; LONG_JUMP]> {
-    let [a, b, c, d] =
-        i32::try_from(to.wrapping_sub(from + LONG_JUMP as u64) as i64).ok()?.to_le_bytes();
-    Some([0xe9, a, b, c, d])
-}
-
-/// Returns the address of the new stub.
+/// Returns the address at which the new stub is entered.
 fn add_stub(stubs: &mut Vec<u8>, function: &GatedFunction, bias: u64, gate: u64) -> Option<u64> {
-    let address = gate + STUBS.start + stubs.len() as u64;
-    stubs.extend(stub::assemble(function, bias, gate, address).ok()?);
-    stubs.resize(stubs.len().next_multiple_of(64), 0xcc);
-    Some(address)
+    let (code, entry) =
+        stub::assemble(function, bias, gate, gate + STUBS.start + stubs.len() as u64)?;
+    stubs.extend(code);
+    stubs.resize(stubs.len().next_multiple_of(64), stub::TRAP);
+    Some(entry)
 }
 
 /// A count, and then the items.

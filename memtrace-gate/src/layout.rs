@@ -5,6 +5,7 @@ use std::ops::Range;
 
 use bitflags::bitflags;
 use bytemuck::{Pod, Zeroable};
+use memtrace_common::arch::MAX_PAGE_BYTES;
 
 /// The name of the memory file, by which `/proc/PID/maps` shows a gate.
 pub const NAME: &CStr = c"memtrace-gate";
@@ -15,10 +16,10 @@ pub const NAME: &CStr = c"memtrace-gate";
 pub const ALLOCATOR_CODE: Range<u64> = 0x800..0x1800;
 pub const STUBS: Range<u64> = 0x1800..0x8000;
 /// The patches and the redirects, so that anyone can undo them.
-pub const MANIFEST: Range<u64> = 0x8000..UNUSED.start;
-pub const FILE_BYTES: u64 = 0xa000;
-/// The manifest never reaches the file's last page, so a borrowed thread can run a detour there.
-pub const UNUSED: Range<u64> = FILE_BYTES - 0x1000..FILE_BYTES;
+pub const MANIFEST: Range<u64> = 0x8000..0x9000;
+pub const FILE_BYTES: u64 = (MANIFEST.end + 0x1000).next_multiple_of(MAX_PAGE_BYTES);
+/// A borrowed thread can run a detour in the rest of the file.
+pub const UNUSED: Range<u64> = MANIFEST.end..FILE_BYTES;
 
 // Private memory, zero at first.
 
@@ -40,7 +41,7 @@ pub const OVERFLOWED: u64 = FILTER.end;
 pub const SET: u64 = OVERFLOWED + (1 << FILTER_BITS) / 8;
 /// The addresses of the blocks that direct probes have recorded.
 pub const ADOPTED: u64 = SET + (64 << BUCKET_BITS);
-pub const TOTAL_BYTES: u64 = ADOPTED + 8 * MAX_ADOPTED;
+pub const TOTAL_BYTES: u64 = (ADOPTED + 8 * MAX_ADOPTED).next_multiple_of(MAX_PAGE_BYTES);
 
 pub const COUNTDOWN_BITS: u32 = 10;
 pub const FILTER_BITS: u32 = 19;

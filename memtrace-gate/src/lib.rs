@@ -6,15 +6,19 @@
 //! `gate.s`; if not, back into the function. CPython calls its allocator through pointers, so there a
 //! `redirect` leads to the stub, and no code changes.
 
-// Any machine can plan a gate. Only one that can run a gate assembles its code.
-#[cfg(all(target_os = "linux", target_arch = "x86_64"))]
+mod arch;
+#[cfg(feature = "image")]
 mod image;
 pub mod layout;
-#[cfg(all(target_os = "linux", target_arch = "x86_64"))]
+mod plan;
+#[cfg(feature = "image")]
 mod redirect;
-pub mod x86_64;
+#[cfg(feature = "image")]
+pub mod runtime;
 
-#[cfg(all(target_os = "linux", target_arch = "x86_64"))]
+pub use self::arch::{Prologue, REACH};
+pub use self::plan::{GatePlan, GatedFunction, Operation};
+#[cfg(feature = "image")]
 pub use self::{
     image::{GateImage, Patch, patches_in, redirects_in},
     redirect::{AllocatorTable, Redirect},

@@ -4,7 +4,7 @@
 use bytemuck::{Pod, Zeroable};
 use memtrace_common::address::Address;
 
-use crate::x86_64::{GatedFunction, Operation, Prologue};
+use crate::{GatedFunction, Operation, Prologue};
 
 /// The table of one of the interpreter's domains, with the functions that it has without a gate.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

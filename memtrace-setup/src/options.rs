@@ -4,7 +4,9 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use memtrace_profile::units::{parse_duration, parse_size};
-use memtrace_tracer::{Budget, DebugSwitches, Declaration, GateUse, Policy, Sampling, Settings};
+use memtrace_tracer::{
+    Budget, DebugSwitches, Declaration, GateUse, PATCHES_UNASKED, Policy, Sampling, Settings,
+};
 use nix::unistd::geteuid;
 
 #[derive(Clone, Debug, clap::Args)]
@@ -26,8 +28,8 @@ pub struct TracingOptions {
     /// trap. The patch is removed when tracing ends.
     ///
     /// Without this option, a command that `memtrace record` starts gets the gate from its start,
-    /// and a process chosen with --pid gets it once it is too busy for direct probes. `--sample
-    /// exact` uses the gate only with this option.
+    /// and on x86-64 a process chosen with --pid gets it once it is too busy for direct probes.
+    /// `--sample exact` uses the gate only with this option.
     #[arg(long, overrides_with = "no_gate")]
     pub gate: bool,
     /// Never patch the process's allocator; use only direct probes (uprobes)
@@ -118,8 +120,9 @@ impl TracingOptions {
 
     /// The policy for a process that the user has named with `--pid`.
     pub fn pid_policy(&self) -> Policy {
-        let gate = if self.gate { GateUse::Always } else { GateUse::WhenBusy };
-        Policy { gate, ..self.policy(Budget::FOR_PID) }
+        let policy = self.policy(Budget::FOR_PID);
+        let may_patch = PATCHES_UNASKED || debug_switches().contains(DebugSwitches::GATE_WHEN_BUSY);
+        if may_patch && !self.gate { Policy { gate: GateUse::WhenBusy, ..policy } } else { policy }
     }
 
     /// The policy for a command that memtrace starts.

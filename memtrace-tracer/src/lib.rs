@@ -8,11 +8,6 @@
 //!
 //! A module imports only those that are listed before it in docs/architecture.md.
 
-#[cfg(not(all(target_os = "linux", target_arch = "x86_64")))]
-compile_error!(
-    "memtrace can trace only on x86-64 Linux. Elsewhere, build memtrace-cli alone, which reads recordings"
-);
-
 mod engine;
 mod family;
 #[cfg(feature = "fuzz")]
@@ -42,6 +37,7 @@ pub use naming::return_free_memory;
 pub use survey::{
     Acquaintance, Sample, ScanFailure, Surveyor, Traced, Watch, scan_now, survey_now,
 };
+pub use target::arch::PATCHES_UNASKED;
 pub use target::{
     Cgroup, Command, Footprint, Launched, OnExit, Process, all_processes, descendants, ptrace_ban,
     unescape_mount,

@@ -6,7 +6,6 @@
 
 #include "truth.h"
 
-#define PAGE 4096
 #define ROUNDS 260
 /* A tick has room for the changes of 102,400 pairs of stack and age. These make 130,000. */
 #define FILLER_STACKS 5000

@@ -36,7 +36,7 @@
 
 #include "truth.h"
 
-enum { HOUR = 3600, PAGE = 4096 };
+enum { HOUR = 3600 };
 static char buffer[1 << 20];
 static struct timespec hour = {HOUR, 0};
 static struct iovec vector = {buffer, PAGE};

@@ -17,6 +17,7 @@
 #include <stdint.h>
 #include <sys/mman.h>
 
+#include "arch.h"
 #include "truth.h"
 
 #pragma GCC diagnostic ignored "-Wdeprecated-declarations"
@@ -153,7 +154,7 @@ int main(int count, char **arguments) {
 
 #ifdef ANY_GLIBC
 /* These are the oldest versions of the symbols, and `_start` needs nothing of libc's, so any glibc can run this. */
-__asm__(".symver pthread_create, pthread_create@GLIBC_2.2.5\n"
+__asm__(".symver pthread_create, pthread_create@" OLDEST_GLIBC "\n"
         ".globl _start\n"
-        "_start: mov (%rsp), %edi; lea 8(%rsp), %rsi; call main");
+        BARE_START);
 #endif

@@ -3,6 +3,7 @@
 #include <stdint.h>
 #include <ucontext.h>
 
+#include "arch.h"
 #include "truth.h"
 
 enum { FIBERS = 40, WORDS = 8192 };
@@ -43,24 +44,21 @@ SITE void called_main(void) { fiber_main(), setcontext(&scheduler[current]); }
 
 void trampoline(void);
 __asm__(".pushsection .text.trampoline, \"ax\"\n"
-        ".type trampoline, @function\n"
-        "trampoline: .cfi_startproc; call *%rdi; ud2; .cfi_endproc\n"
+        ".type trampoline, %function\n"
+        "trampoline: .cfi_startproc; " CALL_AND_STAY "; .cfi_endproc\n"
         ".size trampoline, . - trampoline\n"
         ".popsection");
 
-SITE void jump(uintptr_t *stack, void (*to)(void), void (*argument)(void)) {
+SITE void jump(uintptr_t *stack, void (*to)(void), void (*argument)(void), void (*caller)(void)) {
     volatile int is_back = 0;
     getcontext(&scheduler[current]);
     if (is_back++) return;
-    __asm__ volatile("mov %0, %%rsp; jmp *%1" : : "r"(stack), "r"(to), "D"(argument) : "memory");
+    switch_stack(stack, to, argument, caller);
 }
 
-static void by_return_address(uintptr_t *top) {
-    top[-1] = (uintptr_t)fiber_exit;
-    jump(top - 1, fiber_main, NULL);
-}
+static void by_return_address(uintptr_t *top) { jump(top, fiber_main, NULL, fiber_exit); }
 
-static void by_trampoline(uintptr_t *top) { jump(top, trampoline, called_main); }
+static void by_trampoline(uintptr_t *top) { jump(top, trampoline, called_main, NULL); }
 
 int main(int count, char **arguments) {
     CHECK(count == 2);

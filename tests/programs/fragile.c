@@ -11,9 +11,10 @@
 #include <sys/syscall.h>
 #include <sys/time.h>
 
+#include "arch.h"
 #include "truth.h"
 
-enum { PAGE = 4096, WRITABLE = PROT_READ | PROT_WRITE, PRIVATE = MAP_PRIVATE | MAP_ANONYMOUS };
+enum { WRITABLE = PROT_READ | PROT_WRITE, PRIVATE = MAP_PRIVATE | MAP_ANONYMOUS };
 extern char _init[], _fini[];
 
 SITE void keep_blocks(void) {
@@ -42,7 +43,6 @@ static void refill_text(void) {
     __typeof__(memcpy) *fill = keep(memcpy);
     __typeof__(mprotect) *protect = keep(mprotect);
     CHECK(mprotect(copy, bytes, PROT_READ | PROT_EXEC) == 0);
-#define JUMP_BY(distance) __asm__ volatile("lea 1f(%%rip), %%rax; add %0, %%rax; jmp *%%rax; 1:" : : "r"(distance) : "rax", "memory")
     JUMP_BY(copy - start);
     map(start, bytes, WRITABLE, PRIVATE | MAP_FIXED, -1, 0), fill(start, copy, bytes), protect(start, bytes, PROT_READ | PROT_EXEC);
     JUMP_BY(start - copy);
@@ -75,16 +75,15 @@ SITE void *keep_many(void *unused) {
 /* Each thread sets up a signal stack above its own, as Rust's do, and is then nearly always in a call. */
 static char *high_stack;
 static void *keep_many_beside_signal_stack(void *unused) {
-    sigaltstack(&(stack_t){.ss_sp = high_stack, .ss_size = 4 * PAGE}, NULL);
+    sigaltstack(&(stack_t){.ss_sp = high_stack, .ss_size = 1 << 15}, NULL);
     return keep(keep_many(unused));
 }
 
 /* Waits for input on a stack that has only a few bytes left above some memory that must not change. */
 static void wait_on_full_stack(void) {
-    static char memory[2 * PAGE];
-    long result = SYS_read;
+    static _Alignas(16) char memory[8192];
     say("ready\n");
-    __asm__ volatile("xchg %%rsp, %%rbx; syscall; xchg %%rsp, %%rbx" : "+a"(result) : "b"(memory + PAGE), "D"(0), "S"(&(char){0}), "d"(1) : "rcx", "r11", "memory");
+    read_on_stack(memory + sizeof memory / 2, &(char){0});
     for (size_t i = 0; i < sizeof memory; i++) CHECK(memory[i] == 0);
 }
 

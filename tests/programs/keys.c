@@ -1,5 +1,5 @@
 // Gives each of its first pthread keys a value, in the main thread and in another, and tells where each
-// thread's control block lies.
+// thread's descriptor lies, and what its thread pointer is.
 
 #include <pthread.h>
 #include <stdint.h>
@@ -17,7 +17,7 @@ static void *fill(void *unused) {
     for (int index = 0; index < KEYS; index++) {
         uintptr_t value = 1000 * threads + index;
         pthread_setspecific(keys[index], (void *)value);
-        printf("value %lu %u %lu\n", (unsigned long)pthread_self(), keys[index], value);
+        printf("value %lu %u %lu %lu\n", (unsigned long)pthread_self(), keys[index], value, (uintptr_t)__builtin_thread_pointer());
     }
     if (threads == 2) {
         puts("ready");

@@ -7,6 +7,7 @@
 #include <sys/mman.h>
 #include <sys/sendfile.h>
 
+#include "arch.h"
 #include "truth.h"
 
 static char **arguments;
@@ -96,10 +97,8 @@ SITE void below_generated_code(long depth) {
 /* `LIBRARY`: each step allocates on a new stack that passes through code in a memfd, as a JIT's does.
  * The figure of `opens` is how often anyone has opened the library since it was loaded. */
 static void call_through_memfd(void) {
-    /* push %rbp; mov %rsp, %rbp; call *%rsi; pop %rbp; ret */
-    static const unsigned char code[] = {0x55, 0x48, 0x89, 0xe5, 0xff, 0xd6, 0x5d, 0xc3};
     int file = memfd_create("generated", 0), watcher = inotify_init1(IN_NONBLOCK);
-    CHECK(write(file, code, sizeof code) == sizeof code);
+    CHECK(write(file, (CALLING_CODE), sizeof(CALLING_CODE)) == sizeof(CALLING_CODE));
     void (*generated)(long, void (*)(long)) = mmap(NULL, 4096, PROT_READ | PROT_EXEC, MAP_SHARED, file, 0);
     CHECK(generated != MAP_FAILED && dlopen(arguments[0], RTLD_NOW));
     CHECK(inotify_add_watch(watcher, arguments[0], IN_OPEN) >= 0);

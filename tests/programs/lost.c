@@ -7,6 +7,7 @@
 #include <sys/epoll.h>
 #include <sys/eventfd.h>
 
+#include "arch.h"
 #include "truth.h"
 
 struct node {
@@ -112,8 +113,8 @@ int main(int count, char **arguments) {
 
 #ifdef ANY_GLIBC
 /* As in census.c, this lets any glibc run the program. */
-__asm__(".symver pthread_create, pthread_create@GLIBC_2.2.5\n"
+__asm__(".symver pthread_create, pthread_create@" OLDEST_GLIBC "\n"
         ".symver pthread_join, pthread_join@GLIBC_2.2.5\n"
         ".globl _start\n"
-        "_start: mov (%rsp), %edi; lea 8(%rsp), %rsi; call main");
+        BARE_START);
 #endif

@@ -6,7 +6,6 @@
 
 #include "truth.h"
 
-#define PAGE 4096L
 #define WRITABLE (PROT_READ | PROT_WRITE)
 
 static char *map(void *at, long pages, int protection) {

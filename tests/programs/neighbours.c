@@ -6,7 +6,6 @@
 
 #include "truth.h"
 
-#define PAGE 4096L
 
 static int child_runs[2], child_may_go[2];
 

@@ -1,4 +1,5 @@
 /* Runs on glibc 2.17, whose loader exports a `malloc` of its own. So it starts without libc's help. */
+#include "arch.h"
 #include "truth.h"
 
 SITE void keep_blocks(void) {
@@ -6,8 +7,9 @@ SITE void keep_blocks(void) {
     HOLDS(100 * 1000);
 }
 
-__attribute__((force_align_arg_pointer)) void _start(void) {
-    __asm__(".cfi_undefined rip");
+__asm__(".text; .globl _start; .type _start, %function\n" BARE_START ".size _start, . - _start");
+
+int main(void) {
     free(keep(malloc(1)));
     ready(), keep_blocks(), done(), _exit(0);
 }

@@ -7,7 +7,6 @@
 
 #include "truth.h"
 
-#define PAGE 4096L
 /* The ring takes 8 MiB, and has room for the events of about half as many calls as this. */
 #define CALLS 200000
 

@@ -2,6 +2,7 @@
  * By default one thread keeps waking up on the CPU where another maps from a deep stack without a pause. */
 #include <sched.h>
 #include <sys/mman.h>
+#include <sys/shm.h>
 
 #include "truth.h"
 
@@ -33,12 +34,12 @@ static void race(void) {
     pthread_join(thread, NULL);
 }
 
-/* The 32-bit `munmap` has a number of its own, which no hook knows. */
+/* `shmat` can replace a mapping, and no hook knows that call. */
 static void unmap_unhooked(void) {
-    long result = 91;
-    __asm__ volatile("int $0x80" : "+a"(result) : "b"(gives_back(MAP_32BIT)), "c"(LENT) : "memory");
-    CHECK(result == 0);
+    int segment = shmget(IPC_PRIVATE, LENT, 0600);
     keeps();
+    void *place = shmat(segment, gives_back(0), SHM_REMAP);
+    CHECK(shmctl(segment, IPC_RMID, NULL) == 0 && shmdt(place) == 0);
 }
 
 int main(int count, char **arguments) {

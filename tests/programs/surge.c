@@ -6,7 +6,6 @@
 
 #include "truth.h"
 
-enum { PAGE = 4096 };
 static void *cache[100000];
 static long blocks, dropped;
 static volatile int is_calm;

@@ -11,6 +11,8 @@
 #include <string.h>
 #include <unistd.h>
 
+#define PAGE ((long)getpagesize())
+
 /* A function that keeps its name and its frame. */
 #define SITE __attribute__((noipa))
 

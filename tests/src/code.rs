@@ -4,14 +4,9 @@
 //! the padding between functions, and a borrowed thread's detour, which lies after the end of a file's code.
 
 use std::fs::{self, File};
-use std::ops::Range;
 use std::os::unix::fs::FileExt;
 
-const JUMP: u8 = 0xe9;
-const SHORT_JUMP: u8 = 0xeb;
-const JUMP_BYTES: usize = 5;
-/// Compilers align nothing to more than a cache line.
-const MAX_PADDING_BYTES: usize = 64;
+use crate::arch;
 
 /// The executable mappings of files in one process, apart from the gate's own.
 #[derive(PartialEq)]
@@ -29,7 +24,8 @@ struct Mapping {
 pub struct Change {
     pub path: String,
     pub file_offset: u64,
-    pub new_byte: u8,
+    /// Whether the byte is a part of a new jump.
+    pub is_jump: bool,
 }
 
 impl Code {
@@ -80,7 +76,7 @@ impl Code {
 
     /// Whether `later` has a jump in place of code that the program may run, as a gated process has.
     pub fn has_new_jump(&self, later: &Self) -> bool {
-        self.live_changes(later).iter().any(|change| matches!(change.new_byte, JUMP | SHORT_JUMP))
+        self.live_changes(later).iter().any(|change| change.is_jump)
     }
 }
 
@@ -100,11 +96,11 @@ impl Mapping {
         while index < end {
             if self.bytes[index] == later[index] {
                 index += 1;
-            } else if later[index] == JUMP && is_dead(&self.bytes, index..index + JUMP_BYTES) {
-                index += JUMP_BYTES;
+            } else if let Some(length) = arch::jump_in_padding(&self.bytes, later, index) {
+                index += length;
             } else {
                 let (path, file_offset) = (self.path.clone(), self.file_offset + index as u64);
-                changes.push(Change { path, file_offset, new_byte: later[index] });
+                changes.push(Change { path, file_offset, is_jump: arch::is_jump(later, index) });
                 index += 1;
             }
         }
@@ -128,57 +124,5 @@ impl Mapping {
             (p_type == PT_LOAD && p_flags & PF_X != 0).then_some(p_offset + p_filesz)
         });
         ((ends.max().unwrap() - self.file_offset) as usize).min(self.bytes.len())
-    }
-}
-
-/// Whether `place` lies inside a run of padding that follows a return or a jump, and that ends at an
-/// aligned address.
-fn is_dead(code: &[u8], place: Range<usize>) -> bool {
-    let runs_past_the_place = |start: usize| {
-        let mut ends = std::iter::successors(Some(start), |&at| Some(at + padding(&code[at..])?));
-        ends.any(|end| end >= place.end && end % 8 == 0)
-    };
-    (place.start.saturating_sub(MAX_PADDING_BYTES)..=place.start)
-        .any(|start| never_falls_through(&code[..start]) && runs_past_the_place(start))
-}
-
-/// Whether the code ends with a `ret`, or with a direct or an indirect `jmp`.
-fn never_falls_through(code: &[u8]) -> bool {
-    matches!(
-        code,
-        [.., 0xc3]
-            | [.., SHORT_JUMP, _]
-            | [.., JUMP, _, _, _, _]
-            | [.., 0xff, 0x20..=0x27 | 0xe0..=0xe7]
-            | [.., 0xff, 0x60..=0x67, _]
-            | [.., 0xff, 0x25 | 0xa0..=0xa7, _, _, _, _]
-    )
-}
-
-/// The length of the `nop` or `int3` with which the code begins, if it does.
-fn padding(code: &[u8]) -> Option<usize> {
-    match code {
-        [0x66 | 0x2e, rest @ ..] => Some(1 + padding(rest)?),
-        [0x90 | 0xcc, ..] => Some(1),
-        [0x0f, 0x1f, 0x00, ..] => Some(3),
-        [0x0f, 0x1f, 0x40, 0, ..] => Some(4),
-        [0x0f, 0x1f, 0x44, 0, 0, ..] => Some(5),
-        [0x0f, 0x1f, 0x80, 0, 0, 0, 0, ..] => Some(7),
-        [0x0f, 0x1f, 0x84, 0, 0, 0, 0, 0, ..] => Some(8),
-        _ => None,
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::is_dead;
-
-    #[test]
-    fn padding_is_dead_only_where_nothing_runs_into_it() {
-        let after = |instruction: u8| [instruction, 0x0f, 0x1f, 0x80, 0, 0, 0, 0, 0x55, 0x55];
-        let (ret, push) = (0xc3, 0x55);
-        assert!(is_dead(&after(ret), 1..6) && is_dead(&after(ret), 3..8));
-        assert!(!is_dead(&after(ret), 0..5) && !is_dead(&after(ret), 4..9));
-        assert!(!is_dead(&after(push), 1..6));
     }
 }

@@ -1,5 +1,6 @@
 //! Drives the real binaries against programs that know what they hold. See `programs/truth.h`.
 
+pub mod arch;
 mod browser;
 mod code;
 mod daemon;
@@ -52,10 +53,11 @@ pub fn binary(name: &str) -> String {
     existing(profile_dir().join(name))
 }
 
-/// A command whose environment says nothing to memtrace.
+/// A command whose environment says nothing to memtrace, but that a busy process is to get the gate on any
+/// processor.
 pub fn command(words: &[&str]) -> Command {
     let mut command = Command::new(words[0]);
-    command.args(&words[1..]).stdin(Stdio::null());
+    command.args(&words[1..]).stdin(Stdio::null()).env("MEMTRACE_DEBUG", "gate-when-busy");
     for name in ["SUDO_UID", "SUDO_GID", "DEBUGINFOD_URLS", "MEMTRACE_SERVER", "RUST_BACKTRACE"] {
         command.env_remove(name);
     }
@@ -96,6 +98,10 @@ pub fn go(package: &str, arguments: &[&str]) -> Command {
 /// Go's own pprof.
 pub fn go_pprof(arguments: &[&str]) -> String {
     stdout_of(&mut go("go-nocgo", &[&["tool", "pprof"], arguments].concat()))
+}
+
+pub fn page_bytes() -> u64 {
+    nix::unistd::sysconf(nix::unistd::SysconfVar::PAGE_SIZE).unwrap().unwrap() as u64
 }
 
 pub fn text(bytes: &[u8]) -> String {

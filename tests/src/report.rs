@@ -19,7 +19,7 @@ const RUNTIME_FUNCTIONS: &[&str] = &[
     // Before `main`, the loader maps libraries and runs their constructors, such as the one in which
     // libstdc++ sets memory aside for exceptions. The loader's entry has no symbol, so it goes by the
     // file's name. A static program does some of the same in `_dl_non_dynamic_init`.
-    "ld-linux-x86-64.so",
+    crate::arch::LOADER,
     "_dl_non_dynamic_init",
     // In a static program, the first exception makes libgcc sort the unwind tables.
     "_Unwind_Find_FDE",

@@ -1,4 +1,4 @@
-//! Builds the committed BPF object, the same to the byte on every machine.
+//! Builds the committed BPF objects, one for each processor, the same to the byte on every machine.
 
 #[path = "../../memtrace-tracer/bpf/digest.rs"]
 mod digest;
@@ -10,37 +10,47 @@ use std::{env, fs};
 use anyhow::{Context, Result, ensure};
 use object::build::elf::{Builder, SectionData};
 
+use crate::arch::Arch;
 use crate::shell::{Run, cargo, root, target_dir};
 use crate::{btf, install};
 
 /// bpf-linker borrows rustc's LLVM, so the two versions go together.
 const RUSTC: &str = "1.95.0";
 const BPF_LINKER: &str = "0.10.4";
-const OBJECT: &str = "memtrace-tracer/bpf/memtrace.bpf.o";
 
 #[derive(clap::Args)]
 pub(crate) struct Options {
-    /// Change nothing: lint the programs, and fail if the committed object is not what they give
+    /// Change nothing: lint the programs, and fail if a committed object is not what they give
     #[arg(long)]
     pub(crate) check: bool,
 }
 
 pub(crate) fn run(options: &Options) -> Result<()> {
-    bpf_cargo("build")?.run()?;
-    let object =
-        reproducible(&fs::read(target_dir().join("bpfel-unknown-none/ebpf/memtrace-ebpf"))?)?;
-    if options.check {
-        bpf_cargo("clippy")?.args(["--", "-D", "warnings"]).run()?;
-        let is_current = fs::read(root().join(OBJECT))? == object;
-        ensure!(is_current, "{OBJECT} is not what its sources give. Run `cargo xtask ebpf`");
-    } else {
-        fs::write(root().join(OBJECT), object)?;
+    for arch in Arch::ALL {
+        bpf_cargo("build", arch)?.run()?;
+        let linked = build_dir(arch).join("bpfel-unknown-none/ebpf/memtrace-ebpf");
+        let object = reproducible(&fs::read(linked)?)?;
+        let committed = format!("memtrace-tracer/bpf/{}.bpf.o", arch.gnu());
+        if options.check {
+            bpf_cargo("clippy", arch)?.args(["--", "-D", "warnings"]).run()?;
+            let is_current = fs::read(root().join(&committed))? == object;
+            ensure!(is_current, "{committed} is not what its sources give. Run `cargo xtask ebpf`");
+        } else {
+            fs::write(root().join(committed), object)?;
+        }
+    }
+    if !options.check {
         fs::write(root().join(digest::DIGEST_FILE), digest::of_sources(root())?)?;
     }
     Ok(())
 }
 
-fn bpf_cargo(subcommand: &str) -> Result<Command> {
+/// The two builds differ only in their flags, so in one directory each would undo the other.
+fn build_dir(arch: Arch) -> PathBuf {
+    target_dir().join("bpf").join(arch.gnu())
+}
+
+fn bpf_cargo(subcommand: &str, arch: Arch) -> Result<Command> {
     let version = Command::new("rustc").arg("--version").read()?;
     ensure!(
         version.split(' ').nth(1) == Some(RUSTC),
@@ -48,11 +58,11 @@ fn bpf_cargo(subcommand: &str) -> Result<Command> {
         version.trim()
     );
     let linker = install::cargo_tool("bpf-linker", BPF_LINKER)?.join("bpf-linker");
-    let library = library_source()?;
+    let library = install::rust_library_source()?;
     let cargo_home =
         env::var_os("CARGO_HOME").context("CARGO_HOME is not set: run through cargo")?;
     let mut flags = vec![
-        r#"--cfg=bpf_target_arch="x86_64""#.to_owned(),
+        format!(r#"--cfg=bpf_target_arch="{}""#, arch.gnu()),
         // Version 3 has atomic fetch-and-add.
         "-Ctarget-cpu=v3".to_owned(),
         "-Clink-arg=--btf".to_owned(),
@@ -67,25 +77,12 @@ fn bpf_cargo(subcommand: &str) -> Result<Command> {
     let mut command = cargo();
     command
         .args([subcommand, "--package", "memtrace-ebpf", "--features", "bpf", "--profile", "ebpf"])
-        .args(["--target", "bpfel-unknown-none", "-Zbuild-std=core"])
+        .args(["--target", "bpfel-unknown-none", "-Zbuild-std=core", "--target-dir"])
+        .arg(build_dir(arch))
         .env("RUSTC_BOOTSTRAP", "1")
         .env("CARGO_ENCODED_RUSTFLAGS", flags.join("\x1f"))
         .env("__CARGO_TESTS_ONLY_SRC_ROOT", library);
     Ok(command)
-}
-
-/// The source of `core`, from rustup where it can be had there.
-fn library_source() -> Result<PathBuf> {
-    const LIBRARY: &str = "lib/rustlib/src/rust/library";
-    let sysroot = Command::new("rustc").args(["--print", "sysroot"]).read()?;
-    let installed = Path::new(sysroot.trim()).join(LIBRARY);
-    if !installed.exists() && !install::has_program("micromamba") {
-        Command::new("rustup").args(["component", "add", "rust-src"]).run()?;
-    }
-    if installed.exists() {
-        return Ok(installed);
-    }
-    Ok(install::conda_package(&format!("rust-src={RUSTC}"), &["--no-deps"])?.join(LIBRARY))
 }
 
 /// Returns the linker's object without what differs between machines or between builds.

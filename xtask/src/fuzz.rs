@@ -5,6 +5,7 @@ use std::process::Command;
 
 use anyhow::{Result, ensure};
 
+use crate::arch::Arch;
 use crate::shell::{Run, root, target_dir};
 use crate::{install, programs};
 
@@ -87,7 +88,7 @@ pub(crate) fn run(options: &Options) -> Result<()> {
             fs::copy(programs.join(name), corpus.join(name))?;
         }
         let mut fuzzer =
-            Command::new(directory.join("x86_64-unknown-linux-gnu/debug").join(target));
+            Command::new(directory.join(Arch::HOST.rust_target()).join("debug").join(target));
         fuzzer.args([
             &format!("-max_total_time={}", options.seconds),
             "-timeout=30",

@@ -99,7 +99,7 @@ pub(crate) fn unpacked_package(
 }
 
 /// `download` leaves one Debian package in the directory that it is given.
-fn unpacked(name: &str, download: impl FnOnce(&Path) -> Result<()>) -> Result<PathBuf> {
+pub(crate) fn unpacked(name: &str, download: impl FnOnce(&Path) -> Result<()>) -> Result<PathBuf> {
     let prefix = cache_dir()?.join(name);
     if !prefix.exists() {
         fs::create_dir_all(cache_dir()?)?;
@@ -114,43 +114,6 @@ fn unpacked(name: &str, download: impl FnOnce(&Path) -> Result<()>) -> Result<Pa
     Ok(prefix)
 }
 
-/// Unpacks the package that `choose` picks, by the names that match `pattern` in another `suite` of
-/// Debian. The system's own sources are left alone.
-pub(crate) fn package_of(
-    suite: &str,
-    name: &str,
-    pattern: &str,
-    choose: impl FnOnce(&str) -> Result<String>,
-) -> Result<PathBuf> {
-    let source = format!(
-        "deb [signed-by=/usr/share/keyrings/debian-archive-keyring.gpg] \
-         http://deb.debian.org/debian {suite} main"
-    );
-    unpacked(name, |scratch| {
-        fs::create_dir_all(scratch.join("lists/partial"))?;
-        fs::write(scratch.join("sources.list"), source)?;
-        // apt would not download a package that is installed in a newer version.
-        fs::write(scratch.join("status"), "")?;
-        let apt = |program: &str| {
-            let mut apt = Command::new(program);
-            for (key, entry) in [
-                ("State::lists", "lists"),
-                ("State::status", "status"),
-                ("Cache", "."),
-                ("Etc::SourceList", "sources.list"),
-                ("Etc::SourceParts", "none"),
-            ] {
-                apt.arg(format!("-oDir::{key}={}", scratch.join(entry).display()));
-            }
-            apt.arg("-oAPT::Sandbox::User=root").current_dir(scratch);
-            apt
-        };
-        apt("apt-get").args(["update", "-qq"]).run()?;
-        let package = choose(&apt("apt-cache").args(["search", "--names-only", pattern]).read()?)?;
-        apt("apt-get").args(["download", "-qq", &package]).run()
-    })
-}
-
 /// Builds a tool from crates.io, and returns the directory that holds it.
 pub(crate) fn cargo_tool(name: &str, version: &str) -> Result<PathBuf> {
     let prefix = cache_dir()?.join(format!("{name}-{version}"));
@@ -159,4 +122,20 @@ pub(crate) fn cargo_tool(name: &str, version: &str) -> Result<PathBuf> {
         cargo().args(["install", &package, "--locked", "--debug", "--root"]).arg(&prefix).run()?;
     }
     Ok(prefix.join("bin"))
+}
+
+/// The source of Rust's standard library, from rustup where it can be had there.
+pub(crate) fn rust_library_source() -> Result<PathBuf> {
+    const LIBRARY: &str = "lib/rustlib/src/rust/library";
+    let sysroot = Command::new("rustc").args(["--print", "sysroot"]).read()?;
+    let installed = Path::new(sysroot.trim()).join(LIBRARY);
+    if !installed.exists() && !has_program("micromamba") {
+        Command::new("rustup").args(["component", "add", "rust-src"]).run()?;
+    }
+    if installed.exists() {
+        return Ok(installed);
+    }
+    let version = Command::new("rustc").arg("--version").read()?;
+    let version = version.split(' ').nth(1).context("rustc gave no version")?;
+    Ok(conda_package(&format!("rust-src={version}"), &["--no-deps"])?.join(LIBRARY))
 }

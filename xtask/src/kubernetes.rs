@@ -4,12 +4,14 @@ use std::fs;
 
 use anyhow::Result;
 
+use crate::arch::Arch;
 use crate::{image, install, programs, test, vm};
 
 pub(crate) fn run() -> Result<()> {
-    install::debian_packages(&[vm::PACKAGES, &["e2fsprogs", "iproute2", "xz-utils"]].concat())?;
+    vm::install_emulator(Arch::HOST)?;
+    install::debian_packages(&["e2fsprogs", "iproute2"])?;
     let programs = programs::build(&["grow-glibc"])?;
-    programs::link(&vm::kernel_package("6.12")?)?;
+    programs::link(&vm::Kernel::new(Arch::HOST, "6.12").files()?)?;
     for package in ["cni-plugins", "kubernetes-node=1.34"] {
         programs::link(&install::conda_package(package, &[])?)?;
     }

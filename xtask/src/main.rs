@@ -1,7 +1,10 @@
 //! The project's own tasks. Each installs what it lacks, and uses sudo where it must.
 
+mod arch;
 mod bench;
 mod btf;
+mod cross_test;
+mod debian;
 mod demo;
 mod dist;
 mod ebpf;
@@ -36,7 +39,7 @@ enum Task {
     Dist(dist::Options),
     /// Check the formatting, and lint all the code
     Lint,
-    /// Rebuild the committed BPF object
+    /// Rebuild the committed BPF objects
     Ebpf(ebpf::Options),
     /// Measure what tracing costs, beside other tools
     Bench(bench::Options),

@@ -7,6 +7,7 @@ use std::process::Command;
 
 use anyhow::{Result, ensure};
 
+use crate::arch::Arch;
 use crate::install;
 use crate::shell::{Run, cargo, root, target_dir};
 
@@ -28,18 +29,22 @@ pub(crate) const PACKAGES: &[&str] = &[
 
 /// Builds the test programs so named, or all of them. Returns their directory.
 pub(crate) fn build(names: &[&str]) -> Result<PathBuf> {
-    install::debian_packages(&["build-essential"])?;
+    Arch::HOST.install_compilers()?;
     let out = target_dir().join("programs");
-    fs::create_dir_all(&out)?;
-    replace_link(&root().join("tests/programs"), &out.join("source"))?;
-    Command::new("make")
-        .args(["--silent", &format!("--jobs={}", std::thread::available_parallelism()?), "-C"])
-        .arg(&out)
-        .arg("--file=source/Makefile")
-        .arg(format!("RUST_TARGET={}", rust_target_dir()?.display()))
-        .args(names)
-        .run()?;
+    make(&out)?.args(names).run()?;
     Ok(out)
+}
+
+/// The command that builds test programs into the directory `out`.
+pub(crate) fn make(out: &Path) -> Result<Command> {
+    fs::create_dir_all(out)?;
+    replace_link(&root().join("tests/programs"), &out.join("source"))?;
+    let mut make = Command::new("make");
+    make.args(["--silent", &format!("--jobs={}", std::thread::available_parallelism()?), "-C"])
+        .arg(out)
+        .arg("--file=source/Makefile")
+        .arg(format!("RUST_TARGET={}", rust_target_dir()?.display()));
+    Ok(make)
 }
 
 /// Where cargo builds the test programs that are written in Rust.
@@ -80,7 +85,7 @@ pub(crate) fn link(tool: &Path) -> Result<()> {
     replace_link(tool, &target_dir().join("programs").join(tool.file_name().unwrap_or_default()))
 }
 
-fn replace_link(original: &Path, link: &Path) -> Result<()> {
+pub(crate) fn replace_link(original: &Path, link: &Path) -> Result<()> {
     let _ = fs::remove_file(link);
     Ok(std::os::unix::fs::symlink(original, link)?)
 }

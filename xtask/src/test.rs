@@ -1,12 +1,15 @@
 //! The tests and the lints.
 
+use std::collections::BTreeMap;
 use std::env;
 use std::path::PathBuf;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 
-use crate::shell::{Run, cargo, is_root};
-use crate::{ebpf, install, programs, vm};
+use crate::arch::Arch;
+use crate::debian::Suite;
+use crate::shell::{Run, cargo, is_root, target_dir};
+use crate::{cross_test, ebpf, install, programs, vm};
 
 /// The programs that `tests/tests/host` drives.
 const PACKAGES: &[&str] = &[
@@ -44,8 +47,8 @@ const TOOLS: &[(&str, &str)] = &[
     ("mimalloc=3", "mimalloc_3"),
     ("python=3.13", "python_3_13"),
     ("redis-server=8", "redis_8"),
-    ("sysroot_linux-64=2.17", "glibc_2_17"),
-    ("sysroot_linux-64=2.28", "glibc_2_28"),
+    ("sysroot_linux-PLATFORM=2.17", "glibc_2_17"),
+    ("sysroot_linux-PLATFORM=2.28", "glibc_2_28"),
     ("postgresql", "postgresql"),
     ("go-nocgo", "go_pprof go::"),
     ("geckodriver", "firefox"),
@@ -88,9 +91,15 @@ const RUST_PROGRAMS: [&str; 2] = ["--manifest-path", "tests/programs/rust/Cargo.
 
 #[derive(clap::Args)]
 pub(crate) struct Options {
-    /// Where to run: on the host's kernel, and on Debian's under QEMU
-    #[arg(long, value_name = "host|6.1|6.12|7", value_delimiter = ',', default_value = "host")]
+    /// The processor to test on. The other one than this machine's is emulated
+    #[arg(long, value_enum, default_value_t = Arch::HOST)]
+    arch: Arch,
+    /// Where to run: on the host's kernel, and on Debian's under QEMU [default: host, or for the other
+    /// processor 6.1,7,7-16k]
+    #[arg(long, value_name = "host|6.1|6.12|7|7-16k", value_delimiter = ',')]
     kernels: Vec<String>,
+    #[command(flatten)]
+    cross: cross_test::Options,
     /// Add the slow suites
     #[arg(long)]
     slow: bool,
@@ -141,13 +150,24 @@ pub(crate) const NODE: &str = "kubernetes::node::";
 /// Runs one of those.
 pub(crate) fn run_apart(suite: &str) -> Result<()> {
     run(&Options {
-        kernels: vec!["host".to_owned()],
+        arch: Arch::HOST,
+        kernels: Vec::new(),
+        cross: cross_test::Options::default(),
         slow: false,
         filters: vec![suite.to_owned(), "--nocapture".to_owned()],
     })
 }
 
 pub(crate) fn run(options: &Options) -> Result<()> {
+    if options.arch != Arch::HOST {
+        return cross_test::run(
+            options.arch,
+            &options.kernels,
+            &options.cross,
+            options.slow,
+            &options.filters,
+        );
+    }
     install::debian_packages(&[programs::PACKAGES, PACKAGES].concat())?;
     programs::build(&[])?;
     for service in ["prometheus", "nginx"] {
@@ -155,7 +175,11 @@ pub(crate) fn run(options: &Options) -> Result<()> {
     }
     for suite in GLIBC_SUITES.into_iter().chain(options.slow.then_some(SLOW_GLIBC_SUITE)) {
         let choose = |_: &str| Ok("libc6".to_owned());
-        programs::link(&install::package_of(suite, &format!("libc6-{suite}"), "^libc6$", choose)?)?;
+        programs::link(&Suite { name: suite, arch: Arch::HOST }.package(
+            &format!("libc6-{suite}"),
+            "^libc6$",
+            choose,
+        )?)?;
     }
     let mut arguments = options.filters.clone();
     arguments.extend(["--skip", "slow::"].into_iter().filter(|_| !options.slow).map(str::to_owned));
@@ -178,11 +202,12 @@ pub(crate) fn run(options: &Options) -> Result<()> {
     }
     cargo().args(["build", "--workspace", "--bins", "--tests"]).run()?;
 
-    for kernel in &options.kernels {
+    let host = ["host".to_owned()];
+    for kernel in if options.kernels.is_empty() { &host } else { &options.kernels[..] } {
         if kernel == "host" {
             let mut test = cargo();
             if !is_root() {
-                test.env("CARGO_TARGET_X86_64_UNKNOWN_LINUX_GNU_RUNNER", "sudo");
+                test.env(Arch::HOST.cargo_setting("RUNNER"), "sudo");
             }
             // Many of the tests wait for time to pass.
             let threads =
@@ -191,41 +216,54 @@ pub(crate) fn run(options: &Options) -> Result<()> {
                 .args(&arguments)
                 .run()?;
         } else {
+            let kernel = vm::Kernel::new(Arch::HOST, kernel);
             let variants = VARIANTS
                 .iter()
                 .filter(|_| !options.slow)
                 .flat_map(|word| ["--skip", word].map(str::to_owned));
             let is_short = options.filters.is_empty() && !options.slow;
             let tier =
-                SHORT_TIER.iter().chain(ALSO_ON_OLDEST.iter().filter(|_| kernel == vm::OLDEST));
+                SHORT_TIER.iter().chain(ALSO_ON_OLDEST.iter().filter(|_| kernel.is_oldest()));
             let filters = tier.filter(|_| is_short).map(|&it| it.to_owned());
             let arguments: Vec<_> = filters.chain(arguments.clone()).chain(variants).collect();
-            vm::run_tests(kernel, &kernel_tests()?, &arguments)?;
+            run_in_guest(kernel, &arguments)?;
         }
     }
     Ok(())
 }
 
+fn run_in_guest(kernel: vm::Kernel, arguments: &[String]) -> Result<()> {
+    vm::install_emulator(Arch::HOST)?;
+    let (root, tests) = (tempfile::tempdir()?, &executables(Arch::HOST)?["kernel"]);
+    vm::copy_host_files(tests, root.path())?;
+    let guest = vm::Guest {
+        kernel,
+        root: root.path().into(),
+        daemon: target_dir().join("debug/memtraced"),
+    };
+    guest.run(&[vm::test_line(tests, arguments), vm::hardening_line(tests, arguments)])
+}
+
+/// Builds everything for a processor. Returns each executable of tests, by the name of its target.
+pub(crate) fn executables(arch: Arch) -> Result<BTreeMap<String, PathBuf>> {
+    let mut build = arch.cargo("build")?;
+    build.args(["--workspace", "--bins", "--tests", "--message-format=json-render-diagnostics"]);
+    let executable = |line: &str| {
+        let message: serde_json::Value = serde_json::from_str(line).ok()?;
+        let (name, path) = (message["target"]["name"].as_str()?, message["executable"].as_str()?);
+        (message["profile"]["test"] == true).then(|| (name.to_owned(), path.into()))
+    };
+    Ok(build.read()?.lines().filter_map(executable).collect())
+}
+
 fn install_tool(package: &str) -> Result<()> {
-    let prefix = install::conda_package(package, &[])?;
+    // conda-forge puts the processor in the names of its builds of glibc.
+    let platform = if Arch::HOST == Arch::Amd64 { "64" } else { Arch::HOST.gnu() };
+    let prefix = install::conda_package(&package.replace("PLATFORM", platform), &[])?;
     if package == "python=3.13" {
         programs::link(&install::wheels("site-packages", &prefix.join("bin/python3"), WHEELS)?)?;
     }
     programs::link(&prefix)
-}
-
-/// The executable of the tests that run on every kernel.
-fn kernel_tests() -> Result<PathBuf> {
-    let messages = cargo()
-        .args(["build", "--quiet", "--workspace", "--bins", "--tests", "--message-format=json"])
-        .read()?;
-    let mut messages =
-        messages.lines().filter_map(|line| serde_json::from_str::<serde_json::Value>(line).ok());
-    let artifact = messages
-        .find(|message| message["target"]["name"] == "kernel" && message["executable"].is_string());
-    artifact
-        .and_then(|artifact| Some(artifact["executable"].as_str()?.into()))
-        .context("the kernel tests were not built")
 }
 
 pub(crate) fn lint() -> Result<()> {
@@ -234,6 +272,9 @@ pub(crate) fn lint() -> Result<()> {
     cargo().args(["fmt", "--check"]).args(RUST_PROGRAMS).run()?;
     cargo().args(["check", "--workspace", "--locked"]).run()?;
     cargo().args(["clippy", "--workspace"]).args(deny).run()?;
+    for other in Arch::ALL.into_iter().filter(|&arch| arch != Arch::HOST) {
+        other.cargo("clippy")?.arg("--workspace").args(deny).run()?;
+    }
     // Sharing the programs' directory and profile spares jemalloc a second build.
     let shared = programs::rust_target_dir()?;
     cargo()

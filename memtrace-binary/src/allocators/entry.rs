@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
 use super::recognize::AllocatorFunction;
-use crate::arch::body::{Body, Explorer};
+use crate::code::body::{Body, Explorer};
 
 /// No allocator's entry points lead to this many internal functions.
 const MAX_HELPERS: usize = 1024;

@@ -1,12 +1,12 @@
 //! Decides what a gate must do for each of an allocator's entry points.
 
 use memtrace_common::probe::Role;
-use memtrace_gate::x86_64::{GatePlan, GatedFunction, Operation, Prologue};
+use memtrace_gate::{GatePlan, GatedFunction, Operation, Prologue};
 
 use super::entry::Entry;
 use super::recognize::AllocatorFunction;
 use super::signature::Signature;
-use crate::arch::body::Explorer;
+use crate::code::body::Explorer;
 use crate::elf::Elf;
 
 /// Why a file's code cannot take a gate. Two of the reasons name the function that is at fault.

@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use memtrace_common::address::ElfAddress;
 use memtrace_common::probe::{Argument, Flags, Probe, Role, Site};
-use memtrace_gate::x86_64::GatePlan;
+use memtrace_gate::GatePlan;
 
 use super::blind_spot::{BlindSpot, unknown_functions, unseen_hosts};
 use super::declaration::Declaration;
@@ -14,8 +14,9 @@ use super::gate_plan::{GateObstacle, plan_gate};
 use super::inlined;
 use super::recognize::{AllocatorFunction, Recognized};
 use super::signature::Signature;
-use crate::arch::body::{Body, Explorer};
-use crate::arch::site;
+use crate::arch::probe::RET_FLAGS;
+use crate::code::body::{Body, Explorer};
+use crate::code::site;
 use crate::elf::{Elf, FunctionSymbol};
 
 /// At most this many functions of each kind that a file can have without end are decoded. The others
@@ -66,7 +67,7 @@ impl EntryPoint {
             probe.pointer = result;
             Some(Site { offset: elf.file_offset(address)?, probe })
         };
-        let rets = body.rets.iter().map(|address| ret(address, Flags::STEPPED, Argument::RESULT));
+        let rets = body.rets.iter().map(|address| ret(address, RET_FLAGS, Argument::RESULT));
         let tail_calls = body
             .memset_tail_calls
             .iter()

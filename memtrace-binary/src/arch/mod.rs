@@ -1,6 +1,7 @@
-//! All that is learnt from a processor's instructions and registers. The other modules use only the
-//! names exported here.
+//! What differs between processors. Only the code of the processor that memtrace runs on is decoded.
 
-mod x86_64;
+#[cfg_attr(target_arch = "aarch64", path = "aarch64/mod.rs")]
+#[cfg_attr(not(target_arch = "aarch64"), path = "x86_64/mod.rs")]
+mod native;
 
-pub(crate) use self::x86_64::{body, branches, cfi, derive, fiber, operands, site};
+pub(crate) use self::native::*;

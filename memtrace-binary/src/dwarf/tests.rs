@@ -27,7 +27,8 @@ fn by_addr2line(context: &addr2line::Context<Bytes>, address: u64) -> Vec<Functi
 /// This test's own program is Rust with DWARF 4, and glibc's debug file is C with compressed DWARF 5.
 #[test]
 fn frames_and_lines_are_those_that_addr2line_finds() {
-    let libc = mapped(Path::new("/usr/lib/x86_64-linux-gnu/libc.so.6"));
+    let libc =
+        mapped(Path::new(&format!("/usr/lib/{}-linux-gnu/libc.so.6", std::env::consts::ARCH)));
     let id = Elf::parse(libc.bytes()).unwrap().build_id().unwrap();
     let libc_debug = format!("/usr/lib/debug/.build-id/{}/{}.debug", &id[..2], &id[2..]);
     for path in [std::env::current_exe().unwrap(), libc_debug.into()] {

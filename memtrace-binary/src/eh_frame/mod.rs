@@ -11,11 +11,11 @@ use gimli::{
 use memtrace_common::arch::{Cfa, Rule};
 
 pub(crate) use self::fibers::BEFORE_FIBER_EXIT;
-use crate::arch::{cfi, derive};
+use crate::arch::cfi;
+use crate::arch::frame::MIN_GAP_BYTES;
+use crate::code::derive;
 use crate::elf::{Elf, FunctionSymbol, MAX_ADDRESS};
 
-/// A shorter gap between functions is padding.
-const MIN_GAP_BYTES: u64 = 16;
 /// A gap longer than this is not worth decoding, and is crossed by frame pointer.
 const MAX_GAP_BYTES: u64 = 16 << 20;
 /// Short functions without a frame are all over a file, so to decode them reads most of its code from
@@ -34,6 +34,8 @@ pub(crate) struct UnwindTable {
     /// Only these can begin or end a fiber.
     frameless: Vec<u64>,
     without_epilogue: Vec<u64>,
+    /// The functions whose rows say from the start that nothing calls them.
+    without_caller: Vec<u64>,
 }
 
 /// A function that another table than `.eh_frame` describes.
@@ -69,7 +71,8 @@ fn read(elf: &Elf<'_>) -> UnwindTable {
     let Some((address, bytes)) = locate(elf) else {
         return table;
     };
-    let section = EhFrame::new(bytes, LittleEndian);
+    let mut section = EhFrame::new(bytes, LittleEndian);
+    section.set_vendor(cfi::VENDOR);
     let bases = BaseAddresses::default().set_eh_frame(address);
     let (mut entries, mut context) = (section.entries(&bases), UnwindContext::new());
     while let Ok(Some(entry)) = entries.next() {
@@ -123,7 +126,11 @@ impl UnwindTable {
         if done < range.end {
             self.rows.push((done, Rule::new(Cfa::UNSUPPORTED, 0)));
         }
-        let is_bare = |(_, rule): &(u64, Rule)| (rule.cfa, rule.offset) == (Cfa::SP, 8);
+        if self.rows.get(first_row).is_some_and(|row| row.1.cfa == Cfa::OUTERMOST) {
+            self.without_caller.push(range.start);
+        }
+        let is_bare =
+            |(_, rule): &(u64, Rule)| (rule.cfa, rule.offset) == (Cfa::SP, Rule::NO_FRAME.offset);
         if let [first, rest @ ..] = &self.rows[first_row..]
             && function.len() <= fibers::MAX_DEAD_END_BYTES
             && is_bare(first)
@@ -182,7 +189,7 @@ impl UnwindTable {
             let of_glibc = functions.iter().filter(|function| function.name == b"__start_context");
             candidates.extend(of_glibc.map(|function| function.address));
         }
-        let mut ends = fibers::rows(elf, &candidates, &self.boundaries);
+        let mut ends = fibers::rows(elf, &candidates, &self.without_caller, &self.boundaries);
         // The return from a signal handler has a made-up address too, but the stack goes on past it.
         ends.retain(|&(address, _)| {
             let before = &self.rows[..self.rows.partition_point(|row| row.0 <= address)];

@@ -2,11 +2,11 @@
 
 use std::fs::File;
 
-use gimli::{CfaRule, EvaluationResult, Location, RegisterRule, Value, X86_64};
-use memtrace_common::arch::Registers;
+use gimli::{CfaRule, EvaluationResult, Location, RegisterRule, Value};
 use memtrace_common::memory::{Memory, Outcome};
 
 use super::*;
+use crate::arch::cfi::oracle::{self, FRAME_POINTER, LOADER, RETURN_ADDRESS};
 use crate::file::MappedFile;
 
 /// Every word has a value that follows from its address, and is a plausible address itself.
@@ -18,14 +18,13 @@ impl Memory for Noise {
     }
 }
 
-const SP: u64 = 0x7000_0000;
-const BP: u64 = 0x7100_0000;
-const BX: u64 = 0x7200_0000;
+fn value_at(pc: u64, register: gimli::Register) -> Option<u64> {
+    oracle::frame_at(pc).1.into_iter().find(|pair| pair.0 == register).map(|pair| pair.1)
+}
 
 /// `None` if it takes a register that a walk does not keep.
 fn frame_address(rule: &CfaRule<usize>, pc: u64, section: &EhFrame<Bytes<'_>>) -> Option<u64> {
-    let values = [(X86_64::RSP, SP), (X86_64::RBP, BP), (X86_64::RBX, BX), (X86_64::RA, pc)];
-    let value = |register| values.iter().find(|pair| pair.0 == register).map(|pair| pair.1);
+    let value = |register| value_at(pc, register);
     let expression = match *rule {
         CfaRule::RegisterAndOffset { register, offset } => {
             return Some(value(register)?.wrapping_add_signed(offset));
@@ -55,15 +54,15 @@ fn frame_address(rule: &CfaRule<usize>, pc: u64, section: &EhFrame<Bytes<'_>>) -
 
 #[test]
 fn a_step_finds_the_caller_that_gimli_finds() {
-    for library in ["libc.so.6", "libstdc++.so.6", "ld-linux-x86-64.so.2", "libcrypto.so.3"] {
-        let image =
-            MappedFile::new(File::open(format!("/usr/lib/x86_64-linux-gnu/{library}")).unwrap())
-                .unwrap();
+    for library in ["libc.so.6", "libstdc++.so.6", LOADER, "libcrypto.so.3"] {
+        let path = format!("/usr/lib/{}-linux-gnu/{library}", std::env::consts::ARCH);
+        let image = MappedFile::new(File::open(path).unwrap()).unwrap();
         let elf = Elf::parse(image.bytes()).unwrap();
         let table = compile(&elf, &[], Vec::new(), true);
         let (address, bytes) = locate(&elf).unwrap();
-        let (section, bases) =
+        let (mut section, bases) =
             (EhFrame::new(bytes, LittleEndian), BaseAddresses::default().set_eh_frame(address));
+        section.set_vendor(cfi::VENDOR);
         let (mut entries, mut context, mut seed) =
             (section.entries(&bases), UnwindContext::new(), 1);
         let (mut agreed, mut declined) = (0, 0);
@@ -78,25 +77,22 @@ fn a_step_finds_the_caller_that_gimli_finds() {
                     continue;
                 };
                 let rule = table.rows[table.rows.partition_point(|row| row.0 <= pc) - 1].1;
-                let mut registers = Registers::new(pc, SP, BP, BX);
-                match (registers.step(rule, &Noise), row.register(X86_64::RA)) {
-                    (Ok(()), Some(RegisterRule::Offset(offset))) => {
+                let (mut registers, _) = oracle::frame_at(pc);
+                match (registers.step(rule, &Noise), row.register(RETURN_ADDRESS)) {
+                    (Ok(()), saved) => {
                         let cfa = frame_address(row.cfa(), pc, &section).unwrap();
-                        let caller = Noise.read(cfa.wrapping_add_signed(offset)).unwrap();
-                        assert_eq!(
-                            (registers.sp, registers.pc + 1),
-                            (cfa, caller),
-                            "{library}+{pc:#x}"
-                        );
-                        if let Some(RegisterRule::Offset(offset @ -1000..0)) =
-                            row.register(X86_64::RBP)
+                        let at = |offset| Noise.read(cfa.wrapping_add_signed(offset));
+                        let caller = match saved {
+                            Some(RegisterRule::Offset(offset)) => at(offset),
+                            _ => value_at(pc, RETURN_ADDRESS),
+                        };
+                        let found = (registers.sp, Some(registers.pc + 1));
+                        assert_eq!(found, (cfa, caller), "{library}+{pc:#x}");
+                        if let Some(RegisterRule::Offset(offset)) = row.register(FRAME_POINTER)
+                            && oracle::can_keep(offset)
                         {
-                            registers.step(Rule::new(Cfa::BP, 0), &Noise).unwrap();
-                            assert_eq!(
-                                Some(registers.sp),
-                                Noise.read(cfa.wrapping_add_signed(offset)),
-                                "{library}+{pc:#x}"
-                            );
+                            registers.step(oracle::BY_FRAME_POINTER, &Noise).unwrap();
+                            assert_eq!(Some(registers.sp), at(offset), "{library}+{pc:#x}");
                         }
                         agreed += 1;
                     }

@@ -6,7 +6,7 @@ use std::ops::Range;
 
 use memtrace_common::address::ElfAddress;
 
-use super::table::{MAGIC, NAMES, Place, Table};
+use super::table::{NAMES, Place, Table, magic};
 use crate::arch::operands;
 use crate::elf::{Elf, MAX_ADDRESS};
 use crate::file::MappedFile;
@@ -65,7 +65,8 @@ impl GoProgram {
     /// `None` if the file has no table in the format that Go has used since 1.20.
     pub(crate) fn find(elf: &Elf<'_>) -> Option<Self> {
         let relocated = elf.relocated_words();
-        let mut headers = elf.search(&MAGIC, 0).take(MAX_CANDIDATES);
+        let magic = magic(elf.machine());
+        let mut headers = elf.search(&magic, 0).take(MAX_CANDIDATES);
         let place = headers.find_map(|header| find_place(elf, &relocated, header))?;
         let table = Table::new(elf.bytes(), place);
         Some(Self {

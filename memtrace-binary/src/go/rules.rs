@@ -1,10 +1,13 @@
 //! The unwind rules for Go's code, which `.eh_frame` does not cover.
 
-use memtrace_common::arch::{Cfa, Rule, Saved};
+use std::ops::Range;
+
+use memtrace_common::arch::{Cfa, Rule};
 
 use super::program::GoProgram;
 use super::table::GoFunction;
-use crate::arch::operands;
+use crate::arch::{self, go};
+use crate::code::Flow;
 use crate::eh_frame::KnownFunction;
 use crate::elf::Elf;
 
@@ -30,31 +33,36 @@ fn rows(elf: &Elf<'_>, function: &GoFunction<'_>) -> Vec<(u64, Rule)> {
     if function.is_top_frame() || LEAVERS.contains(&function.name()) {
         return vec![(code.start, Rule::new(Cfa::OUTERMOST, 0))];
     }
-    // A frame begins with the caller's frame pointer. That alone leads back from another stack.
-    let framed = |cfa, offset| Rule { bp: Saved(-2), bx: Saved::LOST, ..Rule::new(cfa, offset) };
     let rule = |bytes: i32| match bytes {
-        0 => Rule::new(Cfa::SP, 8),
-        _ if function.switches_stacks() => framed(Cfa::BP, 16),
-        _ => framed(Cfa::SP, bytes.saturating_add(8)),
+        0 => Rule::NO_FRAME,
+        _ => go::frame_rule(bytes, function.switches_stacks()),
     };
     let mut rows = Vec::new();
     if function.name() == b"runtime.asmcgocall" {
         let bytes =
             elf.bytes_from(code.start).get(..(code.end - code.start) as usize).unwrap_or_default();
-        for call in operands::cgo_calls(bytes, code.start) {
-            let frame =
-                function.frame_sizes().find(|(range, _)| range.contains(&call.instruction.start));
+        for (call, depth_at) in cgo_calls(bytes, code.start) {
+            let frame = function.frame_sizes().find(|(range, _)| range.contains(&call.start));
             let Some((_, frame_bytes @ 0..128)) = frame else { continue };
-            let to_goroutine = Rule {
-                extra: frame_bytes as u8 + 8,
-                ..framed(Cfa::GOROUTINE, call.saved_at as i32)
-            };
-            rows.extend([
-                (call.instruction.start, to_goroutine),
-                (call.instruction.end, rule(frame_bytes)),
-            ]);
+            let to_goroutine = go::goroutine_rule(frame_bytes as u8, depth_at);
+            rows.extend([(call.start, to_goroutine), (call.end, rule(frame_bytes))]);
         }
     }
     rows.extend(function.frame_sizes().map(|(range, bytes)| (range.start, rule(bytes))));
     rows
+}
+
+/// Each call of C code in `asmcgocall`, with the offset from the stack pointer of the word that leads back
+/// to the goroutine's stack. The call comes just after the function has stored that word, and no other
+/// call follows a store to the stack.
+fn cgo_calls(code: &[u8], address: u64) -> Vec<(Range<u64>, i32)> {
+    let (mut calls, mut stored) = (Vec::new(), None);
+    for instruction in arch::instructions(code, address) {
+        stored = go::stored_at(&instruction).or(stored);
+        if instruction.flow == Flow::Call {
+            calls
+                .extend(stored.take().map(|offset| (instruction.address..instruction.end, offset)));
+        }
+    }
+    calls
 }

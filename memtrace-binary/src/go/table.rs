@@ -4,8 +4,15 @@ use std::ops::Range;
 
 use gimli::{EndianSlice, LittleEndian, Reader};
 
+use crate::machine::Machine;
+
 /// The header begins with a magic number, the size of an instruction's unit, and that of a pointer.
-pub(super) const MAGIC: [u8; 8] = [0xf1, 0xff, 0xff, 0xff, 0, 0, 1, 8];
+pub(super) fn magic(machine: Machine) -> [u8; 8] {
+    [0xf1, 0xff, 0xff, 0xff, 0, 0, machine.instruction_unit(), 8]
+}
+
+/// The index of that unit's byte.
+const INSTRUCTION_UNIT: usize = 6;
 
 /// The words of the header.
 const COUNT: usize = 1;
@@ -148,13 +155,16 @@ impl<'a> GoFunction<'a> {
         let start = number(self.record, field).filter(|&offset| offset != 0);
         let bytes = start.and_then(|at| self.table.part(VALUES).get(at..)).unwrap_or_default();
         let mut reader = EndianSlice::new(bytes, LittleEndian);
+        let unit =
+            self.table.file.get(self.table.place.header + INSTRUCTION_UNIT).map_or(0, |&it| it);
         let mut next = move || reader.read_uleb128().ok();
         let (code, mut position, mut value) = (self.code(), self.code.start, -1_i32);
         std::iter::from_fn(move || {
             let change = next().filter(|&change| change != 0 || position == code.start)? as u32;
             value = value.wrapping_add((change >> 1) as i32 ^ -((change & 1) as i32));
+            let length = next()?.checked_mul(unit.into())?;
             let end =
-                position.checked_add(next()?).filter(|&end| position < end && end <= code.end)?;
+                position.checked_add(length).filter(|&end| position < end && end <= code.end)?;
             Some((std::mem::replace(&mut position, end)..end, value))
         })
     }

@@ -120,13 +120,13 @@ fn stored_instead(
     Ok(explanation)
 }
 
-#[cfg(all(target_os = "linux", target_arch = "x86_64"))]
+#[cfg(has_tracer)]
 fn look(filter: &Filter, cgroup: Option<&str>) -> Result<Vec<Series>> {
     memtrace_tracer::survey_now(filter, cgroup, &())
 }
 
 /// `memtraced --pid` traces a process's children too, so a reader may take them to be in this report as well.
-#[cfg(all(target_os = "linux", target_arch = "x86_64"))]
+#[cfg(has_tracer)]
 fn left_out_children(pids: &[u32]) -> Option<String> {
     const MAX_LISTED: usize = 16;
     let below = pids
@@ -145,14 +145,14 @@ fn left_out_children(pids: &[u32]) -> Option<String> {
     })
 }
 
-#[cfg(not(all(target_os = "linux", target_arch = "x86_64")))]
+#[cfg(not(has_tracer))]
 fn left_out_children(_: &[u32]) -> Option<String> {
     None
 }
 
-#[cfg(not(all(target_os = "linux", target_arch = "x86_64")))]
+#[cfg(not(has_tracer))]
 fn look(_: &Filter, _: Option<&str>) -> Result<Vec<Series>> {
     Err(anyhow!(
-        "memtrace can survey only on x86-64 Linux. Ask a daemon with --server, or read a recording with -i"
+        "memtrace can survey only on Linux, on x86-64 or arm64. Ask a daemon with --server, or read a recording with -i"
     ))
 }

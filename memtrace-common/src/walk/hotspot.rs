@@ -6,9 +6,9 @@
 
 use bytemuck::{Pod, Zeroable};
 
-use crate::arch::hotspot::{METHOD, NO_FRAME, SENDER_SP, compiled_frame, partial_frame};
+use crate::arch::hotspot::{METHOD, SENDER_SP, bare_return_address, compiled_frame, partial_frame};
 use crate::arch::{FrameEntry, Registers, Rule};
-use crate::frame::Frame;
+use crate::frame::{Frame, ModuleId};
 use crate::memory::{Memory, Outcome, read};
 
 pub const MAX_HEAPS: usize = 4;
@@ -86,16 +86,18 @@ pub enum JavaFrame {
 }
 
 impl JavaFrame {
-    pub const NO_BYTECODE: u16 = u16::MAX;
+    /// A higher index would make the frame look like one of [`ModuleId::HOTSPOT`].
+    pub const NO_BYTECODE: u16 = 0xffdf;
     pub const COMPILE_ID_MASK: u32 = (1 << 26) - 1;
     const COMPILED: u64 = 0xd;
+    /// This tag has only three bits, since a method's address takes 45 and its bytecode 16.
     const INTERPRETED: u64 = 0xe;
 
     #[inline(always)]
     fn pack(self) -> Frame {
         Frame(match self {
             Self::Interpreted { method, bytecode } => {
-                Self::INTERPRETED << 60 | u64::from(bytecode) << 44 | method << 17 >> 20
+                Self::INTERPRETED << 60 | u64::from(bytecode) << 45 | method << 16 >> 19
             }
             Self::Compiled { offset, compile_id, entry } => {
                 let id = u64::from(compile_id & Self::COMPILE_ID_MASK);
@@ -106,8 +108,8 @@ impl JavaFrame {
 
     pub fn unpack(Frame(bits): Frame) -> Option<Self> {
         match bits >> 60 {
-            Self::INTERPRETED => {
-                Some(Self::Interpreted { method: bits << 20 >> 17, bytecode: (bits >> 44) as u16 })
+            Self::INTERPRETED.. if Frame(bits).module() < ModuleId::HOTSPOT => {
+                Some(Self::Interpreted { method: bits << 19 >> 16, bytecode: (bits >> 45) as u16 })
             }
             Self::COMPILED => Some(Self::Compiled {
                 offset: bits as u32,
@@ -173,7 +175,7 @@ impl Walker {
         *frame = JavaFrame::Interpreted { method, bytecode }.pack();
         registers.step(Rule::UNKNOWN, memory)?;
         // The interpreter stretches a compiled caller's frame, to make room for its locals.
-        registers.sp = read(memory, base.wrapping_sub(SENDER_SP))?;
+        registers.set_sp(read(memory, base.wrapping_sub(SENDER_SP))?);
         registers.entry = FrameEntry::CALLING_MANAGED;
         Ok(())
     }
@@ -202,11 +204,11 @@ impl Walker {
             if entry == FrameEntry::CALLING_MANAGED {
                 return Err(Outcome::NoRule);
             }
-            let is_bare =
-                entry == FrameEntry::INTERRUPTED && self.holds(read(memory, registers.sp)?);
-            rule = if is_bare { NO_FRAME } else { Rule::UNKNOWN };
+            let is_bare = entry == FrameEntry::INTERRUPTED
+                && self.holds(bare_return_address(registers, memory)?);
+            rule = if is_bare { Rule::NO_FRAME } else { Rule::UNKNOWN };
         } else if entry == FrameEntry::INTERRUPTED {
-            match partial_frame(pc, memory)? {
+            match partial_frame(pc, words.wrapping_mul(8), memory)? {
                 Some(partial) => rule = partial,
                 None if pc < self.frame_complete(blob, memory)? => return Err(Outcome::NoRule),
                 None => {}
@@ -275,7 +277,7 @@ mod tests {
     fn a_java_frame_fits_one_word_and_is_no_files() {
         let entry = FrameEntry::CALLING_MANAGED;
         for frame in [
-            JavaFrame::Interpreted { method: 0x7fff_ffff_fff8, bytecode: u16::MAX },
+            JavaFrame::Interpreted { method: 0xffff_ffff_fff8, bytecode: JavaFrame::NO_BYTECODE },
             JavaFrame::Interpreted { method: 8, bytecode: 0 },
             JavaFrame::Compiled { offset: u32::MAX, compile_id: (1 << 26) - 1, entry },
         ] {

@@ -2,6 +2,7 @@
 //! the kernel hands over.
 
 pub mod hotspot;
+pub mod pthread;
 pub mod python;
 mod walker;
 
@@ -86,7 +87,7 @@ impl Walk {
         self.event.outcome = Outcome::Unreadable as u64;
     }
 
-    /// Prepares to walk the Python frames of the thread whose control block lies at `thread_pointer`.
+    /// Prepares to walk the Python frames of the thread that has this thread pointer.
     #[inline(always)]
     pub fn begin_python(&mut self, thread_pointer: u64) {
         self.chain = python::Cursor::new(thread_pointer);
@@ -201,7 +202,7 @@ impl Walk {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::arch::Cfa;
+    use crate::arch::ONE_WORD;
 
     /// A stack of `depth` frames of one word each, in code that is new from `new_from` on.
     struct Calls {
@@ -217,7 +218,7 @@ mod tests {
 
     impl Target for Calls {
         fn locate(&self, pc: u64) -> (Frame, Rule) {
-            (Frame::new(ModuleId(1), pc), Rule::new(Cfa::SP, 8))
+            (Frame::new(ModuleId(1), pc), ONE_WORD)
         }
 
         fn is_new_code(&self, pc: u64) -> bool {
@@ -249,7 +250,7 @@ mod tests {
             (257, u64::MAX, 256, Outcome::TooDeep),
             (9, 5, 5, Outcome::NewCode),
         ] {
-            let walk = Walk::run(&Registers::new(0, 0, 0, 0), &[], &Calls { depth, new_from });
+            let walk = Walk::run(&Registers::plain(0, 0, 0), &[], &Calls { depth, new_from });
             assert_eq!((walk.depth(), walk.outcome()), (kept, outcome));
             assert!((0..kept).all(|pc| walk.frames[pc as usize] == Frame::new(ModuleId(1), pc)));
         }

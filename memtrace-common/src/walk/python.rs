@@ -6,7 +6,7 @@
 
 use bytemuck::{Pod, Zeroable};
 
-use crate::arch::pthread;
+use super::pthread;
 use crate::frame::{Frame, ModuleId};
 use crate::memory::{Memory, Outcome, read};
 
@@ -120,7 +120,7 @@ impl Found {
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
 pub(super) struct Cursor {
-    /// The address of the thread's control block while its state is being looked for, and then 0.
+    /// The thread pointer at first, the thread's descriptor while its state is being looked for, and then 0.
     thread: u64,
     key: u64,
     frame: u64,
@@ -167,6 +167,9 @@ impl Cursor {
     /// the GIL. Which key that is shows in the state, since that points back to its thread.
     #[inline(always)]
     fn try_key(&mut self, walker: &Walker, memory: &impl Memory) -> Option<()> {
+        if self.key == 0 {
+            self.thread = pthread::descriptor(self.thread, memory)?;
+        }
         let state =
             pthread::specific(self.thread, (self.key < MAX_KEYS).then_some(self.key)?, memory)?;
         self.key += 1;

@@ -116,7 +116,8 @@ impl Binaries {
             let file = file.try_clone().map_err(|error| error.to_string())?;
             let inspection = Inspection::begin(file, path_in_process, &self.search);
             let inspection = inspection.map_err(|it| it.to_string())?.ok_or("it is no ELF file")?;
-            let binary = Binary::new(&inspection, &Interests::default());
+            let binary =
+                Binary::new(&inspection, &Interests { names_only: true, ..Interests::default() });
             let reader = SymbolReader::with_dwarf(Downloaded::default());
             self.readers.push((binary.map_err(|error| error.to_string())?, reader));
             Ok(self.readers.len() - 1)

@@ -8,15 +8,12 @@ use std::fs::File;
 use std::ops::Range;
 use std::os::unix::fs::{FileExt, MetadataExt};
 
-use memtrace_binary::Binary;
+use memtrace_binary::{Binary, Machine};
 use memtrace_profile::time::UnixMs;
 
 use crate::dump::Module;
 use crate::files::modified_ms;
 
-const PAGE_BYTES: u64 = 4096;
-/// The longest call instruction of x86-64 takes this many bytes, without its prefixes.
-const LONGEST_CALL: usize = 7;
 /// A signal leaves addresses on a stack that follow no call, so one in this many may fail.
 const TOLERANCE: usize = 20;
 /// More may fail in a file that has the dump's inode and is older than the dump.
@@ -75,14 +72,18 @@ impl Evidence {
             let start = binary.offset_of(code.start)?.0;
             Some(start..start + (code.end.0 - code.start.0))
         });
-        if !segments.any(|segment| is_mapping_of(module, &segment)) {
+        let machine = binary.machine();
+        let is_mapped = |segment: Range<u64>| {
+            machine.page_sizes().iter().any(|&page| is_mapping_of(module, &segment, page))
+        };
+        if !segments.any(is_mapped) {
             return Err(Mismatch::Layout);
         }
 
         let (mut confirmed, mut missed) = (0, 0);
         for &(offset, must_be_call) in &self.sites {
-            let is_call = follows_call(file, offset.wrapping_add(1))
-                || self.may_be_unadjusted && follows_call(file, offset);
+            let is_call = follows_call(machine, file, offset.wrapping_add(1))
+                || self.may_be_unadjusted && follows_call(machine, file, offset);
             confirmed += usize::from(is_call);
             missed += usize::from(must_be_call && !is_call);
         }
@@ -102,8 +103,8 @@ impl Evidence {
 }
 
 /// Whether the loader could have made the module's mapping from the code at these offsets in a file.
-fn is_mapping_of(module: &Module, segment: &Range<u64>) -> bool {
-    let pages = segment.start / PAGE_BYTES * PAGE_BYTES..segment.end.next_multiple_of(PAGE_BYTES);
+fn is_mapping_of(module: &Module, segment: &Range<u64>, page_bytes: u64) -> bool {
+    let pages = segment.start / page_bytes * page_bytes..segment.end.next_multiple_of(page_bytes);
     let mapped = module.offset..module.offset.saturating_add(module.length);
     match module.is_whole {
         true => mapped == pages,
@@ -112,29 +113,11 @@ fn is_mapping_of(module: &Module, segment: &Range<u64>) -> bool {
     }
 }
 
-fn follows_call(file: &File, offset: u64) -> bool {
-    let mut code = [0; LONGEST_CALL];
-    let start = offset.checked_sub(LONGEST_CALL as u64);
-    start.is_some_and(|start| file.read_exact_at(&mut code, start).is_ok()) && ends_in_call(&code)
-}
-
-/// Whether the bytes end with a direct call, which is `E8`, or an indirect one, which is `FF /2`.
-fn ends_in_call(code: &[u8; LONGEST_CALL]) -> bool {
-    (0..LONGEST_CALL).any(|start| match code[start..] {
-        [0xe8, _, _, _, _] => true,
-        [0xff, modrm, ref operand @ ..] if modrm >> 3 & 7 == 2 => {
-            let (mode, base) = (modrm >> 6, modrm & 7);
-            let has_index = mode != 3 && base == 4;
-            let base = if has_index { operand.first().map_or(0, |sib| sib & 7) } else { base };
-            let displacement = match (mode, base) {
-                (0, 5) | (2, _) => 4,
-                (1, _) => 1,
-                _ => 0,
-            };
-            operand.len() == usize::from(has_index) + displacement
-        }
-        _ => false,
-    })
+fn follows_call(machine: Machine, file: &File, offset: u64) -> bool {
+    let mut code = [0; Machine::LONGEST_CALL];
+    let start = offset.checked_sub(Machine::LONGEST_CALL as u64);
+    start.is_some_and(|start| file.read_exact_at(&mut code, start).is_ok())
+        && machine.ends_in_call(&code)
 }
 
 #[cfg(test)]
@@ -142,32 +125,11 @@ mod tests {
     use super::*;
 
     #[test]
-    fn every_form_of_call_is_known_and_nothing_else() {
-        for (instruction, is_call) in [
-            (&b"\xe8\x10\x00\x00\x00"[..], true),    // call +0x10
-            (b"\xff\xd0", true),                     // call rax
-            (b"\x41\xff\xd4", true),                 // call r12
-            (b"\xff\x50\x18", true),                 // call [rax+0x18]
-            (b"\xff\x14\x24", true),                 // call [rsp]
-            (b"\xff\x54\x24\x08", true),             // call [rsp+8]
-            (b"\xff\x15\x10\x20\x00\x00", true),     // call [rip+0x2010]
-            (b"\xff\x14\xc5\x10\x20\x00\x00", true), // call [rax*8+0x2010]
-            (b"\xff\xe0", false),                    // jmp rax
-            (b"\xe9\x10\x00\x00\x00", false),        // jmp +0x10
-            (b"\xe8\x10\x00\x00\x00\x90", false),    // call +0x10, and then nop
-        ] {
-            let mut code = [0x90; LONGEST_CALL];
-            code[LONGEST_CALL - instruction.len()..].copy_from_slice(instruction);
-            assert_eq!(ends_in_call(&code), is_call, "{instruction:x?}");
-        }
-    }
-
-    #[test]
     fn a_whole_mapping_has_the_pages_of_its_segment() {
         let module = Module { offset: 0x1000, length: 0x2000, is_whole: true, ..Module::default() };
-        assert!(is_mapping_of(&module, &(0x1040..0x2001)));
-        assert!(!is_mapping_of(&module, &(0x1040..0x2000)));
-        assert!(!is_mapping_of(&module, &(0x1040..0x3001)));
-        assert!(is_mapping_of(&Module { is_whole: false, ..module }, &(0x1040..0x3001)));
+        assert!(is_mapping_of(&module, &(0x1040..0x2001), 4096));
+        assert!(!is_mapping_of(&module, &(0x1040..0x2000), 4096));
+        assert!(!is_mapping_of(&module, &(0x1040..0x3001), 4096));
+        assert!(is_mapping_of(&Module { is_whole: false, ..module }, &(0x1040..0x3001), 4096));
     }
 }

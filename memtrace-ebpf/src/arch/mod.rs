@@ -1,5 +1,7 @@
-//! What differs between processors. No other module names a register.
+//! What differs between processors. The other modules use only the names exported here.
 
-mod x86_64;
+#[cfg_attr(bpf_target_arch = "aarch64", path = "aarch64.rs")]
+#[cfg_attr(bpf_target_arch = "x86_64", path = "x86_64.rs")]
+mod native;
 
-pub(crate) use self::x86_64::*;
+pub(crate) use self::native::*;

@@ -1,10 +1,15 @@
 //! The calling conventions of x86-64, and the marks that uprobes leave on it.
 
-use aya_ebpf::bindings::pt_regs;
+pub(crate) use aya_ebpf::bindings::pt_regs;
 use memtrace_common::arch::Registers;
 
+use crate::stack::UserStack;
+use crate::task::read_user;
+
 /// The instruction that a uprobe puts in place: `int3`.
-pub(crate) const BREAKPOINT: u8 = 0xcc;
+const BREAKPOINT: u8 = 0xcc;
+/// The result register holds `-ENOSYS` until a system call returns.
+const NO_RESULT: u64 = 38_u64.wrapping_neg();
 /// The trampoline of return probes lies within this many bytes of the start of a page.
 pub(crate) const TRAMPOLINE_BYTES: u64 = 32;
 /// The trampoline pushes at most this many bytes below the slot of the return address.
@@ -37,6 +42,31 @@ pub(crate) fn last_return_slot(registers: &pt_regs) -> u64 {
     registers.rsp.wrapping_sub(8)
 }
 
+/// The return address of the call with this `slot`, which is the innermost. A return probe may have
+/// replaced it.
+#[inline(always)]
+pub(crate) fn return_address(_: &pt_regs, slot: u64) -> Option<u64> {
+    read_user(slot)
+}
+
+/// Whether an outer call with this `slot` still has this return address, and so is under way.
+#[inline(always)]
+pub(crate) fn still_returns_to(
+    stack: &mut UserStack,
+    registers: &pt_regs,
+    slot: u64,
+    return_address: u64,
+) -> bool {
+    stack.caller_at(registers, slot) == Some(return_address)
+}
+
+/// The address of the breakpoint that a thread at `pc` may just have hit, since `int3` traps after it.
+#[inline(always)]
+pub(crate) fn breakpoint_before(pc: u64) -> Option<u64> {
+    let address = pc.wrapping_sub(1);
+    (read_user(address)? as u8 == BREAKPOINT).then_some(address)
+}
+
 /// The start of a walk at `pc`, in the frame that `registers` belong to.
 #[inline(always)]
 pub(crate) fn frame_at(registers: &pt_regs, pc: u64) -> Registers {
@@ -56,6 +86,12 @@ pub(crate) fn syscall_number(registers: &pt_regs) -> u64 {
     registers.orig_rax
 }
 
+/// Whether a system call has yet to return.
+#[inline(always)]
+pub(crate) fn is_syscall_under_way(registers: &pt_regs) -> bool {
+    registers.rax == NO_RESULT
+}
+
 /// A system call's arguments. They are still in their registers when the call ends.
 #[inline(always)]
 pub(crate) fn syscall_arguments(registers: &pt_regs) -> [u64; 6] {
@@ -67,4 +103,10 @@ pub(crate) fn syscall_arguments(registers: &pt_regs) -> [u64; 6] {
 #[inline(always)]
 pub(crate) fn gate_report(registers: &pt_regs) -> [u64; 5] {
     [registers.rdi, registers.rsi, registers.rcx, registers.r8, registers.r9]
+}
+
+/// The role that the gate has left for [`Role::GATE_HEAP`](memtrace_common::probe::Role).
+#[inline(always)]
+pub(crate) fn gate_role(registers: &pt_regs) -> u8 {
+    registers.rax as u8
 }

@@ -1,12 +1,12 @@
 //! Pairs each call of a directly probed allocator with its result.
 
-use aya_ebpf::bindings::pt_regs;
 use memtrace_common::arch::Registers;
 use memtrace_common::probe::{Argument, Flags, Probe, Role};
 use memtrace_common::sampling::{is_certain, is_drawn, weigh};
 use memtrace_common::trace::{Hits, returns};
 
 use super::{account, private, table};
+use crate::arch::pt_regs;
 use crate::stack::{StackWalker, identify_or_hand_over};
 use crate::task::{
     context_pointer, now_ns, random, read_kernel, read_user, string_bytes, work_since,
@@ -74,7 +74,7 @@ pub(super) fn enter(
         trace.state.losses.allocations.add(1);
     }
     let slot = arch::return_slot(registers).wrapping_add(probe.pushed.into());
-    if calls.encloses(trace, probe, slot, size, walker.stack()) {
+    if calls.encloses(trace, probe, slot, size, (walker.stack(), registers)) {
         return None;
     }
     if calls.is_under_way_beside(slot) && signal_stack::holds(slot) {
@@ -93,8 +93,11 @@ pub(super) fn enter(
     call.trace = trace.id;
     call.epoch = trace.state.epoch.get();
     call.slot = slot;
-    call.return_address =
-        if ends_at_ret { walker.stack().caller_at(slot) } else { read_user(slot) }.unwrap_or(0);
+    call.return_address = match ends_at_ret {
+        true => walker.stack().caller_at(registers, slot),
+        false => arch::return_address(registers, slot),
+    }
+    .unwrap_or(0);
     call.probe = probe;
     call.pointer = argument(registers, probe.pointer);
     call.size = size;
@@ -133,7 +136,7 @@ pub(super) fn leave(
     walker.stack().assume_intact();
     if probe.role == Role::RET {
         result = argument(registers, probe.pointer);
-        return_address = walker.stack().caller_at(slot)?;
+        return_address = walker.stack().caller_at(registers, slot)?;
         if return_address != call.return_address {
             return None;
         }

@@ -1,11 +1,11 @@
 //! Takes in what a gate reports. It has drawn the samples and paired calls with results already.
 
-use aya_ebpf::bindings::pt_regs;
 use memtrace_common::probe::{Flags, OldBlock, Probe};
 use memtrace_common::sampling::weigh_countdown;
 
 use super::{account, private, table};
 use crate::arch;
+use crate::arch::pt_regs;
 use crate::maps::{PYTHON_WALKERS, find};
 use crate::stack::identify_or_hand_over;
 use crate::task::{now_ns, random, work_since};
@@ -48,7 +48,8 @@ pub(super) fn sample(trace: Trace, probe: Probe, registers: &pt_regs) -> Option<
     let heap = if is_in_place { resizing.block.heap } else { private::mark(trace, heap) };
     // Another tool may have a return probe on the function.
     let slot = arch::return_slot(registers);
-    let caller = arch::caller_frame(registers, slot, walker.stack().caller_at(slot).unwrap_or(0));
+    let return_address = walker.stack().caller_at(registers, slot).unwrap_or(0);
+    let caller = arch::caller_frame(registers, slot, return_address);
     let stack = identify_or_hand_over(trace, walker, caller);
     account::note_interval(trace, interval);
     account::allocate(trace, address, heap, stack, weigh_countdown(size, interval, random()));

@@ -6,10 +6,10 @@ mod gate;
 mod private;
 mod table;
 
-use aya_ebpf::bindings::pt_regs;
 use memtrace_common::probe::{Flags, Probe, Role};
 
 use crate::arch;
+use crate::arch::pt_regs;
 use crate::maps::HITS;
 use crate::trace::Trace;
 
@@ -37,7 +37,7 @@ pub(crate) fn hit(probe: Probe, registers: &pt_regs) -> Option<()> {
             _ = private::called(trace, probe.role, direct::argument(registers, probe.pointer))
         }
         Role::GATE_HEAP => {
-            let role = Role(arch::result(registers) as u8);
+            let role = Role(arch::gate_role(registers));
             private::called(trace, role, arch::first_argument(registers));
         }
         _ => return direct::enter(trace, probe, registers, hits),

@@ -6,7 +6,6 @@
 //!
 //! The first two do no harm if they run twice for one event, and so are their own [spares](crate::spare).
 
-use aya_ebpf::bindings::pt_regs;
 use aya_ebpf::helpers::generated::{bpf_get_current_task_btf, bpf_task_pt_regs};
 use memtrace_common::arch::syscall::{BRK, MMAP, MREMAP, MUNMAP};
 use memtrace_common::event::{Kind, Mapping};
@@ -14,14 +13,13 @@ use memtrace_common::trace::Placement;
 
 use super::{MAP_FIXED, MAX_ERRNO, MREMAP_FIXED, choose, is_mapping_call, report};
 use crate::arch;
+use crate::arch::pt_regs;
 use crate::settings::setting;
 use crate::spare::Runner;
 use crate::task::{Task, field, read_kernel};
 use crate::thread::Thread;
 use crate::trace::Trace;
 
-/// The result register holds `-ENOSYS` until a system call returns.
-const NO_RESULT: u64 = 38_u64.wrapping_neg();
 const PROT_WRITE: u64 = 2;
 const MREMAP_DONTUNMAP: u64 = 4;
 
@@ -31,7 +29,7 @@ fn current_call() -> Option<(Trace, &'static pt_regs)> {
     // SAFETY: every task has its user registers at the top of its kernel stack.
     let registers = unsafe { &*(bpf_task_pt_regs(bpf_get_current_task_btf()) as *const pt_regs) };
     // A call's number stays on the way back to userspace, where writing a signal frame can take the lock.
-    let is_under_way = is_mapping_call(registers) && arch::result(registers) == NO_RESULT;
+    let is_under_way = is_mapping_call(registers) && arch::is_syscall_under_way(registers);
     Some((is_under_way.then(Trace::of_current_process)??, registers))
 }
 

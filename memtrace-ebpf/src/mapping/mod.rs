@@ -7,11 +7,11 @@ pub(crate) mod effects;
 mod overlay;
 mod sampling;
 
-use aya_ebpf::bindings::pt_regs;
 use memtrace_common::arch::syscall::{BRK, MMAP, MPROTECT, MREMAP, MUNMAP, PKEY_MPROTECT};
 use memtrace_common::event::{Kind, Mapping};
 use memtrace_common::ledger::StackHash;
 
+use crate::arch::pt_regs;
 use crate::ring::{self, Share};
 use crate::stack::identify_or_hand_over;
 use crate::task::{count_work, now_ns};

@@ -3,12 +3,12 @@
 //! The copy has our breakpoints, but the kernel knows a uprobe only by its file. It would answer them
 //! with SIGTRAP. So the process waits until userspace has taken them out.
 
-use aya_ebpf::bindings::pt_regs;
 use aya_ebpf::helpers::generated::bpf_send_signal_thread;
 use memtrace_common::arch::syscall::{MMAP, MPROTECT, MREMAP};
 
 use super::{MAP_ANONYMOUS, MAP_FIXED, MREMAP_FIXED, PROT_EXEC};
 use crate::arch;
+use crate::arch::pt_regs;
 use crate::trace::Trace;
 
 /// The loader passes this flag, and may put another library where an unloaded allocator was.

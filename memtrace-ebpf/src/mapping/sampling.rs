@@ -3,7 +3,6 @@
 //! A call is drawn with a chance that grows with its length. The address of what it maps is then
 //! marked, so that the call which unmaps that address is reported too.
 
-use aya_ebpf::bindings::pt_regs;
 use aya_ebpf::macros::map;
 use aya_ebpf::maps::Array;
 use memtrace_common::arch::syscall::{BRK, MMAP, MREMAP, MUNMAP};
@@ -11,6 +10,7 @@ use memtrace_common::shared::Shared;
 
 use super::may_add_memory;
 use crate::arch;
+use crate::arch::pt_regs;
 use crate::task::random;
 use crate::trace::Trace;
 

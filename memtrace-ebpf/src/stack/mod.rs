@@ -9,5 +9,5 @@ mod window;
 
 pub(crate) use self::snapshot::identify_or_hand_over;
 pub(crate) use self::tables::code_range;
-pub(crate) use self::user::{ReturnProbe, UserStack};
+pub(crate) use self::user::UserStack;
 pub(crate) use self::walker::StackWalker;

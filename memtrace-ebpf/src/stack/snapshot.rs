@@ -36,7 +36,7 @@ fn hand_over(trace: Trace, walker: &mut StackWalker) -> Option<StackHash> {
     let hash = StackHash(u64::from(random()) << 32 | u64::from(random()));
     walker.begin_snapshot(trace, hash)?;
     // The main thread's stack ends where the kernel put its arguments, and any other thread's at
-    // its control block.
+    // its thread pointer.
     let task = Task::current().0;
     let main_top: u64 = field!(task, task_mm, mm_stack_start);
     let thread_top: u64 = field!(task, task_thread_pointer);
@@ -77,17 +77,11 @@ fn send<const N: usize>(trace: Trace, walker: &mut StackWalker, used: u64) -> Op
         snapshot.length = 0;
         length /= 2;
     }
-    for probe in walker.stack().return_probes() {
-        let offset = probe.slot.wrapping_sub(sp) as usize;
-        if offset <= N - 8 {
-            // SAFETY: the word lies inside `bytes`, and a stack slot is aligned.
-            unsafe { bytes.as_mut_ptr().add(offset & (N - 8)).cast::<u64>().write(probe.original) };
-        }
-    }
     let hash = walker.hash();
     snapshot.header = trace.header(Kind::SNAPSHOT);
     snapshot.hash = hash;
     snapshot.registers = *walker.start();
+    snapshot.return_probes = *walker.stack().return_probes();
     entry.submit(ring::WAKE_NOW);
     Some(hash)
 }

@@ -1,24 +1,17 @@
 //! Reads the current thread's stack, and sees through the return probes that are pending on it.
 
-use memtrace_common::memory::Memory;
+use memtrace_common::memory::{Memory, ReturnProbe, ReturnProbes, replaced_at};
 
 use super::window::Window;
+use crate::arch::{self, pt_regs};
 use crate::task::{Task, field, read_user};
 
 /// The current thread's stack, as it would be without return probes.
 #[repr(C)]
 pub(crate) struct UserStack {
-    /// The innermost probe comes first.
-    return_probes: [ReturnProbe; 3],
+    return_probes: ReturnProbes,
     /// This is open only during a walk.
     window: Window,
-}
-
-#[repr(C)]
-pub(crate) struct ReturnProbe {
-    /// Where the kernel has replaced a return address; 0 for nowhere.
-    pub(crate) slot: u64,
-    pub(crate) original: u64,
 }
 
 impl UserStack {
@@ -28,7 +21,7 @@ impl UserStack {
     }
 
     #[inline(always)]
-    pub(super) fn return_probes(&self) -> &[ReturnProbe; 3] {
+    pub(super) fn return_probes(&self) -> &ReturnProbes {
         &self.return_probes
     }
 
@@ -53,16 +46,12 @@ impl UserStack {
         }
     }
 
-    /// The return address at `slot`, even if a return probe, perhaps another tracer's, has replaced it.
+    /// The return address of the call with this `slot`, even if a return probe, perhaps another tracer's,
+    /// has replaced it.
     #[inline(always)]
-    pub(crate) fn caller_at(&mut self, slot: u64) -> Option<u64> {
+    pub(crate) fn caller_at(&mut self, registers: &pt_regs, slot: u64) -> Option<u64> {
         self.find_return_probes();
-        self.replaced_at(slot).or_else(|| read_user(slot))
-    }
-
-    #[inline(always)]
-    fn replaced_at(&self, slot: u64) -> Option<u64> {
-        self.return_probes.iter().find(|probe| probe.slot == slot).map(|probe| probe.original)
+        self.replaced_return_address(slot).or_else(|| arch::return_address(registers, slot))
     }
 
     /// Forgets what a walk has read.
@@ -79,14 +68,16 @@ impl Memory for UserStack {
     }
 
     #[inline(always)]
-    fn read_return_address(&self, address: u64) -> Option<u64> {
-        self.replaced_at(address).or_else(|| {
-            // The return addresses of the next few callers lie just above this one.
-            if !self.window.holds(address) {
-                self.window.open(address);
-            }
-            self.read(address)
-        })
+    fn read_upwards(&self, address: u64) -> Option<u64> {
+        if !self.window.holds(address) {
+            self.window.open(address);
+        }
+        self.read(address)
+    }
+
+    #[inline(always)]
+    fn replaced_return_address(&self, slot: u64) -> Option<u64> {
+        replaced_at(&self.return_probes, slot)
     }
 
     #[inline(always)]

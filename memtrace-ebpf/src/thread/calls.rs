@@ -1,9 +1,11 @@
 //! The calls of an allocator that a thread is inside.
 
 use memtrace_common::ledger::Block;
+use memtrace_common::memory::ReturnProbe;
 use memtrace_common::probe::Probe;
 
-use crate::stack::{ReturnProbe, UserStack};
+use crate::arch::{self, pt_regs};
+use crate::stack::UserStack;
 use crate::trace::Trace;
 
 /// A call further down the stack than this is not taken to be nested in another.
@@ -23,7 +25,7 @@ pub(crate) struct Call {
     pub(crate) trace: u64,
     /// Between bursts, probes come off under calls, whose ends are then never seen.
     pub(crate) epoch: u64,
-    /// Where the return address lies, which pairs the call with its return.
+    /// The stack pointer as the call began, which pairs the call with its return.
     pub(crate) slot: u64,
     pub(crate) return_address: u64,
     pub(crate) probe: Probe,
@@ -87,7 +89,7 @@ impl Calls {
         probe: Probe,
         slot: u64,
         size: u64,
-        stack: &mut UserStack,
+        (stack, registers): (&mut UserStack, &pt_regs),
     ) -> bool {
         // At the same slot, another function is a tail call; the same function is a fresh start.
         let lies_above = |call: &Call| {
@@ -100,6 +102,6 @@ impl Calls {
             // The other call may have thrown long ago, so it takes more evidence.
             || lies_above(throwing)
                 && size >= throwing.size
-                && stack.caller_at(throwing.slot) == Some(throwing.return_address)
+                && arch::still_returns_to(stack, registers, throwing.slot, throwing.return_address)
     }
 }

@@ -7,10 +7,11 @@ use aya_ebpf::helpers::bpf_get_current_pid_tgid;
 use aya_ebpf::helpers::generated::bpf_map_update_elem;
 use aya_ebpf::macros::map;
 use aya_ebpf::maps::{Array, HashMap};
+use memtrace_common::memory::ReturnProbe;
 
 pub(crate) use self::calls::{Call, Calls, Resizing};
 use crate::maps::on_demand;
-use crate::stack::{ReturnProbe, StackWalker};
+use crate::stack::StackWalker;
 use crate::task::context_pointer;
 
 #[map]

@@ -63,6 +63,7 @@ impl EventLoop {
         let (mailbox, messages) = Mailbox::new()?;
         let reads_runtimes = !settings.debug.contains(DebugSwitches::NO_VMSTRUCTS);
         let interests = Interests {
+            names_only: false,
             variable_prefixes: if reads_runtimes { variable_prefixes() } else { Vec::new() },
             declarations: settings.declarations.clone(),
         };

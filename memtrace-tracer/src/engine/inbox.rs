@@ -93,7 +93,7 @@ fn size_of_input(input: &Input) -> usize {
             Input::Event(TraceEvent::Stack(_, stack) | TraceEvent::PythonFrames(_, stack)) => {
                 size_of_val(&stack.frames[..])
             }
-            Input::Event(TraceEvent::Snapshot { bytes, .. }) => bytes.len(),
+            Input::Event(TraceEvent::Snapshot(_, bytes)) => bytes.len(),
             Input::Event(TraceEvent::Code { mapping, .. }) => mapping.path.as_os_str().len(),
             Input::Turn(_, gathering) => size_of_val(&gathering.changes[..]),
             _ => 0,

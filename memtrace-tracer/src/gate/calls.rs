@@ -72,3 +72,11 @@ pub(super) fn lock(Address(at): Address, length: u64) -> SystemCall {
 pub(super) fn unlock(Address(at): Address, length: u64) -> SystemCall {
     call("munlock", libc::SYS_munlock, [at, length])
 }
+
+pub(super) fn close(descriptor: u64) -> SystemCall {
+    call("close", libc::SYS_close, [descriptor; 6])
+}
+
+pub(super) fn set_signal_mask() -> SystemCall {
+    call("rt_sigprocmask", libc::SYS_rt_sigprocmask, [libc::SIG_SETMASK as u64, 0, 0, 8])
+}

@@ -8,10 +8,10 @@ use anyhow::{Context, Result, ensure};
 use memtrace_binary::path_of;
 use memtrace_common::address::{Address, Bias};
 use memtrace_gate::layout::{FILE_BYTES, NAME, TOTAL_BYTES};
-use memtrace_gate::{AllocatorTable, GateImage};
+use memtrace_gate::{AllocatorTable, GateImage, GatePlan};
 use nix::errno::Errno;
 
-use super::arch::{Detour, GatePlan};
+use super::detour::Detour;
 use super::installed::{Gate, is_memory_file, open_memory, open_memory_through, read};
 use super::rewrite::{Edit, Rewrite};
 use super::{calls, room};
@@ -127,7 +127,7 @@ impl Placement<'_> {
 
     /// Returns the system calls that the patches will take.
     fn check_process(&self, image: &GateImage, lender: Lender<'_>) -> Result<Vec<SystemCall>> {
-        ensure!(!has_shadow_stack(&self.process.status()?), "it runs with a shadow stack");
+        ensure!(!has_shadow_stack(self.process)?, "it runs with a shadow stack");
         if let Plan::Tables { .. } = self.plan {
             return room::check(self.process, 0).map(|()| Vec::new());
         }

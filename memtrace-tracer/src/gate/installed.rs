@@ -13,16 +13,16 @@ use memtrace_common::address::{Address, FileOffset};
 use memtrace_common::probe::{Argument, Flags, Probe, Role, Site};
 use memtrace_common::sampling::MAX_INTERVAL;
 use memtrace_gate::layout::{self, GateSettings};
+use memtrace_gate::runtime::{NOP_AFTER_JUMP, probe_offsets};
 use memtrace_gate::{Patch, Redirect, patches_in, redirects_in};
 use nix::fcntl::{FcntlArg, fcntl};
 
-use super::arch::{NOP_AFTER_JUMP, probe_offsets};
 use super::rewrite::{Edit, Rewrite};
 use super::tables;
 use crate::kernel::Peeker;
 use crate::model::{Mapping, Pid};
 use crate::target::borrow::Lender;
-use crate::target::{Process, open_regular, page_bytes, restrictions};
+use crate::target::{Process, open_regular, restrictions};
 
 pub(crate) struct Gate {
     address: Address,
@@ -288,7 +288,8 @@ impl Gate {
 
     /// Zeroes the pages that are not zero, so that untouched pages stay so.
     fn clear(&self, part: Range<u64>) -> io::Result<()> {
-        let mut page = vec![0; page_bytes() as usize];
+        // Each part is a multiple of the smallest page.
+        let mut page = vec![0; 4096];
         for offset in part.step_by(page.len()) {
             self.memory.read_exact_at(&mut page, (self.address + offset).0)?;
             if page.iter().any(|&byte| byte != 0) {

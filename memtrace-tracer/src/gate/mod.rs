@@ -6,10 +6,12 @@
 mod arch;
 mod calls;
 mod detach;
+mod detour;
 mod install;
 mod installed;
 mod rewrite;
 mod room;
+mod stops;
 mod tables;
 
 pub use self::detach::AbandonedGate;

@@ -3,6 +3,8 @@
 //! A thread could fetch an instruction that is half written. So the changes go into a second mapping
 //! of the same part of the file, which nobody runs, and one `mremap` puts that in place. The kernel
 //! does so under the lock of the address space, and every thread sees all of the changes or none.
+//!
+//! `memtrace-gate/src/arch/aarch64/stub.rs` argues why this also keeps arm64's rules for changing code.
 
 use std::collections::BTreeSet;
 use std::fs::{self, File};
@@ -14,8 +16,9 @@ use memtrace_common::address::Address;
 use procfs_core::FromRead;
 use procfs_core::process::{MemoryMaps, MemoryPageFlags, PageInfo, VmFlags};
 
-use super::arch::{Detour, Stalled};
 use super::calls;
+use super::detour::Detour;
+use super::stops::Stalled;
 use crate::model::{Mapping, Pid};
 use crate::target::seccomp::SystemCall;
 use crate::target::{Process, page_bytes};

@@ -5,12 +5,12 @@ use std::ops::Range;
 
 use anyhow::{Context, Result, ensure};
 use memtrace_common::address::Address;
+use memtrace_gate::REACH;
 use memtrace_gate::layout::TOTAL_BYTES;
 use memtrace_profile::units::bytes;
 use procfs_core::FromRead;
 use procfs_core::process::{Limit, LimitValue, Limits};
 
-use super::arch::REACH;
 use crate::model::Mapping;
 use crate::target::{Cgroup, Process};
 
@@ -63,8 +63,9 @@ pub(super) fn vacancy(
     is_contested: bool,
 ) -> Result<Address> {
     let stack = soft(Limits::from_file(process.path("limits"))?.max_stack_size);
-    choose(&process.mappings()?, code, stack.unwrap_or(UNLIMITED_STACK), is_contested)
-        .context("there is no free address within 2 GiB of its allocator")
+    choose(&process.mappings()?, code, stack.unwrap_or(UNLIMITED_STACK), is_contested).with_context(
+        || format!("there is no free address within {} of its allocator", bytes(REACH)),
+    )
 }
 
 /// Chooses the nearest gap, and one below the code before any above it; or if addresses are contested, the
@@ -128,7 +129,7 @@ mod tests {
 
     #[test]
     fn a_gate_goes_below_its_library_or_else_above_it_but_never_where_the_stack_may_grow() {
-        assert_eq!(place(1500 * MIB, 8 * MIB), Some(LIBC - 1500 * MIB - TOTAL_BYTES));
+        assert_eq!(place(REACH / 2, 8 * MIB), Some(LIBC - REACH / 2 - TOTAL_BYTES));
         assert_eq!(place(50 << 30, 8 * MIB), Some(LIBC + 2 * MIB));
         assert_eq!(place(50 << 30, 127 * MIB), None);
     }

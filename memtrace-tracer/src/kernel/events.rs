@@ -6,7 +6,6 @@ use std::path::PathBuf;
 
 use bytemuck::Pod;
 use memtrace_common::address::FileOffset;
-use memtrace_common::arch::Registers;
 use memtrace_common::event::{self, Ending, Header, Kind};
 use memtrace_common::ledger::{ChangeKey, Clock, HeapId, StackHash};
 use memtrace_common::memory::Outcome;
@@ -28,11 +27,7 @@ pub(crate) enum Event {
 pub(crate) enum TraceEvent {
     Stack(StackHash, RawStack),
     /// A stack that userspace must walk, with its bytes from the stack pointer up.
-    Snapshot {
-        hash: StackHash,
-        registers: Registers,
-        bytes: Vec<u8>,
-    },
+    Snapshot(Box<event::Snapshot>, Vec<u8>),
     /// The words of the Python frames that belong to the next snapshot with this hash.
     PythonFrames(StackHash, RawStack),
     MappingCall(event::Mapping),
@@ -73,12 +68,8 @@ impl Event {
                 event(hash, RawStack::new(frames, Outcome::from_code(outcome)))
             }
             Kind::SNAPSHOT => {
-                let (event::Snapshot { hash, registers, length, .. }, bytes) = split(record)?;
-                TraceEvent::Snapshot {
-                    hash,
-                    registers,
-                    bytes: bytes.get(..length as usize)?.into(),
-                }
+                let (snapshot, bytes) = split::<event::Snapshot>(record)?;
+                TraceEvent::Snapshot(snapshot.into(), bytes.get(..snapshot.length as usize)?.into())
             }
             Kind::MAPPING => TraceEvent::MappingCall(split(record)?.0),
             Kind::CHANGE => {

@@ -15,10 +15,11 @@ pub(super) fn seccomp_filters_return_probes() -> bool {
         unsafe { libc::_exit(PASSED) }
     }
 
+    let Some(uretprobe) = SYS_URETPROBE else { return false };
     let step = |code: u32, jf: u8, k: u32| libc::sock_filter { code: code as u16, jt: 0, jf, k };
     let mut filter = [
         step(libc::BPF_LD | libc::BPF_W | libc::BPF_ABS, 0, 0),
-        step(libc::BPF_JMP | libc::BPF_JEQ, 1, SYS_URETPROBE),
+        step(libc::BPF_JMP | libc::BPF_JEQ, 1, uretprobe),
         step(libc::BPF_RET, 0, libc::SECCOMP_RET_ERRNO | libc::EDOM as u32),
         step(libc::BPF_RET, 0, libc::SECCOMP_RET_ALLOW),
     ];
@@ -30,7 +31,7 @@ pub(super) fn seccomp_filters_return_probes() -> bool {
             libc::signal(libc::SIGILL, passed as *const () as libc::sighandler_t);
             libc::prctl(libc::PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0);
             libc::prctl(libc::PR_SET_SECCOMP, libc::SECCOMP_MODE_FILTER, &raw const program);
-            libc::syscall(SYS_URETPROBE.into());
+            libc::syscall(uretprobe.into());
             libc::_exit(if nix::errno::Errno::last_raw() == libc::EDOM { FILTERED } else { PASSED })
         },
         Ok(ForkResult::Parent { child }) => {

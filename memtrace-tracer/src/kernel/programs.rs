@@ -17,9 +17,8 @@ use super::hazards;
 use super::layout::Layout;
 use super::map::{Map, SharedArray, SharedWords, data_of};
 use super::sys::{self, AttachType, ProgramImage};
+use crate::target::arch::BPF_OBJECT;
 use crate::target::{page_bytes, restrictions};
-
-static OBJECT: &[u8] = aya::include_bytes_aligned!("../../bpf/memtrace.bpf.o");
 
 /// The inode of the initial PID namespace, which the kernel calls `PROC_PID_INIT_INO`.
 const INITIAL_PID_NAMESPACE: u64 = 0xefff_fffc;
@@ -42,12 +41,12 @@ impl Programs {
         let mut ebpf = aya::EbpfLoader::new()
             .btf(None)
             .override_global("SETTINGS", bytemuck::bytes_of(&settings(layout)?), true)
-            .load(OBJECT)
+            .load(BPF_OBJECT)
             .context(
                 "cannot create the BPF maps. Check that the kernel is Linux 6.1 or later, and that \
                  enough memory is free",
             )?;
-        let mut object = Object::parse(OBJECT)?;
+        let mut object = Object::parse(BPF_OBJECT)?;
         let features = aya::features().btf().context("this kernel does not take BTF")?;
         let btf = object.fixup_and_sanitize_btf(features)?.context("the BPF object has no BTF")?;
         let btf = sys::load_btf(&btf.to_bytes())?;
@@ -178,5 +177,12 @@ fn settings(layout: &Layout) -> Result<Settings> {
         pid_namespace: if namespace == INITIAL_PID_NAMESPACE { 0 } else { namespace.try_into()? },
         reads_in_interrupts: hazards::may_read_in_interrupts(&version).into(),
         page_bytes: page_bytes().try_into()?,
+        address_bits: address_bits(),
     })
+}
+
+/// The kernel puts a program's random bytes on its first stack, which is at the top of its address space.
+fn address_bits() -> u32 {
+    // SAFETY: the call has no preconditions.
+    u64::BITS - unsafe { libc::getauxval(libc::AT_RANDOM) }.leading_zeros()
 }

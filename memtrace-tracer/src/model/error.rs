@@ -33,7 +33,7 @@ pub(crate) enum AttachFailure {
     NotPermitted(String),
     #[error("cannot open its root directory, which needs root or CAP_SYS_PTRACE: {0}")]
     NoRoot(String),
-    #[error("it is a 32-bit program, and memtrace traces only x86-64 programs")]
+    #[error("it is a 32-bit program, and memtrace traces only those for x86-64 and arm64")]
     ForeignProgram,
     #[error(
         "{MAX_TRACES} processes are being traced already, which is memtrace's limit. Choose fewer \

@@ -42,7 +42,7 @@ impl Sampling {
 }
 
 bitflags! {
-    /// Switches that make a new kernel or JVM pass for an old one. CONTRIBUTING.md describes them.
+    /// Switches that make a kernel, a JVM or a processor pass for another. CONTRIBUTING.md describes them.
     #[derive(Clone, Copy, Debug, PartialEq, Eq)]
     pub struct DebugSwitches: u8 {
         const MULTI_LINKS = 1;
@@ -51,5 +51,6 @@ bitflags! {
         const NO_VMSTRUCTS = 8;
         const EMPTY_PROGRAMS = 16;
         const SYS_EXIT_HOOK = 32;
+        const GATE_WHEN_BUSY = 64;
     }
 }

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, anyhow, ensure};
 use memtrace_binary::{Binary, Contents, Inspection, Interests};
-use memtrace_common::arch::{Cfa, Rule};
+use memtrace_common::arch::Rule;
 use memtrace_common::frame::ModuleId;
 use memtrace_gate::layout::STUBS;
 
@@ -67,7 +67,7 @@ pub(crate) struct ModuleCache {
 impl ModuleCache {
     pub(crate) fn new(pages: Arc<Pages>, interests: Interests) -> Result<Self> {
         // The gate's slow paths keep a frame pointer, and its stubs mostly have no frame.
-        let rows = [(0, Rule::UNKNOWN), (STUBS.start, Rule::new(Cfa::SP, 8))];
+        let rows = [(0, Rule::FRAMED), (STUBS.start, Rule::NO_FRAME)];
         let rows = rows.into_iter().map(|(offset, rule)| (offset, rule.to_bits()));
         Ok(Self {
             _gate_table: pages.store(Some(ModuleId::GATE.into()), rows)?,
@@ -190,7 +190,7 @@ mod tests {
     /// The same small library passes for another one under each name.
     fn load(cache: &ModuleCache, name: usize, held: &[Arc<Module>]) -> Result<Arc<Module>> {
         let search = DebugSearch::nowhere();
-        let file = File::open("/lib/x86_64-linux-gnu/libdl.so.2")?;
+        let file = File::open(format!("/lib/{}-linux-gnu/libdl.so.2", std::env::consts::ARCH))?;
         let inspection = Inspection::begin(file, Path::new(&format!("/{name}.so")), &search)?;
         cache.get(&inspection.unwrap(), held.iter().map(Arc::as_ref).collect())
     }

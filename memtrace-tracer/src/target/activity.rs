@@ -5,6 +5,7 @@ use std::os::unix::fs::{FileTypeExt, MetadataExt, OpenOptionsExt};
 
 use nix::sys::termios::{LocalFlags, tcgetattr};
 
+use super::arch::{OLD_RESUMABLE_CALLS, SYS_EPOLL_WAIT};
 use super::status::Status;
 use crate::model::Pid;
 
@@ -35,6 +36,11 @@ pub(super) struct Activity {
 }
 
 impl Activity {
+    /// The number and the arguments of the system call that the thread was in.
+    pub(super) fn call(&self) -> Option<(libc::c_long, [u64; 6])> {
+        parse(&self.call)
+    }
+
     /// `None` if the thread has exited.
     pub(super) fn of(thread: Pid) -> Option<Self> {
         let status = Status::of(thread).ok().filter(Status::has_memory)?;
@@ -103,12 +109,11 @@ fn state_in(call: &str, reads_all_or_nothing: impl Fn(u64) -> bool) -> State {
     match number {
         SYS_futex if is_plain_wait => State::Resumable,
         SYS_read if reads_all_or_nothing(first) => State::Resumable,
-        SYS_nanosleep | SYS_clock_nanosleep | SYS_pause | SYS_rt_sigsuspend | SYS_poll
-        | SYS_ppoll | SYS_select | SYS_pselect6 | SYS_wait4 | SYS_waitid | SYS_restart_syscall => {
-            State::Resumable
-        }
-        SYS_epoll_wait if is_untimed => State::Repeatable,
-        SYS_epoll_pwait if is_untimed && fifth == 0 => State::Repeatable,
+        SYS_nanosleep | SYS_clock_nanosleep | SYS_rt_sigsuspend | SYS_ppoll | SYS_pselect6
+        | SYS_wait4 | SYS_waitid | SYS_restart_syscall => State::Resumable,
+        _ if OLD_RESUMABLE_CALLS.contains(&number) => State::Resumable,
+        SYS_epoll_pwait if fifth != 0 => State::Blocked,
+        _ if is_untimed && [SYS_EPOLL_WAIT, SYS_epoll_pwait].contains(&number) => State::Repeatable,
         _ => State::Blocked,
     }
 }
@@ -153,8 +158,8 @@ mod tests {
             (line(libc::SYS_futex, [8, libc::FUTEX_LOCK_PI as u64, 0, 0, 0]), State::Blocked),
             (line(libc::SYS_read, [0, 8, 1, 0, 0]), State::Resumable),
             (line(libc::SYS_read, [3, 8, 1, 0, 0]), State::Blocked),
-            (line(libc::SYS_epoll_wait, [3, 8, 1, 0xffff_ffff, 0]), State::Repeatable),
-            (line(libc::SYS_epoll_wait, [3, 8, 1, 100, 0]), State::Blocked),
+            (line(SYS_EPOLL_WAIT, [3, 8, 1, 0xffff_ffff, 0]), State::Repeatable),
+            (line(SYS_EPOLL_WAIT, [3, 8, 1, 100, 0]), State::Blocked),
             (line(libc::SYS_connect, [3, 8, 16, 0, 0]), State::Blocked),
         ] {
             assert_eq!(state_in(&call, |descriptor| descriptor == 0), state, "{call}");

@@ -183,7 +183,11 @@ impl Candidate {
         };
         ensure!(matches!(stop, Wait::Stopped(_)), NotNow);
         let since = Instant::now();
-        repeat_interrupted_call(thread);
+        let seen = match self {
+            Self::Sleeping { activity, .. } => activity.call(),
+            Self::Running { .. } => None,
+        };
+        repeat_interrupted_call(thread, seen);
         let outcome = job(thread);
         resume(libc::PTRACE_DETACH, thread, next_stop(thread, Duration::ZERO).signal());
         tracing::debug!("borrowed a thread for {:.2} ms", since.elapsed().as_secs_f64() * 1e3);

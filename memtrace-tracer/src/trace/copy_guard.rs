@@ -73,8 +73,7 @@ impl CopyGuard {
             };
             let copied: Vec<&Edit> = edits.iter().filter(is_copied).collect();
             moved.extend((!copied.is_empty()).then(|| name.clone()));
-            for edit in
-                copied.into_iter().filter(|edit| holds(&memory, edit.address, &[BREAKPOINT]))
+            for edit in copied.into_iter().filter(|edit| holds(&memory, edit.address, &BREAKPOINT))
             {
                 memory.write_all_at(&edit.bytes, edit.address.0)?;
             }

@@ -41,7 +41,7 @@ impl<'a> Allocator<'a> {
         let Self { library, code, process, .. } = self;
         let patches = || library.binary().plan().gate().map(|it| Plan::Patches(it, library.bias()));
         let (plan, memory) = (self.plan.map_or_else(patches, Ok)?, gate::open_memory(process)?);
-        breakpoints.retain(|edit| gate::holds(&memory, edit.address, &[BREAKPOINT]));
+        breakpoints.retain(|edit| gate::holds(&memory, edit.address, &BREAKPOINT));
         let unused_text = code.libraries().flat_map(|other| other.unused_text()).collect();
         Ok(Placement { process, plan, code: library.code(), unused_text, breakpoints })
     }

@@ -12,6 +12,7 @@ use memtrace_common::probe::Site;
 
 use crate::gate::Edit;
 use crate::modules::Module;
+use crate::target::arch::BREAKPOINT;
 use crate::target::page_bytes;
 
 pub(crate) struct Library {
@@ -64,9 +65,9 @@ impl Library {
     /// The edits that put the file's bytes back in place of breakpoints at these sites.
     pub(super) fn without_breakpoints(&self, sites: &[Site]) -> Vec<Edit> {
         let edit = |site: &Site| {
-            let mut byte = [0];
-            self.allocator_file()?.read_exact_at(&mut byte, site.offset.0).ok()?;
-            Some(Edit::new(self.bias.apply(self.binary().address_of(site.offset)?), &byte))
+            let mut bytes = [0; BREAKPOINT.len()];
+            self.allocator_file()?.read_exact_at(&mut bytes, site.offset.0).ok()?;
+            Some(Edit::new(self.bias.apply(self.binary().address_of(site.offset)?), &bytes))
         };
         sites.iter().filter_map(edit).collect()
     }

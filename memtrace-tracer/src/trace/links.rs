@@ -72,7 +72,7 @@ impl<'a> Linker<'a> {
     /// return probe in a signal handler is fatal if the handler's stack lies above the thread's own.
     fn may_probe_returns(self) -> Result<bool> {
         Ok(self.kernel.has_safe_return_probes()
-            && !has_shadow_stack(&self.process.status()?)
+            && !has_shadow_stack(self.process)?
             && !self.kernel.has_high_signal_stack(self.process.pid())?)
     }
 }

@@ -1,9 +1,10 @@
 //! Finishes a walk that the kernel handed over, from a copy of the stack.
 
 use memtrace_common::address::Address;
-use memtrace_common::arch::{Registers, Rule};
+use memtrace_common::arch::Rule;
+use memtrace_common::event;
 use memtrace_common::frame::Frame;
-use memtrace_common::memory::Memory;
+use memtrace_common::memory::{Memory, ReturnProbes, replaced_at};
 use memtrace_common::walk::{RuntimeWalker, Target, Walk, hotspot, python};
 
 use super::code_map::CodeMap;
@@ -16,13 +17,14 @@ const REST_OF_STACK_BYTES: u64 = 64 << 10;
 
 /// `bytes` are those of the stack, from the stack pointer up. `python` are the words of any Python frames.
 pub(super) fn walk(
-    registers: &Registers,
+    event::Snapshot { registers, return_probes, .. }: &event::Snapshot,
     bytes: &[u8],
     python: &[Frame],
     code: &CodeMap,
     runtimes: &Runtimes,
 ) -> RawStack {
-    let stack = StackCopy { base: registers.sp, bytes, elsewhere: runtimes.memory() };
+    let stack =
+        StackCopy { base: registers.sp, bytes, return_probes, elsewhere: runtimes.memory() };
     let walk = Walk::run(registers, python, &Snapshot { code, walkers: runtimes.walkers(), stack });
     RawStack::new(walk.frames[..walk.depth() as usize].into(), walk.outcome())
 }
@@ -68,6 +70,7 @@ impl Target for Snapshot<'_> {
 struct StackCopy<'a> {
     base: u64,
     bytes: &'a [u8],
+    return_probes: &'a ReturnProbes,
     /// The process's memory as it is now, which is good only for a runtime's own structures.
     elsewhere: Option<&'a TargetMemory>,
 }
@@ -81,5 +84,9 @@ impl Memory for StackCopy<'_> {
         } else {
             self.elsewhere?.read(address)
         }
+    }
+
+    fn replaced_return_address(&self, slot: u64) -> Option<u64> {
+        replaced_at(self.return_probes, slot)
     }
 }

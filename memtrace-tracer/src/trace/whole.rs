@@ -225,12 +225,13 @@ impl Trace {
     fn on_event(&mut self, event: TraceEvent) {
         match event {
             TraceEvent::Stack(hash, stack) => self.add_stack(hash, stack),
-            TraceEvent::Snapshot { hash, registers, bytes } => {
+            TraceEvent::Snapshot(snapshot, bytes) => {
+                let hash = snapshot.hash;
                 let python =
                     self.stacks.take(StackHash(!hash.0)).map(|it| it.frames).unwrap_or_default();
                 self.add_stack(
                     hash,
-                    snapshot::walk(&registers, &bytes, &python, &self.code, &self.runtimes),
+                    snapshot::walk(&snapshot, &bytes, &python, &self.code, &self.runtimes),
                 )
             }
             // If the snapshot is lost, a change for it must not find these words in its place.

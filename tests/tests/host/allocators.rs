@@ -3,7 +3,8 @@
 use std::process::Command;
 
 use memtrace_tests::{
-    Daemon, Recording, Running, Scratch, Source, assert_fails, binary, command, memtrace, program,
+    Daemon, Recording, Running, Scratch, Source, arch, assert_fails, binary, command, memtrace,
+    program,
 };
 
 const POOL: &str = "pool_get(_, size) pool_array(_, _, _, _, count, size) pool_grow(size, _, pointer) \
@@ -67,7 +68,7 @@ fn the_operators_of_an_unknown_allocator_are_seen() {
 
 #[test]
 fn the_loader_of_glibc_2_17_is_no_allocator() {
-    let libraries = program("sysroot_linux-64-2.17/x86_64-conda-linux-gnu/sysroot/lib64");
+    let libraries = arch::conda_glibc("2.17");
     let loader = format!("{libraries}/ld-2.17.so");
     let mut target = Running::target(&[&loader, "--library-path", &libraries, &program("oldest")]);
     let (daemon, truth) = (Daemon::start(&target.pid(), &["--gate"]), target.step());

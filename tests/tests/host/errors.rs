@@ -72,6 +72,8 @@ fn a_kernel_without_btf() {
     );
 }
 
+/// Most servers with arm64 cannot run 32-bit code at all.
+#[cfg(target_arch = "x86_64")]
 #[test]
 fn a_32_bit_program() {
     let (target, scratch) = (Running::target(&[&program("i386")]), Scratch::default());

@@ -21,6 +21,11 @@ impl Program {
     /// Builds one of `programs/go` with these flags, and starts it.
     fn start(release: &str, name: &str, flags: &[&str]) -> Self {
         let scratch = Scratch::default();
+        // An emulated guest would take minutes to compile Go, and so brings the program with it.
+        if std::env::var_os("MEMTRACE_TEST_PREBUILT").is_some() {
+            let process = Running::target(&[&program(&format!("go-{name}"))]);
+            return Self { process, _scratch: scratch };
+        }
         let (file, source) = (scratch.path(name), program(&format!("source/go/{name}.go")));
         let mut build = go(release, &[&["build", "-o", &file], flags, &[&source]].concat());
         stdout_of(

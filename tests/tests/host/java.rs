@@ -3,7 +3,7 @@
 use std::process::Command;
 
 use memtrace_tests::{
-    Daemon, Recording, Report, Running, Sample, Source, Truth, command, program, text,
+    Daemon, Recording, Report, Running, Sample, Source, Truth, arch, command, program, text,
     with_stolen_time,
 };
 
@@ -15,7 +15,7 @@ const COUNT: u64 = 50;
 
 pub(crate) fn tool(release: u32, name: &str) -> String {
     match release {
-        17 => format!("/usr/lib/jvm/java-17-openjdk-amd64/bin/{name}"),
+        17 => format!("/usr/lib/jvm/java-17-openjdk-{}/bin/{name}", arch::DEBIAN),
         _ => program(&format!("openjdk-{release}/bin/{name}")),
     }
 }

@@ -1,6 +1,6 @@
 //! With no option, a busy process moves to the gate by itself, and its history goes on.
 
-use memtrace_tests::{Daemon, Running, Source, Truth, program, wait_until};
+use memtrace_tests::{Daemon, Running, Source, Truth, arch, page_bytes, program, wait_until};
 
 /// Takes a process through a quiet start with this many blocks in each of two tables, and through a load.
 fn surge(name: &str, blocks: u64) -> (Running, Daemon, Truth) {
@@ -25,6 +25,19 @@ fn blocks_from_before_the_move_are_freed_after_it_and_leave_no_false_leak() {
     let gated = target.code();
     daemon.stop();
     assert!(target.code() != gated);
+}
+
+#[test]
+fn a_busy_process_is_patched_unasked_only_on_x86_64() {
+    let mut target = Running::target(&[&program("surge-glibc"), "heap", "10"]);
+    let (before, daemon) =
+        (target.code(), Daemon::with(&target.pid(), |it| _ = it.env_remove("MEMTRACE_DEBUG")));
+    target.step();
+    target.step();
+    wait_until("direct probes have been given up", || {
+        daemon.report(&[]).in_bursts || daemon.status().contains("through the gate")
+    });
+    assert_eq!(before.has_new_jump(&target.code()), arch::PATCHES_UNASKED, "{}", daemon.status());
 }
 
 #[test]
@@ -61,7 +74,7 @@ fn a_storm_of_mappings_is_sampled_and_leaves_the_heap_and_later_mappings_in_sigh
     wait_until("a small mapping counts as itself again", || {
         let before = mapped().under("mapped_later");
         target.step();
-        mapped().under("mapped_later") - before == 4096
+        mapped().under("mapped_later") - before == page_bytes()
     });
     assert_eq!(daemon.report(&[]).under("leaked"), target.truth().0["leaked"]);
 }

@@ -7,6 +7,15 @@ use std::time::{Duration, Instant};
 use memtrace_tests::{Code, Daemon, Running, memtrace, program, stdout_of};
 use nix::sys::signal::Signal;
 
+/// The last two have one thread that can be borrowed, which checks that it comes back as it was.
+const TARGETS: [(&str, &str); 5] = [
+    ("storm-glibc", ""),
+    ("storm-musl", ""),
+    ("storm-jemalloc", ""),
+    ("registers", "sleeping"),
+    ("registers", "running"),
+];
+
 struct Storms {
     targets: Vec<Running>,
     code: Vec<Code>,
@@ -20,8 +29,8 @@ fn is_attached(target: &Running, daemon: &Daemon) -> bool {
 
 impl Storms {
     fn start(count: usize) -> Self {
-        let names = ["storm-glibc", "storm-musl", "storm-jemalloc"].into_iter().cycle().take(count);
-        let targets: Vec<_> = names.map(|name| Running::target(&[&program(name)])).collect();
+        let start = |&(name, mode)| Running::target(&[&program(name), mode]);
+        let targets: Vec<_> = TARGETS.iter().cycle().take(count).map(start).collect();
         let pids = targets.iter().map(Running::pid).collect::<Vec<_>>().join(",");
         Self { code: targets.iter().map(Running::code).collect(), targets, pids }
     }
@@ -119,7 +128,7 @@ fn kill(targets: usize, kills: u32) {
 
 #[test]
 fn cycles_of_attach_and_detach_harm_no_target() {
-    cycle(3, 2);
+    cycle(5, 2);
 }
 
 #[test]
@@ -135,6 +144,19 @@ mod slow {
 
     #[test]
     fn two_hundred_kills() {
-        super::kill(3, 200);
+        super::kill(5, 200);
+    }
+
+    /// Under emulation there is time only for these.
+    mod fewer {
+        #[test]
+        fn two_hundred_cycles() {
+            crate::storms::cycle(5, 40);
+        }
+
+        #[test]
+        fn fifty_kills() {
+            crate::storms::kill(5, 50);
+        }
     }
 }

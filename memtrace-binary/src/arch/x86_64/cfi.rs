@@ -2,9 +2,11 @@
 
 use gimli::{
     CfaRule, EhFrame, EndianSlice, LittleEndian, Operation, Register, RegisterRule,
-    UnwindExpression, UnwindTableRow, X86_64,
+    UnwindExpression, UnwindTableRow, Vendor, X86_64,
 };
 use memtrace_common::arch::{Cfa, Rule, Saved};
+
+pub(crate) const VENDOR: Vendor = Vendor::Default;
 
 type Bytes<'a> = EndianSlice<'a, LittleEndian>;
 
@@ -80,4 +82,30 @@ fn recognize(expression: &[Operation<Bytes<'_>>]) -> Option<Rule> {
         _ => return None,
     };
     Some(Rule { extra: extra.try_into().ok()?, ..Rule::new(cfa, offset.try_into().ok()?) })
+}
+
+/// What the comparison with gimli must know of this processor.
+#[cfg(test)]
+pub(crate) mod oracle {
+    use memtrace_common::arch::Registers;
+
+    use super::*;
+
+    pub(crate) const LOADER: &str = "ld-linux-x86-64.so.2";
+    pub(crate) const RETURN_ADDRESS: Register = X86_64::RA;
+    pub(crate) const FRAME_POINTER: Register = X86_64::RBP;
+    /// After a step by this rule, the stack pointer is what the frame pointer was.
+    pub(crate) const BY_FRAME_POINTER: Rule = Rule::new(Cfa::BP, 0);
+
+    /// Whether a rule keeps a frame pointer that is saved so far from the frame address.
+    pub(crate) fn can_keep(offset: i64) -> bool {
+        (-1000..0).contains(&offset)
+    }
+
+    /// The same registers, for our step and for gimli.
+    pub(crate) fn frame_at(pc: u64) -> (Registers, [(Register, u64); 4]) {
+        let [sp, bp, bx] = [0x7000_0000, 0x7100_0000, 0x7200_0000];
+        let values = [(X86_64::RSP, sp), (X86_64::RBP, bp), (X86_64::RBX, bx), (X86_64::RA, pc)];
+        (Registers::new(pc, sp, bp, bx), values)
+    }
 }

@@ -1,6 +1,6 @@
 //! The shape of HotSpot's frames on x86-64, as `frame_x86.hpp` gives it.
 
-use super::step::{Cfa, Rule, Saved};
+use super::step::{Cfa, Registers, Rule, Saved};
 use crate::memory::{Memory, Outcome, read};
 
 /// An interpreted frame keeps its caller's stack pointer this many bytes below its frame pointer.
@@ -8,8 +8,22 @@ pub(crate) const SENDER_SP: u64 = 8;
 /// An interpreted frame keeps its `Method*` this many bytes below its frame pointer.
 pub(crate) const METHOD: u64 = 24;
 
-/// The rule for code that has pushed nothing since it was called.
-pub(crate) const NO_FRAME: Rule = Rule::new(Cfa::SP, 8);
+/// An interpreted frame keeps its position this many bytes below its frame pointer. That is in no table
+/// of the JVM's. JDK 9 put the method's class above it.
+pub const fn bytecode_pointer(major_version: u64) -> u64 {
+    if major_version == 8 { 7 * 8 } else { 8 * 8 }
+}
+
+const NO_FRAME: Rule = Rule::NO_FRAME;
+
+/// Where a thread that was interrupted in a stub returns to, if that stub has no frame.
+#[inline(always)]
+pub(crate) fn bare_return_address(
+    registers: &Registers,
+    memory: &impl Memory,
+) -> Result<u64, Outcome> {
+    read(memory, registers.sp)
+}
 
 /// The rule for a compiled frame of this size, which saves `rbp` below its return address.
 #[inline(always)]
@@ -20,7 +34,11 @@ pub(crate) fn compiled_frame(bytes: i32) -> Rule {
 /// The rule for a frame that is being built or taken down at `pc`. `None` if the code there does
 /// neither.
 #[inline(always)]
-pub(crate) fn partial_frame(pc: u64, memory: &impl Memory) -> Result<Option<Rule>, Outcome> {
+pub(crate) fn partial_frame(
+    pc: u64,
+    _frame_bytes: i32,
+    memory: &impl Memory,
+) -> Result<Option<Rule>, Outcome> {
     // The patterns begin one byte before the instruction.
     Ok(match read(memory, pc.wrapping_sub(1))?.to_le_bytes() {
         // These are the stack bang, `push rbp`, and `ret`.

@@ -2,6 +2,7 @@
 
 use bytemuck::{Pod, Zeroable};
 
+use crate::arch::unwinding::{FrameEntry, Lazy, goroutine_sp};
 use crate::memory::{Memory, Outcome, read};
 
 /// Offsets in the `ucontext_t` that the kernel pushes for a signal handler.
@@ -11,9 +12,6 @@ mod ucontext {
     pub(super) const RSP: u64 = 160;
     pub(super) const RIP: u64 = 168;
 }
-
-/// A frame pointer further than this above the stack pointer is taken for some other value.
-const MAX_FRAME_BYTES: u64 = 1 << 20;
 
 /// How to find the canonical frame address: the caller's stack pointer, just above the return
 /// address.
@@ -65,6 +63,16 @@ impl Saved {
             _ => Self::LOST,
         }
     }
+
+    #[inline(always)]
+    fn restore(self, register: &mut Lazy, cfa: u64, bp: u64) {
+        match self {
+            Self::UNCHANGED => {}
+            Self::LOST => *register = Lazy::known(0),
+            Self::AT_BP => *register = Lazy::at(bp),
+            Self(words) => *register = Lazy::at(cfa.wrapping_add_signed(i64::from(words) * 8)),
+        }
+    }
 }
 
 /// One row of an unwind table.
@@ -80,6 +88,10 @@ pub struct Rule {
 
 impl Rule {
     pub const UNKNOWN: Self = Self::new(Cfa::UNKNOWN, 0);
+    /// The rule for code that has pushed nothing since it was called.
+    pub const NO_FRAME: Self = Self::new(Cfa::SP, 8);
+    /// The rule for code whose frame begins with the return address and the frame pointer.
+    pub const FRAMED: Self = Self::UNKNOWN;
 
     pub const fn new(cfa: Cfa, offset: i32) -> Self {
         Self { offset, cfa, extra: 0, bp: Saved::UNCHANGED, bx: Saved::UNCHANGED }
@@ -93,56 +105,6 @@ impl Rule {
     pub fn to_bits(self) -> u64 {
         bytemuck::cast(self)
     }
-}
-
-/// A callee-saved register. Most frames save one and few need it, so it is read only on demand.
-#[repr(C)]
-#[derive(Clone, Copy, Debug, Pod, Zeroable)]
-struct Lazy {
-    word: u64,
-    /// Nonzero if `word` is the value's address.
-    is_address: u64,
-}
-
-impl Lazy {
-    #[inline(always)]
-    fn known(word: u64) -> Self {
-        Self { word, is_address: 0 }
-    }
-
-    #[inline(always)]
-    fn at(word: u64) -> Self {
-        Self { word, is_address: 1 }
-    }
-
-    #[inline(always)]
-    fn get(self, memory: &impl Memory) -> Result<u64, Outcome> {
-        if self.is_address == 0 { Ok(self.word) } else { read(memory, self.word) }
-    }
-
-    #[inline(always)]
-    fn restore(&mut self, saved: Saved, cfa: u64, bp: u64) {
-        match saved {
-            Saved::UNCHANGED => {}
-            Saved::LOST => *self = Self::known(0),
-            Saved::AT_BP => *self = Self::at(bp),
-            Saved(words) => *self = Self::at(cfa.wrapping_add_signed(i64::from(words) * 8)),
-        }
-    }
-}
-
-/// How a walk came to a frame, which tells how much can be assumed of it.
-#[repr(transparent)]
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
-pub struct FrameEntry(pub(crate) u64);
-
-impl FrameEntry {
-    /// The frame is in a call of native code.
-    pub const CALLING: Self = Self(0);
-    /// The frame may be at any instruction.
-    pub const INTERRUPTED: Self = Self(1);
-    /// The frame is in a call of a function that a runtime has compiled or is interpreting.
-    pub const CALLING_MANAGED: Self = Self(2);
 }
 
 #[repr(C)]
@@ -160,6 +122,17 @@ impl Registers {
     #[inline(always)]
     pub fn new(pc: u64, sp: u64, bp: u64, bx: u64) -> Self {
         Self { pc, sp, entry: FrameEntry::CALLING, bp: Lazy::known(bp), bx: Lazy::known(bx) }
+    }
+
+    /// The same, for a frame of which nothing more is known than these three.
+    pub fn plain(pc: u64, sp: u64, frame_pointer: u64) -> Self {
+        Self::new(pc, sp, frame_pointer, 0)
+    }
+
+    /// Goes on with the stack pointer that a runtime has recorded for the frame.
+    #[inline(always)]
+    pub(crate) fn set_sp(&mut self, sp: u64) {
+        self.sp = sp;
     }
 
     /// Moves to the caller, or says why there is none to move to.
@@ -183,15 +156,17 @@ impl Registers {
         if matches!(rule.cfa, Cfa::AT_SP | Cfa::AT_BP) {
             cfa = read(memory, cfa)?.wrapping_add(rule.extra.into());
         } else if rule.cfa == Cfa::GOROUTINE {
-            cfa = goroutine_sp(cfa, memory)?.wrapping_add(rule.extra.into());
+            cfa = goroutine_sp(cfa.wrapping_add(8), cfa, memory)?.wrapping_add(rule.extra.into());
         }
+        let slot = cfa.wrapping_sub(8);
+        let return_address = memory.replaced_return_address(slot);
         let return_address =
-            memory.read_return_address(cfa.wrapping_sub(8)).ok_or(Outcome::Unreadable)?;
+            return_address.or_else(|| memory.read_upwards(slot)).ok_or(Outcome::Unreadable)?;
         if return_address == 0 {
             return Err(Outcome::Complete);
         }
-        self.bp.restore(rule.bp, cfa, base);
-        self.bx.restore(rule.bx, cfa, base);
+        rule.bp.restore(&mut self.bp, cfa, base);
+        rule.bx.restore(&mut self.bx, cfa, base);
         self.pc = return_address - 1;
         self.sp = cfa;
         self.entry = FrameEntry::CALLING;
@@ -200,9 +175,7 @@ impl Registers {
 
     #[inline(always)]
     pub(crate) fn frame_pointer(&self, memory: &impl Memory) -> Result<u64, Outcome> {
-        let bp = self.bp.get(memory)?;
-        let is_plausible = bp.wrapping_sub(self.sp) < MAX_FRAME_BYTES && bp.is_multiple_of(8);
-        if is_plausible { Ok(bp) } else { Err(Outcome::NoRule) }
+        self.bp.frame_pointer(self.sp, memory)
     }
 
     #[inline(always)]
@@ -218,28 +191,9 @@ impl Registers {
     }
 }
 
-/// The stack pointer that `asmcgocall` has saved at this address.
-#[inline(always)]
-fn goroutine_sp(saved_at: u64, memory: &impl Memory) -> Result<u64, Outcome> {
-    /// The offset of `stack.hi` in Go's `g`.
-    const STACK_TOP: u64 = 8;
-    let saved = read(memory, saved_at)?;
-    Ok(match read(memory, saved_at.wrapping_add(8))? {
-        // The call was made from the thread's own stack, which stays where it is.
-        0 => saved,
-        goroutine => read(memory, goroutine.wrapping_add(STACK_TOP))?.wrapping_sub(saved),
-    })
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    impl<const N: usize> Memory for [(u64, u64); N] {
-        fn read(&self, address: u64) -> Option<u64> {
-            self.iter().find(|word| word.0 == address).map(|word| word.1)
-        }
-    }
 
     fn at(pc: u64) -> Registers {
         Registers::new(pc, 0x1000, 0x1040, 0x1080)

@@ -1,5 +1,7 @@
 //! The part of installing a gate that depends on the processor's registers.
 
-mod x86_64;
+#[cfg_attr(target_arch = "aarch64", path = "aarch64/mod.rs")]
+#[cfg_attr(target_arch = "x86_64", path = "x86_64.rs")]
+mod native;
 
-pub(super) use self::x86_64::{Detour, GatePlan, NOP_AFTER_JUMP, REACH, Stalled, probe_offsets};
+pub(super) use self::native::*;

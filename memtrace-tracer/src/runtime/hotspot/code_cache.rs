@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use bytemuck::Zeroable;
-use memtrace_common::arch::USER_ADDRESS_BITS;
+use memtrace_common::arch::{self, USER_ADDRESS_BITS};
 use memtrace_common::memory::Memory;
 use memtrace_common::walk::hotspot::{BlobAddress, Heap, MAX_HEAPS, Walker};
 
@@ -50,8 +50,7 @@ impl CodeCache {
             Err(_) => Heaps::One { variable: structs.address("CodeCache::_heap")? },
         };
         let blank = Walker {
-            // This is in no table. JDK 9 put the method's class above it.
-            bytecode_pointer: if major == 8 { 7 * 8 } else { 8 * 8 },
+            bytecode_pointer: arch::hotspot::bytecode_pointer(major),
             heap_block_bytes: structs.size("HeapBlock")?,
             const_method_bytes: structs.size("ConstMethod")?,
             method_const: offset("Method::_constMethod")?,

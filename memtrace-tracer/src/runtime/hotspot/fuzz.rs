@@ -37,7 +37,7 @@ pub(in crate::runtime) fn run(memory: &TargetMemory) -> Option<()> {
     let mut runtime = HotSpot::with_layout(&structs, memory).ok()?;
     runtime.refresh(memory);
     let walker = *runtime.walker()?.as_hotspot()?;
-    let mut registers = Registers::new(memory.read(96)?, memory.read(104)?, memory.read(112)?, 0);
+    let mut registers = Registers::plain(memory.read(96)?, memory.read(104)?, memory.read(112)?);
     for _ in 0..8 {
         let mut frame = Frame(memory.read(120)?);
         let stepped = walker.step(&mut registers, memory, &mut frame, &mut 0);

@@ -84,7 +84,7 @@ pub(crate) fn run(memory: &TargetMemory) -> Option<Vec<String>> {
     let layout = Layout::of_release(9 + release % 6, is_free_threaded % 2 == 1)?;
     let (thread, mut walk) =
         (Thread { memory, walker: layout.walker }, <Walk as bytemuck::Zeroable>::zeroed());
-    walk.begin(&Registers::new(memory.read(16)?, memory.read(24)?, memory.read(32)?, 0), 0, 0);
+    walk.begin(&Registers::plain(memory.read(16)?, memory.read(24)?, memory.read(32)?), 0, 0);
     walk.begin_python(THREAD);
     assert!(
         !(0..python::MAX_STEPS).all(|_| walk.advance_python(&thread)),

@@ -1,26 +1,41 @@
 //! A process on x86-64: its registers under ptrace, its system calls, and code for a self-test.
 
+use anyhow::Result;
+use libc::c_long;
+
 use crate::model::Pid;
-use crate::target::status::Status;
+use crate::target::Process;
 
 /// The architecture as a seccomp filter sees it.
 pub(crate) const AUDIT_ARCH: u32 = 0xc000_003e;
 
 /// The system call that a return probe's trampoline makes, from Linux 6.11 on.
-pub(crate) const SYS_URETPROBE: u32 = 335;
+pub(crate) const SYS_URETPROBE: Option<u32> = Some(335);
 /// A kernel that has that call has a function with one of these names.
 pub(crate) const URETPROBE_FUNCTIONS: [&str; 3] =
     ["__x64_sys_uretprobe", "__do_sys_uretprobe", "__ia32_sys_uretprobe"];
 
 /// The instruction that a uprobe puts in place: `int3`.
-pub(crate) const BREAKPOINT: u8 = 0xcc;
+pub(crate) const BREAKPOINT: [u8; 1] = [0xcc];
+
+/// Calls that only older architectures have, and that the kernel resumes after a stop.
+pub(crate) const OLD_RESUMABLE_CALLS: &[c_long] =
+    &[libc::SYS_pause, libc::SYS_poll, libc::SYS_select];
+/// The call that libc's `epoll_wait` makes.
+pub(crate) const SYS_EPOLL_WAIT: c_long = libc::SYS_epoll_wait;
+
+/// Whether a running process may be patched without the user's asking for that.
+pub const PATCHES_UNASKED: bool = true;
+
+/// The BPF programs for this processor.
+pub(crate) static BPF_OBJECT: &[u8] = aya::include_bytes_aligned!("../../../bpf/x86_64.bpf.o");
 
 /// The kernel's own code for a system call that starts again unless a signal handler runs.
 pub(crate) const ERESTARTNOHAND: i64 = 514;
 
 /// A shadow stack holds a second copy of each return address, and the processor compares the two.
-pub(crate) fn has_shadow_stack(status: &Status) -> bool {
-    status.text("x86_Thread_features").is_some_and(|features| features.contains("shstk"))
+pub(crate) fn has_shadow_stack(process: &Process) -> Result<bool> {
+    Ok(process.status()?.text("x86_Thread_features").is_some_and(|it| it.contains("shstk")))
 }
 
 /// Has a call that a stop has failed with `EINTR` start again, unless a signal handler runs first.
@@ -28,7 +43,7 @@ pub(crate) fn has_shadow_stack(status: &Status) -> bool {
 /// This is for an untimed `epoll_wait`. The other calls are met only if a thread wakes and enters one
 /// in the microseconds between the last look at it and its stop, or gets a signal that it would
 /// have ignored while it is under ptrace.
-pub(crate) fn repeat_interrupted_call(thread: Pid) {
+pub(crate) fn repeat_interrupted_call(thread: Pid, _seen: Option<(c_long, [u64; 6])>) {
     use libc::*;
     const CALLS: [c_long; 24] = [
         SYS_epoll_wait,

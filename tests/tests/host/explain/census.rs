@@ -3,7 +3,7 @@
 use std::process::Command;
 
 use memtrace_tests::{
-    Running, Tree, Truth, assert_near, command, memtrace, program, status_bytes, stdout_of,
+    Running, Tree, Truth, arch, assert_near, command, memtrace, program, status_bytes, stdout_of,
 };
 
 const MIB: u64 = 1 << 20;
@@ -73,13 +73,13 @@ fn assert_equals_mallinfo(mut heap: Heap) {
     heap.assert_prediction();
 }
 
-fn assert_with_glibc_in(directory: &str) {
-    let (libraries, census) = (program(directory), program("census-any-glibc"));
-    let loader = format!("{libraries}/ld-linux-x86-64.so.2");
+fn assert_with_glibc_in(libraries: &str) {
+    let census = program("census-any-glibc");
+    let loader = format!("{libraries}/{}", arch::LOADER);
     assert_equals_mallinfo(Heap::of(command(&[
         &loader,
         "--library-path",
-        &libraries,
+        libraries,
         &census,
         "mixed",
         "64",
@@ -95,24 +95,24 @@ fn the_hosts_glibc_equals_mallinfo_shared_or_linked_in() {
 
 #[test]
 fn glibc_2_17_equals_mallinfo() {
-    assert_with_glibc_in("sysroot_linux-64-2.17/x86_64-conda-linux-gnu/sysroot/lib64");
+    assert_with_glibc_in(&arch::conda_glibc("2.17"));
 }
 
 #[test]
 fn glibc_2_28_equals_mallinfo() {
-    assert_with_glibc_in("sysroot_linux-64-2.28/x86_64-conda-linux-gnu/sysroot/lib64");
+    assert_with_glibc_in(&arch::conda_glibc("2.28"));
 }
 
 #[test]
 fn the_glibcs_of_debian_13_and_14_equal_mallinfo() {
-    assert_with_glibc_in("libc6-trixie/usr/lib/x86_64-linux-gnu");
-    assert_with_glibc_in("libc6-forky/usr/lib/x86_64-linux-gnu");
+    assert_with_glibc_in(&arch::debian_glibc("trixie"));
+    assert_with_glibc_in(&arch::debian_glibc("forky"));
 }
 
 mod slow {
     #[test]
     fn the_glibc_of_debian_11_equals_mallinfo() {
-        super::assert_with_glibc_in("libc6-bullseye/lib/x86_64-linux-gnu");
+        super::assert_with_glibc_in(&super::arch::libraries_in(&super::program("libc6-bullseye")));
     }
 }
 
@@ -146,7 +146,7 @@ fn gperftools_and_musl_have_a_census_and_mimalloc_a_total() {
 fn the_total_of_mimalloc_3_and_of_an_unknown_allocator_is_found() {
     let libraries = [
         format!("{}/lib/libmimalloc.so", program("mimalloc-3")),
-        "/usr/lib/x86_64-linux-gnu/libtbbmalloc_proxy.so.2".to_owned(),
+        arch::libraries_in("/usr") + "/libtbbmalloc_proxy.so.2",
     ];
     for library in libraries {
         let (directory, name) = library.rsplit_once('/').unwrap();

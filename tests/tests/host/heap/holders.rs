@@ -1,6 +1,8 @@
 //! What is lost and who holds the rest, in a program at rest.
 
-use memtrace_tests::{Running, Scratch, assert_near, command, memtrace, program, stdout_of, text};
+use memtrace_tests::{
+    Running, Scratch, arch, assert_near, command, memtrace, program, stdout_of, text,
+};
 use serde_json::{Value, json};
 
 use super::{group, holder, items, notices, number, scan_at_rest};
@@ -57,26 +59,25 @@ fn each_group_has_its_verdict_and_its_path() {
     assert!(notices(&scan).contains("in a register") && notices(&scan).contains("tagged"));
 }
 
-fn assert_with_glibc_in(directory: &str) {
-    let libraries = program(directory);
-    let loader = format!("{libraries}/ld-linux-x86-64.so.2");
-    assert_lost_and_held(&[&loader, "--library-path", &libraries, &program("lost-any-glibc")]);
+fn assert_with_glibc_in(libraries: &str) {
+    let loader = format!("{libraries}/{}", arch::LOADER);
+    assert_lost_and_held(&[&loader, "--library-path", libraries, &program("lost-any-glibc")]);
 }
 
 #[test]
 fn with_glibc_2_17() {
-    assert_with_glibc_in("sysroot_linux-64-2.17/x86_64-conda-linux-gnu/sysroot/lib64");
+    assert_with_glibc_in(&arch::conda_glibc("2.17"));
 }
 
 #[test]
 fn with_glibc_2_28() {
-    assert_with_glibc_in("sysroot_linux-64-2.28/x86_64-conda-linux-gnu/sysroot/lib64");
+    assert_with_glibc_in(&arch::conda_glibc("2.28"));
 }
 
 #[test]
 fn with_the_glibcs_of_debian_13_and_14() {
-    assert_with_glibc_in("libc6-trixie/usr/lib/x86_64-linux-gnu");
-    assert_with_glibc_in("libc6-forky/usr/lib/x86_64-linux-gnu");
+    assert_with_glibc_in(&arch::debian_glibc("trixie"));
+    assert_with_glibc_in(&arch::debian_glibc("forky"));
 }
 
 #[test]

@@ -3,10 +3,11 @@
 use std::fs::{self, File};
 use std::os::unix::fs::FileExt;
 
-use memtrace_common::arch::pthread;
 use memtrace_common::memory::Memory;
+use memtrace_common::walk::pthread;
 use memtrace_tests::{
-    Daemon, Recording, Report, Running, Sample, Scratch, Source, command, program, stdout_of, text,
+    Daemon, Recording, Report, Running, Sample, Scratch, Source, arch, command, program, stdout_of,
+    text,
 };
 
 use super::{DEBIAN, conda, run, script, with_wheels};
@@ -150,13 +151,10 @@ fn a_shared_libpython_has_the_same_frames() {
 
 #[test]
 fn python_3_13_has_the_same_frames_on_glibc_2_28_and_on_debian_14s() {
-    for directory in [
-        "sysroot_linux-64-2.28/x86_64-conda-linux-gnu/sysroot/lib64",
-        "libc6-forky/usr/lib/x86_64-linux-gnu",
-    ] {
-        let (libraries, python) = (program(directory), conda("3.13"));
+    for libraries in [arch::conda_glibc("2.28"), arch::debian_glibc("forky")] {
+        let python = conda("3.13");
         let mut python = start(&[
-            &format!("{libraries}/ld-linux-x86-64.so.2"),
+            &format!("{libraries}/{}", arch::LOADER),
             "--library-path",
             &libraries,
             &python,
@@ -184,6 +182,7 @@ fn a_thread_state_is_found_under_any_key_of_glibc_and_of_musl() {
         assert_eq!(values.len(), 80);
         for line in values {
             let numbers: Vec<u64> = line.split(' ').map(|it| it.parse().unwrap()).collect();
+            assert_eq!(pthread::descriptor(numbers[3], &memory), Some(numbers[0]), "{libc}");
             assert_eq!(
                 pthread::specific(numbers[0], numbers[1], &memory),
                 Some(numbers[2]),

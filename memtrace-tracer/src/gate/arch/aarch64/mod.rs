@@ -1,0 +1,138 @@
+//! The registers of a borrowed thread on arm64.
+//!
+//! The kernel's `do_signal` moves a thread back to its `svc` before a debugger sees it, and keeps to itself
+//! how the call was to be restarted. So where that matters, the thread is let into the call once more.
+
+mod vectors;
+
+use std::fs::File;
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+use libc::user_regs_struct;
+use memtrace_common::address::Address;
+use nix::sys::ptrace;
+
+use self::vectors::Vectors;
+use crate::gate::holds;
+use crate::gate::stops::{set_signal_mask, stop_again, wait};
+use crate::model::Pid;
+use crate::target::arch::SVC;
+use crate::target::borrow::NotNow;
+use crate::target::ptrace::{SYSCALL_STOP, Wait, next_stop, resume};
+use crate::target::seccomp::SystemCall;
+
+/// What follows the detour's code is the kernel's `rt_sigframe`, from 16 bytes before its `uc_stack` on.
+/// These are the indices of its words. The records of the vector registers come last.
+const LENGTH: usize = 0;
+const AFTER_SLEEP: usize = 1;
+const STACK_FLAGS: usize = 3;
+const MASK: usize = 5;
+const REGISTERS: usize = 23;
+const RECORDS: usize = 58;
+
+/// These bits of `PSTATE` say that the thread has just taken an indirect branch, and must find a landing pad.
+const BTYPE: u64 = 3 << 10;
+
+/// A signal frame must be aligned so.
+pub(crate) const DETOUR_ALIGNMENT: u64 = 16;
+pub(crate) const LEAST_WAY_HOME_BYTES: usize = 8 * RECORDS + Vectors::LEAST_RECORD_BYTES;
+pub(crate) const MORE_CALLS_HOME: &[SystemCall] =
+    &[SystemCall { name: "rt_sigreturn", number: libc::SYS_rt_sigreturn, arguments: [0; 6] }];
+
+/// The length of the way home with which these bytes begin.
+pub(crate) fn way_home_bytes(bytes: &[u8]) -> Option<usize> {
+    Some(usize::from_le_bytes(*bytes.first_chunk()?)).filter(|it| it.is_multiple_of(16))
+}
+
+/// What the system call has returned that the thread has just made.
+pub(crate) fn result(thread: Pid) -> nix::Result<u64> {
+    Ok(ptrace::getregs(thread.for_nix())?.regs[0])
+}
+
+/// A stopped thread as it was before its detour.
+pub(crate) struct ThreadState {
+    general: user_regs_struct,
+    vectors: Vectors,
+    /// The number of the system call that the thread's next instruction makes, if it makes one.
+    next_call: Option<libc::c_long>,
+}
+
+impl ThreadState {
+    pub(crate) fn of(thread: Pid, memory: &File) -> Result<Self> {
+        let read = || {
+            let general = ptrace::getregs(thread.for_nix())?;
+            let next_call =
+                holds(memory, Address(general.pc), &SVC).then_some(general.regs[8] as _);
+            anyhow::Ok(Self { general, vectors: Vectors::of(thread)?, next_call })
+        };
+        let state = read()?;
+        if !matches!(
+            state.next_call,
+            Some(libc::SYS_nanosleep | libc::SYS_clock_nanosleep | libc::SYS_futex)
+        ) {
+            return Ok(state);
+        }
+        // The kernel resumes a call that has a timeout through `restart_syscall`, and puts that number in `x8`
+        // only as the thread goes on. Without it, the whole timeout would begin again.
+        resume(libc::PTRACE_SYSCALL, thread, 0);
+        ensure!(wait(thread)? == SYSCALL_STOP, NotNow);
+        stop_again(thread, 0)?;
+        read()
+    }
+
+    pub(crate) fn pc(&self) -> u64 {
+        self.general.pc
+    }
+
+    /// The data by which the detour's code leads the thread back to this state, and to this signal mask.
+    pub(crate) fn way_home(&self, mask: u64) -> Vec<u8> {
+        let user_regs_struct { regs, sp, pc, pstate } = self.general;
+        let (mut words, records) = ([0; RECORDS], self.vectors.records());
+        words[LENGTH] = (size_of_val(&words) + records.len()) as u64;
+        words[AFTER_SLEEP] =
+            if self.next_call == Some(libc::SYS_restart_syscall) { pc + 4 } else { 0 };
+        // These flags are invalid, so `restore_altstack` leaves the signal stack as it is, and says nothing.
+        words[STACK_FLAGS] = (libc::SS_ONSTACK | libc::SS_DISABLE) as u64;
+        words[MASK] = mask;
+        words[REGISTERS..][..34].copy_from_slice(&[&regs[..], &[sp, pc, pstate]].concat());
+        [bytemuck::bytes_of(&words), &records].concat()
+    }
+
+    /// Readies the thread to make a call through the instruction at `pc`.
+    pub(crate) fn aim(&self, thread: Pid, pc: u64, call: &SystemCall) -> nix::Result<()> {
+        let mut registers =
+            user_regs_struct { pc, pstate: self.general.pstate & !BTYPE, ..self.general };
+        registers.regs[..6].copy_from_slice(&call.arguments);
+        registers.regs[8] = call.number as u64;
+        ptrace::setregs(thread.for_nix(), registers)
+    }
+
+    pub(crate) fn put_back(&self, thread: Pid, mask: u64) -> Result<()> {
+        self.vectors.put_back(thread)?;
+        set_signal_mask(thread, mask)?;
+        ptrace::setregs(thread.for_nix(), self.general)?;
+        if self.next_call.is_some() { reenter_call(thread, mask) } else { Ok(()) }
+    }
+}
+
+/// Lets the thread into the system call that it stands before. A signal that has come during the detour then
+/// interrupts that call, as it would have. Handled before the call, it would leave a `pause` waiting for ever.
+fn reenter_call(thread: Pid, mask: u64) -> Result<()> {
+    let (mut signal, mut is_masked) = (next_stop(thread, Duration::ZERO).signal(), false);
+    let outcome = loop {
+        resume(libc::PTRACE_SYSCALL, thread, signal);
+        match wait(thread) {
+            Ok(SYSCALL_STOP) => break Ok(()),
+            Ok(code) => signal = Wait::Stopped(code).signal(),
+            Err(error) => break Err(error),
+        }
+        // `ptrace_signal` queues a signal again if it has been blocked meanwhile.
+        is_masked = true;
+        set_signal_mask(thread, u64::MAX)?;
+    };
+    if is_masked {
+        set_signal_mask(thread, mask)?;
+    }
+    outcome
+}
