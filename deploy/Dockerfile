@@ -1,4 +1,5 @@
-# From the repository's root: docker build -f deploy/Dockerfile -t memtrace:0.1.0 .
+# From the repository's root:
+#   docker buildx build --platform linux/amd64,linux/arm64 -f deploy/Dockerfile -t memtrace:0.1.0 .
 FROM rust:1.95-bookworm AS build
 WORKDIR /source
 COPY . .

@@ -41,7 +41,12 @@ resources:
 podAnnotations: {}
 nodeSelector:
   kubernetes.io/os: linux
-  kubernetes.io/arch: amd64
+affinity:
+  nodeAffinity:
+    requiredDuringSchedulingIgnoredDuringExecution:
+      nodeSelectorTerms:
+        - matchExpressions:
+            - {key: kubernetes.io/arch, operator: In, values: [amd64, arm64]}
 tolerations:
   - operator: Exists
 priorityClassName: ""

@@ -22,8 +22,11 @@ FROM_ROOT = --sysroot=root -B$(LIBRARIES) -Broot/usr/lib/gcc/$(ARCH)-linux-gnu/$
 CC = $(ARCH)-linux-gnu-gcc $(HARDENING) $(FROM_ROOT)
 CXX = $(ARCH)-linux-gnu-g++ $(HARDENING) $(FROM_ROOT)
 MUSL_CC = $(ARCH)-linux-gnu-gcc $(HARDENING) -specs=musl.specs
-$(shell sed 's| \(-L\)\?/usr/| \1root/usr/|g; s|\([:;]\)/usr/|\1root/usr/|g' root/usr/lib/$(ARCH)-linux-musl/musl-gcc.specs > musl.specs)
+$(shell sed 's|/usr/|root/usr/|g' root/usr/lib/$(ARCH)-linux-musl/musl-gcc.specs > musl.specs)
 endif
+
+# On arm64, GCC's helpers for atomic operations call a function that only glibc has.
+MUSL_CC += $(if $(filter aarch64,$(ARCH)),-mno-outline-atomics)
 
 FLAGS = -O2 -Wall -Wextra -Werror -D_GNU_SOURCE -pthread -fomit-frame-pointer -fno-builtin \
 	-fno-optimize-sibling-calls

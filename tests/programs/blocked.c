@@ -39,7 +39,7 @@
 enum { HOUR = 3600 };
 static char buffer[1 << 20];
 static struct timespec hour = {HOUR, 0};
-static struct iovec vector = {buffer, PAGE};
+static struct iovec vector = {buffer, 4096};
 static struct mmsghdr message = {.msg_hdr = {.msg_iov = &vector, .msg_iovlen = 1}};
 static sigset_t awaited;
 /* Children share these. Each waiter notes its ID just before its call. */

@@ -114,7 +114,7 @@ int main(int count, char **arguments) {
 #ifdef ANY_GLIBC
 /* As in census.c, this lets any glibc run the program. */
 __asm__(".symver pthread_create, pthread_create@" OLDEST_GLIBC "\n"
-        ".symver pthread_join, pthread_join@GLIBC_2.2.5\n"
+        ".symver pthread_join, pthread_join@" OLDEST_GLIBC "\n"
         ".globl _start\n"
         BARE_START);
 #endif

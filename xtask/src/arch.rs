@@ -1,6 +1,6 @@
 //! The processors that memtrace runs on, and how to build for one on a machine with the other.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::Result;
@@ -16,10 +16,23 @@ pub(crate) enum Arch {
     Arm64,
 }
 
+/// The build scripts of some crates watch `RUSTC_BOOTSTRAP`, so in one directory the builds for the two
+/// processors would keep undoing each other.
+fn cross_dir() -> PathBuf {
+    target_dir().join("cross")
+}
+
 impl Arch {
     pub(crate) const ALL: [Self; 2] = [Self::Amd64, Self::Arm64];
     pub(crate) const HOST: Self =
         if cfg!(target_arch = "aarch64") { Self::Arm64 } else { Self::Amd64 };
+
+    pub(crate) fn other(self) -> Self {
+        match self {
+            Self::Amd64 => Self::Arm64,
+            Self::Arm64 => Self::Amd64,
+        }
+    }
 
     /// The name that Debian, Go and container images use.
     pub(crate) fn debian(self) -> &'static str {
@@ -61,7 +74,7 @@ impl Arch {
 
     /// Where cargo puts the directories of its profiles.
     pub(crate) fn target_dir(self) -> PathBuf {
-        if self == Self::HOST { target_dir() } else { target_dir().join(self.rust_target()) }
+        if self == Self::HOST { target_dir() } else { cross_dir().join(self.rust_target()) }
     }
 
     /// Installs the compilers for this processor.
@@ -70,10 +83,28 @@ impl Arch {
         install::debian_packages(&[if self == Self::HOST { "build-essential" } else { &cross }])
     }
 
+    /// A command that runs a program for this processor. The other one's is emulated, with the cross compiler's
+    /// libraries.
+    pub(crate) fn command(self, program: &Path) -> Result<Command> {
+        if self == Self::HOST {
+            return Ok(Command::new(program));
+        }
+        install::debian_packages(&["qemu-user"])?;
+        let mut qemu = Command::new(format!("qemu-{}", self.gnu()));
+        qemu.args(["-L", &format!("/usr/{}-linux-gnu", self.gnu())]).arg(program);
+        Ok(qemu)
+    }
+
     /// A command of cargo that builds for this processor.
     pub(crate) fn cargo(self, subcommand: &str) -> Result<Command> {
         let mut command = cargo();
         command.arg(subcommand).envs(self.cargo_variables()?);
+        // A standard library that is built from source counts as a dependency, and so would not be optimized.
+        for library in ["core", "alloc", "std"].into_iter().filter(|_| self != Self::HOST) {
+            for setting in ["opt-level=2", "debug-assertions=false"] {
+                command.arg(format!("--config=profile.dev.package.{library}.{setting}"));
+            }
+        }
         Ok(command)
     }
 
@@ -86,6 +117,7 @@ impl Arch {
         self.install_compilers()?;
         let source = install::rust_library_source()?.to_string_lossy().into_owned();
         Ok(vec![
+            ("CARGO_TARGET_DIR".to_owned(), cross_dir().to_string_lossy().into_owned()),
             ("CARGO_BUILD_TARGET".to_owned(), self.rust_target()),
             ("CARGO_UNSTABLE_BUILD_STD".to_owned(), "std,panic_abort".to_owned()),
             ("RUSTC_BOOTSTRAP".to_owned(), "1".to_owned()),

@@ -9,7 +9,7 @@ use crate::programs;
 use crate::session::Session;
 use crate::shell::{Run, as_root, target_dir};
 
-const LEAK: &str = "session::copy_token";
+pub(crate) const LEAK: &str = "session::copy_token";
 
 pub(crate) fn run() -> Result<()> {
     show(&programs::build_release()?, &target_dir().join("demo"))

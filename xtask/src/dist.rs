@@ -4,10 +4,11 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 
+use crate::arch::Arch;
 use crate::shell::{Run, as_root, cargo, root, target_dir};
-use crate::{demo, image, programs};
+use crate::{demo, image};
 
 const VERSION: &str = env!("CARGO_PKG_VERSION");
 const BINARIES: [&str; 2] = ["memtrace", "memtraced"];
@@ -17,11 +18,23 @@ pub(crate) struct Options {
     /// Install the last commit with `cargo install --git`, package that, and try both outside the checkout
     #[arg(long)]
     check: bool,
+    /// Build only for these processors [default: both]
+    #[arg(long, value_enum, value_delimiter = ',', conflicts_with = "check")]
+    arch: Vec<Arch>,
 }
 
 pub(crate) fn run(options: &Options) -> Result<()> {
     if !options.check {
-        package(&programs::build_release()?, &target_dir().join("dist"))?;
+        let build = |arch: Arch| {
+            let packages =
+                ["--release", "--package", "memtrace-cli", "--package", "memtrace-daemon"];
+            arch.cargo("build")?.args(packages).run()?;
+            Ok((arch, arch.target_dir().join("release")))
+        };
+        let arches = Arch::ALL
+            .into_iter()
+            .filter(|arch| options.arch.is_empty() || options.arch.contains(arch));
+        package(&arches.map(build).collect::<Result<Vec<_>>>()?, &target_dir().join("dist"))?;
         eprintln!("The packages are in {}.", target_dir().join("dist").display());
         return Ok(());
     }
@@ -54,9 +67,52 @@ pub(crate) fn run(options: &Options) -> Result<()> {
         .run()?;
     demo::show(&installed.join("bin"), &scratch.path().join("demo"))?;
 
-    let deb = package(&installed.join("bin"), &packages)?;
-    install_aside(&deb, &system)?;
-    demo::show(&system.join("usr/bin"), &scratch.path().join("demo"))
+    // The other processor's binaries are those that the tests use, to spare a second build.
+    let other = Arch::HOST.other();
+    other.cargo("build")?.args(["--workspace", "--bins", "--tests"]).run()?;
+    package(
+        &[(Arch::HOST, installed.join("bin")), (other, other.target_dir().join("debug"))],
+        &packages,
+    )?;
+    install_aside(&packages.join(deb_name(Arch::HOST)), &system)?;
+    demo::show(&system.join("usr/bin"), &scratch.path().join("demo"))?;
+    try_emulated(other, &packages, &scratch.path().join("demo/data"))
+}
+
+fn deb_name(arch: Arch) -> String {
+    format!("memtrace_{VERSION}_{}.deb", arch.debian())
+}
+
+/// Has the other processor's memtrace read this one's `history`: from its .deb, with the libraries of its image.
+fn try_emulated(arch: Arch, packages: &Path, history: &Path) -> Result<()> {
+    let root = tempfile::tempdir()?;
+    let unpack = r#"set -e
+        tar -xf "$0"
+        for blob in blobs/sha256/*; do
+            if tar -tf "$blob" 2>/dev/null | grep -q "$2"; then tar -xf "$blob"; fi
+        done
+        dpkg-deb -x "$1" .
+        [ "$(dpkg-deb --field "$1" Architecture)" = "$3" ]"#;
+    let files =
+        [format!("memtrace-{VERSION}-image.tar"), deb_name(arch)].map(|name| packages.join(name));
+    Command::new("sh")
+        .args(["-c", unpack])
+        .args(files)
+        .args([arch.gnu(), arch.debian()])
+        .current_dir(&root)
+        .run()?;
+    let mut top = as_root(&[], format!("qemu-{}", arch.gnu()));
+    top.arg("-L")
+        .arg(root.path())
+        .arg(root.path().join("usr/bin/memtrace"))
+        .args(["top", "--cum", "-i"])
+        .arg(history);
+    ensure!(
+        top.read()?.contains(demo::LEAK),
+        "memtrace for {} does not name the leak",
+        arch.debian()
+    );
+    Ok(())
 }
 
 /// Installs the package for real, and leaves this machine as it is: all that dpkg writes lands in `system`.
@@ -73,11 +129,23 @@ fn install_aside(deb: &Path, system: &Path) -> Result<()> {
     as_root(&[], "unshare").args(["--mount", "sh", "-c", script]).args([deb, system]).run()
 }
 
-/// Returns the path of the .deb.
-fn package(binaries: &Path, out: &Path) -> Result<PathBuf> {
+/// Writes a tarball and a .deb for each processor, from the directory of its binaries, and one image for all.
+fn package(binaries: &[(Arch, PathBuf)], out: &Path) -> Result<()> {
     fs::create_dir_all(out)?;
-    let scratch = tempfile::tempdir()?;
-    let (tree, deploy) = (scratch.path().join("tree"), root().join("deploy"));
+    let (scratch, mut stripped) = (tempfile::tempdir()?, Vec::new());
+    for (arch, directory) in binaries {
+        let tree = scratch.path().join(arch.debian());
+        lay_out(*arch, directory, &tree)?;
+        image::tar(&tree, &out.join(format!("memtrace-{VERSION}-{}-linux.tar.gz", arch.gnu())))?;
+        write_deb(*arch, &tree, &out.join(deb_name(*arch)))?;
+        stripped.push((*arch, tree.join("usr/bin")));
+    }
+    image::write_memtrace(&stripped, &out.join(format!("memtrace-{VERSION}-image.tar")))
+}
+
+/// Puts every file of a package into `tree`.
+fn lay_out(arch: Arch, binaries: &Path, tree: &Path) -> Result<()> {
+    let deploy = root().join("deploy");
     let place = |path: &str| -> Result<PathBuf> {
         fs::create_dir_all(tree.join(path).parent().context("a path with no directory")?)?;
         Ok(tree.join(path))
@@ -86,18 +154,18 @@ fn package(binaries: &Path, out: &Path) -> Result<PathBuf> {
     fs::create_dir_all(&manuals)?;
     for (name, prefix) in BINARIES.into_iter().zip(["", "--"]) {
         let binary = place(&format!("usr/bin/{name}"))?;
-        Command::new("strip")
+        Command::new(arch.tool("strip"))
             .args(["--strip-debug", "-o"])
             .args([&binary, &binaries.join(name)])
             .run()?;
-        Command::new(&binary).arg(format!("{prefix}manual")).arg(&manuals).run()?;
+        arch.command(&binary)?.arg(format!("{prefix}manual")).arg(&manuals).run()?;
         for (shell, path) in [
             ("bash", format!("bash-completion/completions/{name}")),
             ("zsh", format!("zsh/vendor-completions/_{name}")),
             ("fish", format!("fish/vendor_completions.d/{name}.fish")),
         ] {
             let script =
-                Command::new(&binary).args([&format!("{prefix}completions"), shell]).read()?;
+                arch.command(&binary)?.args([&format!("{prefix}completions"), shell]).read()?;
             fs::write(place(&format!("usr/share/{path}"))?, script)?;
         }
     }
@@ -108,25 +176,20 @@ fn package(binaries: &Path, out: &Path) -> Result<PathBuf> {
     let documents =
         ["README.md", "LICENSE-APACHE", "LICENSE-MIT", "docs"].map(|name| root().join(name));
     fs::create_dir_all(tree.join("usr/share/doc/memtrace"))?;
-    Command::new("cp").arg("-r").args(documents).arg(tree.join("usr/share/doc/memtrace")).run()?;
+    Command::new("cp").arg("-r").args(documents).arg(tree.join("usr/share/doc/memtrace")).run()
+}
 
-    image::tar(&tree, &out.join(format!("memtrace-{VERSION}-x86_64-linux.tar.gz")))?;
-    image::write_memtrace(
-        &tree.join("usr/bin"),
-        &out.join(format!("memtrace-{VERSION}-image.tar")),
-    )?;
-
-    Command::new("cp").arg("-r").args([deploy.join("debian"), tree.join("DEBIAN")]).run()?;
+/// Adds Debian's own files to `tree`. The cross compiler links with the same release of glibc as this machine has.
+fn write_deb(arch: Arch, tree: &Path, deb: &Path) -> Result<()> {
+    Command::new("cp").arg("-r").args([root().join("deploy/debian"), tree.join("DEBIAN")]).run()?;
     let libc = Command::new("getconf").arg("GNU_LIBC_VERSION").read()?;
-    let control = fs::read_to_string(tree.join("DEBIAN/control"))?.replace("@VERSION@", VERSION);
-    fs::write(
-        tree.join("DEBIAN/control"),
-        control.replace("@LIBC@", libc.trim().trim_start_matches("glibc ")),
-    )?;
-    let deb = out.join(format!("memtrace_{VERSION}_amd64.deb"));
+    let control = fs::read_to_string(tree.join("DEBIAN/control"))?
+        .replace("@VERSION@", VERSION)
+        .replace("@ARCH@", arch.debian())
+        .replace("@LIBC@", libc.trim().trim_start_matches("glibc "));
+    fs::write(tree.join("DEBIAN/control"), control)?;
     Command::new("dpkg-deb")
         .args(["--root-owner-group", "-Zgzip", "--build"])
-        .args([&tree, &deb])
-        .run()?;
-    Ok(deb)
+        .args([tree, deb])
+        .run()
 }

@@ -17,14 +17,17 @@ pub(crate) fn run() -> Result<()> {
     }
     let images = programs.join("images");
     fs::create_dir_all(&images)?;
-    image::write_memtrace(&programs::build_release()?, &images.join("memtrace.tar"))?;
+    image::write_memtrace(
+        &[(Arch::HOST, programs::build_release()?)],
+        &images.join("memtrace.tar"),
+    )?;
     // With nothing to leak, the same program serves as a pod's sandbox.
     for name in ["grow", "pause"] {
         let program = images.join(name);
         fs::copy(programs.join("grow-glibc"), &program)?;
         image::write(
             &format!("{name}:1"),
-            &[program],
+            &[(Arch::HOST, vec![program])],
             &[name, "0", "0"],
             &images.join(name).with_extension("tar"),
         )?;

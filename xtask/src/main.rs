@@ -35,7 +35,7 @@ enum Task {
     Soak,
     /// Fuzz the parsers
     Fuzz(fuzz::Options),
-    /// Build the tarball, the .deb and the container image
+    /// Build the tarballs, the .deb files and the container image
     Dist(dist::Options),
     /// Check the formatting, and lint all the code
     Lint,

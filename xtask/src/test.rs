@@ -234,7 +234,7 @@ pub(crate) fn run(options: &Options) -> Result<()> {
 
 fn run_in_guest(kernel: vm::Kernel, arguments: &[String]) -> Result<()> {
     vm::install_emulator(Arch::HOST)?;
-    let (root, tests) = (tempfile::tempdir()?, &executables(Arch::HOST)?["kernel"]);
+    let (root, tests) = (tempfile::tempdir()?, &executables(Arch::HOST, &["--tests"])?["kernel"]);
     vm::copy_host_files(tests, root.path())?;
     let guest = vm::Guest {
         kernel,
@@ -244,10 +244,11 @@ fn run_in_guest(kernel: vm::Kernel, arguments: &[String]) -> Result<()> {
     guest.run(&[vm::test_line(tests, arguments), vm::hardening_line(tests, arguments)])
 }
 
-/// Builds everything for a processor. Returns each executable of tests, by the name of its target.
-pub(crate) fn executables(arch: Arch) -> Result<BTreeMap<String, PathBuf>> {
+/// Builds the programs for a processor, and the tests that these `options` of cargo choose. Returns each
+/// executable of tests, by the name of its target.
+pub(crate) fn executables(arch: Arch, options: &[&str]) -> Result<BTreeMap<String, PathBuf>> {
     let mut build = arch.cargo("build")?;
-    build.args(["--workspace", "--bins", "--tests", "--message-format=json-render-diagnostics"]);
+    build.args(["--workspace", "--bins", "--message-format=json-render-diagnostics"]).args(options);
     let executable = |line: &str| {
         let message: serde_json::Value = serde_json::from_str(line).ok()?;
         let (name, path) = (message["target"]["name"].as_str()?, message["executable"].as_str()?);
@@ -272,9 +273,7 @@ pub(crate) fn lint() -> Result<()> {
     cargo().args(["fmt", "--check"]).args(RUST_PROGRAMS).run()?;
     cargo().args(["check", "--workspace", "--locked"]).run()?;
     cargo().args(["clippy", "--workspace"]).args(deny).run()?;
-    for other in Arch::ALL.into_iter().filter(|&arch| arch != Arch::HOST) {
-        other.cargo("clippy")?.arg("--workspace").args(deny).run()?;
-    }
+    Arch::HOST.other().cargo("clippy")?.arg("--workspace").args(deny).run()?;
     // Sharing the programs' directory and profile spares jemalloc a second build.
     let shared = programs::rust_target_dir()?;
     cargo()

@@ -17,7 +17,7 @@ spec:
       hostPID: true
       # A Service named memtraced would otherwise set MEMTRACED_* variables.
       enableServiceLinks: false
-      {{- range $key := list "imagePullSecrets" "nodeSelector" "tolerations" "priorityClassName" }}
+      {{- range $key := list "imagePullSecrets" "nodeSelector" "affinity" "tolerations" "priorityClassName" }}
       {{- with index $.Values $key }}{{ dict $key . | toYaml | nindent 6 }}{{ end }}
       {{- end }}
       containers:

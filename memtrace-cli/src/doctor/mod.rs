@@ -10,7 +10,7 @@ use memtrace_profile::trace::Trace;
 use memtrace_profile::units::percent;
 use memtrace_setup::TracingOptions;
 use memtrace_tracer::{
-    AbandonedGate, Budget, Examination, Pid, Policy, Process, Tracer, ptrace_ban,
+    AbandonedGate, Budget, Examination, GateUse, Pid, Policy, Process, Tracer, ptrace_ban,
 };
 
 use self::trial::{Outcome, Trial};
@@ -242,6 +242,7 @@ fn try_out(
     let _left_in: Vec<_> =
         trial.processes().filter_map(|process| report.leftover(process)).collect();
     let policy = options.pid_policy();
+    let may_patch = options.settings().may_patch && policy.gate != GateUse::Never;
     // The trial is short, and bursts or a move to the gate would spoil its figures.
     let (budget, policy) = (policy.budget, Policy { budget: Budget::NONE, ..policy });
     if let Err(error) = tracer.follow(trial.root(), policy) {
@@ -255,7 +256,7 @@ fn try_out(
     telling.or(outcomes.first()).inspect(|outcome| report.process(outcome.trace(), &examination));
     for outcome in outcomes.iter().take(MAX_LISTED).filter(|it| !it.trace().allocators.is_empty()) {
         let refusal = examination.gate_refusals.get(&Pid(outcome.trace().pid));
-        report.load(outcome, budget, refusal, options.settings().may_patch);
+        report.load(outcome, budget, refusal, may_patch);
     }
     if let Some(more @ 1..) = outcomes.len().checked_sub(MAX_LISTED) {
         report.say(

@@ -1,9 +1,11 @@
 //! Reads the layout of the kernel's structures from its BTF.
 
+use std::collections::HashMap;
+use std::collections::hash_map::Entry;
 use std::fs::File;
 use std::io;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result};
 use btf_rs::{Backend, Btf, Type};
 use memtrace_binary::{memory_file, path_of};
 use memtrace_common::kernel::{Offsets, SpaceOffsets};
@@ -29,15 +31,17 @@ impl Layout {
             format!("cannot read {PATH}. memtrace needs sysfs, and Linux 6.1 or later with CONFIG_DEBUG_INFO_BTF")
         })?;
         let id = |name: &str| btf.resolve_ids_by_name(name).ok()?.first().copied();
+        let mut structures = HashMap::new();
+        let mut offset = |path| offset(&btf, &mut structures, path);
         let offsets = Offsets::resolve(|path| {
-            offset(&btf, path).with_context(|| {
+            offset(path).with_context(|| {
                 format!("this kernel has no {path}. memtrace needs Linux 6.1 or later with CONFIG_UPROBES")
             })
         })?;
         Ok(Self {
             offsets,
-            space: offset(&btf, "trace_event_raw_mmap_lock.memcg_id")
-                .and_then(|_| SpaceOffsets::resolve(|path| offset(&btf, path)))
+            space: offset("trace_event_raw_mmap_lock.memcg_id")
+                .and_then(|_| SpaceOffsets::resolve(offset))
                 .ok(),
             sys_exit_type: id("btf_trace_sys_exit").context("this kernel has no system call tracepoints. memtrace needs CONFIG_TRACEPOINTS and CONFIG_BPF_EVENTS")?,
             task_iterator_type: function_id(&btf, "bpf_iter_task").context("this kernel has no BPF iterators. memtrace needs Linux 6.1 or later")?,
@@ -60,13 +64,21 @@ fn function_id(btf: &Btf, name: &str) -> Option<u32> {
     ids.find(|&id| matches!(btf.resolve_type_by_id(id), Ok(Type::Func(_))))
 }
 
-/// The offset of `struct.field.subfield`.
-fn offset(btf: &Btf, path: &str) -> Result<u32> {
+/// The offset of `struct.field.subfield`. The search for a structure goes through all types, so those that
+/// have been found are kept in `structures`.
+fn offset(
+    btf: &Btf,
+    structures: &mut HashMap<&'static str, Type>,
+    path: &'static str,
+) -> Result<u32> {
     let mut names = path.split('.');
-    let candidates = btf.resolve_types_by_name(names.next().unwrap_or_default())?;
-    let Some(mut within) = candidates.into_iter().find(|found| matches!(found, Type::Struct(_)))
-    else {
-        bail!("no such structure");
+    let mut within = match structures.entry(names.next().unwrap_or_default()) {
+        Entry::Occupied(known) => known.get().clone(),
+        Entry::Vacant(new) => {
+            let mut candidates = btf.resolve_types_by_name(new.key())?.into_iter();
+            let found = candidates.find(|it| matches!(it, Type::Struct(_)));
+            new.insert(found.context("no such structure")?).clone()
+        }
     };
     let mut total = 0;
     for name in names {

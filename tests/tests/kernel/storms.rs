@@ -151,7 +151,7 @@ mod slow {
     mod fewer {
         #[test]
         fn two_hundred_cycles() {
-            crate::storms::cycle(5, 40);
+            crate::storms::cycle(10, 20);
         }
 
         #[test]

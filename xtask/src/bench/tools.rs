@@ -8,9 +8,9 @@ use std::time::Duration;
 use anyhow::Result;
 use tempfile::TempDir;
 
+use crate::arch::Arch;
 use crate::session::Session;
 
-const LIBRARIES: &str = "/usr/lib/x86_64-linux-gnu";
 pub(super) const LIBC: &str = "libc.so.6";
 pub(super) const JEMALLOC: &str = "libjemalloc.so.2";
 
@@ -60,7 +60,10 @@ impl Lab {
         let scratch = tempfile::tempdir()?;
         // bpftrace probes every user of a file, so its target alone gets these copies.
         for library in [LIBC, JEMALLOC] {
-            fs::copy(Path::new(LIBRARIES).join(library), scratch.path().join(library))?;
+            fs::copy(
+                format!("/usr/lib/{}-linux-gnu/{library}", Arch::HOST.gnu()),
+                scratch.path().join(library),
+            )?;
         }
         Ok(Self { target_dir, runs, scratch })
     }

@@ -41,7 +41,9 @@ pub(crate) fn run(
         !kernels.iter().any(|it| it == "host"),
         "this machine's kernel is for the other processor"
     );
-    let executables = test::executables(arch)?;
+    let wanted: &[&str] =
+        if filters.is_empty() { &["--tests"] } else { &["--test=kernel", "--test=host"] };
+    let executables = test::executables(arch, wanted)?;
     if filters.is_empty() {
         run_unit_tests(arch, &executables, options.short)?;
     }

@@ -24,7 +24,24 @@ const SHORT_UNITS: [&str; 4] =
     ["memtrace_binary", "memtrace_common", "memtrace_gate", "memtrace_tracer"];
 
 /// Those of `tests/tests/host` whose subject depends on the processor, and whose programs a guest has.
-const OF_HOST: &[&str] = &["fibers::"];
+const OF_HOST: &[&str] = &[
+    "anonymous_memory_with_no_known_owner",
+    "a_cpp_class_is_named",
+    "a_profile_that_is_off",
+    "a_thread_state_is_found",
+    "compatibility::a_recording",
+    "each_group_has_its_verdict",
+    "every_function_of_mimalloc_2",
+    "fibers::",
+    "go::newest::malloc",
+    "gperftools_and_musl_have",
+    "jemalloc_is_within",
+    "lost_blocks_are_the_programs_own",
+    "nested_calls_are_sampled_once",
+    "python::debian::",
+    "python_objects_have_their_types",
+    "the_hosts_glibc_equals",
+];
 /// Each release of Debian has its own Java and its own Python.
 const OF_BOOKWORM: &[&str] = &["jdk_17::leaks", "jdk_17::cpu"];
 const OF_TRIXIE: &[&str] = &["jdk_25::leaks", "jdk_25::cpu"];

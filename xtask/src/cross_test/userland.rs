@@ -10,7 +10,7 @@ use tempfile::TempDir;
 use super::tiers::SHORT_PROGRAMS;
 use crate::arch::Arch;
 use crate::debian::Suite;
-use crate::shell::{Run, target_dir};
+use crate::shell::{Run, root, target_dir};
 use crate::{install, programs};
 
 /// The guest has memtrace here. The tests find it, and their programs, as they do under `target`.
@@ -18,7 +18,8 @@ pub(super) const BINARIES: &str = "/work/debug";
 const PROGRAMS: &str = "work/programs";
 
 /// The short tier needs only these.
-const BASIC_PACKAGES: &[&str] = &["busybox-static", "libjemalloc-dev", "libssl-dev", "musl-dev"];
+const BASIC_PACKAGES: &[&str] =
+    &["busybox-static", "libjemalloc-dev", "libssl-dev", "musl-dev", "util-linux"];
 const OTHER_PACKAGES: &[&str] = &[
     "libapr1-dev",
     "libboost-context-dev",
@@ -26,7 +27,6 @@ const OTHER_PACKAGES: &[&str] = &[
     "libmimalloc-dev",
     "libprotobuf-dev",
     "python3",
-    "util-linux",
     "zlib1g-dev",
 ];
 /// A guest has no use for these parts of the packages, which would only slow its start.
@@ -113,6 +113,9 @@ impl Userland {
         copy(&programs, &in_guest)?;
         Command::new("sh").args(["-c", "rm -f *.a root source"]).current_dir(&in_guest).run()?;
         copy(&programs.join("source/."), &in_guest.join("source"))?;
+        let released = root().join("tests/released");
+        fs::create_dir_all(inside(&released))?;
+        copy(&released, &inside(&released))?;
         let java = self.release.facts().java;
         let jdk = format!("/usr/lib/jvm/java-{java}-openjdk-{}", self.arch.debian());
         programs::replace_link(jdk.as_ref(), &in_guest.join(format!("openjdk-{java}")))?;

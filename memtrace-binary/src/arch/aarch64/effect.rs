@@ -8,6 +8,24 @@ pub(super) const FP: Register = 29;
 pub(super) const LR: Register = 30;
 pub(super) const SP: Register = 31;
 
+#[derive(Clone, Copy, Debug)]
+pub(super) struct RegisterSet(u32);
+
+impl RegisterSet {
+    pub(super) fn of(registers: impl IntoIterator<Item = Register>) -> Self {
+        Self(registers.into_iter().fold(0, |bits, register| bits | 1 << register))
+    }
+
+    pub(super) fn contains(self, register: Register) -> bool {
+        self.0 >> register & 1 == 1
+    }
+
+    pub(super) fn iter(self) -> impl Iterator<Item = Register> {
+        let rests = std::iter::successors(Some(self.0), |bits| Some(bits & bits.wrapping_sub(1)));
+        rests.take_while(|&bits| bits != 0).map(|bits| bits.trailing_zeros() as Register)
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Effect {
     /// `to = from + amount`, which is a `mov` if that is 0.
@@ -135,9 +153,7 @@ pub(super) fn effect(
 }
 
 /// The registers that an instruction may change, apart from the link register in a call.
-pub(super) fn written(
-    &Instruction { opcode, operands }: &Instruction,
-) -> impl Iterator<Item = Register> {
+pub(super) fn written(&Instruction { opcode, operands }: &Instruction) -> RegisterSet {
     use Opcode::{BLR, BR, CBNZ, CBZ, CCMN, CCMP, RET, TBNZ, TBZ};
     let access = access(operands);
     // An instruction that reads memory may load its second operand too, as `ldp` and `swp` do.
@@ -147,5 +163,5 @@ pub(super) fn written(
         _ => 1 + usize::from(access.is_some()),
     };
     let stepped = access.filter(|it| it.step != 0).map(|it| it.base);
-    operands.into_iter().take(outputs).filter_map(register).chain(stepped)
+    RegisterSet::of(operands.into_iter().take(outputs).filter_map(register).chain(stepped))
 }

@@ -22,7 +22,7 @@ pub(crate) fn is_sigreturn(code: &[Instruction]) -> bool {
 pub(crate) fn makes_frame(instruction: &Instruction) -> bool {
     match instruction.details.effect {
         Effect::Add { to: SP, from, .. } => from == SP,
-        _ => instruction.details.written.contains(&SP),
+        _ => instruction.details.written.contains(SP),
     }
 }
 
@@ -80,7 +80,7 @@ impl State {
             _ => None,
         };
         for (register, distance) in [(SP, &mut next.depth), (FP, &mut next.frame)] {
-            if details.written.contains(&register) {
+            if details.written.contains(register) {
                 *distance = result(register);
             }
         }

@@ -4,7 +4,7 @@
 use yaxpeax_arch::{Decoder, U8Reader};
 use yaxpeax_arm::armv8::a64::{self, InstDecoder, Opcode, Operand};
 
-use super::effect::{Effect, Register, effect, written};
+use super::effect::{Effect, Register, RegisterSet, effect, written};
 use crate::code::{Flow, Instruction, Target};
 
 const NOP: u32 = 0xd503_201f;
@@ -19,7 +19,7 @@ pub(crate) struct Details {
     /// This is `None` for an instruction of an extension that the decoder lacks, such as SVE.
     pub(super) opcode: Option<Opcode>,
     pub(super) effect: Effect,
-    pub(super) written: Vec<Register>,
+    pub(super) written: RegisterSet,
     /// The address that a load or a store uses, if that is constant.
     pub(super) variable: Option<u64>,
 }
@@ -67,8 +67,8 @@ impl Sweep {
             }
         };
         // Nearly every instruction has its destination in its lowest bits.
-        let written = decoded.map_or(vec![word as u8 & 31], |it| written(&it).collect());
-        written.iter().for_each(|&register| self.values[usize::from(register)] = Target::Unknown);
+        let written = decoded.map_or(RegisterSet::of([word as u8 & 31]), |it| written(&it));
+        written.iter().for_each(|register| self.values[usize::from(register)] = Target::Unknown);
         match (flow, value) {
             (Flow::Call, _) => self.values[..FIRST_CALLEE_SAVED].fill(Target::Unknown),
             (Flow::Jump | Flow::Return | Flow::Stop, _) => self.values.fill(Target::Unknown),

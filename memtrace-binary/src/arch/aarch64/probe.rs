@@ -61,12 +61,12 @@ pub(crate) fn passage(Instruction { details, .. }: &Instruction) -> Option<Passa
         // `xpaclri` and its kin use the link register without naming it.
         Effect::SystemCall | Effect::Other => (0, details.opcode == Some(Opcode::XPACLRI), None),
     };
-    let is_lost = details.written.contains(&LR) || details.written.contains(&SP) && moved == 0;
+    let is_lost = details.written.contains(LR) || details.written.contains(SP) && moved == 0;
     let pushed = u8::try_from(-moved).ok().filter(|_| !is_lost)?;
     Some(Passage {
         pushed,
         uses_return_address,
-        written: details.written.iter().copied().map(saved).collect(),
+        written: details.written.iter().map(saved).collect(),
         copy: copy.map(|(to, from)| (saved(to), saved(from))),
     })
 }

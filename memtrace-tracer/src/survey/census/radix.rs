@@ -9,19 +9,29 @@ use std::ops::Range;
 use crate::survey::claims::Claims;
 use crate::survey::pages::{MAX_ADDRESS, Pages};
 
-const LEAF_ENTRIES: u64 = 1 << 18;
-pub(super) const LEAF_BYTES: u64 = 8 * LEAF_ENTRIES;
 /// A leaf is given up after this many entries, and the search after this many leaves.
 const MAX_ENTRIES_TRIED: usize = 64;
 const MAX_LEAVES_TRIED: usize = 4096;
 
 /// The shape of one allocator's tree.
+#[derive(Clone, Copy)]
 pub(super) struct Shape {
-    pub(super) root_bytes: u64,
+    pub(super) leaf_entries: u64,
     /// The size of the allocator's pages, which need not be the kernel's.
     pub(super) page_bytes: u64,
     /// The first address of the memory that an entry's record describes.
     pub(super) start_of: fn(&Pages, u64) -> u64,
+}
+
+impl Shape {
+    /// The root has a slot for each leaf that addresses of 48 bits need.
+    fn root_bytes(self) -> u64 {
+        8 * ((1 << 48) / self.page_bytes / self.leaf_entries)
+    }
+
+    fn leaf_bytes(self) -> u64 {
+        8 * self.leaf_entries
+    }
 }
 
 pub(super) struct Tree {
@@ -36,7 +46,7 @@ impl Tree {
         claims: &Claims<'_>,
         data: Range<u64>,
     ) -> Option<Self> {
-        if data.end - data.start < shape.root_bytes {
+        if data.end - data.start < shape.root_bytes() {
             return None;
         }
         // A page of the root covers hundreds of gigabytes, so most of it is empty.
@@ -47,16 +57,17 @@ impl Tree {
         let may_be_leaf = |&(_, leaf): &(u64, u64)| {
             leaf.is_multiple_of(8)
                 && claims.is_anonymous(leaf)
-                && claims.is_anonymous(leaf + LEAF_BYTES - 1)
+                && claims.is_anonymous(leaf + shape.leaf_bytes() - 1)
         };
         let root = slots.filter(may_be_leaf).take(MAX_LEAVES_TRIED).find_map(|(slot, leaf)| {
-            let mut entries = pages.each_word(leaf..leaf + LEAF_BYTES).take(MAX_ENTRIES_TRIED);
+            let mut entries =
+                pages.each_word(leaf..leaf + shape.leaf_bytes()).take(MAX_ENTRIES_TRIED);
             entries.find_map(|(place, entry)| {
                 let start = (shape.start_of)(pages, entry);
                 let page = start / shape.page_bytes;
-                let root = slot.checked_sub(page / LEAF_ENTRIES * 8)?;
-                let is_in_data = data.start <= root && root + shape.root_bytes <= data.end;
-                (page % LEAF_ENTRIES == (place - leaf) / 8
+                let root = slot.checked_sub(page / shape.leaf_entries * 8)?;
+                let is_in_data = data.start <= root && root + shape.root_bytes() <= data.end;
+                (page % shape.leaf_entries == (place - leaf) / 8
                     && is_in_data
                     && claims.region_at(start).is_some())
                 .then_some(root)
@@ -67,8 +78,9 @@ impl Tree {
 
     /// The address of each leaf, with the first address that it covers.
     pub(super) fn leaves(&self, pages: &Pages) -> impl Iterator<Item = (u64, u64)> {
-        let slots = pages.each_word(self.root..self.root + self.shape.root_bytes);
-        let covered = |slot: u64| (slot - self.root) / 8 * LEAF_ENTRIES * self.shape.page_bytes;
+        let slots = pages.each_word(self.root..self.root + self.shape.root_bytes());
+        let covered =
+            |slot: u64| (slot - self.root) / 8 * self.shape.leaf_entries * self.shape.page_bytes;
         slots.filter(|&(_, leaf)| leaf < MAX_ADDRESS).map(move |(slot, leaf)| (leaf, covered(slot)))
     }
 
@@ -77,7 +89,7 @@ impl Tree {
     pub(super) fn records(&self, pages: &Pages) -> impl Iterator<Item = (u64, u64)> {
         let Shape { page_bytes, start_of, .. } = self.shape;
         let entries = self.leaves(pages).flat_map(move |(leaf, covered)| {
-            let entries = pages.each_word(leaf..leaf + LEAF_BYTES);
+            let entries = pages.each_word(leaf..leaf + self.shape.leaf_bytes());
             entries.map(move |(place, entry)| (covered + (place - leaf) / 8 * page_bytes, entry))
         });
         entries

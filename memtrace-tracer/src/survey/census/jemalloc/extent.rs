@@ -4,7 +4,6 @@ use std::ops::Range;
 
 use crate::survey::pages::{MAX_ADDRESS, Pages};
 
-pub(super) const PAGE_BYTES: u64 = 4096;
 /// A slab's record has a bit for each of its blocks from this offset on, which is set while that is free.
 const BITMAP: u64 = 64;
 
@@ -13,6 +12,8 @@ pub(super) struct Extent {
     entry: u64,
     bits: u64,
     range: Range<u64>,
+    /// The size of jemalloc's pages, which need not be the kernel's.
+    page_bytes: u64,
 }
 
 pub(super) enum State {
@@ -32,10 +33,15 @@ pub(super) fn record_of(entry: u64) -> u64 {
 }
 
 impl Extent {
-    pub(super) fn read(pages: &Pages, start: u64, entry: u64) -> Option<Self> {
+    pub(super) fn read(pages: &Pages, start: u64, entry: u64, page_bytes: u64) -> Option<Self> {
         let [bits, _, size_and_serial] = pages.words(record_of(entry));
-        let size = size_and_serial & !(PAGE_BYTES - 1);
-        (1..MAX_ADDRESS).contains(&size).then(|| Self { entry, bits, range: start..start + size })
+        let size = size_and_serial & !(page_bytes - 1);
+        (1..MAX_ADDRESS).contains(&size).then(|| Self {
+            entry,
+            bits,
+            range: start..start + size,
+            page_bytes,
+        })
     }
 
     pub(super) fn record(&self) -> u64 {
@@ -46,19 +52,25 @@ impl Extent {
         self.range.clone()
     }
 
+    pub(super) fn page_bytes(&self) -> u64 {
+        self.page_bytes
+    }
+
     pub(super) fn size(&self) -> u64 {
         self.range.end - self.range.start
     }
 
     /// The addresses of the blocks that are allocated in it.
     pub(super) fn blocks(&self, state: &State, pages: &Pages) -> impl Iterator<Item = Range<u64>> {
-        let (first, size, count, free): (_, _, _, [u64; 8]) = match *state {
+        let (first, size, count, free): (_, _, _, Vec<u64>) = match *state {
             State::Slab { class, .. } => {
-                (self.range.start, class, self.size() / class, pages.words(self.record() + BITMAP))
+                let count = self.size() / class;
+                let word = |index: u64| pages.word(self.record() + BITMAP + 8 * index);
+                (self.range.start, class, count, (0..count.div_ceil(64)).map(word).collect())
             }
             // A large block begins at a random place in its first page.
-            State::Large { usable } => (pages.word(self.record() + 8), usable, 1, [0; _]),
-            State::Unpurged | State::Retained => (0, 0, 0, [0; _]),
+            State::Large { usable } => (pages.word(self.record() + 8), usable, 1, vec![0]),
+            State::Unpurged | State::Retained => (0, 0, 0, Vec::new()),
         };
         let is_used = move |&index: &u64| {
             free.get(index as usize / 64).is_some_and(|bits| bits >> (index % 64) & 1 == 0)

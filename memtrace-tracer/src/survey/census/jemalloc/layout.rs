@@ -1,6 +1,6 @@
 //! What differs between builds of jemalloc 5: where a record keeps its fields, and the sizes of the classes.
 
-use super::extent::{Extent, PAGE_BYTES, State};
+use super::extent::{Extent, State};
 
 /// This many slabs are enough to choose a layout, of which nine in ten must agree with it.
 const JURY: usize = 256;
@@ -63,12 +63,14 @@ impl Layout {
         if !extent.is_slab() {
             // A large block has a page of padding. From 5.3.1 on it is not rounded up to its class.
             return Some(State::Large {
-                usable: if size >= class { class } else { size - PAGE_BYTES },
+                usable: if size >= class { class } else { size - extent.page_bytes() },
             });
         }
-        let free = extent.field(first + width + 8, 10);
+        // The field can count the blocks of 8 bytes in a page.
+        let page_bits = extent.page_bytes().ilog2();
+        let free = extent.field(first + width + 8, page_bits - 2);
         // A slab is the least number of pages that its blocks fill without a remainder.
-        let least = class << PAGE_BYTES.trailing_zeros().saturating_sub(class.trailing_zeros());
+        let least = class << page_bits.saturating_sub(class.trailing_zeros());
         (size == least && free <= size / class).then_some(State::Slab { class, free })
     }
 }

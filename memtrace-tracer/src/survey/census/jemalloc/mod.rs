@@ -9,16 +9,19 @@ use std::collections::BTreeSet;
 use std::ops::Range;
 
 use foldhash::HashSet;
+use memtrace_common::arch::MAX_PAGE_BYTES;
 
-use self::extent::{Extent, PAGE_BYTES, State, record_of};
+use self::extent::{Extent, State, record_of};
 use self::layout::Layout;
-use super::radix::{LEAF_BYTES, Shape, Tree};
+use super::radix::{Shape, Tree};
 use super::{Census, Heap, Search};
 use crate::survey::claims::Owner;
 use crate::survey::lister::{Found, Lister};
 use crate::survey::pages::Pages;
 
 pub(super) const NAME: &str = "jemalloc";
+/// jemalloc is built for one size of page, and runs on kernels with smaller ones too. Debian's for arm64 has 64 KiB.
+const PAGE_SIZES: [u64; 3] = [4 << 10, 16 << 10, 64 << 10];
 /// jemalloc takes the memory for its tables in blocks that are aligned to a huge page.
 const BASE_ALIGNMENT: u64 = 2 << 20;
 /// A table lies at most this many huge pages into its block.
@@ -27,10 +30,18 @@ const MAX_BASE_STEPS: u64 = 256;
 pub(super) fn read(search: &mut Search<'_, '_>, data: Range<u64>) {
     let pages = search.pages;
     let start_of = |pages: &Pages, entry: u64| pages.word(record_of(entry) + 8);
-    let shape = Shape { root_bytes: LEAF_BYTES, page_bytes: PAGE_BYTES, start_of };
-    let Some(tree) = Tree::find(shape, pages, search.claims, data) else { return };
-    let extents =
-        || tree.records(pages).filter_map(|(start, entry)| Extent::read(pages, start, entry));
+    let find = |page_bytes: u64| {
+        // The bits of a page's number are split evenly between the two levels.
+        let leaf_entries = 1 << ((48 - page_bytes.ilog2()) / 2);
+        let shape = Shape { leaf_entries, page_bytes, start_of };
+        Some((Tree::find(shape, pages, search.claims, data.clone())?, page_bytes))
+    };
+    let mut sizes = PAGE_SIZES.into_iter().filter(|&size| size <= MAX_PAGE_BYTES);
+    let Some((tree, page_bytes)) = sizes.find_map(find) else { return };
+    let extents = || {
+        tree.records(pages)
+            .filter_map(|(start, entry)| Extent::read(pages, start, entry, page_bytes))
+    };
     let (layout, mut census) = (Layout::choose(extents()), Census::default());
     let (owner, tables_owner) = search.next_owners();
     let mut tables: BTreeSet<u64> =
