@@ -71,8 +71,17 @@ spec:
       # A Service named memtraced would otherwise set MEMTRACED_* variables.
       enableServiceLinks: false
       nodeSelector:
-        kubernetes.io/arch: amd64
         kubernetes.io/os: linux
+      affinity:
+        nodeAffinity:
+          requiredDuringSchedulingIgnoredDuringExecution:
+            nodeSelectorTerms:
+            - matchExpressions:
+              - key: kubernetes.io/arch
+                operator: In
+                values:
+                - amd64
+                - arm64
       tolerations:
       - operator: Exists
       containers:

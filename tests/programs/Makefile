@@ -179,7 +179,7 @@ names-minidebug: names
 
 # Compiling Go in an emulated guest would take minutes, so `cargo xtask test` has this built for one.
 go-plain: go/plain.go
-	CGO_ENABLED=1 CC="$(subst root,$(CURDIR)/root,$(CC))" GOTOOLCHAIN=local "$$GO" build -ldflags='-s -w' -o $@ $<
+	CGO_ENABLED=1 CC=$(ARCH)-linux-gnu-gcc GOTOOLCHAIN=local "$$GO" build -ldflags='-s -w' -o $@ $<
 
 # Debian has no jemalloc with a prefix, so its own is given one.
 libjemalloc-prefixed.a:

@@ -53,15 +53,18 @@ pub(crate) fn run(
         let kernel = Kernel::new(arch, kernel);
         let usual = tiers::releases(&kernel, options.short);
         for &release in if options.debian.is_empty() { usual } else { &options.debian } {
-            let tier = tiers::choose(&kernel, release, options.short, is_slow, filters);
+            let tier = tiers::choose(release, options.short, is_slow, filters);
             let userland = Userland::new(arch, release, options.short)?;
             let root = userland.lay_out(&IN_GUESTS.map(|name| (name, &*executables[name])))?;
             let [of_kernel, of_host] = IN_GUESTS.map(userland::tests_in_guest);
-            let lines = [
-                vm::test_line(&of_kernel, &tier.of_kernel),
-                format!("MEMTRACE_TEST_PREBUILT=1 {}", vm::test_line(&of_host, &tier.of_host)),
-                vm::hardening_line(&of_kernel, &tier.of_kernel),
-            ];
+            let mut lines = vec![vm::test_line(&of_kernel, &tier.of_kernel)];
+            if !tier.of_host.is_empty() {
+                lines.push(format!(
+                    "MEMTRACE_TEST_PREBUILT=1 {}",
+                    vm::test_line(&of_host, &tier.of_host)
+                ));
+            }
+            lines.push(vm::hardening_line(&of_kernel, &tier.of_kernel));
             let daemon = Path::new(userland::BINARIES).join("memtraced");
             let guest = Guest { kernel: kernel.clone(), root: root.path().into(), daemon };
             failures.extend(
@@ -89,7 +92,9 @@ fn run_unit_tests(
                 let mut qemu = Command::new(format!("qemu-{}", arch.gnu()));
                 qemu.args(["-p", &page_bytes.to_string(), "-L"])
                     .args([libraries.root(), executable]);
-                qemu.arg("--quiet").run()?;
+                qemu.arg("--quiet")
+                    .args(tiers::NOT_IN_USER_MODE.iter().flat_map(|it| ["--skip", it]))
+                    .run()?;
             }
         }
     }

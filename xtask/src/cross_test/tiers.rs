@@ -23,6 +23,9 @@ pub(super) const SHORT_PROGRAMS: &[&str] = &[
 const SHORT_UNITS: [&str; 4] =
     ["memtrace_binary", "memtrace_common", "memtrace_gate", "memtrace_tracer"];
 
+/// `qemu-user` does not deliver a `SIGBUS` as the kernel would, and has no debug file for libc.
+pub(super) const NOT_IN_USER_MODE: &[&str] = &["truncation::", "that_addr2line_finds"];
+
 /// Those of `tests/tests/host` whose subject depends on the processor, and whose programs a guest has.
 const OF_HOST: &[&str] = &[
     "anonymous_memory_with_no_known_owner",
@@ -36,7 +39,7 @@ const OF_HOST: &[&str] = &[
     "go::newest::malloc",
     "gperftools_and_musl_have",
     "jemalloc_is_within",
-    "lost_blocks_are_the_programs_own",
+    "on_each_allocator_that_lists",
     "nested_calls_are_sampled_once",
     "python::debian::",
     "python_objects_have_their_types",
@@ -46,7 +49,9 @@ const OF_HOST: &[&str] = &[
 const OF_BOOKWORM: &[&str] = &["jdk_17::leaks", "jdk_17::cpu"];
 const OF_TRIXIE: &[&str] = &["jdk_25::leaks", "jdk_25::cpu"];
 
-/// The arguments for each executable.
+const TOO_SLOW: [&str; 2] = ["a_thousand_cycles", "two_hundred_kills"];
+
+/// The arguments for each executable. With none, that of the host is not run.
 pub(super) struct Tier {
     pub(super) of_kernel: Vec<String>,
     pub(super) of_host: Vec<String>,
@@ -69,25 +74,21 @@ pub(super) fn has_unit_tests(target: &str, is_short: bool) -> bool {
     SHORT_UNITS.contains(&target) || !is_short && target.starts_with("memtrace")
 }
 
-/// `filters` take the place of the lists.
-pub(super) fn choose(
-    _kernel: &Kernel,
-    release: Release,
-    is_short: bool,
-    is_slow: bool,
-    filters: &[String],
-) -> Tier {
-    let arguments = |listed: &[&[&str]]| {
-        let listed = listed.concat().into_iter().filter(|_| filters.is_empty());
-        let skipped = ["--skip", "slow::"].into_iter().filter(|_| !is_slow);
-        listed.chain(skipped).map(str::to_owned).chain(filters.iter().cloned()).collect()
-    };
+/// `filters` choose among all of the kernel's tests, and among the names that are listed here of the others.
+pub(super) fn choose(release: Release, is_short: bool, is_slow: bool, filters: &[String]) -> Tier {
     let of_release = match release {
         Release::Bookworm => OF_BOOKWORM,
         Release::Trixie => OF_TRIXIE,
     };
-    match is_short {
-        true => Tier { of_kernel: arguments(&[SHORT]), of_host: arguments(&[&["--skip", "::"]]) },
-        false => Tier { of_kernel: arguments(&[]), of_host: arguments(&[OF_HOST, of_release]) },
+    let is_wanted = |name: &&str| filters.is_empty() || filters.iter().any(|it| name.contains(it));
+    let of_host =
+        [OF_HOST, of_release].concat().into_iter().filter(|it| !is_short && is_wanted(it));
+    let mut of_kernel = filters.to_vec();
+    if is_short && filters.is_empty() {
+        of_kernel.extend(SHORT.iter().map(|&it| it.to_owned()));
     }
+    // Of the slow tests, emulation has time only for those that were made for it.
+    let skipped = if is_slow { &TOO_SLOW[..] } else { &["slow::"] };
+    of_kernel.extend(skipped.iter().flat_map(|it| ["--skip", it].map(str::to_owned)));
+    Tier { of_kernel, of_host: of_host.map(str::to_owned).collect() }
 }

@@ -7,6 +7,9 @@ use serde_json::{Value, json};
 
 use super::{group, holder, items, notices, number, scan_at_rest};
 
+/// A program at a fixed address has its heap so low that some of libc's counters look like pointers into it.
+const LISTING: [&str; 4] = ["glibc", "glibc-static-pie", "jemalloc", "jemalloc-static"];
+
 /// Checks a scan of `lost.c` against that program's own account, and returns the scan.
 fn assert_lost_and_held(words: &[&str]) -> Value {
     let target = Running::target(&[words, &["unusual"]].concat());
@@ -40,10 +43,16 @@ fn the_lost_blocks_are_valgrinds_and_each_holder_is_named() {
         line.split(' ').nth_back(1).unwrap().replace(',', "").parse::<u64>().unwrap()
     };
     let expected = blocks("definitely lost:") + blocks("indirectly lost:");
-    // A program at a fixed address has its heap so low that some of libc's counters look like pointers into it.
-    for allocator in ["glibc", "glibc-static-pie", "jemalloc", "jemalloc-static"] {
+    for allocator in LISTING {
         let scan = assert_lost_and_held(&[&program(&format!("lost-{allocator}"))]);
         assert_near(number(&scan["lost_blocks"]), expected, 0.01);
+    }
+}
+
+#[test]
+fn the_lost_blocks_are_the_programs_own_on_each_allocator_that_lists_them() {
+    for allocator in LISTING {
+        assert_lost_and_held(&[&program(&format!("lost-{allocator}"))]);
     }
 }
 
