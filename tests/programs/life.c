@@ -205,7 +205,7 @@ int main(int count, char **values) {
     else if (!strcmp(event, "prefork")) prefork();
     else if (!strcmp(event, "daemonize")) daemonize();
     else if (!strcmp(event, "plugins")) load_plugins();
-    else if (!strcmp(event, "late-allocator")) by_late_allocator(dlopen("libmimalloc.so.2", RTLD_NOW));
+    else if (!strcmp(event, "late-allocator")) by_late_allocator(dlopen("libmimalloc.so.2", RTLD_NOW) ?: dlopen("libmimalloc.so.3", RTLD_NOW));
     else if (!strcmp(event, "main-thread-leaves")) main_thread_leaves();
     else if (!strcmp(event, "leaves-during-call")) main_thread_leaves_during_a_call();
     else if (!strcmp(event, "threads-leave")) threads_leave_in_turn();

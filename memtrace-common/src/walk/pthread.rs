@@ -1,6 +1,6 @@
 //! Where glibc and musl keep a thread's values of pthread keys.
 
-use crate::arch::pthread::{GLIBC_FIRST_BLOCK, MUSL_VALUES};
+use crate::arch::pthread::{GLIBC_FIRST_BLOCK, GUESSES, MUSL_VALUES, guess};
 use crate::memory::Memory;
 
 /// glibc's `struct pthread` has the values of 32 keys in `specific_1stblock`, and after those, in
@@ -30,8 +30,8 @@ pub fn specific(thread: u64, key: u64, memory: &impl Memory) -> Option<u64> {
     (values != 0).then(|| memory.read(values.wrapping_add(offset)))?
 }
 
-/// What `pthread_self` would give the thread that has this thread pointer.
-#[inline(always)]
+/// What `pthread_self` would give the thread that has this thread pointer. A walk makes the guesses one by one
+/// instead, since the verifier would follow a loop here through all the code that comes after it.
 pub fn descriptor(thread_pointer: u64, memory: &impl Memory) -> Option<u64> {
-    crate::arch::pthread::descriptor(thread_pointer, memory)
+    (0..GUESSES).find_map(|index| guess(thread_pointer, index, memory))
 }

@@ -7,6 +7,7 @@
 use bytemuck::{Pod, Zeroable};
 
 use super::pthread;
+use crate::arch::pthread::{GUESSES, guess};
 use crate::frame::{Frame, ModuleId};
 use crate::memory::{Memory, Outcome, read};
 
@@ -15,7 +16,7 @@ pub const MAX_WORDS: usize = 576;
 /// The interpreter's pthread key is looked for among the first so many.
 const MAX_KEYS: u64 = 64;
 /// The most calls of [`Cursor::step`] that a chain can take.
-pub const MAX_STEPS: usize = MAX_KEYS as usize + MAX_WORDS;
+pub const MAX_STEPS: usize = (GUESSES + MAX_KEYS) as usize + MAX_WORDS;
 
 /// From this value on, a frame's `owner` says that it is an entry frame.
 const OWNED_BY_C_STACK: u64 = 3;
@@ -122,7 +123,8 @@ impl Found {
 pub(super) struct Cursor {
     /// The thread pointer at first, the thread's descriptor while its state is being looked for, and then 0.
     thread: u64,
-    key: u64,
+    /// This counts the guesses at the descriptor, and after those the keys.
+    attempt: u64,
     frame: u64,
     cframe: u64,
 }
@@ -130,7 +132,7 @@ pub(super) struct Cursor {
 impl Cursor {
     #[inline(always)]
     pub(super) fn new(thread_pointer: u64) -> Self {
-        Self { thread: thread_pointer, key: 0, frame: 0, cframe: 0 }
+        Self { thread: thread_pointer, attempt: 0, frame: 0, cframe: 0 }
     }
 
     /// Fails with [`Outcome::Complete`] at the end of the chain, and in a thread that has none.
@@ -167,12 +169,16 @@ impl Cursor {
     /// the GIL. Which key that is shows in the state, since that points back to its thread.
     #[inline(always)]
     fn try_key(&mut self, walker: &Walker, memory: &impl Memory) -> Option<()> {
-        if self.key == 0 {
-            self.thread = pthread::descriptor(self.thread, memory)?;
-        }
-        let state =
-            pthread::specific(self.thread, (self.key < MAX_KEYS).then_some(self.key)?, memory)?;
-        self.key += 1;
+        let attempt = self.attempt;
+        self.attempt += 1;
+        let Some(key) = attempt.checked_sub(GUESSES) else {
+            let Some(descriptor) = guess(self.thread, attempt, memory) else {
+                return (self.attempt < GUESSES).then_some(());
+            };
+            (self.thread, self.attempt) = (descriptor, GUESSES);
+            return Some(());
+        };
+        let state = pthread::specific(self.thread, (key < MAX_KEYS).then_some(key)?, memory)?;
         if state != 0
             && memory.read(state.wrapping_add(walker.state_thread_id)) == Some(self.thread)
         {

@@ -2,11 +2,11 @@
 
 use core::ops::Range;
 
+use aya_ebpf::helpers::generated::bpf_probe_read_user;
 use memtrace_common::arch::Registers;
 
 use crate::settings::setting;
 use crate::stack::UserStack;
-use crate::task::read_user;
 
 /// The trampoline of return probes is one `brk`, at the start of a page.
 pub(crate) const TRAMPOLINE_BYTES: u64 = 4;
@@ -88,8 +88,16 @@ pub(crate) fn still_returns_to(
 fn is_saved_in(frames: Range<u64>, return_address: u64) -> bool {
     const WORDS: u64 = 32;
     let start = frames.start.max(frames.end.wrapping_sub(8 * WORDS));
-    let mut places = (0..WORDS).map(|word| start.wrapping_add(8 * word));
-    places.any(|at| at < frames.end && read_user(at).map(unsigned) == Some(return_address))
+    // The verifier would follow each branch in this loop through the rest of the program, so it has none.
+    let found = (0..WORDS).fold(0, |found, index| {
+        let (address, mut word) = (start.wrapping_add(8 * index), 0_u64);
+        // SAFETY: `word` has that size. The helper checks the address, and leaves 0 if that is bad.
+        unsafe { bpf_probe_read_user((&raw mut word).cast(), 8, address as _) };
+        let difference = core::hint::black_box(unsigned(word) ^ return_address);
+        // Both are addresses, so the highest bit says that the one is 0 and the other inside the frames.
+        found | difference.wrapping_sub(1) & address.wrapping_sub(frames.end)
+    });
+    found >> 63 == 1
 }
 
 /// A thread that has hit a `brk` still stands on it, so there is never one to go back to.

@@ -13,13 +13,16 @@ const MUSL_BYTES: u64 = 0xc8;
 const GLIBC_LEAST_BYTES: u64 = 0x6f0;
 const GLIBC_SIZES: u64 = 20;
 
+pub(crate) const GUESSES: u64 = 1 + GLIBC_SIZES;
+
 /// The descriptor ends at the thread pointer, so its start is found by the pointers that it has to itself.
+/// Returns that start, if the guess with this index is right.
 #[inline(always)]
-pub(crate) fn descriptor(thread_pointer: u64, memory: &impl Memory) -> Option<u64> {
-    let of_musl = thread_pointer.wrapping_sub(MUSL_BYTES);
-    if memory.read(of_musl)? == of_musl {
-        return Some(of_musl);
-    }
-    let start = |size: u64| thread_pointer.wrapping_sub(GLIBC_LEAST_BYTES + 16 * size);
-    (0..GLIBC_SIZES).map(start).find(|&thread| is_glibc(thread, memory))
+pub(crate) fn guess(thread_pointer: u64, index: u64, memory: &impl Memory) -> Option<u64> {
+    let Some(size) = index.checked_sub(1) else {
+        let of_musl = thread_pointer.wrapping_sub(MUSL_BYTES);
+        return memory.read(of_musl).filter(|&first_word| first_word == of_musl);
+    };
+    let of_glibc = thread_pointer.wrapping_sub(GLIBC_LEAST_BYTES + 16 * size);
+    is_glibc(of_glibc, memory).then_some(of_glibc)
 }

@@ -7,8 +7,10 @@ pub(crate) const GLIBC_FIRST_BLOCK: u64 = 0x310;
 /// The offset of `tsd` in musl's descriptor.
 pub(crate) const MUSL_VALUES: u64 = 0x80;
 
-/// The thread pointer is the address of the descriptor.
+/// The thread pointer is the address of the descriptor, so the first guess is right.
+pub(crate) const GUESSES: u64 = 1;
+
 #[inline(always)]
-pub(crate) fn descriptor(thread_pointer: u64, _: &impl Memory) -> Option<u64> {
+pub(crate) fn guess(thread_pointer: u64, _index: u64, _: &impl Memory) -> Option<u64> {
     Some(thread_pointer)
 }
