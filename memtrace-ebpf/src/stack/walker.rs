@@ -54,12 +54,13 @@ impl Target for CurrentThread {
 
     #[inline(always)]
     fn hotspot(&self) -> Option<&hotspot::Walker> {
-        find(&HOTSPOT_WALKERS, &self.trace)
+        // In a global function, Linux 6.1 wants a key to lie on the stack.
+        find(&HOTSPOT_WALKERS, &core::hint::black_box(self.trace))
     }
 
     #[inline(always)]
     fn python(&self) -> Option<&python::Walker> {
-        find(&PYTHON_WALKERS, &self.trace)
+        find(&PYTHON_WALKERS, &core::hint::black_box(self.trace))
     }
 }
 
@@ -101,9 +102,9 @@ impl StackWalker {
         (self.thread.trace, self.thread.code_ranges) = (id, state.code_ranges.get());
         self.walk.begin(&self.start, kept, state.salt.get());
         if self.thread.python().is_some() {
-            self.walk_python();
+            walk_python_frames(self);
         }
-        self.repeat(MAX_STEPS as u32, step_callback);
+        walk_native_frames(self);
         self.thread.stack.end_walk();
         self.walk.outcome()
     }
@@ -158,7 +159,7 @@ impl StackWalker {
         }
         // The walk has replaced the marks that it has passed, so it is begun again.
         self.walk.begin(&self.start, 0, 0);
-        self.walk_python();
+        walk_python_frames(self);
         self.thread.stack.end_walk();
         self.send(trace, Kind::PYTHON_FRAMES).then_some(())
     }
@@ -167,12 +168,6 @@ impl StackWalker {
     #[inline(always)]
     pub(super) fn hash(&self) -> StackHash {
         self.walk.event.hash
-    }
-
-    #[inline(always)]
-    fn walk_python(&mut self) {
-        self.walk.begin_python(field!(Task::current().0, task_thread_pointer));
-        self.repeat(python::MAX_STEPS as u32, python_callback);
     }
 
     /// Returns whether the ring had room for the frames.
@@ -187,6 +182,29 @@ impl StackWalker {
         // SAFETY: the frames follow the event in memory, and `size` stays within them.
         unsafe { bpf_ringbuf_output(context_pointer(&EVENTS), event, size, flags) == 0 }
     }
+}
+
+// The next two are global functions, which the verifier checks once, knowing nothing of their caller. It would
+// otherwise go through a walk again for each path that leads there, and take twice as long to load a program.
+// It must be shown that the pointer is not null, and wants a number returned.
+
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn walk_python_frames(walker: *mut StackWalker) -> u64 {
+    // SAFETY: each caller passes its own mutable reference.
+    let Some(walker) = (unsafe { walker.as_mut() }) else { return 0 };
+    walker.walk.begin_python(field!(Task::current().0, task_thread_pointer));
+    walker.repeat(python::MAX_STEPS as u32, python_callback);
+    0
+}
+
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn walk_native_frames(walker: *mut StackWalker) -> u64 {
+    // SAFETY: each caller passes its own mutable reference.
+    let Some(walker) = (unsafe { walker.as_mut() }) else { return 0 };
+    walker.repeat(MAX_STEPS as u32, step_callback);
+    0
 }
 
 extern "C" fn python_callback(_: u64, walker: &mut &mut StackWalker) -> u64 {
