@@ -100,11 +100,11 @@ static void tell_figures(void) {
     struct mallinfo info = mallinfo();
     in_use = (size_t)info.uordblks + info.hblkhd, free_bytes = info.fordblks;
 #elif defined JEMALLOC
-    size_t epoch = 1, size = sizeof epoch, active, dirty, muzzy;
+    size_t epoch = 1, size = sizeof epoch, active, dirty, muzzy, page;
     CHECK(!mallctl("epoch", NULL, NULL, &epoch, size) && !mallctl("stats.allocated", &in_use, &size, NULL, 0));
     CHECK(!mallctl("stats.active", &active, &size, NULL, 0) && !mallctl("stats.arenas.4096.pdirty", &dirty, &size, NULL, 0));
-    CHECK(!mallctl("stats.arenas.4096.pmuzzy", &muzzy, &size, NULL, 0));
-    free_bytes = active - in_use + (dirty + muzzy) * 4096;
+    CHECK(!mallctl("stats.arenas.4096.pmuzzy", &muzzy, &size, NULL, 0) && !mallctl("arenas.page", &page, &size, NULL, 0));
+    free_bytes = active - in_use + (dirty + muzzy) * page;
 #else
     const char *cached[] = {"tcmalloc.thread_cache_free_bytes", "tcmalloc.transfer_cache_free_bytes"};
     if (MallocExtension_GetNumericProperty) {

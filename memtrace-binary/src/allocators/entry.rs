@@ -15,6 +15,8 @@ pub(super) struct Entry {
     pub(super) body: Body,
     /// The call may go on in another function that allocates, which leaves no sign on the stack.
     pub(super) jumps_to_another: bool,
+    /// It has no other way to return than through such a function.
+    pub(super) always_jumps: bool,
     pub(super) calls_another: bool,
     /// The code of the internal functions through which it may call another.
     pub(super) helpers: Vec<Range<u64>>,
@@ -52,11 +54,16 @@ pub(super) fn explore(
     let distinct = functions.iter().filter(|&(&address, function)| !is_alias(address, function));
     let entries = distinct.map(|(&address, function)| {
         let (body, allocates_itself) = (explorer.body(address), allocates(&address));
+        let others =
+            Vec::from_iter(body.jump_targets.iter().filter(|&to| *to != address && allocates(to)));
+        let their_rets: BTreeSet<u64> =
+            others.iter().flat_map(|&&to| explorer.body(to).rets).collect();
+        let jumps_to_another = allocates_itself && !others.is_empty();
         Entry {
             address,
             function: function.clone(),
-            jumps_to_another: allocates_itself
-                && body.jump_targets.iter().any(|to| *to != address && allocates(to)),
+            jumps_to_another,
+            always_jumps: jumps_to_another && body.rets.is_subset(&their_rets),
             calls_another: body.call_targets.iter().any(allocates),
             helpers: if allocates_itself { helpers_of(&body) } else { Vec::new() },
             body,

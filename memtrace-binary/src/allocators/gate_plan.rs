@@ -29,7 +29,7 @@ pub(super) fn plan_gate(
 ) -> Result<GatePlan, GateObstacle> {
     let (mut plan, mut pads) = (GatePlan::default(), Vec::new());
     for entry in entries {
-        let &Entry { address, jumps_to_another, calls_another, ref body, .. } = entry;
+        let &Entry { address, jumps_to_another, always_jumps, calls_another, ref body, .. } = entry;
         let AllocatorFunction { signature, ref name, substitute } = entry.function;
         let Signature { role, pointer, size, count, may_throw, is_aligned, is_in_heap, .. } =
             signature;
@@ -37,6 +37,7 @@ pub(super) fn plan_gate(
             (Role::FREE, _) => Operation::Free,
             _ if !role.allocates() => Operation::OnHeap(role),
             // This only passes the request on, and is counted there.
+            _ if may_throw && always_jumps => continue,
             (_, None) if may_throw && (jumps_to_another || calls_another) => continue,
             (_, Some(substitute)) if may_throw && !jumps_to_another => {
                 Operation::New { substitute, is_aligned, is_resize: pointer.is_some() }

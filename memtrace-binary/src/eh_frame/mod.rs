@@ -34,8 +34,6 @@ pub(crate) struct UnwindTable {
     /// Only these can begin or end a fiber.
     frameless: Vec<u64>,
     without_epilogue: Vec<u64>,
-    /// The functions whose rows say from the start that nothing calls them.
-    without_caller: Vec<u64>,
 }
 
 /// A function that another table than `.eh_frame` describes.
@@ -126,14 +124,13 @@ impl UnwindTable {
         if done < range.end {
             self.rows.push((done, Rule::new(Cfa::UNSUPPORTED, 0)));
         }
-        if self.rows.get(first_row).is_some_and(|row| row.1.cfa == Cfa::OUTERMOST) {
-            self.without_caller.push(range.start);
-        }
         let is_bare =
             |(_, rule): &(u64, Rule)| (rule.cfa, rule.offset) == (Cfa::SP, Rule::NO_FRAME.offset);
-        if let [first, rest @ ..] = &self.rows[first_row..]
+        let rows = &self.rows[first_row..];
+        // Signing the return address adds a row, but no frame.
+        let (bare, rest) = rows.split_at(rows.iter().take_while(|row| is_bare(row)).count());
+        if !bare.is_empty()
             && function.len() <= fibers::MAX_DEAD_END_BYTES
-            && is_bare(first)
             && !rest.iter().any(is_bare)
         {
             let kind =
@@ -189,7 +186,7 @@ impl UnwindTable {
             let of_glibc = functions.iter().filter(|function| function.name == b"__start_context");
             candidates.extend(of_glibc.map(|function| function.address));
         }
-        let mut ends = fibers::rows(elf, &candidates, &self.without_caller, &self.boundaries);
+        let mut ends = fibers::rows(elf, &candidates, &self.boundaries);
         // The return from a signal handler has a made-up address too, but the stack goes on past it.
         ends.retain(|&(address, _)| {
             let before = &self.rows[..self.rows.partition_point(|row| row.0 <= address)];

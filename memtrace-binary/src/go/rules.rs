@@ -15,6 +15,8 @@ use crate::elf::Elf;
 const MAX_ROWS: usize = 1 << 23;
 /// These leave a goroutine for the thread's own stack and do not come back, so that stack ends in them.
 const LEAVERS: [&[u8]; 2] = [b"runtime.mcall", b"runtime.morestack"];
+/// The runtime's signal handler makes the code that it has interrupted seem to call these.
+const INJECTED: [&[u8]; 2] = [b"runtime.asyncPreempt", b"runtime.sigpanic"];
 
 pub(crate) fn rules(elf: &Elf<'_>, program: &GoProgram) -> Vec<KnownFunction> {
     let mut room = MAX_ROWS;
@@ -33,9 +35,14 @@ fn rows(elf: &Elf<'_>, function: &GoFunction<'_>) -> Vec<(u64, Rule)> {
     if function.is_top_frame() || LEAVERS.contains(&function.name()) {
         return vec![(code.start, Rule::new(Cfa::OUTERMOST, 0))];
     }
-    let rule = |bytes: i32| match bytes {
-        0 => Rule::NO_FRAME,
-        _ => go::frame_rule(bytes, function.switches_stacks()),
+    let is_injected = INJECTED.contains(&function.name());
+    let rule = |bytes: i32| {
+        let rule = if bytes == 0 {
+            Rule::NO_FRAME
+        } else {
+            go::frame_rule(bytes, function.switches_stacks())
+        };
+        if is_injected { go::injected(rule) } else { rule }
     };
     let mut rows = Vec::new();
     if function.name() == b"runtime.asmcgocall" {

@@ -1,5 +1,6 @@
 //! Where glibc and musl keep a thread's values of pthread keys.
 
+pub use crate::arch::pthread::MAX_BYTES_ABOVE;
 use crate::arch::pthread::{GLIBC_FIRST_BLOCK, GUESSES, MUSL_VALUES, guess};
 use crate::memory::Memory;
 
@@ -13,6 +14,15 @@ const GLIBC_BLOCKS: u64 = GLIBC_FIRST_BLOCK + 16 * GLIBC_KEYS_IN_BLOCK;
 #[inline(always)]
 pub(crate) fn is_glibc(thread: u64, memory: &impl Memory) -> bool {
     memory.read(thread.wrapping_add(GLIBC_BLOCKS)) == Some(thread.wrapping_add(GLIBC_FIRST_BLOCK))
+}
+
+/// The start of the `struct pthread` that has this `word` at `place`, if that is a pointer into itself which
+/// gives it away. glibc's has the one to its first block, and musl's begins with its own address.
+pub fn descriptor_marked_by(place: u64, word: u64) -> Option<u64> {
+    let of_glibc = place.wrapping_sub(GLIBC_BLOCKS);
+    [(of_glibc.wrapping_add(GLIBC_FIRST_BLOCK), of_glibc), (place, place)]
+        .into_iter()
+        .find_map(|(mark, start)| (word == mark).then_some(start))
 }
 
 /// What `pthread_getspecific` would give the thread whose `struct pthread` lies at `thread`. `None` if

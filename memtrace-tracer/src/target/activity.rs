@@ -44,7 +44,7 @@ impl Activity {
     /// `None` if the thread has exited.
     pub(super) fn of(thread: Pid) -> Option<Self> {
         let status = Status::of(thread).ok().filter(Status::has_memory)?;
-        let mask = |field| u64::from_str_radix(status.text(field)?, 16).ok();
+        let mask = |field: &str| status.signals(field);
         let call = call_of(thread)?;
         let taken = if hides_mask(&call) { u64::MAX } else { mask("SigBlk")? | mask("SigCgt")? };
         Some(Self {

@@ -29,7 +29,7 @@ pub(crate) mod restrictions;
 mod root;
 pub(crate) mod seccomp;
 mod shared_files;
-mod status;
+pub(crate) mod status;
 mod thread;
 mod tree;
 

@@ -29,6 +29,11 @@ impl Status {
         self.0.lines().find_map(|line| Some(line.strip_prefix(field)?.strip_prefix(':')?.trim()))
     }
 
+    /// A set of signals, with a bit for each.
+    pub(crate) fn signals(&self, field: &str) -> Option<u64> {
+        u64::from_str_radix(self.text(field)?, 16).ok()
+    }
+
     pub(crate) fn number<T: FromStr>(&self, field: &str) -> Option<T> {
         self.text(field)?.trim_end_matches(" kB").parse().ok()
     }

@@ -4,6 +4,8 @@ pub const LOADER: &str = "ld-linux-aarch64.so.1";
 /// The processor's name in Debian's packages, and in conda-forge's.
 pub const DEBIAN: &str = "arm64";
 pub(super) const CONDA: &str = "aarch64";
+/// The outermost function of a fiber that glibc's `makecontext` has made.
+pub const FIBER_ENTRY: &str = "__startcontext";
 /// Whether a busy process that `--pid` names gets the gate without being asked.
 pub const PATCHES_UNASKED: bool = false;
 

@@ -6,6 +6,8 @@ pub const LOADER: &str = "ld-linux-x86-64.so.2";
 /// The processor's name in Debian's packages, and in conda-forge's.
 pub const DEBIAN: &str = "amd64";
 pub(super) const CONDA: &str = "64";
+/// The outermost function of a fiber that glibc's `makecontext` has made.
+pub const FIBER_ENTRY: &str = "__start_context";
 /// Whether a busy process that `--pid` names gets the gate without being asked.
 pub const PATCHES_UNASKED: bool = true;
 

@@ -1,6 +1,6 @@
 //! The stack of a fiber ends at its entry, and is one stack for all fibers.
 
-use memtrace_tests::{Daemon, Recording, Report, Running, Source, Truth, program};
+use memtrace_tests::{Daemon, Recording, Report, Running, Source, Truth, arch, program};
 
 #[track_caller]
 fn assert_one_stack(report: &Report, truth: &Truth, expected: &[&str]) {
@@ -22,8 +22,12 @@ fn assert_ends_at(name: &str, kind: &str, outermost: &[&str]) {
 
 #[test]
 fn made_by_makecontext() {
-    assert_ends_at("fibers", "makecontext", &["__start_context"]);
-    assert_ends_at("fibers-static", "makecontext", &["__start_context"]);
+    assert_ends_at("fibers", "makecontext", &[arch::FIBER_ENTRY]);
+}
+
+#[test]
+fn made_by_makecontext_in_a_static_program() {
+    assert_ends_at("fibers-static", "makecontext", &[arch::FIBER_ENTRY]);
 }
 
 #[test]

@@ -34,10 +34,10 @@ const OF_HOST: &[&str] = &[
     "a_thread_state_is_found",
     "compatibility::a_recording",
     "each_group_has_its_verdict",
-    "every_function_of_mimalloc_2",
-    "fibers::",
+    "fibers::made_by_boost",
+    "fibers::made_by_makecontext_in",
+    "fibers::that_",
     "go::newest::malloc",
-    "gperftools_and_musl_have",
     "jemalloc_is_within",
     "on_each_allocator_that_lists",
     "nested_calls_are_sampled_once",
@@ -45,9 +45,10 @@ const OF_HOST: &[&str] = &[
     "python_objects_have_their_types",
     "the_hosts_glibc_equals",
 ];
-/// Each release of Debian has its own Java and its own Python.
-const OF_BOOKWORM: &[&str] = &["jdk_17::leaks", "jdk_17::cpu"];
-const OF_TRIXIE: &[&str] = &["jdk_25::leaks", "jdk_25::cpu"];
+/// Each release of Debian has its own Java. The tests of mimalloc are for version 2, which Debian 12 has.
+const OF_BOOKWORM: &[&str] =
+    &["every_function_of_mimalloc_2", "gperftools_and_musl_have", "jdk_17::leaks"];
+const OF_TRIXIE: &[&str] = &["jdk_25::leaks"];
 
 const TOO_SLOW: [&str; 2] = ["a_thousand_cycles", "two_hundred_kills"];
 

@@ -36,3 +36,8 @@ pub(crate) fn stored_at(instruction: &Instruction) -> Option<i32> {
         _ => None,
     }
 }
+
+/// The rule in a function whose call a signal handler has made up, from the `rule` for its frame alone.
+pub(crate) fn injected(rule: Rule) -> Rule {
+    if rule.cfa == Cfa::SP { Rule { cfa: Cfa::INJECTED, ..rule } } else { rule }
+}

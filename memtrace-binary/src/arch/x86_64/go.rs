@@ -26,3 +26,8 @@ pub(crate) fn stored_at(Instruction { details, .. }: &Instruction) -> Option<i32
     let is_store = details.code() == Code::Mov_rm64_r64 && details.memory_base() == Register::RSP;
     is_store.then(|| details.memory_displacement64() as i32)
 }
+
+/// A call that a signal handler has made up leaves the same on the stack as a true one.
+pub(crate) fn injected(rule: Rule) -> Rule {
+    rule
+}

@@ -8,6 +8,10 @@ pub(crate) const GLIBC_FIRST_BLOCK: u64 = 0x110;
 /// The offset of `tsd` in musl's descriptor.
 pub(crate) const MUSL_VALUES: u64 = 0x70;
 
+/// The thread-local variables lie between the descriptor and the top of its thread's stack. Few programs have
+/// more of them than this.
+pub const MAX_BYTES_ABOVE: u64 = 64 << 10;
+
 const MUSL_BYTES: u64 = 0xc8;
 /// The size of glibc's descriptor differs between releases. It is one of so many multiples of 16.
 const GLIBC_LEAST_BYTES: u64 = 0x6f0;

@@ -39,6 +39,9 @@ impl Cfa {
     /// Go's `asmcgocall` has left a goroutine's stack, which may move meanwhile. `sp + offset` has how
     /// deep that stack was, the word before has the goroutine, and the frame there takes `extra` bytes.
     pub const GOROUTINE: Self = Self(10);
+    /// `sp + offset`, in a function that Go's signal handler has made the interrupted code seem to call. For that
+    /// it has pushed 16 bytes, which begin with the link register.
+    pub const INJECTED: Self = Self(11);
 }
 
 /// Where the caller's value of a register is.
@@ -171,7 +174,7 @@ impl Registers {
                 let record_above_sp = rule.fp.address(rule.offset as u64, 0);
                 self.frame_pointer(memory).map_or(self.sp, |it| it.wrapping_sub(record_above_sp))
             }
-            Cfa::SP => self.sp,
+            Cfa::SP | Cfa::INJECTED => self.sp,
             Cfa::FP => self.fp.get(memory)?,
             Cfa::GOROUTINE => {
                 let depth_at = self.sp.wrapping_add_signed(rule.offset.into());
@@ -207,6 +210,11 @@ impl Registers {
         }
         (self.pc, self.sp, self.lr) = (return_address - 1, cfa, 0);
         (self.entry, self.is_sp_guessed) = (FrameEntry::CALLING, is_guessed.into());
+        if rule.cfa == Cfa::INJECTED {
+            (self.pc, self.sp, self.lr) =
+                (return_address, cfa.wrapping_add(16), read(memory, cfa)?);
+            self.entry = FrameEntry::INTERRUPTED;
+        }
         Ok(())
     }
 

@@ -7,6 +7,9 @@ pub(crate) const GLIBC_FIRST_BLOCK: u64 = 0x310;
 /// The offset of `tsd` in musl's descriptor.
 pub(crate) const MUSL_VALUES: u64 = 0x80;
 
+/// The thread-local variables lie below the descriptor, which is at the very top of its thread's stack.
+pub const MAX_BYTES_ABOVE: u64 = 0;
+
 /// The thread pointer is the address of the descriptor, so the first guess is right.
 pub(crate) const GUESSES: u64 = 1;
 

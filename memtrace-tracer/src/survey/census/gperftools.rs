@@ -19,7 +19,8 @@ const TABLES_BYTES: u64 = 8 << 20;
 pub(super) fn read(search: &mut Search<'_, '_>, data: Range<u64>) {
     let pages = search.pages;
     let start_of = |pages: &Pages, span: u64| pages.word(span).saturating_mul(PAGE_BYTES);
-    let shape = Shape { leaf_entries: 1 << 18, page_bytes: PAGE_BYTES, start_of };
+    let shape =
+        Shape { leaf_entries: 1 << 18, page_bytes: PAGE_BYTES, start_of, is_telling: |_| true };
     let Some(tree) = Tree::find(shape, pages, search.claims, data.clone()) else { return };
     let (classes, mut census) = (classes(pages, data), Census::default());
     let (owner, tables_owner) = search.next_owners();

@@ -21,6 +21,8 @@ pub(super) struct Shape {
     pub(super) page_bytes: u64,
     /// The first address of the memory that an entry's record describes.
     pub(super) start_of: fn(&Pages, u64) -> u64,
+    /// Whether a word is unlike any pointer, if the entries are. Only such entries can show where the tree is.
+    pub(super) is_telling: fn(u64) -> bool,
 }
 
 impl Shape {
@@ -63,6 +65,7 @@ impl Tree {
             let mut entries =
                 pages.each_word(leaf..leaf + shape.leaf_bytes()).take(MAX_ENTRIES_TRIED);
             entries.find_map(|(place, entry)| {
+                (shape.is_telling)(entry).then_some(())?;
                 let start = (shape.start_of)(pages, entry);
                 let page = start / shape.page_bytes;
                 let root = slot.checked_sub(page / shape.leaf_entries * 8)?;

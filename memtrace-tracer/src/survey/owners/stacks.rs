@@ -1,11 +1,12 @@
 //! Finds the stacks of threads, also of those that have ended and were never joined.
 //!
-//! glibc and musl keep a thread's descriptor at the top of its stack. Two neighbouring words in it hold
-//! the start and the size of the stack's mapping, and so describe the very page that they lie in.
+//! glibc and musl keep a thread's descriptor near the top of its stack. Two neighbouring words in it hold
+//! the start and the size of the stack's mapping, and so describe the very place where they lie.
 
 use std::collections::BTreeSet;
 use std::ops::Range;
 
+use memtrace_common::walk::pthread::{MAX_BYTES_ABOVE, descriptor_marked_by};
 use memtrace_profile::survey::Kind;
 
 use crate::survey::claims::{Claims, Owner};
@@ -13,6 +14,7 @@ use crate::survey::pages::Pages;
 use crate::target::page_bytes;
 
 const MAX_SIZES: usize = 8;
+const MAX_DESCRIPTOR_WORDS: usize = 512;
 const SIZES: Range<u64> = 16 << 10..64 << 30;
 
 pub(in crate::survey) struct Stack {
@@ -60,15 +62,24 @@ pub(in crate::survey) fn claim(
     stacks
 }
 
-/// The stack whose last page is at `top`, and its descriptor.
+/// The stack whose last page is at `top`, or whose descriptor lies there, and that descriptor.
 fn described_at(pages: &Pages, claims: &Claims<'_>, top: u64) -> Option<(Range<u64>, u64)> {
     let page = page_bytes();
-    let (_, words) = pages.each_page(top..top + page).next()?;
-    // The descriptor points at itself, which rules out most data that happens to look like a range.
-    let (descriptor, _) = (top..).step_by(8).zip(&words).find(|&(place, &word)| word == place)?;
-    words.array_windows().find_map(|&[start, size]| {
+    let first = top.saturating_sub(MAX_BYTES_ABOVE);
+    // A descriptor that has variables above it can reach into the next page.
+    let mut words = vec![0; (top + page + MAX_BYTES_ABOVE.min(page) - first) as usize / 8];
+    pages.fill(first, &mut words);
+    words.array_windows().enumerate().find_map(|(index, &[start, size])| {
         let end = start.checked_add(size).filter(|_| SIZES.contains(&size))?;
-        let is_here = start.is_multiple_of(page) && top < end && end <= top + page;
-        (is_here && claims.region_at(start).is_some()).then_some((start..end, descriptor))
+        let is_here = start.is_multiple_of(page)
+            && start <= top
+            && top < end
+            && end <= top + page + MAX_BYTES_ABOVE;
+        (is_here && claims.region_at(start).is_some()).then_some(())?;
+        // The descriptor points into itself, which rules out most data that happens to look like a range.
+        let mut before = words[..index].iter().enumerate().rev().take(MAX_DESCRIPTOR_WORDS);
+        let descriptor = before
+            .find_map(|(index, &word)| descriptor_marked_by(first + 8 * index as u64, word))?;
+        Some((start..end, descriptor))
     })
 }

@@ -6,7 +6,6 @@
 mod vectors;
 
 use std::fs::File;
-use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use libc::user_regs_struct;
@@ -19,8 +18,9 @@ use crate::gate::stops::{set_signal_mask, stop_again, wait};
 use crate::model::Pid;
 use crate::target::arch::SVC;
 use crate::target::borrow::NotNow;
-use crate::target::ptrace::{SYSCALL_STOP, Wait, next_stop, resume};
+use crate::target::ptrace::{SYSCALL_STOP, resume};
 use crate::target::seccomp::SystemCall;
+use crate::target::status::Status;
 
 /// What follows the detour's code is the kernel's `rt_sigframe`, from 16 bytes before its `uc_stack` on.
 /// These are the indices of its words. The records of the vector registers come last.
@@ -110,29 +110,24 @@ impl ThreadState {
 
     pub(crate) fn put_back(&self, thread: Pid, mask: u64) -> Result<()> {
         self.vectors.put_back(thread)?;
+        // A signal that has come during the detour must interrupt the thread's call, as it would have. Handled
+        // before the call, it would leave a `pause` waiting for ever. So the thread enters the call first. That
+        // is done only then, since being let go of inside a call interrupts it too.
+        if self.next_call.is_some() && has_signal_to_handle(thread, mask)? {
+            ptrace::setregs(thread.for_nix(), self.general)?;
+            resume(libc::PTRACE_SYSCALL, thread, 0);
+            let entered = wait(thread);
+            set_signal_mask(thread, mask)?;
+            return entered.map(drop);
+        }
         set_signal_mask(thread, mask)?;
-        ptrace::setregs(thread.for_nix(), self.general)?;
-        if self.next_call.is_some() { reenter_call(thread, mask) } else { Ok(()) }
+        Ok(ptrace::setregs(thread.for_nix(), self.general)?)
     }
 }
 
-/// Lets the thread into the system call that it stands before. A signal that has come during the detour then
-/// interrupts that call, as it would have. Handled before the call, it would leave a `pause` waiting for ever.
-fn reenter_call(thread: Pid, mask: u64) -> Result<()> {
-    let (mut signal, mut is_masked) = (next_stop(thread, Duration::ZERO).signal(), false);
-    let outcome = loop {
-        resume(libc::PTRACE_SYSCALL, thread, signal);
-        match wait(thread) {
-            Ok(SYSCALL_STOP) => break Ok(()),
-            Ok(code) => signal = Wait::Stopped(code).signal(),
-            Err(error) => break Err(error),
-        }
-        // `ptrace_signal` queues a signal again if it has been blocked meanwhile.
-        is_masked = true;
-        set_signal_mask(thread, u64::MAX)?;
-    };
-    if is_masked {
-        set_signal_mask(thread, mask)?;
-    }
-    outcome
+/// Whether a signal is pending that has a handler, and that this `mask` lets through.
+fn has_signal_to_handle(thread: Pid, mask: u64) -> Result<bool> {
+    let status = Status::of(thread)?;
+    let signals = |field: &str| status.signals(field).unwrap_or(0);
+    Ok((signals("SigPnd") | signals("ShdPnd")) & signals("SigCgt") & !mask != 0)
 }

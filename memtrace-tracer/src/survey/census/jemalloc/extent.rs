@@ -32,6 +32,11 @@ pub(super) fn record_of(entry: u64) -> u64 {
     entry & ((1 << 48) - 64)
 }
 
+/// Whether a word has a size class above its address, other than the smallest.
+pub(super) fn has_class(entry: u64) -> bool {
+    (1..256).contains(&(entry >> 48))
+}
+
 impl Extent {
     pub(super) fn read(pages: &Pages, start: u64, entry: u64, page_bytes: u64) -> Option<Self> {
         let [bits, _, size_and_serial] = pages.words(record_of(entry));

@@ -11,7 +11,7 @@ use std::ops::Range;
 use foldhash::HashSet;
 use memtrace_common::arch::MAX_PAGE_BYTES;
 
-use self::extent::{Extent, State, record_of};
+use self::extent::{Extent, State, has_class, record_of};
 use self::layout::Layout;
 use super::radix::{Shape, Tree};
 use super::{Census, Heap, Search};
@@ -33,7 +33,7 @@ pub(super) fn read(search: &mut Search<'_, '_>, data: Range<u64>) {
     let find = |page_bytes: u64| {
         // The bits of a page's number are split evenly between the two levels.
         let leaf_entries = 1 << ((48 - page_bytes.ilog2()) / 2);
-        let shape = Shape { leaf_entries, page_bytes, start_of };
+        let shape = Shape { leaf_entries, page_bytes, start_of, is_telling: has_class };
         Some((Tree::find(shape, pages, search.claims, data.clone())?, page_bytes))
     };
     let mut sizes = PAGE_SIZES.into_iter().filter(|&size| size <= MAX_PAGE_BYTES);
