@@ -38,6 +38,8 @@ pub(super) fn plan_gate(
             _ if !role.allocates() => Operation::OnHeap(role),
             // This only passes the request on, and is counted there.
             _ if may_throw && always_jumps => continue,
+            // A `new` with a count only checks the product, and has one call that is inlined or is not.
+            _ if may_throw && count.is_some() && jumps_to_another => continue,
             (_, None) if may_throw && (jumps_to_another || calls_another) => continue,
             (_, Some(substitute)) if may_throw && !jumps_to_another => {
                 Operation::New { substitute, is_aligned, is_resize: pointer.is_some() }

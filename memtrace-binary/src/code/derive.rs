@@ -6,7 +6,7 @@ use std::ops::Range;
 
 use memtrace_common::arch::{Cfa, Rule};
 
-use super::{Flow, Instruction};
+use super::{Flow, Instruction, Target};
 use crate::arch::frame::{FUNCTION_ALIGNMENT, State, is_sigreturn};
 use crate::arch::instructions;
 
@@ -101,7 +101,11 @@ fn follow(code: &[Instruction], first: State) -> Vec<Option<State>> {
                 // surer, so they go first.
                 (Flow::Call, _) => pending.insert(0, (index + 1, after)),
                 (Flow::Next | Flow::Branch, _) => pending.push((index + 1, after)),
-                (Flow::Jump, None) if state.has_frame() => unreached = state,
+                (Flow::Jump, None)
+                    if state.has_frame() && instruction.target == Some(Target::Unknown) =>
+                {
+                    unreached = state
+                }
                 (Flow::Jump | Flow::Return | Flow::Stop, _) => {}
             }
             if matches!(instruction.flow, Flow::Branch | Flow::Jump) {

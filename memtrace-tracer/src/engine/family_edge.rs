@@ -242,6 +242,6 @@ fn start_of(hold: &Hold) -> Option<Start> {
     match hold.cause() {
         HoldCause::Forked => Some(Start::HeldAtFork),
         HoldCause::Executed => Some(Start::HeldAtExec),
-        HoldCause::MappedCode | HoldCause::ThreadExiting(_) => None,
+        HoldCause::MappedCode | HoldCause::CopiedCode | HoldCause::ThreadExiting(_) => None,
     }
 }

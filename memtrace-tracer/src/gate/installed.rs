@@ -45,7 +45,7 @@ pub(crate) fn open_memory(process: &Process) -> Result<File> {
 
 /// Under `proc_mem.force_override=ptrace`, as on Debian 13, code can be written only through the entry
 /// of a `thread` that the writer has under ptrace.
-pub(super) fn open_memory_through(thread: Pid) -> Result<File> {
+pub(crate) fn open_memory_through(thread: Pid) -> Result<File> {
     File::options()
         .read(true)
         .write(true)
@@ -146,6 +146,12 @@ impl Gate {
 
     pub(crate) fn is_applied(&self) -> bool {
         !self.changes().is_empty()
+    }
+
+    /// Whether a patch has given way to the file's own bytes. To turn on BTI, glibc's loader maps a library's
+    /// code a second time, over the first.
+    pub(crate) fn is_wiped(&self) -> bool {
+        patches_in(&self.contents).iter().any(|it| holds(&self.memory, it.address, it.original()))
     }
 
     /// Whether any pointer leads straight to its function.

@@ -15,6 +15,8 @@ pub(crate) enum HoldCause {
     Executed,
     /// The thread got the signal that the kernel's program sends for new code, or one like it.
     MappedCode,
+    /// The thread got the stop that the kernel's program sends for a copy of probed code, or one like it.
+    CopiedCode,
     ThreadExiting(Pid),
 }
 

@@ -8,11 +8,12 @@ use std::sync::Arc;
 
 use anyhow::Result;
 
-use crate::gate::{Edit, holds, open_memory};
+use crate::gate::{Edit, holds, open_memory_through};
 use crate::kernel::TraceSlot;
-use crate::target::Process;
+use crate::model::Pid;
 use crate::target::arch::BREAKPOINT;
-use crate::target::borrow::as_debugger_of;
+use crate::target::borrow::{Lender, as_debugger_of};
+use crate::target::{Hold, Process};
 
 /// A file with direct probes.
 #[derive(PartialEq)]
@@ -21,6 +22,15 @@ pub(super) struct Probed {
     pub(super) inode: u64,
     /// These edits take its breakpoints out.
     pub(super) edits: Vec<Edit>,
+}
+
+/// Who writes to the copy. Some kernels, such as Debian 13's, let only a thread's debugger write to its code.
+#[derive(Clone, Copy)]
+pub(super) enum Writer<'a> {
+    /// This thread does, and becomes the debugger if it must.
+    Debugger,
+    /// A launched process has a debugger already, which holds it before the stop takes effect.
+    Holder(&'a Hold),
 }
 
 pub(super) struct CopyGuard {
@@ -52,32 +62,46 @@ impl CopyGuard {
 
     /// If the process has been stopped for a copy, repairs that and lets it go on. Returns the files whose
     /// code has moved.
-    pub(super) fn repair(&self, process: &Process) -> Result<Vec<String>> {
+    pub(super) fn repair(&self, process: &Process, writer: Writer<'_>) -> Result<Vec<String>> {
         if !self.slot.take_repair() {
             return Ok(Vec::new());
         }
-        // Some kernels let only a debugger write to code.
-        let repair = || self.take_out_breakpoints(process);
-        let moved = repair().or_else(|_| as_debugger_of(process.thread(), repair));
-        process.resume()?;
+        let moved = self.copied_edits(process).and_then(|(moved, edits)| {
+            let write = move |thread: Pid| take_out_breakpoints(&edits, thread);
+            let thread = process.thread();
+            match writer {
+                Writer::Holder(hold) => Lender::Held(hold).lend(process, write),
+                Writer::Debugger => {
+                    write(thread).or_else(|_| as_debugger_of(thread, || write(thread)))
+                }
+            }
+            .map(|()| moved)
+        });
+        match writer {
+            Writer::Holder(hold) => hold.swallow_signal(),
+            Writer::Debugger => process.resume()?,
+        }
         moved
     }
 
-    fn take_out_breakpoints(&self, process: &Process) -> Result<Vec<String>> {
-        let (memory, mappings, mut moved) =
-            (open_memory(process)?, process.mappings()?, Vec::new());
+    /// The names of the files whose code has been copied, and the edits that lie in the copies.
+    fn copied_edits(&self, process: &Process) -> Result<(Vec<String>, Vec<Edit>)> {
+        let (mappings, mut moved, mut copied) = (process.mappings()?, Vec::new(), Vec::new());
         for Probed { name, inode, edits } in &self.files {
             let is_copied = |edit: &&Edit| {
                 let mapping = mappings.iter().find(|mapping| mapping.range.contains(&edit.address));
                 mapping.is_some_and(|mapping| mapping.inode != *inode)
             };
-            let copied: Vec<&Edit> = edits.iter().filter(is_copied).collect();
-            moved.extend((!copied.is_empty()).then(|| name.clone()));
-            for edit in copied.into_iter().filter(|edit| holds(&memory, edit.address, &BREAKPOINT))
-            {
-                memory.write_all_at(&edit.bytes, edit.address.0)?;
-            }
+            let before = copied.len();
+            copied.extend(edits.iter().filter(is_copied).cloned());
+            moved.extend((copied.len() > before).then(|| name.clone()));
         }
-        Ok(moved)
+        Ok((moved, copied))
     }
+}
+
+fn take_out_breakpoints(edits: &[Edit], thread: Pid) -> Result<()> {
+    let memory = open_memory_through(thread)?;
+    let mut present = edits.iter().filter(|edit| holds(&memory, edit.address, &BREAKPOINT));
+    Ok(present.try_for_each(|edit| memory.write_all_at(&edit.bytes, edit.address.0))?)
 }

@@ -100,6 +100,10 @@ impl Gating {
         self.claim.release();
     }
 
+    pub(super) fn is_launched(&self) -> bool {
+        self.is_launched
+    }
+
     pub(super) fn usage(&self) -> GateUse {
         self.usage
     }

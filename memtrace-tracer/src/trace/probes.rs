@@ -10,7 +10,7 @@ use memtrace_common::address::{Address, Bias};
 use super::arenas::Stage;
 use super::carry::{Carried, carry_over};
 use super::code_map::CodeMap;
-use super::copy_guard::{CopyGuard, Probed};
+use super::copy_guard::{CopyGuard, Probed, Writer};
 use super::gating::{Allocator, Gated, Gating, refusal};
 use super::library::Library;
 use super::links::{DirectProbes, Linker};
@@ -94,7 +94,7 @@ impl Probes {
         self.slot.stop();
         self.kernel.unbind(process.pid(), &self.slot);
         // A process that has been stopped must not stay so. If it has gone, there is nothing to repair.
-        let _ = self.repair_copies(process);
+        let _ = self.repair_copies(process, Writer::Debugger);
         self.attached.clear();
         self.objects.unlink();
         self.gating.release();
@@ -120,7 +120,7 @@ impl Probes {
         // would land in the wrong code. A file that has been mapped again has lost its patches.
         self.attached.retain(|key, (known, attachment)| match (wanted.get(key), attachment) {
             (Some(library), Attachment::Gated(Gated { gate, .. })) => {
-                Arc::ptr_eq(library, known) || gate.is_applied()
+                (Arc::ptr_eq(library, known) || gate.is_applied()) && !gate.is_wiped()
             }
             (library, _) => library.is_some(),
         });
@@ -249,8 +249,8 @@ impl Probes {
         self.guard.guard(probed.collect());
     }
 
-    fn repair_copies(&mut self, process: &Process) -> Result<()> {
-        for file in self.guard.repair(process)? {
+    pub(super) fn repair_copies(&mut self, process: &Process, writer: Writer<'_>) -> Result<()> {
+        for file in self.guard.repair(process, writer)? {
             self.gaps += 1;
             self.notices.push(Notice::CodeMoved { file });
         }
@@ -260,7 +260,10 @@ impl Probes {
     /// Sees to whatever the process has done that would make direct probes fatal.
     pub(super) fn avert_harm(&mut self, process: &Process) -> Result<()> {
         self.slot.clear_new_signal_stack();
-        self.repair_copies(process)?;
+        // A launched process is repaired under the hold that its stop brings.
+        if !self.gating.is_launched() {
+            self.repair_copies(process, Writer::Debugger)?;
+        }
         let linker = Linker::new(&self.kernel, &self.slot, process);
         let mut unsafe_links = Vec::new();
         for (library, attachment) in self.attached.values_mut() {

@@ -15,6 +15,7 @@ use memtrace_profile::trace::{End, Flows, Levels, Loss, Point, Trace as StoredTr
 use super::arenas::Stage;
 use super::code_map::CodeMap;
 use super::code_table::CodeTable;
+use super::copy_guard::Writer;
 use super::cost_control::CostControl;
 use super::description::Description;
 use super::gating::Gating;
@@ -282,6 +283,10 @@ impl Trace {
                 if self.slot.needs_attention() {
                     self.avert_harm();
                 }
+            }
+            HoldCause::CopiedCode => {
+                let repaired = self.probes.repair_copies(&self.process, Writer::Holder(hold));
+                self.after_probing(repaired);
             }
             HoldCause::ThreadExiting(thread) => {
                 // This may be the process's last moment with any memory.

@@ -18,7 +18,7 @@ posix._exit(0)";
     let largest = report.samples.iter().find(|sample| sample.has("small")).unwrap();
     let eval = "_PyEval_EvalFrameDefault";
     assert!(
-        largest.passes_through(&["Py_BytesMain", eval, "<module>", eval, "small"]),
+        largest.passes_through(&["Py_RunMain", eval, "<module>", eval, "small"]),
         "{largest:?}"
     );
     assert!(largest.frames.iter().any(|frame| frame["function"] == "small" && frame["line"] == 3));

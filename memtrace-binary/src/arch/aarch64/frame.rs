@@ -134,6 +134,13 @@ mod tests {
     }
 
     #[test]
+    fn the_stubs_of_the_plt_lack_the_frame_of_its_first_entry() {
+        // stp x16, x30, [sp, #-16]!; and twice adrp x16; ldr x17, [x16, #24]; br x17
+        let code = hex("a9bf7bf0 b0000010 f9400e11 d61f0220 b0000010 f9400e11 d61f0220");
+        assert_eq!(rules_at(&code, [0x114]), [Rule::NO_FRAME]);
+    }
+
+    #[test]
     fn a_new_thread_and_a_signal_return_are_recognized() {
         // ldp x1, x0, [sp], #16; blr x1; brk; nop; mov x8, #139; svc 0
         let code = hex("a8c103e1 d63f0020 d4200000 d503201f d2801168 d4000001");

@@ -172,6 +172,7 @@ fn on_stop(tracer: &impl Fn(Hold), thread: Pid, status: i32, is_new: bool) {
         }
         0 if signal == SYSCALL_STOP
             || signal == HOLD_SIGNAL as i32 && is_from_kernel() && hold(HoldCause::MappedCode) => {}
+        0 if signal == libc::SIGSTOP && is_from_kernel() && hold(HoldCause::CopiedCode) => {}
         0 => deliver = signal,
         _ => {}
     }
