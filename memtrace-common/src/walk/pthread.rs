@@ -1,7 +1,7 @@
 //! Where glibc and musl keep a thread's values of pthread keys.
 
-pub use crate::arch::pthread::MAX_BYTES_ABOVE;
-use crate::arch::pthread::{GLIBC_FIRST_BLOCK, GUESSES, MUSL_VALUES, guess};
+use crate::arch::pthread::{GLIBC_FIRST_BLOCK, GUESSES, guess};
+pub use crate::arch::pthread::{MAX_BYTES_ABOVE, MUSL_BYTES, MUSL_VALUES};
 use crate::memory::Memory;
 
 /// glibc's `struct pthread` has the values of 32 keys in `specific_1stblock`, and after those, in

@@ -41,16 +41,16 @@ fn sound_process() -> BTreeMap<u64, u64> {
 
     let (main, heap, other) = (DATA.start + 0x1000, 16 * MIB, 64 * MIB);
     for (arena, first, next) in [(main, heap, other + 48), (other + 48, other + 0x8d0, main)] {
-        let (top, end) = (first + 0x2040, first / MIB * MIB + 0x21000);
+        let (top, end) = (first + 0x2040, first / MIB * MIB + 0x30000);
         put(arena + 16, &[first]);
         put(arena + 96, &[top]);
         put(arena + 96 + 2032, &[arena + 96 + 2016; 2]);
-        put(arena + 96 + 2064, &[next, 0, 1, 0x21000, 0x21000]);
+        put(arena + 96 + 2064, &[next, 0, 1, 0x30000, 0x30000]);
         put(first, &[0, 0x21, (first + 16) >> 12, 0, 0, 0x2001]);
         put(first + 0x2020, &[0x2000, 0x20, 0, 0, 0, (end - top) | 1]);
     }
-    put(other, &[other + 48, 0, 0x21000]);
-    put(20 * MIB, &[0, 0x3002]);
+    put(other, &[other + 48, 0, 0x30000]);
+    put(20 * MIB, &[0, 0x1_0002]);
 
     let (base, slab) = (24 * MIB, 32 * MIB);
     put(DATA.start + MIB, &[base + 0x1000]);

@@ -6,13 +6,14 @@ use crate::walk::pthread::is_glibc;
 /// The offset of `specific_1stblock` in glibc's descriptor.
 pub(crate) const GLIBC_FIRST_BLOCK: u64 = 0x110;
 /// The offset of `tsd` in musl's descriptor.
-pub(crate) const MUSL_VALUES: u64 = 0x70;
+pub const MUSL_VALUES: u64 = 0x70;
 
 /// The thread-local variables lie between the descriptor and the top of its thread's stack. Few programs have
 /// more of them than this.
 pub const MAX_BYTES_ABOVE: u64 = 64 << 10;
 
-const MUSL_BYTES: u64 = 0xc8;
+/// How far the thread pointer lies after the start of musl's descriptor.
+pub const MUSL_BYTES: u64 = 0xc8;
 /// The size of glibc's descriptor differs between releases. It is one of so many multiples of 16.
 const GLIBC_LEAST_BYTES: u64 = 0x6f0;
 const GLIBC_SIZES: u64 = 20;

@@ -3,6 +3,7 @@
 use memtrace_common::arch::{Registers, Rule};
 use memtrace_common::frame::{Frame, ModuleId};
 use memtrace_common::memory::Memory;
+use memtrace_common::walk::pthread::{MUSL_BYTES, MUSL_VALUES};
 use memtrace_common::walk::{MAX_STEPS, Target, Walk, hotspot, python};
 
 use super::interpreter::CPython;
@@ -12,7 +13,7 @@ use crate::runtime::kind::Runtime;
 use crate::runtime::numbering::Numbering;
 use crate::target::TargetMemory;
 
-/// The control block of the thread, which [`seed`] gives a state.
+/// The descriptor of the thread, which [`seed`] gives a state.
 const THREAD: u64 = 8;
 
 struct Thread<'a> {
@@ -52,7 +53,8 @@ pub(crate) fn seed() -> Vec<u8> {
     let mut words = [0_u64; 112];
     for (address, word) in [
         (0, 4),
-        (THREAD + 0x80, keys),
+        (THREAD, THREAD),
+        (THREAD + MUSL_VALUES, keys),
         (keys, state),
         (state + 152, THREAD),
         (state + 72, frame),
@@ -85,7 +87,7 @@ pub(crate) fn run(memory: &TargetMemory) -> Option<Vec<String>> {
     let (thread, mut walk) =
         (Thread { memory, walker: layout.walker }, <Walk as bytemuck::Zeroable>::zeroed());
     walk.begin(&Registers::plain(memory.read(16)?, memory.read(24)?, memory.read(32)?), 0, 0);
-    walk.begin_python(THREAD);
+    walk.begin_python(THREAD + MUSL_BYTES);
     assert!(
         !(0..python::MAX_STEPS).all(|_| walk.advance_python(&thread)),
         "the chain's walk must end"
