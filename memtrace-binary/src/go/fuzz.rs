@@ -1,6 +1,7 @@
 //! Reads a Go program's table from bytes that are the fuzzer's.
 
-use super::table::{Place, Table};
+use super::table::{Place, Table, magic};
+use crate::machine::Machine;
 
 /// The table's header comes first. Returns the number of functions that have a line and an inlined call.
 pub fn fuzz_go_table(bytes: &[u8]) -> usize {
@@ -17,7 +18,8 @@ pub fn fuzz_go_table(bytes: &[u8]) -> usize {
 
 /// A table of one function, in which every part lies at the same few bytes.
 pub fn go_table_seed() -> Vec<u8> {
-    let header: [u64; 9] = [0, 1, 1, 0, 72, 72, 72, 72, 96];
+    let header: [u64; 9] =
+        [u64::from_le_bytes(magic(Machine::X86_64)), 1, 1, 0, 72, 72, 72, 72, 96];
     // After a zero comes a table that gives 16 bytes of code the value 0, and then an inlined call.
     let shared: [u32; 6] = [0, 0x1002, 0, 0, 0, 0];
     let index: [u32; 4] = [0, 16, 16, 0];

@@ -92,6 +92,7 @@ fn run_unit_tests(
                 let mut qemu = Command::new(format!("qemu-{}", arch.gnu()));
                 qemu.args(["-p", &page_bytes.to_string(), "-L"])
                     .args([libraries.root(), executable]);
+                qemu.env("PROPTEST_CASES", "32");
                 qemu.arg("--quiet")
                     .args(tiers::NOT_IN_USER_MODE.iter().flat_map(|it| ["--skip", it]))
                     .run()?;

@@ -24,9 +24,9 @@ const SHORT_UNITS: [&str; 4] =
     ["memtrace_binary", "memtrace_common", "memtrace_gate", "memtrace_tracer"];
 
 /// `qemu-user` does not deliver a `SIGBUS` as the kernel would, and has no debug file for libc. The
-/// simulations of the two state machines take long there, and ask nothing of a processor.
+/// others take long there, and ask nothing of a processor.
 pub(super) const NOT_IN_USER_MODE: &[&str] =
-    &["truncation::", "that_addr2line_finds", "family::", "govern::"];
+    &["truncation::", "that_addr2line_finds", "family::", "govern::", "an_enormous_map"];
 
 /// Those of `tests/tests/host` whose subject depends on the processor, and whose programs a guest has.
 const OF_HOST: &[&str] = &[

@@ -67,7 +67,8 @@ fn described_at(pages: &Pages, claims: &Claims<'_>, top: u64) -> Option<(Range<u
     let page = page_bytes();
     let first = top.saturating_sub(MAX_BYTES_ABOVE);
     // A descriptor that has variables above it can reach into the next page.
-    let mut words = vec![0; (top + page + MAX_BYTES_ABOVE.min(page) - first) as usize / 8];
+    let last = if MAX_BYTES_ABOVE == 0 { top } else { top + page };
+    let mut words = vec![0; (last + page - first) as usize / 8];
     pages.fill(first, &mut words);
     words.array_windows().enumerate().find_map(|(index, &[start, size])| {
         let end = start.checked_add(size).filter(|_| SIZES.contains(&size))?;
