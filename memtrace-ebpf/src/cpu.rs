@@ -58,8 +58,8 @@ fn walk_user_frames(trace: Trace, walker: &mut StackWalker, kernel_frames: u64) 
     if innermost.slot == 0
         && let Some((last, is_under_way)) = Thread::last_return()
     {
-        let is_leaving =
-            may_be_returning && last.slot.wrapping_sub(sp) <= arch::TRAMPOLINE_STACK_BYTES;
+        let is_leaving = may_be_returning
+            && (0..=arch::TRAMPOLINE_STACK_BYTES).contains(&last.slot.wrapping_sub(sp));
         if is_leaving || is_under_way && last.slot == sp {
             *innermost = last;
         }
