@@ -51,6 +51,7 @@ offsets! {
     mm_stack_start: "mm_struct.start_stack",
     utask_active: "uprobe_task.active_uprobe",
     utask_address: "uprobe_task.vaddr",
+    utask_copy: "uprobe_task.xol_vaddr",
     utask_returns: "uprobe_task.return_instances",
     return_address: "return_instance.orig_ret_vaddr",
     return_next: "return_instance.next",

@@ -18,6 +18,8 @@ use crate::thread::Thread;
 use crate::trace::Trace;
 use crate::{arch, changes};
 
+const MAX_INSTRUCTION_BYTES: u64 = 15;
+
 /// A CPU sample may interrupt a probe on the same thread, so it has scratch space of its own.
 #[map]
 static CPU_WALKER: PerCpuArray<StackWalker> = PerCpuArray::with_max_entries(1, 0);
@@ -71,7 +73,11 @@ fn walk_user_frames(trace: Trace, walker: &mut StackWalker, kernel_frames: u64) 
     *start = arch::frame_at(user, pc);
     start.entry = FrameEntry::INTERRUPTED;
     if stepping != 0 {
-        start.pc = field!(utask, utask_address);
+        // The kernel steps through a copy of the probed instruction, which may have been carried out already.
+        let (address, copy): (u64, u64) = (field!(utask, utask_address), field!(utask, utask_copy));
+        if let progress @ ..=MAX_INSTRUCTION_BYTES = pc.wrapping_sub(copy) {
+            start.pc = address.wrapping_add(progress);
+        }
     } else if slot != 0 && may_be_returning {
         *start = arch::caller_frame(user, slot, return_address);
     }
