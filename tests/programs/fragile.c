@@ -75,7 +75,7 @@ SITE void *keep_many(void *unused) {
 /* Each thread sets up a signal stack above its own, as Rust's do, and is then nearly always in a call. */
 static char *high_stack;
 static void *keep_many_beside_signal_stack(void *unused) {
-    sigaltstack(&(stack_t){.ss_sp = high_stack, .ss_size = 1 << 15}, NULL);
+    sigaltstack(&(stack_t){.ss_sp = high_stack, .ss_size = 1 << 14}, NULL);
     return keep(keep_many(unused));
 }
 

@@ -6,6 +6,8 @@ pub const DEBIAN: &str = "arm64";
 pub(super) const CONDA: &str = "aarch64";
 /// The outermost function of a fiber that glibc's `makecontext` has made.
 pub const FIBER_ENTRY: &str = "__startcontext";
+/// The outermost of CPython's functions that keeps a frame: in 3.13, `Py_BytesMain` ends with a tail call.
+pub const PYTHON_MAIN: &str = "Py_RunMain";
 /// Whether a busy process that `--pid` names gets the gate without being asked.
 pub const PATCHES_UNASKED: bool = false;
 

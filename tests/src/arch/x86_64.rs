@@ -8,6 +8,8 @@ pub const DEBIAN: &str = "amd64";
 pub(super) const CONDA: &str = "64";
 /// The outermost function of a fiber that glibc's `makecontext` has made.
 pub const FIBER_ENTRY: &str = "__start_context";
+/// The outermost of CPython's functions that keeps a frame.
+pub const PYTHON_MAIN: &str = "Py_BytesMain";
 /// Whether a busy process that `--pid` names gets the gate without being asked.
 pub const PATCHES_UNASKED: bool = true;
 

@@ -1,5 +1,6 @@
 //! The kernel walks Python's frames, and tells pymalloc's blocks from those of `malloc`.
 
+use memtrace_tests::arch::PYTHON_MAIN;
 use memtrace_tests::{Recording, Source, assert_near, program};
 
 #[test]
@@ -17,9 +18,6 @@ posix._exit(0)";
     assert_near(report.under("shrunk"), 8000 * 441, 0.2);
     let largest = report.samples.iter().find(|sample| sample.has("small")).unwrap();
     let eval = "_PyEval_EvalFrameDefault";
-    assert!(
-        largest.passes_through(&["Py_RunMain", eval, "<module>", eval, "small"]),
-        "{largest:?}"
-    );
+    assert!(largest.passes_through(&[PYTHON_MAIN, eval, "<module>", eval, "small"]), "{largest:?}");
     assert!(largest.frames.iter().any(|frame| frame["function"] == "small" && frame["line"] == 3));
 }
