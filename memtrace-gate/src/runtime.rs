@@ -57,7 +57,7 @@ pub(crate) fn between(start: *const u8, end: *const u8) -> &'static [u8] {
     unsafe { std::slice::from_raw_parts(start, end.addr() - start.addr()) }
 }
 
-fn offset(label: *const u8) -> u64 {
+pub(crate) fn offset(label: *const u8) -> u64 {
     between(label!("start"), label).len() as u64
 }
 

@@ -56,14 +56,13 @@ pub(super) fn explore(
         let (body, allocates_itself) = (explorer.body(address), allocates(&address));
         let others =
             Vec::from_iter(body.jump_targets.iter().filter(|&to| *to != address && allocates(to)));
-        let their_rets: BTreeSet<u64> =
-            others.iter().flat_map(|&&to| explorer.body(to).rets).collect();
+        let their_rets = || others.iter().flat_map(|&&to| explorer.body(to).rets).collect();
         let jumps_to_another = allocates_itself && !others.is_empty();
         Entry {
             address,
             function: function.clone(),
             jumps_to_another,
-            always_jumps: jumps_to_another && body.rets.is_subset(&their_rets),
+            always_jumps: jumps_to_another && body.rets.is_subset(&their_rets()),
             calls_another: body.call_targets.iter().any(allocates),
             helpers: if allocates_itself { helpers_of(&body) } else { Vec::new() },
             body,

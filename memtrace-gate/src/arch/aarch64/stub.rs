@@ -30,7 +30,7 @@ use super::prologue::Prologue;
 use crate::image::Jumps;
 use crate::layout::{COUNTDOWNS, CallFlags, FILTER};
 use crate::plan::{GatedFunction, Operation};
-use crate::runtime::{between, label, routines};
+use crate::runtime::{between, label, offset, routines};
 
 /// The room between stubs is filled with `udf`.
 pub(crate) const TRAP: u8 = 0;
@@ -101,8 +101,7 @@ impl Stub<'_> {
     fn on_heap(&mut self, Role(role): Role) -> Option<u64> {
         let entry = self.enter();
         self.code.mov_constant(ROLE, role.into());
-        let routine = between(label!("start"), label!("on_heap")).len() as u64;
-        self.run_routine(routine, self.resume).map(|()| entry)
+        self.run_routine(offset(label!("on_heap")), self.resume).map(|()| entry)
     }
 
     fn allocate(&mut self) -> Option<u64> {
