@@ -141,17 +141,19 @@ impl Tuner {
         let per_second = (share * 1e9 / self.ns_per_sample).max(MIN_PER_SECOND);
         let allowance = per_second * elapsed.as_secs_f64();
         self.bucket = (self.bucket + allowance - samples as f64).clamp(-FULL, FULL);
-        // The number of samples is about inversely proportional to the interval.
-        let affordable = interval as f64 * (samples as f64 / allowance).max(1.0 / 64.0);
+        // The number of samples is about inversely proportional to the interval. Any beyond the allowance were
+        // taken before the interval was raised, and so do not show that it is still too short.
+        let affordable = interval as f64 * (samples as f64 / allowance).clamp(1.0 / 64.0, 1.0);
         let growth = self.trend.follow(held_bytes, elapsed);
         let needed = growth.map_or(f64::INFINITY, |growth| growth / SAMPLES_OF_GROWTH);
         let wanted = match affordable as u64 {
             ..MIN_INTERVAL => 0,
             _ if is_gated => (needed.clamp(THRIFT[0] * affordable, THRIFT[1] * affordable) as u64)
                 .min(MAX_INTERVAL),
-            affordable => affordable.min(interval),
+            affordable => affordable,
         };
-        let interval = if self.bucket < 0.0 { wanted.max(interval) } else { wanted };
+        // A gate repays a debt by its thrift, and direct probes by keeping the interval that the burst has left.
+        let interval = if self.bucket < 0.0 && !is_gated { interval } else { wanted };
         // What a gate has saved by its thrift is not for the next burst to spend, unless that could stay exact.
         let savings = if is_gated && interval > 0 { 0.0 } else { self.bucket.max(0.0) };
         Setting { interval, credit: (savings + per_second) as u64 }
@@ -220,6 +222,21 @@ mod tests {
             (30..50).for_each(|second| _ = run(second, 300));
             assert_eq!(setting.interval, 0);
         }
+    }
+
+    /// A gate gets its credit anew with each throttling, so its first second can take several times what was saved.
+    #[test]
+    fn a_gate_that_has_overspent_is_soon_back_at_its_usual_rate() {
+        let mut tuner = Tuner::new();
+        let (samples, elapsed) = (3 * EXACT_ALLOCATIONS, Duration::from_secs(1));
+        let (interval, spent_ns, held_bytes) = (4 << 20, samples * 5000, 0);
+        let first =
+            SampleCount { interval, samples, spent_ns, elapsed, held_bytes, is_gated: true };
+        let mut setting = tuner.retune(first, 0.01);
+        assert!(setting.interval <= 5 * interval, "{setting:?}");
+        let samples: Vec<u64> =
+            (0..4).map(|_| second_holding(&mut tuner, &mut setting, 1_000_000, Some(0))).collect();
+        assert!(samples[3].abs_diff(400) <= 8, "{samples:?}");
     }
 
     #[test]
