@@ -7,8 +7,9 @@
  *   stack     a long list, whose top is pushed and popped
  *   copy      a list whose only owner is a small block that keeps being replaced by a copy
  *   grow      a list that grows at its head, whose owner is in the heap too
+ *   scratch   a table whose entries borrow a block for a moment, and always fill it in the same way
  *
- * The live blocks have 88 bytes. It also loses 1000 blocks of 200 bytes, and nothing else. */
+ * The blocks of the structure have 88 bytes. It also loses 1000 blocks of 200 bytes, and nothing else. */
 #include <stdint.h>
 
 #include "truth.h"
@@ -58,6 +59,16 @@ static void touch(void) {
     to_front(node);
 }
 
+/* Each block has a size of its own, and so is in use half of the time, and in the thread's cache otherwise. */
+static void borrow(void) {
+    enum { BLOCKS = 6 };
+    static size_t borrowers[BLOCKS];
+    size_t which = any() % BLOCKS, *at = &borrowers[which];
+    if (*at) free(table[*at]->next), table[*at]->next = NULL, *at = 0;
+    else if (!(*at = any()) || table[*at]->next) *at = 0;
+    else table[*at]->next = memset(malloc(256 + which * 128), 1, 256);
+}
+
 SITE static void lose(void) {
     for (int i = 0; i < 1000; i++) keep(memset(malloc(200), 0, 200));
 }
@@ -67,7 +78,7 @@ int main(int count, char **arguments) {
     const char *kind = arguments[1];
 #define IS(name) !strcmp(kind, name)
     lose();
-    if (IS("replace") || IS("permute")) table = calloc(COUNT, sizeof *table);
+    if (IS("replace") || IS("permute") || IS("scratch")) table = calloc(COUNT, sizeof *table);
     if (IS("copy") || IS("grow")) owner = fresh(NULL);
     for (size_t i = 0; i < COUNT; i++) {
         if (IS("queue")) enqueue();
@@ -89,6 +100,7 @@ int main(int count, char **arguments) {
         size_t at = any();
         free(table[at]), table[at] = fresh(NULL);
     }
+    if (IS("scratch")) for (;;) borrow();
     CHECK(IS("permute"));
     for (;;) {
         size_t one = any(), other = any();

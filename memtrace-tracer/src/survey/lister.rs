@@ -2,6 +2,7 @@
 
 use std::ops::{ControlFlow, Range};
 
+use super::census::ThreadCache;
 use super::pages::Pages;
 
 pub(super) enum Found {
@@ -11,6 +12,8 @@ pub(super) enum Found {
     Unparsed(Range<u64>),
     /// Memory in which an allocator keeps pointers of its own. Those hold no block for the program.
     Bookkeeping(Range<u64>),
+    /// A cache whose blocks bear no mark of being free.
+    Cache(ThreadCache),
 }
 
 #[derive(Clone, Copy)]

@@ -14,6 +14,7 @@ mod tally;
 
 use std::ops::Range;
 
+pub(super) use self::jemalloc::ThreadCache;
 pub(super) use self::tally::Census;
 use super::claims::{Claims, Owner};
 use super::images::Image;

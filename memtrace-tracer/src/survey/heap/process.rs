@@ -64,7 +64,7 @@ pub(super) fn with_lister<T>(
         }
         // A heap that is damaged in so many places fails its census, and so is a root as a whole.
         _ if others.borrow().len() >= MAX_OTHERS => ControlFlow::Break(()),
-        Found::Unparsed(_) | Found::Bookkeeping(_) => {
+        Found::Unparsed(_) | Found::Bookkeeping(_) | Found::Cache(_) => {
             others.borrow_mut().push(found);
             ControlFlow::Continue(())
         }

@@ -11,10 +11,11 @@ const SCANS: usize = 3;
 #[test]
 fn only_the_true_leak_is_lost_beside_a_structure_that_changes_flat_out() {
     for allocator in ["glibc", "jemalloc"] {
-        for structure in ["queue", "lru", "replace", "permute", "stack", "copy", "grow"] {
+        for structure in ["queue", "lru", "replace", "permute", "stack", "copy", "grow", "scratch"]
+        {
             let target = Running::target(&[&program(&format!("moving-{allocator}")), structure]);
             let scan = scan(&target.pid(), &["--holders"]);
-            // The live blocks have 88 bytes, and the lost ones 200.
+            // Only the lost blocks have 200 bytes.
             let leaked =
                 items(&scan["groups"]).filter(|it| (200..=224).contains(&number(&it["size"])));
             let leaked: u64 = leaked.map(|group| number(&group["lost_blocks"])).sum();

@@ -13,6 +13,7 @@ use memtrace_common::arch::MAX_PAGE_BYTES;
 
 use self::extent::{Extent, State, has_class, record_of};
 use self::layout::Layout;
+pub(in crate::survey) use self::tcache::ThreadCache;
 use super::radix::{Shape, Tree};
 use super::{Census, Heap, Search};
 use crate::survey::claims::Owner;

@@ -9,6 +9,7 @@ use foldhash::HashSet;
 
 use crate::survey::census::Search;
 use crate::survey::lister::{Found, Lister};
+use crate::survey::pages::Pages;
 
 /// The bins are looked for this far on both sides of a thread's descriptor.
 const REACH_BYTES: u64 = 32 << 10;
@@ -34,22 +35,51 @@ impl Bin {
     }
 }
 
-/// Each run of bins among `words`. A program can have two jemallocs, and a neighbouring thread may be within reach.
-fn runs_in(mut words: &[u64]) -> Vec<Vec<Bin>> {
-    let mut runs = Vec::new();
-    while !words.is_empty() {
-        let mut bins: Vec<Bin> = Vec::new();
-        for bin in words.as_chunks().0.iter().map_while(Bin::parse) {
-            if bins.last().is_some_and(|last| last.stack.end != bin.stack.start) {
-                break;
+/// The bins with which `words` begin, as long as each stack starts where the last one ends.
+fn bins_in(words: &[u64]) -> Vec<Bin> {
+    let mut end = None;
+    let follows = |bin: &Bin| end.replace(bin.stack.end).is_none_or(|end| end == bin.stack.start);
+    words.as_chunks().0.iter().map_while(Bin::parse).take_while(follows).collect()
+}
+
+/// The cache of one thread.
+pub(in crate::survey) struct ThreadCache {
+    /// The address of the first bin.
+    bins: u64,
+    bin_count: usize,
+    stacks: Range<u64>,
+}
+
+impl ThreadCache {
+    /// Each cache among `words`, which lie from `start` on. A program can have two jemallocs, and a neighbouring
+    /// thread may be within reach.
+    fn all_in(start: u64, words: &[u64]) -> Vec<Self> {
+        let (mut caches, mut index) = (Vec::new(), 0);
+        while index < words.len() {
+            let bins = bins_in(&words[index..]);
+            if bins.len() < MIN_BINS {
+                index += 1;
+                continue;
             }
-            bins.push(bin);
+            let stacks = bins[0].stack.start..bins[bins.len() - 1].stack.end;
+            caches.push(Self { bins: start + 8 * index as u64, bin_count: bins.len(), stacks });
+            index += bins.len() * BIN_WORDS;
         }
-        let is_run = bins.len() >= MIN_BINS;
-        words = &words[if is_run { bins.len() * BIN_WORDS } else { 1 }..];
-        runs.extend(is_run.then_some(bins));
+        caches
     }
-    runs
+
+    /// The most that [`Self::blocks`] reads.
+    pub(in crate::survey) fn bytes(&self) -> u64 {
+        self.stacks.end - self.stacks.start
+    }
+
+    /// The addresses of the blocks that are in the cache now.
+    pub(in crate::survey) fn blocks(&self, pages: &Pages) -> impl Iterator<Item = u64> {
+        let mut words = vec![0; self.bin_count * BIN_WORDS];
+        pages.fill(self.bins, &mut words);
+        let filled = bins_in(&words).into_iter().map(|bin| bin.head..bin.stack.end);
+        filled.flat_map(|stack| pages.each_word(stack)).map(|(_, block)| block)
+    }
 }
 
 /// The addresses of the blocks that are in a cache, and of those that hold the caches.
@@ -59,15 +89,12 @@ pub(super) fn blocks(search: &Search<'_, '_>, lister: Lister<'_>) -> HashSet<u64
     for &descriptor in search.descriptors {
         let start = (descriptor / 8 * 8).saturating_sub(REACH_BYTES);
         pages.fill(start, &mut words);
-        for bins in runs_in(&words) {
-            let stacks = bins[0].stack.start..bins[bins.len() - 1].stack.end;
+        for cache in ThreadCache::all_in(start, &words) {
             // One word of padding comes before the first stack.
-            blocks.insert(stacks.start.wrapping_sub(8));
-            let cached = bins.iter().flat_map(|bin| pages.each_word(bin.head..bin.stack.end));
-            blocks.extend(
-                cached.map(|(_, block)| block).take(MAX_BLOCKS.saturating_sub(blocks.len())),
-            );
-            lister.tell(pages, Found::Bookkeeping(stacks));
+            blocks.insert(cache.stacks.start.wrapping_sub(8));
+            blocks.extend(cache.blocks(pages).take(MAX_BLOCKS.saturating_sub(blocks.len())));
+            lister.tell(pages, Found::Bookkeeping(cache.stacks.clone()));
+            lister.tell(pages, Found::Cache(cache));
         }
     }
     blocks

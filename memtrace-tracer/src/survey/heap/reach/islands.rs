@@ -68,6 +68,10 @@ impl<'a> Islands<'a> {
         votes > 1 && 2 * votes > self.candidates().count()
     }
 
+    pub(super) fn may_be_lost(&self, block: BlockId) -> bool {
+        matches!(self.marks.of(block), Mark::Island(island) if !self.refuted[island as usize])
+    }
+
     pub(super) fn lacks_holder(&self, block: BlockId) -> bool {
         matches!(self.marks.of(block), Mark::Island(_))
     }

@@ -17,12 +17,17 @@ use crate::survey::heap::sweep::Sweeper;
 use crate::survey::heap::table::blocks::BlockId;
 use crate::survey::heap::terrain::Terrain;
 use crate::survey::heap::terrain::source::Source;
+use crate::survey::pages::Pages;
 
 /// One pointer that keeps moving, such as that to the top of a stack, is easily missed twice. So each pass
 /// glances again and again at the variables, the threads, and the blocks that are changing.
+///
+/// So is the freeing of a scratch block, which is allocated and filled in the same way over and over. glibc writes
+/// to a block that it takes back, so a glance also reads the blocks that may be lost. jemalloc does not, so it reads
+/// the threads' caches too.
 const GLANCES: u32 = 24;
 const GLANCE_PAUSE: Duration = Duration::from_millis(1);
-/// A glance reads this much of the roots, and as much of the blocks. A range counts as a page at least.
+/// A glance reads this much of each of those four. A range counts as a page at least.
 const GLANCE_BYTES: u64 = 8 << 20;
 const MIN_RANGE_BYTES: u64 = 4096;
 
@@ -45,32 +50,57 @@ impl Pass<'_, '_> {
         self.islands.spread(self.sweeper.pulse)?;
         let sieve = self.sweeper.blocks.cells_of(|block| self.islands.lacks_holder(block));
         let sweeper = Sweeper { sieve: Some(&sieve), ..self.sweeper };
-        let restless = self.read_blocks(sweeper)?;
-        let Self { terrain, islands, .. } = self;
+        let watched = self.read_blocks(sweeper)?;
         each_root_pointer(
             sweeper,
-            terrain,
+            self.terrain,
             |_, _| true,
-            |source, it| islands.on_root_pointer(source, it),
+            |source, it| self.islands.on_root_pointer(source, it),
         )?;
+        let pages = sweeper.target.pages()?;
         for _ in 0..GLANCES {
             sweeper.target.pause(GLANCE_PAUSE);
-            let mut room = GLANCE_BYTES;
-            let is_wanted = |source: &Source, bytes| {
-                matches!(source, Source::Variables(_) | Source::Thread(_)) && take(&mut room, bytes)
-            };
-            each_root_pointer(sweeper, terrain, is_wanted, |source, it| {
-                islands.on_root_pointer(source, it)
-            })?;
-            sweeper.sweep(restless.iter().cloned(), |piece| {
-                piece.targets().for_each(|target| islands.on_pointer(piece.tag, target));
-                Ok(())
-            })?;
+            self.glance_at_roots(sweeper)?;
+            self.glance_at_blocks(sweeper, &watched)?;
+            self.glance_at_caches(&pages);
         }
-        islands.spread(sweeper.pulse)
+        self.islands.spread(sweeper.pulse)
     }
 
-    /// Reads the old blocks and the new. Returns some of those that are changing, or that point to no block.
+    fn glance_at_roots(&mut self, sweeper: Sweeper<'_>) -> Result<()> {
+        let mut room = GLANCE_BYTES;
+        let is_wanted = |source: &Source, bytes| {
+            matches!(source, Source::Variables(_) | Source::Thread(_)) && take(&mut room, bytes)
+        };
+        each_root_pointer(sweeper, self.terrain, is_wanted, |source, it| {
+            self.islands.on_root_pointer(source, it)
+        })
+    }
+
+    fn glance_at_blocks(&mut self, sweeper: Sweeper<'_>, watched: &[Extent]) -> Result<()> {
+        let Self { links, islands, .. } = self;
+        sweeper.sweep(watched.iter().cloned(), |piece| {
+            piece.targets().for_each(|target| islands.on_pointer(piece.tag, target));
+            let whole = piece.tag.filter(|_| piece.is_first && piece.is_last);
+            if let Some(changed) = whole.filter(|&block| links.digest(block) != piece.digest()) {
+                islands.refute(changed, None);
+            }
+            Ok(())
+        })
+    }
+
+    fn glance_at_caches(&mut self, pages: &Pages) {
+        let mut room = GLANCE_BYTES;
+        let caches = self.terrain.caches().iter().filter(|cache| take(&mut room, cache.bytes()));
+        for address in caches.flat_map(|cache| cache.blocks(pages)) {
+            if let Some(freed) = self.sweeper.blocks.locate(address) {
+                self.islands.refute(freed.block, None);
+            }
+        }
+    }
+
+    /// Reads the old blocks and the new. Returns some of those that are changing or that point to no block, and
+    /// some of those that may be lost.
     fn read_blocks(&mut self, sweeper: Sweeper<'_>) -> Result<Vec<Extent>> {
         let (Self { links, recount, islands, .. }, blocks) = (self, sweeper.blocks);
         let freed = (0..blocks.len() as BlockId).filter(|&block| !recount.has(block));
@@ -79,7 +109,8 @@ impl Pass<'_, '_> {
             blocks.iter().filter(|&(it, _)| recount.has(it)).map(|(it, range)| (Some(it), range));
         let new = recount.new_blocks().iter().map(|range| (None, range.clone()));
         let mut with_loose = links.loose().iter().map(|&(block, _)| block).peekable();
-        let (mut restless, mut room, mut start, mut digest) = (Vec::new(), GLANCE_BYTES, 0, 0_u16);
+        let (mut watched, mut start, mut digest) = (Vec::new(), 0, 0_u16);
+        let [mut restless_room, mut lost_room] = [GLANCE_BYTES; 2];
         sweeper.pulse.begin("Reading the blocks", recount.bytes())?;
         sweeper.sweep(old.chain(new), |piece| {
             if piece.is_first {
@@ -92,15 +123,18 @@ impl Pass<'_, '_> {
                 piece.tag.filter(|_| has_changed).inspect(|&block| islands.refute(block, None));
                 while with_loose.next_if(|&block| Some(block) < piece.tag).is_some() {}
                 let end = piece.start + 8 * piece.words.len() as u64;
-                if (has_changed || with_loose.peek() == piece.tag.as_ref())
-                    && take(&mut room, end - start)
+                let is_restless = has_changed || with_loose.peek() == piece.tag.as_ref();
+                let may_be_lost =
+                    piece.is_first && piece.tag.is_some_and(|it| islands.may_be_lost(it));
+                if is_restless && take(&mut restless_room, end - start)
+                    || may_be_lost && take(&mut lost_room, end - start)
                 {
-                    restless.push((piece.tag, start..end));
+                    watched.push((piece.tag, start..end));
                 }
             }
             Ok(())
         })?;
-        Ok(restless)
+        Ok(watched)
     }
 }
 

@@ -8,6 +8,7 @@ use std::rc::Rc;
 
 use self::modules::Modules;
 use self::source::Source;
+use crate::survey::census::ThreadCache;
 use crate::survey::heap::sweep::pieces::Pointer;
 use crate::survey::images::Image;
 use crate::survey::lister::Found;
@@ -29,6 +30,7 @@ pub(super) struct Terrain {
     /// The memory of the areas among the roots, and that of the allocators' own pointers. Both lists ascend.
     areas: Vec<Range<u64>>,
     bookkeeping: Vec<Range<u64>>,
+    caches: Vec<ThreadCache>,
     has_swap: bool,
 }
 
@@ -49,13 +51,13 @@ impl Terrain {
         threads: Vec<Thread>,
         is_shared_memory: impl Fn(&Region) -> bool,
     ) -> Self {
-        let (claims, (roots, areas, bookkeeping)) = (layout.claims, Default::default());
+        let (claims, (roots, areas, bookkeeping, caches)) = (layout.claims, Default::default());
         let registers =
             threads.iter().flat_map(|it| it.registers().map(|word| (source_of(it), word)));
         let (held_words, has_swap) =
             (registers.collect(), claims.regions().iter().any(|it| it.swapped > 0));
         let mut terrain =
-            Self { modules, threads, roots, held_words, areas, bookkeeping, has_swap };
+            Self { modules, threads, roots, held_words, areas, bookkeeping, caches, has_swap };
         let images: Vec<Rc<Image>> = layout.images.iter().cloned().map(Rc::new).collect();
         // Only pages that a process has written can hold a pointer. A uprobe writes to pages of code.
         let may_point = |region @ Region { mapping, .. }: &&Region| {
@@ -82,6 +84,7 @@ impl Terrain {
             match found {
                 Found::Unparsed(range) => self.add_root(unparsed.clone(), range),
                 Found::Bookkeeping(range) => self.bookkeeping.push(range),
+                Found::Cache(cache) => self.caches.push(cache),
                 Found::Block(_) => {}
             }
         }
@@ -133,6 +136,10 @@ impl Terrain {
 
     pub(super) fn held_words(&self) -> &[(Source, u64)] {
         &self.held_words
+    }
+
+    pub(super) fn caches(&self) -> &[ThreadCache] {
+        &self.caches
     }
 
     /// Whether a pointer in the memory of `source` is one of an allocator's own.
