@@ -3,6 +3,8 @@
 
 use std::fmt;
 
+use memtrace_common::arch::a64;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Machine {
     X86_64,
@@ -33,7 +35,7 @@ impl Machine {
     pub fn ends_in_call(self, code: &[u8; Self::LONGEST_CALL]) -> bool {
         match (self, *code) {
             (Self::X86_64, _) => (0..code.len()).any(|start| is_x86_call(&code[start..])),
-            (Self::Arm64, [.., a, b, c, d]) => is_arm_call(u32::from_le_bytes([a, b, c, d])),
+            (Self::Arm64, [.., a, b, c, d]) => a64::is_call(u32::from_le_bytes([a, b, c, d])),
         }
     }
 }
@@ -64,11 +66,6 @@ fn is_x86_call(instruction: &[u8]) -> bool {
         }
         _ => false,
     }
-}
-
-/// A direct call is `bl`, and an indirect one is `blr`, with or without authentication.
-fn is_arm_call(word: u32) -> bool {
-    word >> 26 == 0b10_0101 || word & 0xfeff_f000 == 0xd63f_0000
 }
 
 #[cfg(test)]

@@ -22,6 +22,15 @@ pub enum GateObstacle {
     NoPatchSite(String),
 }
 
+/// Whether a `new` hands each request to another entry point, where the gate counts it.
+fn passes_on(entry: &Entry) -> bool {
+    let AllocatorFunction { signature, substitute, .. } = &entry.function;
+    // A `new` with a count only checks the product, and has one call that is inlined or is not.
+    let only_checks = signature.count.is_some() && entry.jumps_to_another;
+    let leads_to_another = entry.jumps_to_another || entry.calls_another;
+    entry.always_jumps || only_checks || substitute.is_none() && leads_to_another
+}
+
 pub(super) fn plan_gate(
     elf: &Elf<'_>,
     explorer: &Explorer<'_>,
@@ -29,18 +38,14 @@ pub(super) fn plan_gate(
 ) -> Result<GatePlan, GateObstacle> {
     let (mut plan, mut pads) = (GatePlan::default(), Vec::new());
     for entry in entries {
-        let &Entry { address, jumps_to_another, always_jumps, calls_another, ref body, .. } = entry;
+        let &Entry { address, jumps_to_another, ref body, .. } = entry;
         let AllocatorFunction { signature, ref name, substitute } = entry.function;
         let Signature { role, pointer, size, count, may_throw, is_aligned, is_in_heap, .. } =
             signature;
         let operation = match (role, substitute) {
             (Role::FREE, _) => Operation::Free,
             _ if !role.allocates() => Operation::OnHeap(role),
-            // This only passes the request on, and is counted there.
-            _ if may_throw && always_jumps => continue,
-            // A `new` with a count only checks the product, and has one call that is inlined or is not.
-            _ if may_throw && count.is_some() && jumps_to_another => continue,
-            (_, None) if may_throw && (jumps_to_another || calls_another) => continue,
+            _ if may_throw && passes_on(entry) => continue,
             (_, Some(substitute)) if may_throw && !jumps_to_another => {
                 Operation::New { substitute, is_aligned, is_resize: pointer.is_some() }
             }

@@ -1,12 +1,9 @@
 //! The calling conventions of arm64, and the marks that uprobes leave on it.
 
-use core::ops::Range;
-
 use aya_ebpf::helpers::generated::bpf_probe_read_user;
 use memtrace_common::arch::Registers;
 
 use crate::settings::setting;
-use crate::stack::UserStack;
 
 /// The trampoline of return probes is one `brk`, at the start of a page.
 pub(crate) const TRAMPOLINE_BYTES: u64 = 4;
@@ -68,34 +65,20 @@ pub(crate) fn return_address(registers: &pt_regs, _slot: u64) -> Option<u64> {
     Some(unsigned(registers.lr))
 }
 
-/// Whether an outer call with this `slot` still has this return address, and so is under way.
-///
-/// After a tail call, that is in the link register. Otherwise the function has saved it somewhere in its
-/// frame, which lies between the stack pointer and the slot.
+/// Whether the outer call with this `slot` has saved this return address in its frame, which lies below the slot.
+/// Only the top of that is searched, since the frame is an allocator's and is small.
 #[inline(always)]
-pub(crate) fn still_returns_to(
-    stack: &mut UserStack,
-    registers: &pt_regs,
-    slot: u64,
-    return_address: u64,
-) -> bool {
-    stack.caller_at(registers, slot) == Some(return_address)
-        || is_saved_in(registers.sp..slot, return_address)
-}
-
-/// Only the top of the `frames` is searched, since the outermost of them is an allocator's and is small.
-#[inline(always)]
-fn is_saved_in(frames: Range<u64>, return_address: u64) -> bool {
+pub(crate) fn has_saved(registers: &pt_regs, slot: u64, return_address: u64) -> bool {
     const WORDS: u64 = 32;
-    let start = frames.start.max(frames.end.wrapping_sub(8 * WORDS));
+    let start = registers.sp.max(slot.wrapping_sub(8 * WORDS));
     // The verifier would follow each branch in this loop through the rest of the program, so it has none.
     let found = (0..WORDS).fold(0, |found, index| {
         let (address, mut word) = (start.wrapping_add(8 * index), 0_u64);
         // SAFETY: `word` has that size. The helper checks the address, and leaves 0 if that is bad.
         unsafe { bpf_probe_read_user((&raw mut word).cast(), 8, address as _) };
         let difference = core::hint::black_box(unsigned(word) ^ return_address);
-        // Both are addresses, so the highest bit says that the one is 0 and the other inside the frames.
-        found | difference.wrapping_sub(1) & address.wrapping_sub(frames.end)
+        // Both are addresses, so the highest bit says that the one is 0 and the other below the slot.
+        found | difference.wrapping_sub(1) & address.wrapping_sub(slot)
     });
     found >> 63 == 1
 }

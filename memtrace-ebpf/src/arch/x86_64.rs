@@ -3,7 +3,6 @@
 pub(crate) use aya_ebpf::bindings::pt_regs;
 use memtrace_common::arch::Registers;
 
-use crate::stack::UserStack;
 use crate::task::read_user;
 
 /// The instruction that a uprobe puts in place: `int3`.
@@ -49,15 +48,10 @@ pub(crate) fn return_address(_: &pt_regs, slot: u64) -> Option<u64> {
     read_user(slot)
 }
 
-/// Whether an outer call with this `slot` still has this return address, and so is under way.
+/// A return address stays in its slot, and so is never saved elsewhere.
 #[inline(always)]
-pub(crate) fn still_returns_to(
-    stack: &mut UserStack,
-    registers: &pt_regs,
-    slot: u64,
-    return_address: u64,
-) -> bool {
-    stack.caller_at(registers, slot) == Some(return_address)
+pub(crate) fn has_saved(_: &pt_regs, _slot: u64, _return_address: u64) -> bool {
+    false
 }
 
 /// The address of the breakpoint that a thread at `pc` may just have hit, since `int3` traps after it.

@@ -102,6 +102,7 @@ impl Calls {
             // The other call may have thrown long ago, so it takes more evidence.
             || lies_above(throwing)
                 && size >= throwing.size
-                && arch::still_returns_to(stack, registers, throwing.slot, throwing.return_address)
+                && (stack.caller_at(registers, throwing.slot) == Some(throwing.return_address)
+ || arch::has_saved(registers, throwing.slot, throwing.return_address))
     }
 }

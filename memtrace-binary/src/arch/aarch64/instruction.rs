@@ -1,6 +1,7 @@
 //! Decodes arm64 code. An address takes two instructions to make, so the decoder keeps track of the
 //! registers whose values are constant.
 
+use memtrace_common::arch::a64::is_landing_pad;
 use yaxpeax_arch::{Decoder, U8Reader};
 use yaxpeax_arm::armv8::a64::{self, InstDecoder, Opcode, Operand};
 
@@ -85,7 +86,7 @@ impl Sweep {
             target,
             taken_address: value.filter(|_| is_taken).and_then(|(to, _)| self.constant(to)),
             is_padding: matches!(word, NOP | 0),
-            is_landing_pad: word & !0xc0 == 0xd503_241f,
+            is_landing_pad: is_landing_pad(word),
             details: Details { word, opcode, effect, written, variable },
         }
     }

@@ -14,8 +14,6 @@ pub const fn bytecode_pointer(major_version: u64) -> u64 {
     if major_version == 8 { 7 * 8 } else { 8 * 8 }
 }
 
-const NO_FRAME: Rule = Rule::NO_FRAME;
-
 /// Where a thread that was interrupted in a stub returns to, if that stub has no frame.
 #[inline(always)]
 pub(crate) fn bare_return_address(
@@ -42,10 +40,12 @@ pub(crate) fn partial_frame(
     // The patterns begin one byte before the instruction.
     Ok(match read(memory, pc.wrapping_sub(1))?.to_le_bytes() {
         // These are the stack bang, `push rbp`, and `ret`.
-        [_, 0x89, 0x84, 0x24, _, _, 0xff, 0xff] | [_, 0x55 | 0xc3, ..] => Some(NO_FRAME),
+        [_, 0x89, 0x84, 0x24, _, _, 0xff, 0xff] | [_, 0x55 | 0xc3, ..] => Some(Rule::NO_FRAME),
         // These are the safepoint poll after `pop rbp`, in its three forms, and the poll's branch.
-        [0x5d, 0x49, 0x3b, ..] | [0x5d, 0x4d, 0x8b, ..] | [0x5d, 0x85, 0x05, ..] => Some(NO_FRAME),
-        [_, 0x41, 0x85, 0x02, 0xc3, ..] | [_, 0x0f, 0x87, _, _, _, _, 0xc3] => Some(NO_FRAME),
+        [0x5d, 0x49, 0x3b, ..] | [0x5d, 0x4d, 0x8b, ..] | [0x5d, 0x85, 0x05, ..] => {
+            Some(Rule::NO_FRAME)
+        }
+        [_, 0x41, 0x85, 0x02, 0xc3, ..] | [_, 0x0f, 0x87, _, _, _, _, 0xc3] => Some(Rule::NO_FRAME),
         // These lie between `push rbp` and `sub rsp`, and at `pop rbp`.
         [0x55, 0x48, 0x81 | 0x83, 0xec, ..] | [_, 0x5d, ..] => Some(compiled_frame(16)),
         _ => None,

@@ -6,6 +6,8 @@
 
 use std::collections::BTreeSet;
 
+use memtrace_common::arch::a64;
+
 /// Each instruction that signs the link register, with the one that takes the signature off again.
 const SIGNINGS: [(u32, u32); 2] = [(0xd503_233f, 0xd503_23bf), (0xd503_237f, 0xd503_23ff)];
 
@@ -38,7 +40,7 @@ impl Prologue {
         let word = |index: usize| Some(u32::from_le_bytes(*code.as_chunks().0.get(index)?));
         let first = word(0)?;
         let signing = SIGNINGS.into_iter().find(|&(sign, _)| sign == first);
-        let index = usize::from(signing.is_some() || first & !0xc0 == 0xd503_241f);
+        let index = usize::from(signing.is_some() || a64::is_landing_pad(first));
         let (site, displaced) = (entry + 4 * index as u64, word(index)?);
         let is_loop = site != entry && jump_targets.contains(&site);
         (can_move(displaced) && !is_loop).then(|| {
@@ -51,8 +53,7 @@ impl Prologue {
 /// A call would leave a return address in the gate, which no unwinder could go on from. A literal may lie
 /// out of the gate's reach.
 fn can_move(word: u32) -> bool {
-    let is_call = word >> 26 == 0b10_0101 || word & 0xfeff_f000 == 0xd63f_0000;
-    !is_call && word & 0x3b00_0000 != 0x1800_0000
+    !a64::is_call(word) && word & 0x3b00_0000 != 0x1800_0000
 }
 
 #[cfg(test)]
