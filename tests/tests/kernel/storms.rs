@@ -1,11 +1,14 @@
 //! The gate goes in and comes out, and memtrace may die at any moment, with no harm to the target.
 
+use std::fs;
 use std::path::Path;
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
 use memtrace_tests::{Code, Daemon, Running, memtrace, program, stdout_of};
 use nix::sys::signal::Signal;
+use rustix::io::Errno;
+use rustix::process::{Pid, setpriority_process};
 
 /// The last two have one thread that can be borrowed, which checks that it comes back as it was.
 const TARGETS: [(&str, &str); 5] = [
@@ -27,6 +30,14 @@ fn is_attached(target: &Running, daemon: &Daemon) -> bool {
     daemon.process.lines.iter().any(|line| line.contains(&greeting))
 }
 
+fn set_niceness(process: &Running, niceness: i32) {
+    for thread in fs::read_dir(format!("/proc/{}/task", process.pid())).unwrap().flatten() {
+        let thread = Pid::from_raw(thread.file_name().to_str().unwrap().parse().unwrap());
+        let outcome = setpriority_process(thread, niceness);
+        assert!(matches!(outcome, Ok(()) | Err(Errno::SRCH)), "{outcome:?}");
+    }
+}
+
 impl Storms {
     fn start(count: usize) -> Self {
         let start = |&(name, mode)| Running::target(&[&program(name), mode]);
@@ -40,11 +51,15 @@ impl Storms {
         let daemon = Daemon::spawn(&self.pids, |daemon| {
             _ = daemon.args(["--gate", "--sample", "1MiB", "--max-overhead", "none"])
         });
+        // Under emulation the kernel takes many seconds to verify the daemon's programs, and several times as
+        // long if it must share the CPUs with the targets. They have their turn again before it attaches.
+        set_niceness(&daemon.process, -20);
         let begun = Instant::now();
         while !Path::new(&daemon.socket).exists() {
             assert!(begun.elapsed() < Duration::from_secs(300), "the daemon did not start");
             sleep(Duration::from_micros(200));
         }
+        set_niceness(&daemon.process, 0);
         daemon
     }
 
