@@ -89,10 +89,20 @@ impl Arch {
         if self == Self::HOST {
             return Ok(Command::new(program));
         }
-        install::debian_packages(&["qemu-user"])?;
-        let mut qemu = Command::new(format!("qemu-{}", self.gnu()));
-        qemu.args(["-L", &format!("/usr/{}-linux-gnu", self.gnu())]).arg(program);
+        self.emulate(format!("/usr/{}-linux-gnu", self.gnu()).as_ref(), program)
+    }
+
+    /// A command that emulates a program for this processor, with the libraries under `root`.
+    pub(crate) fn emulate(self, root: &Path, program: &Path) -> Result<Command> {
+        let mut qemu = Command::new(self.user_emulator()?);
+        qemu.arg("-L").args([root, program]);
         Ok(qemu)
+    }
+
+    /// Installs the emulator that runs single programs for this processor, and returns its name.
+    pub(crate) fn user_emulator(self) -> Result<String> {
+        install::debian_packages(&["qemu-user"])?;
+        Ok(format!("qemu-{}", self.gnu()))
     }
 
     /// A command of cargo that builds for this processor.

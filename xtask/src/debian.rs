@@ -34,18 +34,18 @@ pub(crate) struct Suite {
 }
 
 impl Suite {
-    /// Unpacks under `name` the package that `choose` picks, from a listing of those that match `pattern`.
-    pub(crate) fn package(
+    /// Unpacks under `name` the packages that `choose` picks, from a listing of those that match `pattern`.
+    pub(crate) fn packages(
         self,
         name: &str,
         pattern: &str,
-        choose: impl FnOnce(&str) -> Result<String>,
+        choose: impl FnOnce(&str) -> Result<Vec<String>>,
     ) -> Result<PathBuf> {
         install::unpacked(name, |scratch| {
             self.update(scratch)?;
             let listing =
                 self.apt("apt-cache", scratch).args(["search", "--names-only", pattern]).read()?;
-            self.apt("apt-get", scratch).args(["download", "-qq", &choose(&listing)?]).run()
+            self.apt("apt-get", scratch).args(["download", "-qq"]).args(choose(&listing)?).run()
         })
     }
 

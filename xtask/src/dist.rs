@@ -101,7 +101,7 @@ fn try_emulated(arch: Arch, packages: &Path, history: &Path) -> Result<()> {
         .args([arch.gnu(), arch.debian()])
         .current_dir(&root)
         .run()?;
-    let mut top = as_root(&[], format!("qemu-{}", arch.gnu()));
+    let mut top = as_root(&[], arch.user_emulator()?);
     top.arg("-L")
         .arg(root.path())
         .arg(root.path().join("usr/bin/memtrace"))

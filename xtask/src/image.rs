@@ -10,7 +10,6 @@ use sha2::{Digest, Sha256};
 
 use crate::arch::Arch;
 use crate::debian::Suite;
-use crate::install;
 use crate::shell::{Run, root};
 
 const MEMTRACE: &str = concat!("memtrace:", env!("CARGO_PKG_VERSION"));
@@ -84,9 +83,8 @@ fn layer(arch: Arch, programs: &[PathBuf]) -> Result<Vec<u8>> {
     let [files, archive] = ["files", "layer.tar"].map(|name| scratch.path().join(name));
     let mut gather = Command::new(root().join("deploy/with-libraries"));
     if arch != Arch::HOST {
-        install::debian_packages(&["qemu-user"])?;
         let libraries = Suite { name: "bookworm", arch }.root(&["libgcc-s1"])?;
-        gather.env("LDD", format!("qemu-{} -E LD_TRACE_LOADED_OBJECTS=1", arch.gnu()));
+        gather.env("LDD", arch.user_emulator()? + " -E LD_TRACE_LOADED_OBJECTS=1");
         gather.env("QEMU_LD_PREFIX", libraries);
     }
     gather.arg(&files).args(programs).run()?;

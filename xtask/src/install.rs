@@ -98,7 +98,7 @@ pub(crate) fn unpacked_package(
     })
 }
 
-/// `download` leaves one Debian package in the directory that it is given.
+/// `download` leaves Debian packages in the directory that it is given.
 pub(crate) fn unpacked(name: &str, download: impl FnOnce(&Path) -> Result<()>) -> Result<PathBuf> {
     let prefix = cache_dir()?.join(name);
     if !prefix.exists() {
@@ -106,7 +106,7 @@ pub(crate) fn unpacked(name: &str, download: impl FnOnce(&Path) -> Result<()>) -
         let scratch = tempfile::tempdir_in(cache_dir()?)?;
         download(scratch.path())?;
         Command::new("sh")
-            .args(["-c", "dpkg-deb -x *.deb root"])
+            .args(["-c", r#"for package in *.deb; do dpkg-deb -x "$package" root || exit; done"#])
             .current_dir(scratch.path())
             .run()?;
         fs::rename(scratch.path().join("root"), &prefix)?;

@@ -174,8 +174,8 @@ pub(crate) fn run(options: &Options) -> Result<()> {
         programs::link(&install::unpacked_package(service, || Ok(service.to_owned()))?)?;
     }
     for suite in GLIBC_SUITES.into_iter().chain(options.slow.then_some(SLOW_GLIBC_SUITE)) {
-        let choose = |_: &str| Ok("libc6".to_owned());
-        programs::link(&Suite { name: suite, arch: Arch::HOST }.package(
+        let choose = |_: &str| Ok(vec!["libc6".to_owned()]);
+        programs::link(&Suite { name: suite, arch: Arch::HOST }.packages(
             &format!("libc6-{suite}"),
             "^libc6$",
             choose,

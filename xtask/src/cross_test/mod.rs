@@ -6,15 +6,14 @@ mod userland;
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
-use std::process::Command;
 
 use anyhow::{Result, ensure};
 
 use self::userland::{Release, Userland};
 use crate::arch::Arch;
 use crate::shell::Run;
+use crate::test;
 use crate::vm::{self, Guest, Kernel};
-use crate::{install, test};
 
 #[derive(Default, clap::Args)]
 #[group(id = "cross")]
@@ -82,21 +81,17 @@ fn run_unit_tests(
     executables: &BTreeMap<String, PathBuf>,
     is_short: bool,
 ) -> Result<()> {
-    install::debian_packages(&["qemu-user"])?;
     for (index, page_bytes) in arch.page_sizes().iter().enumerate() {
         let release = if index == 0 { Release::Bookworm } else { Release::Trixie };
         let libraries = Userland::new(arch, release, is_short)?;
-        for (name, executable) in executables {
-            if tiers::has_unit_tests(name, is_short) {
-                eprintln!("Running the unit tests of {name}, with pages of {page_bytes} bytes");
-                let mut qemu = Command::new(format!("qemu-{}", arch.gnu()));
-                qemu.args(["-p", &page_bytes.to_string(), "-L"])
-                    .args([libraries.root(), executable]);
-                qemu.env("PROPTEST_CASES", "32");
-                qemu.arg("--quiet")
-                    .args(tiers::NOT_IN_USER_MODE.iter().flat_map(|it| ["--skip", it]))
-                    .run()?;
-            }
+        for name in tiers::UNITS {
+            eprintln!("Running the unit tests of {name}, with pages of {page_bytes} bytes");
+            arch.emulate(libraries.root(), &executables[name])?
+                .env("QEMU_PAGESIZE", page_bytes.to_string())
+                .env("PROPTEST_CASES", "32")
+                .arg("--quiet")
+                .args(tiers::NOT_IN_USER_MODE.iter().flat_map(|it| ["--skip", it]))
+                .run()?;
         }
     }
     Ok(())

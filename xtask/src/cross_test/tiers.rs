@@ -20,7 +20,7 @@ pub(super) const SHORT_PROGRAMS: &[&str] = &[
     "storm-musl",
 ];
 /// These crates have code for each processor, or depend on the size of a page.
-const SHORT_UNITS: [&str; 4] =
+pub(super) const UNITS: [&str; 4] =
     ["memtrace_binary", "memtrace_common", "memtrace_gate", "memtrace_tracer"];
 
 /// `qemu-user` does not deliver a `SIGBUS` as the kernel would, and has no debug file for libc. The
@@ -71,10 +71,6 @@ pub(super) fn releases(kernel: &Kernel, is_short: bool) -> &'static [Release] {
         (true, false) => &[Release::Trixie],
         (false, _) => &[Release::Bookworm, Release::Trixie],
     }
-}
-
-pub(super) fn has_unit_tests(target: &str, is_short: bool) -> bool {
-    SHORT_UNITS.contains(&target) || !is_short && target.starts_with("memtrace")
 }
 
 /// `filters` choose among all of the kernel's tests, and among the names that are listed here of the others.

@@ -53,7 +53,7 @@ impl Kernel {
         }
     }
 
-    /// The directory into which its package has been unpacked.
+    /// The directory into which its packages have been unpacked.
     pub(crate) fn files(&self) -> Result<PathBuf> {
         let Self { arch, ref series, has_large_pages } = *self;
         let newest = |listing: &str| {
@@ -84,7 +84,13 @@ impl Kernel {
             OLDEST => ("bookworm", "image"),
             _ => ("trixie", "image"),
         };
-        Suite { name: suite, arch }.package(&name, &pattern(kind), newest)
+        Suite { name: suite, arch }.packages(&name, &pattern(kind), |listing| {
+            // An `image` holds the modules too, and a `binary` has them in a package beside it.
+            let kernel = newest(listing)?;
+            let modules =
+                kernel.strip_prefix("linux-binary").map(|it| format!("linux-modules{it}"));
+            Ok([kernel].into_iter().chain(modules).collect())
+        })
     }
 
     /// Older packages have the kernel in `boot`, and newer ones beside its modules.

@@ -94,7 +94,7 @@ impl Guest {
     }
 
     fn write_initramfs(&self, lines: &[String], archive: &Path) -> Result<()> {
-        // The test of swap takes a disk in memory for that. Only some kernels come with their modules.
+        // The test of swap takes a disk in memory for that.
         let unpack = r#"find "$0" -name 'brd.ko*' -exec xz -dcf {} + > "$1/brd.ko""#;
         Command::new("sh").args(["-c", unpack]).arg(self.kernel.files()?).arg(&self.root).run()?;
         // QEMU can run a stale breakpoint of the kernel's own code patching, and panic it. Two idle daemons
