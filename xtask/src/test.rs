@@ -87,6 +87,13 @@ const WHEELS: &[&str] = &[
 /// The releases of Debian whose glibc the census is tested on, beside the host's.
 const GLIBC_SUITES: [&str; 2] = ["trixie", "forky"];
 const SLOW_GLIBC_SUITE: &str = "bullseye";
+/// These tests need jemalloc's profiler, which Debian leaves out on arm64.
+const OF_JEMALLOCS_PROFILER: [&str; 4] = [
+    "dumps::a_report_that_needs",
+    "dumps::an_export_reads_back",
+    "dumps::jemallocs_samples",
+    "dumps::the_allocators_caller",
+];
 const RUST_PROGRAMS: [&str; 2] = ["--manifest-path", "tests/programs/rust/Cargo.toml"];
 
 #[derive(clap::Args)]
@@ -139,6 +146,7 @@ const ALSO_ON_OLDEST: &[&str] = &[
     "preforking",
     "exec_ends",
     "into_a_cgroup",
+    "however_many_blocks",
     "through_glibc",
     "python::",
 ];
@@ -187,6 +195,11 @@ pub(crate) fn run(options: &Options) -> Result<()> {
         APART.into_iter().filter(|suite| !options.filters.iter().any(|filter| filter == suite))
     {
         arguments.extend(["--skip", suite].map(str::to_owned));
+    }
+    if Arch::HOST == Arch::Arm64 {
+        eprintln!("SKIPPING the tests that need jemalloc's profiler: Debian has none for arm64");
+        arguments
+            .extend(OF_JEMALLOCS_PROFILER.iter().flat_map(|it| ["--skip", it].map(str::to_owned)));
     }
     let slow_tools = SLOW_TOOLS.iter().filter(|_| options.slow);
     for &(package, tests) in TOOLS.iter().chain(slow_tools) {

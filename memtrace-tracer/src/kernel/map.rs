@@ -46,8 +46,12 @@ impl<K: Pod, V: Pod> Map<K, V> {
         Ok(Self { fd: data.fd().as_fd().try_clone_to_owned()?, values_per_key, types: PhantomData })
     }
 
-    pub(super) fn create_hash(entries: u32) -> io::Result<Self> {
-        Ok(Self { fd: sys::create_hash::<K, V>(entries)?, values_per_key: 1, types: PhantomData })
+    pub(super) fn create_hash(entries: u32, types: &sys::MapTypes) -> io::Result<Self> {
+        Ok(Self {
+            fd: sys::create_hash::<K, V>(entries, types)?,
+            values_per_key: 1,
+            types: PhantomData,
+        })
     }
 
     pub(super) fn get(&self, key: &K) -> io::Result<V> {

@@ -6,9 +6,10 @@ use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::os::unix::fs::MetadataExt;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result, anyhow, bail};
 use aya::maps::{MapData, RingBuf};
 use aya_obj::generated::bpf_prog_type;
+use aya_obj::maps::BtfMap;
 use aya_obj::{Object, ProgramSection};
 use bytemuck::{Pod, Zeroable};
 use memtrace_common::kernel::Settings;
@@ -16,7 +17,7 @@ use memtrace_common::kernel::Settings;
 use super::hazards;
 use super::layout::Layout;
 use super::map::{Map, SharedArray, SharedWords, data_of};
-use super::sys::{self, AttachType, ProgramImage};
+use super::sys::{self, AttachType, MapTypes, ProgramImage};
 use crate::target::arch::BPF_OBJECT;
 use crate::target::{page_bytes, restrictions};
 
@@ -62,6 +63,7 @@ impl Programs {
         let text_sections = object.functions.keys().map(|&(section, _)| section).collect();
         object.relocate_maps(maps, &text_sections)?;
         object.relocate_calls(&text_sections)?;
+        object.maps = definitions;
         // What is not needed to load a program would stay in memory for as long as memtrace runs.
         (object.btf, object.btf_ext) = (None, None);
         object.functions.values_mut().for_each(|function| function.line_info = Default::default());
@@ -92,6 +94,16 @@ impl Programs {
 
     pub(super) fn shared_array<T: SharedWords>(&self, name: &str) -> Result<SharedArray<T>> {
         self.open(name, SharedArray::open)
+    }
+
+    /// The types of the maps that belong in an array of maps.
+    pub(super) fn inner_types(&self, name: &str) -> Result<MapTypes> {
+        let inner = self.object.maps.get(name).and_then(aya_obj::Map::inner);
+        let Some(aya_obj::Map::Btf(BtfMap { def, .. })) = inner else {
+            bail!("the BPF map {name} is no array of maps");
+        };
+        let btf = self.btf.try_clone()?;
+        Ok(MapTypes { btf, key: def.btf_key_type_id, value: def.btf_value_type_id })
     }
 
     /// Hands over a ring buffer. A ring has only one reader, so a second call for it fails.

@@ -189,8 +189,15 @@ pub(super) fn iterate_threads(program: BorrowedFd<'_>, pid: Pid) -> io::Result<F
     unsafe { bpf_new_fd(bpf_cmd::BPF_ITER_CREATE, &mut attributes) }.map(File::from)
 }
 
+/// The types of a map's keys and values, by their numbers in `btf`.
+pub(super) struct MapTypes {
+    pub(super) btf: OwnedFd,
+    pub(super) key: u32,
+    pub(super) value: u32,
+}
+
 /// Creates a hash map whose entries are allocated as they come.
-pub(super) fn create_hash<K, V>(entries: u32) -> io::Result<OwnedFd> {
+pub(super) fn create_hash<K, V>(entries: u32, types: &MapTypes) -> io::Result<OwnedFd> {
     let mut attributes = blank();
     // SAFETY: zeros are a valid value of every member of the union.
     let create = unsafe { &mut attributes.__bindgen_anon_1 };
@@ -198,6 +205,8 @@ pub(super) fn create_hash<K, V>(entries: u32) -> io::Result<OwnedFd> {
         (bpf_map_type::BPF_MAP_TYPE_HASH as u32, BPF_F_NO_PREALLOC);
     (create.key_size, create.value_size) = (size_of::<K>() as u32, size_of::<V>() as u32);
     create.max_entries = entries;
+    create.btf_fd = raw(types.btf.as_fd());
+    (create.btf_key_type_id, create.btf_value_type_id) = (types.key, types.value);
     // SAFETY: the attributes hold no addresses.
     unsafe { bpf_new_fd(bpf_cmd::BPF_MAP_CREATE, &mut attributes) }
 }
