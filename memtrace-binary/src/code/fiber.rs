@@ -5,6 +5,7 @@
 //! Boost.Context do. Neither says so in an unwind table, and past it the stack holds anything.
 
 use super::{Flow, Target};
+use crate::arch::fiber::exits_by_tail_calls;
 use crate::arch::frame::makes_frame;
 use crate::arch::instructions;
 
@@ -22,6 +23,9 @@ pub(crate) enum DeadEnd {
 
 /// What kind of dead end the code at `address` is, if it is one.
 pub(crate) fn dead_end(bytes: &[u8], address: u64) -> Option<DeadEnd> {
+    if exits_by_tail_calls(bytes) {
+        return Some(DeadEnd::Frameless);
+    }
     let range = address..address + bytes.len() as u64;
     let (mut has_frame, mut kind, mut can_fall_out) = (false, None, true);
     for instruction in instructions(bytes, address).filter(|it| !it.is_padding) {

@@ -12,6 +12,7 @@ use memtrace_common::arch::{Cfa, Rule};
 
 pub(crate) use self::fibers::BEFORE_FIBER_EXIT;
 use crate::arch::cfi;
+use crate::arch::fiber::GLIBC_EXIT;
 use crate::arch::frame::MIN_GAP_BYTES;
 use crate::code::derive;
 use crate::elf::{Elf, FunctionSymbol, MAX_ADDRESS};
@@ -183,7 +184,7 @@ impl UnwindTable {
         if text_bytes <= MAX_TEXT_TO_SEARCH_BYTES {
             candidates.append(&mut self.frameless);
         } else {
-            let of_glibc = functions.iter().filter(|function| function.name == b"__start_context");
+            let of_glibc = functions.iter().filter(|function| function.name == GLIBC_EXIT);
             candidates.extend(of_glibc.map(|function| function.address));
         }
         let mut ends = fibers::rows(elf, &candidates, &self.boundaries);

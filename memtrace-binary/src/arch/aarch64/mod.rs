@@ -3,6 +3,7 @@
 pub(crate) mod branches;
 pub(crate) mod cfi;
 mod effect;
+pub(crate) mod fiber;
 pub(crate) mod frame;
 pub(crate) mod go;
 mod instruction;
