@@ -48,7 +48,7 @@ pub fn descriptor_count(pid: &str) -> usize {
 pub struct Truth(pub BTreeMap<String, u64>);
 
 impl Truth {
-    pub(crate) fn parse<'a>(lines: impl Iterator<Item = &'a str>) -> Self {
+    pub fn parse<'a>(lines: impl Iterator<Item = &'a str>) -> Self {
         let mut truth = Self::default();
         for (function, bytes) in
             lines.filter_map(|line| line.strip_prefix("truth ")?.split_once(' '))

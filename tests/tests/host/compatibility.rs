@@ -4,7 +4,7 @@
 use std::collections::BTreeSet;
 use std::fs;
 
-use memtrace_tests::{Scratch, Source, binary, command, stdout_of};
+use memtrace_tests::{Scratch, Source, Truth, binary, command, stdout_of};
 use serde_json::Value;
 
 fn released(name: &str) -> String {
@@ -47,6 +47,17 @@ fn a_recording_of_format_1_gives_the_same_figures() {
         let new = recording.json(&question.split(' ').collect::<Vec<_>>());
         assert!(holds(&new, &serde_json::from_str(old).unwrap()), "{question}: {new}");
     }
+}
+
+/// The recording of format 1 was made on x86-64, so each processor reads one of the other's. This one is
+/// of `heap.c`, beside what that program printed.
+#[test]
+fn a_recording_from_arm64_has_the_programs_own_figures() {
+    let scratch = Scratch::default();
+    let recording = scratch.copy(released("format-2-arm64.memtrace"), "copy");
+    let report = recording.report(&[]);
+    let printed = fs::read_to_string(released("format-2-arm64.truth")).unwrap();
+    report.assert_exact(&Truth::parse(printed.lines()));
 }
 
 #[test]
