@@ -3,6 +3,7 @@
  * Step 1 allocates BLOCKS blocks of a cache and as many of a table. Step 2 starts the load. Step 3 ends
  * it, and drops the cache. Each further step leaks. */
 #include <sys/mman.h>
+#include <time.h>
 
 #include "truth.h"
 
@@ -19,6 +20,14 @@ static void *map(void) { return mmap(NULL, PAGE, PROT_READ | PROT_WRITE, MAP_PRI
 SITE void *mapped_briefly(void) { return map(); }
 SITE void *mapped_for_good(void) { return map(); }
 SITE void *mapped_later(void) { return map(); }
+
+/* Sleeps 25 times as long as the work since the last rest took. So the start is quiet however dear a probe is. */
+static int rest(void) {
+    static clock_t rested;
+    int result = usleep(rested ? 25 * (clock() - rested) : 0);
+    rested = clock();
+    return result;
+}
 
 /* It drops the cache bit by bit meanwhile, so that frees of old blocks fall on every moment. */
 static void *churn_heap(void *unused) {
@@ -43,7 +52,7 @@ int main(int count, char **arguments) {
     pthread_t thread;
     blocks = atol(arguments[count - 1]);
     ready();
-    for (long i = 0; i < blocks; i++) cache[i] = cached(i), keep(in_table()), i % 50 || usleep(5000);
+    for (long i = 0; i < blocks; i++) cache[i] = cached(i), keep(in_table()), i % 50 || rest();
     truth("in_table", 100 * blocks);
     done();
     pthread_create(&thread, NULL, strcmp(arguments[1], "heap") ? churn_mappings : churn_heap, NULL);

@@ -2,12 +2,16 @@
 
 use std::fs;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 
 use crate::arch::Arch;
 use crate::{image, install, programs, test, vm};
 
 pub(crate) fn run() -> Result<()> {
+    ensure!(
+        Arch::HOST == Arch::Amd64,
+        "the node is built for x86-64, so run this on such a machine"
+    );
     vm::install_emulator(Arch::HOST)?;
     install::debian_packages(&["e2fsprogs", "iproute2"])?;
     let programs = programs::build(&["grow-glibc"])?;

@@ -82,13 +82,13 @@ public final class Leaks {
 
     static long mix(long value) { return value * 31 ^ value >>> 7; }
 
-    static void spin() {
-        ThreadMXBean clock = ManagementFactory.getThreadMXBean();
+    /** Returns the CPU time that it took. Getting the clock and printing both load classes, so the caller does those. */
+    static long spin(ThreadMXBean clock) {
         long begun = clock.getCurrentThreadCpuTime();
         while (clock.getCurrentThreadCpuTime() - begun < 2_000_000_000L) {
             for (int i = 0; i < 10000; i++) sink = mix(sink) + Integer.toString(i).hashCode();
         }
-        tell("app.Leaks.spin", clock.getCurrentThreadCpuTime() - begun);
+        return clock.getCurrentThreadCpuTime() - begun;
     }
 
     static void tell(String method, long figure) { System.out.println("truth " + method + " " + figure); }
@@ -107,7 +107,7 @@ public final class Leaks {
         pause("ready");
         do {
             if (arguments[0].equals("fonts")) fonts(new File(arguments[1]));
-            else if (arguments[0].equals("spin")) spin();
+            else if (arguments[0].equals("spin")) tell("app.Leaks.spin", spin(ManagementFactory.getThreadMXBean()));
             else leakAll();
         } while (pause("done"));
     }

@@ -49,8 +49,8 @@ const OF_HOST: &[&str] = &[
 ];
 /// Each release of Debian has its own Java. The tests of mimalloc are for version 2, which Debian 12 has.
 const OF_BOOKWORM: &[&str] =
-    &["every_function_of_mimalloc_2", "gperftools_and_musl_have", "jdk_17::leaks"];
-const OF_TRIXIE: &[&str] = &["jdk_25::leaks"];
+    &["every_function_of_mimalloc_2", "gperftools_and_musl_have", "jdk_17::cpu", "jdk_17::leaks"];
+const OF_TRIXIE: &[&str] = &["jdk_25::cpu", "jdk_25::leaks"];
 
 const TOO_SLOW: [&str; 2] = ["a_thousand_cycles", "two_hundred_kills"];
 
