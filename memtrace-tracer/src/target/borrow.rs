@@ -54,6 +54,9 @@ pub(crate) struct NoThread;
 #[error("the thread is wanted elsewhere")]
 pub(crate) struct NotNow;
 
+/// What each thread was doing at one moment.
+type Look = BTreeMap<Pid, Activity>;
+
 /// A thread, and the way to stop it.
 enum Candidate {
     Running { thread: Pid, signal: i32, patience: Duration },
@@ -79,11 +82,13 @@ impl Lender<'_> {
         }
         // A frozen thread can be stopped and sent on a detour, but would take that only once thawed.
         ensure!(!Cgroup::of(process).is_frozen(process), "its cgroup is frozen; thaw it first");
-        let (mut before, mut attempts) = (BTreeMap::new(), 0);
+        let (mut before, mut lately) = (Look::new(), Look::new());
+        let (mut attempts, mut was_late) = (0, false);
         loop {
             let (now, is_late) = (look(process)?, Instant::now() >= until);
-            let candidates = choose(&before, &now, is_late, attempts as usize);
-            let is_hopeless = candidates.is_empty() || attempts >= MIN_ATTEMPTS;
+            let candidates = choose([&before, &lately, &now], is_late, attempts as usize);
+            // Only a late attempt waits long for a thread, as it must on a crowded machine, so one is always made.
+            let is_hopeless = candidates.is_empty() || attempts >= MIN_ATTEMPTS && was_late;
             ensure!(!(is_late && is_hopeless && !before.is_empty()), NoThread);
             for candidate in candidates {
                 // A thread that has not stopped can be let go only by the exit of its tracer.
@@ -92,9 +97,10 @@ impl Lender<'_> {
                     Err(error) if error.is::<NotNow>() => attempts += 1,
                     outcome => return outcome,
                 }
+                lately = look(process)?;
             }
             thread::sleep(if before.is_empty() { GLANCE } else { GLANCE * 5 });
-            before = now;
+            (before, was_late) = (now, is_late);
         }
     }
 }
@@ -113,8 +119,8 @@ pub(crate) fn as_debugger_of<T: Send>(
         .map_err(|_| anyhow!("debugging a thread failed"))?
 }
 
-fn look(process: &Process) -> Result<BTreeMap<Pid, Activity>> {
-    let (mut seen, mut has_one) = (BTreeMap::new(), false);
+fn look(process: &Process) -> Result<Look> {
+    let (mut seen, mut has_one) = (Look::new(), false);
     for thread in process.threads()? {
         if has_one && seen.len() >= ENOUGH_THREADS {
             break;
@@ -130,17 +136,17 @@ fn look(process: &Process) -> Result<BTreeMap<Pid, Activity>> {
 }
 
 /// The threads to try, best first. Each `turn` prefers others.
-fn choose(
-    before: &BTreeMap<Pid, Activity>,
-    now: &BTreeMap<Pid, Activity>,
-    is_late: bool,
-    turn: usize,
-) -> Vec<Candidate> {
+///
+/// An attempt on a running thread can take so long that one which sleeps in short spells has always woken since
+/// the look `before` it. So a sleeper need only be as it was `lately`, after the last attempt.
+fn choose([before, lately, now]: [&Look; 3], is_late: bool, turn: usize) -> Vec<Candidate> {
     let (mut runners, mut sleepers) = (Vec::new(), Vec::new());
     for (&thread, activity) in now {
         let Some(earlier) = before.get(&thread) else { continue };
         match activity.state(thread) {
-            State::Resumable if activity == earlier => sleepers.push((thread, activity)),
+            State::Resumable if activity == earlier || lately.get(&thread) == Some(activity) => {
+                sleepers.push((thread, activity))
+            }
             State::Repeatable if activity == earlier && is_late => {
                 sleepers.push((thread, activity))
             }

@@ -19,10 +19,15 @@ const TARGETS: [(&str, &str); 5] = [
     ("registers", "running"),
 ];
 
+/// With this niceness, a thread runs ahead of all others.
+const FAVOURED: i32 = -20;
+
 struct Storms {
     targets: Vec<Running>,
     code: Vec<Code>,
     pids: String,
+    /// The daemon runs with this niceness once it has started.
+    niceness: i32,
 }
 
 fn is_attached(target: &Running, daemon: &Daemon) -> bool {
@@ -39,11 +44,11 @@ fn set_niceness(process: &Running, niceness: i32) {
 }
 
 impl Storms {
-    fn start(count: usize) -> Self {
+    fn start(count: usize, niceness: i32) -> Self {
         let start = |&(name, mode)| Running::target(&[&program(name), mode]);
         let targets: Vec<_> = TARGETS.iter().cycle().take(count).map(start).collect();
         let pids = targets.iter().map(Running::pid).collect::<Vec<_>>().join(",");
-        Self { code: targets.iter().map(Running::code).collect(), targets, pids }
+        Self { code: targets.iter().map(Running::code).collect(), targets, pids, niceness }
     }
 
     /// Returns as the daemon is about to attach.
@@ -52,14 +57,14 @@ impl Storms {
             _ = daemon.args(["--gate", "--sample", "1MiB", "--max-overhead", "none"])
         });
         // Under emulation the kernel takes many seconds to verify the daemon's programs, and several times as
-        // long if it must share the CPUs with the targets. They have their turn again before it attaches.
-        set_niceness(&daemon.process, -20);
+        // long if it must share the CPUs with the targets.
+        set_niceness(&daemon.process, FAVOURED);
         let begun = Instant::now();
         while !Path::new(&daemon.socket).exists() {
             assert!(begun.elapsed() < Duration::from_secs(300), "the daemon did not start");
             sleep(Duration::from_micros(200));
         }
-        set_niceness(&daemon.process, 0);
+        set_niceness(&daemon.process, self.niceness);
         daemon
     }
 
@@ -93,8 +98,8 @@ impl Storms {
     }
 }
 
-fn cycle(targets: usize, rounds: u32) {
-    let storms = Storms::start(targets);
+fn cycle(targets: usize, rounds: u32, niceness: i32) {
+    let storms = Storms::start(targets, niceness);
     for _ in 0..rounds {
         let mut daemon = storms.daemon();
         storms.await_attach(&mut daemon);
@@ -108,18 +113,18 @@ fn cycle(targets: usize, rounds: u32) {
 }
 
 /// How long the daemon takes to put a gate into each of so many targets.
-fn time_to_attach(targets: usize) -> Duration {
-    let storms = Storms::start(targets);
+fn time_to_attach(targets: usize, niceness: i32) -> Duration {
+    let storms = Storms::start(targets, niceness);
     let (mut daemon, begun) = (storms.daemon(), Instant::now());
     storms.await_attach(&mut daemon);
     begun.elapsed()
 }
 
 /// The kills are spread evenly over the time that attaching takes, and then detaching.
-fn kill(targets: usize, kills: u32) {
-    let attaching = time_to_attach(targets);
+fn kill(targets: usize, kills: u32, niceness: i32) {
+    let attaching = time_to_attach(targets, niceness);
     for round in 0..kills {
-        let storms = Storms::start(targets);
+        let storms = Storms::start(targets, niceness);
         let mut daemon = storms.daemon();
         let delay = attaching * (2 * round + 1) / (2 * kills);
         let kill_after = |delay, daemon: &mut Daemon| {
@@ -143,35 +148,37 @@ fn kill(targets: usize, kills: u32) {
 
 #[test]
 fn cycles_of_attach_and_detach_harm_no_target() {
-    cycle(5, 2);
+    cycle(5, 2, 0);
 }
 
 #[test]
 fn killing_memtrace_harms_no_target() {
-    kill(1, 4);
+    kill(1, 4, 0);
 }
 
 mod slow {
     #[test]
     fn a_thousand_cycles() {
-        super::cycle(10, 100);
+        super::cycle(10, 100, 0);
     }
 
     #[test]
     fn two_hundred_kills() {
-        super::kill(5, 200);
+        super::kill(5, 200, 0);
     }
 
-    /// Under emulation there is time only for these.
+    /// Under emulation there is time only for these, and only if the daemon need not wait for a CPU.
     mod fewer {
+        use crate::storms::{FAVOURED, cycle, kill};
+
         #[test]
         fn two_hundred_cycles() {
-            crate::storms::cycle(10, 20);
+            cycle(10, 20, FAVOURED);
         }
 
         #[test]
         fn fifty_kills() {
-            crate::storms::kill(5, 50);
+            kill(5, 50, FAVOURED);
         }
     }
 }
