@@ -54,12 +54,13 @@ impl Detour {
         // the thread stops again at the start of its handler.
         stop_again(thread, next_stop(thread, Duration::ZERO).signal())?;
         let original = ThreadState::of(thread, memory)?;
-        ensure!(!is_in_restartable_sequence(thread, memory, original.pc()), NotNow);
+        ensure!(!is_in_restartable_sequence(thread, memory, original.pc()), NotNow::InSequence);
         let mask = signal_mask(thread)?;
         let mut bytes = [detour_code().bytes, &original.way_home(mask), name].concat();
         bytes.resize(bytes.len() - name.len() + NAME_BYTES, 0);
         // A thread that needs more room than the least may need less at another moment.
-        let (Address(code), covered) = find_room(memory, unused, bytes.len()).ok_or(NotNow)?;
+        let (Address(code), covered) =
+            find_room(memory, unused, bytes.len()).ok_or(NotNow::TooManyRegisters)?;
         memory.write_all_at(&bytes, code).context("its code cannot be written to")?;
 
         let name = code + (bytes.len() - NAME_BYTES) as u64;

@@ -26,7 +26,7 @@ pub(super) fn wait(thread: Pid) -> Result<i32> {
 pub(super) fn stop_again(thread: Pid, signal: i32) -> Result<()> {
     ptrace::interrupt(thread.for_nix())?;
     resume(libc::PTRACE_CONT, thread, signal);
-    ensure!(wait(thread)? >> 8 == libc::PTRACE_EVENT_STOP, NotNow);
+    ensure!(wait(thread)? >> 8 == libc::PTRACE_EVENT_STOP, NotNow::Signalled);
     Ok(())
 }
 

@@ -43,16 +43,23 @@ pub(crate) enum Lender<'a> {
 }
 
 #[derive(Debug, thiserror::Error)]
-#[error(
-    "none of its threads can be borrowed: each waits in a call that a stop would disturb, or is \
-     not running its own code"
-)]
-pub(crate) struct NoThread;
+#[error("none of its threads can be borrowed: {0}")]
+pub(crate) struct NoThread(NotNow);
 
-/// The borrowed thread cannot be used at the moment, and the job has changed nothing.
-#[derive(Debug, thiserror::Error)]
-#[error("the thread is wanted elsewhere")]
-pub(crate) struct NotNow;
+/// Why a thread cannot be used at the moment. The job has changed nothing, and may be tried again.
+#[derive(Clone, Copy, Debug, thiserror::Error)]
+pub(crate) enum NotNow {
+    #[error("each waits in a call that a stop would disturb, or is not running its own code")]
+    NotCaught,
+    #[error("the last one that was tried had a signal to handle")]
+    Signalled,
+    #[error("the last one that was tried was in a restartable sequence")]
+    InSequence,
+    #[error(
+        "the last one that was tried was using more vector registers than there is room to keep"
+    )]
+    TooManyRegisters,
+}
 
 /// What each thread was doing at one moment.
 type Look = BTreeMap<Pid, Activity>;
@@ -83,21 +90,22 @@ impl Lender<'_> {
         // A frozen thread can be stopped and sent on a detour, but would take that only once thawed.
         ensure!(!Cgroup::of(process).is_frozen(process), "its cgroup is frozen; thaw it first");
         let (mut before, mut lately) = (Look::new(), Look::new());
-        let (mut attempts, mut was_late) = (0, false);
+        let (mut attempts, mut was_late, mut obstacle) = (0, false, NotNow::NotCaught);
         loop {
             let (now, is_late) = (look(process)?, Instant::now() >= until);
             let candidates = choose([&before, &lately, &now], is_late, attempts as usize);
             // Only a late attempt waits long for a thread, as it must on a crowded machine, so one is always made.
             let is_hopeless = candidates.is_empty() || attempts >= MIN_ATTEMPTS && was_late;
-            ensure!(!(is_late && is_hopeless && !before.is_empty()), NoThread);
+            ensure!(!(is_late && is_hopeless && !before.is_empty()), NoThread(obstacle));
             for candidate in candidates {
                 // A thread that has not stopped can be let go only by the exit of its tracer.
                 let tracer = thread::scope(|scope| scope.spawn(|| candidate.run(&job)).join());
-                match tracer.map_err(|_| anyhow!("borrowing a thread failed"))? {
-                    Err(error) if error.is::<NotNow>() => attempts += 1,
-                    outcome => return outcome,
-                }
-                lately = look(process)?;
+                let Err(error) = tracer.map_err(|_| anyhow!("borrowing a thread failed"))? else {
+                    return Ok(());
+                };
+                obstacle = error.downcast()?;
+                tracing::debug!("could not borrow a thread: {obstacle:?}");
+                (attempts, lately) = (attempts + 1, look(process)?);
             }
             thread::sleep(if before.is_empty() { GLANCE } else { GLANCE * 5 });
             (before, was_late) = (now, is_late);
@@ -174,7 +182,7 @@ impl Candidate {
     fn run(&self, job: impl Fn(Pid) -> Result<()>) -> Result<()> {
         let (Self::Running { thread, .. } | Self::Sleeping { thread, .. }) = *self;
         if let Err(error) = ptrace::seize(thread.for_nix(), Options::PTRACE_O_TRACESYSGOOD) {
-            ensure!(Activity::of(thread).is_some(), NotNow);
+            ensure!(Activity::of(thread).is_some(), NotNow::NotCaught);
             bail!("ptrace is refused ({error}): is it being debugged?");
         }
         let stop = match self {
@@ -187,7 +195,7 @@ impl Candidate {
             }
             Self::Sleeping { .. } => Wait::TimedOut,
         };
-        ensure!(matches!(stop, Wait::Stopped(_)), NotNow);
+        ensure!(matches!(stop, Wait::Stopped(_)), NotNow::NotCaught);
         let since = Instant::now();
         let seen = match self {
             Self::Sleeping { activity, .. } => activity.call(),

@@ -76,7 +76,7 @@ impl ThreadState {
         // The kernel resumes a call that has a timeout through `restart_syscall`, and puts that number in `x8`
         // only as the thread goes on. Without it, the whole timeout would begin again.
         resume(libc::PTRACE_SYSCALL, thread, 0);
-        ensure!(wait(thread)? == SYSCALL_STOP, NotNow);
+        ensure!(wait(thread)? == SYSCALL_STOP, NotNow::Signalled);
         stop_again(thread, 0)?;
         read()
     }

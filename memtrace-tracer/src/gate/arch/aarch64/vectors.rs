@@ -42,7 +42,10 @@ impl Vectors {
         let has_matrix = matrix.is_some_and(|set| half_word(&set, 0) > HEADER_BYTES);
         let scalable = scalable.filter(|set| is_in_use(set));
         let fits = scalable.as_ref().is_none_or(|set| vector_bytes(set) <= MAX_VECTOR_BYTES);
-        ensure!(fits && !has_matrix && !streaming.is_some_and(|set| is_in_use(&set)), NotNow);
+        ensure!(
+            fits && !has_matrix && !streaming.is_some_and(|set| is_in_use(&set)),
+            NotNow::TooManyRegisters
+        );
         Ok(Self { plain: read(thread, NT_PRFPREG)?, scalable })
     }
 
