@@ -5,6 +5,7 @@
 use memtrace_profile::trace::{Flows, Loss};
 
 use crate::model::{Extras, Notice, Surveyed};
+use crate::target::huge_page_bytes;
 
 /// Stacks, static data and an allocator's own tables grow by up to this much unseen.
 const SLACK_BYTES: u64 = 16 << 20;
@@ -17,6 +18,10 @@ const MISSED_INTERVALS: u64 = 8;
 pub(super) struct Coverage {
     /// The flows of the whole trace so far.
     flows: Flows,
+    /// The growth at the last tick.
+    growth: u64,
+    /// Whether the memory has ever grown by a huge page's worth in one tick. Touching one byte can do that.
+    has_leapt: bool,
     /// The first growth that the trace could not explain, and how much it had seen then.
     gap: Option<(u64, u64)>,
 }
@@ -31,6 +36,8 @@ impl Coverage {
     pub(super) fn check(&mut self, tick: &Flows, extras: Extras) -> bool {
         self.flows.add(tick);
         let (flows, growth) = (&self.flows, extras.anonymous_growth);
+        self.has_leapt |= growth.saturating_sub(self.growth) >= huge_page_bytes();
+        self.growth = growth;
         // Reports say already that these leave memory out.
         let lost = flows.losses.get(Loss::Allocations) + flows.losses.get(Loss::MappingCalls);
         if flows.skipped_ms > 0 || lost > 0 {
@@ -41,7 +48,8 @@ impl Coverage {
         let heaps = sum(&[flows.peak_heap_bytes, extras.managed_growth]);
         let used = sum(&[heaps, flows.peak_heap_objects.saturating_mul(BYTES_PER_BLOCK)]);
         let doubt = (flows.sample_interval + flows.mapping_interval) * MISSED_INTERVALS;
-        let explained = sum(&[used, used, flows.peak_mapped_bytes, doubt, SLACK_BYTES]);
+        let slack = SLACK_BYTES + if self.has_leapt { huge_page_bytes() } else { 0 };
+        let explained = sum(&[used, used, flows.peak_mapped_bytes, doubt, slack]);
         let seen = sum(&[heaps, flows.peak_mapped_bytes]);
         // The last census is some seconds old, so the growth since is taken to be of the same kind.
         let Surveyed { growth: surveyed, elsewhere } = extras.surveyed;
@@ -59,6 +67,13 @@ impl Coverage {
 mod tests {
     use super::*;
 
+    /// Whether growth of 100 MiB is a gap, if it comes in steps that are smaller than any huge page.
+    fn grow(coverage: &mut Coverage, managed_growth: u64) -> bool {
+        let grown =
+            |mib: u64| Extras { anonymous_growth: mib << 20, managed_growth, ..Extras::default() };
+        (0..=100).any(|mib| coverage.check(&Flows::default(), grown(mib)))
+    }
+
     #[test]
     fn only_growth_that_nothing_accounts_for_is_a_gap() {
         let none = Flows::default;
@@ -74,8 +89,16 @@ mod tests {
         ] {
             let mut coverage = Coverage::default();
             assert!(!coverage.check(&seen, Extras::default()));
-            let grown = Extras { anonymous_growth: 100 << 20, managed_growth, ..Extras::default() };
-            assert_eq!(coverage.check(&none(), grown), is_gap, "{seen:?}");
+            assert_eq!(grow(&mut coverage, managed_growth), is_gap, "{seen:?}");
+        }
+    }
+
+    #[test]
+    fn one_huge_page_is_no_gap() {
+        let (mut coverage, most) = (Coverage::default(), SLACK_BYTES + huge_page_bytes());
+        for (anonymous_growth, is_gap) in [(most, false), (most + 1, true)] {
+            let grown = Extras { anonymous_growth, ..Extras::default() };
+            assert_eq!(coverage.check(&Flows::default(), grown), is_gap);
         }
     }
 
@@ -84,7 +107,7 @@ mod tests {
         for (elsewhere, stays) in [(95 << 20, false), (5 << 20, true)] {
             let (mut coverage, none) = (Coverage::default(), Flows::default());
             let grown = Extras { anonymous_growth: 100 << 20, ..Extras::default() };
-            assert!(coverage.check(&none, grown));
+            assert!(grow(&mut coverage, 0));
             coverage.check(
                 &none,
                 Extras { surveyed: Surveyed { growth: 100 << 20, elsewhere }, ..grown },

@@ -47,7 +47,7 @@ pub use self::launch::{Command, Launched, OnExit};
 pub(crate) use self::memory::TargetMemory;
 pub(crate) use self::memory_cgroup::MemoryCgroup;
 pub(crate) use self::own_time::thread_cpu_time;
-pub(crate) use self::page::page_bytes;
+pub(crate) use self::page::{huge_page_bytes, page_bytes};
 pub(crate) use self::pidfd::{PidFd, is_readable};
 pub use self::process::Process;
 pub(crate) use self::regions::Region;
