@@ -6,6 +6,7 @@ use std::ops::Range;
 use super::radix::{Shape, Tree};
 use super::{Census, Heap, Search};
 use crate::survey::pages::{MAX_ADDRESS, Pages};
+use crate::target::page_bytes;
 
 const PAGE_BYTES: u64 = 8192;
 const MAX_CLASSES: u64 = 128;
@@ -25,6 +26,7 @@ pub(super) fn read(search: &mut Search<'_, '_>, data: Range<u64>) {
     let (classes, mut census) = (classes(pages, data), Census::default());
     let (owner, tables_owner) = search.next_owners();
     let (mut run, mut tables) = (0..0, Vec::from_iter(tree.leaves(pages).map(|(leaf, _)| leaf)));
+    let mut is_stuck = false;
     for (start, span) in tree.records(pages) {
         let [_, length, _, _, _, bits] = pages.words(span);
         let size = length.saturating_mul(PAGE_BYTES);
@@ -40,6 +42,10 @@ pub(super) fn read(search: &mut Search<'_, '_>, data: Range<u64>) {
         }
         let resident = pages.map().resident_bytes(start..run.end);
         count(size, resident, bits, classes.as_deref().unwrap_or_default(), &mut census);
+        is_stuck |= location(bits) == FREE && !holds_kernel_page(start..run.end);
+    }
+    if is_stuck {
+        census.retract_returnable();
     }
     search.claims.claim(run, &owner);
     // It takes all of its memory by `sbrk` if it can, and then the tables lie between the spans.
@@ -57,9 +63,21 @@ pub(super) fn read(search: &mut Search<'_, '_>, data: Range<u64>) {
 }
 
 /// `bits` is the word of a span that has its number of blocks in use, its class and its location.
+fn location(bits: u64) -> u64 {
+    bits >> 24 & 3
+}
+
+/// `ReleaseAtLeastNPages` gives up at the first free span that holds no whole page of the kernel's, and begins
+/// there the next time. From 2.11 on, gperftools makes no such spans.
+fn holds_kernel_page(span: Range<u64>) -> bool {
+    span.start
+        .checked_next_multiple_of(page_bytes())
+        .is_some_and(|first| span.end.saturating_sub(first) >= page_bytes())
+}
+
 fn count(size: u64, resident: u64, bits: u64, classes: &[u64], census: &mut Census) {
-    let (used, index, location) = (bits & 0xffff, bits >> 16 & 0xff, bits >> 24 & 3);
-    match (location, classes.get(index as usize)) {
+    let (used, index) = (bits & 0xffff, bits >> 16 & 0xff);
+    match (location(bits), classes.get(index as usize)) {
         (IN_USE, Some(0)) => census.add_in_use(0, size, 1),
         (IN_USE, Some(&class)) if used * class <= size => {
             census.add_slab(0, size, class, used, resident);

@@ -97,6 +97,11 @@ impl Census {
         self.add(arena, Some(size), Sums { returnable: bytes, ..Sums::default() });
     }
 
+    /// Notes that the allocator can give nothing back after all.
+    pub(super) fn retract_returnable(&mut self) {
+        self.arenas.iter_mut().chain(&mut self.sizes).for_each(|sums| sums.returnable = 0);
+    }
+
     /// Counts `size` bytes that are cut into blocks of one `class`, of which so many are `used`.
     pub(super) fn add_slab(
         &mut self,

@@ -138,7 +138,9 @@ fn gperftools_and_musl_have_a_census_and_mimalloc_a_total() {
     assert_eq!(musl.tree.part("thread_stacks").count, 9);
     let mimalloc = Heap::shaped("mimalloc", "full-of-pages");
     assert_eq!(mimalloc.tree.part("malloc").name, "malloc (mimalloc)");
-    assert_near(mimalloc.tree.total("malloc"), 64 * MIB, 0.1);
+    // A huge page can make the heap much larger than its blocks, so the kernel tells its size.
+    assert!(mimalloc.tree.total("malloc") >= 64 * MIB);
+    assert_near(mimalloc.tree.total("malloc"), rollup(&mimalloc.target, "Anonymous"), 0.05);
     [tcmalloc, musl, mimalloc].iter().for_each(|heap| heap.tree.assert_explained());
 }
 
