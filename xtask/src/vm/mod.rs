@@ -37,10 +37,10 @@ pub(crate) struct Guest {
     pub(crate) daemon: PathBuf,
 }
 
-/// The shell's line for a run of a test executable.
+/// The shell's line for a run of a test executable. A guest is slow, so a test says why it has failed at once.
 pub(crate) fn test_line(tests: &Path, arguments: &[String]) -> String {
     let arguments: Vec<_> = arguments.iter().map(quoted).collect();
-    format!("{} --color never {}", quoted(tests), arguments.join(" "))
+    format!("{} --color never --no-capture {}", quoted(tests), arguments.join(" "))
 }
 
 /// The line for those of the tests that change the guest for good, which must come after all others. See
