@@ -29,8 +29,9 @@ const ENOUGH_THREADS: usize = 64;
 const SHORT_WAIT: Duration = Duration::from_millis(10);
 /// A cgroup's CPU limit can keep a thread from running for a second.
 pub(crate) const LONG_WAIT: Duration = Duration::from_secs(2);
-/// A thread that was found but could not be used is tried again this often, however late it is.
-const MIN_ATTEMPTS: u32 = 4;
+/// If threads are found but cannot be used, this many attempts are made after the time is up. Only those wait long
+/// for a thread, as they must on a crowded machine.
+const LATE_ATTEMPTS: u32 = 4;
 
 /// Where a stopped thread comes from.
 #[derive(Clone, Copy)]
@@ -90,12 +91,11 @@ impl Lender<'_> {
         // A frozen thread can be stopped and sent on a detour, but would take that only once thawed.
         ensure!(!Cgroup::of(process).is_frozen(process), "its cgroup is frozen; thaw it first");
         let (mut before, mut lately) = (Look::new(), Look::new());
-        let (mut attempts, mut was_late, mut obstacle) = (0, false, NotNow::NotCaught);
+        let (mut attempts, mut late_attempts, mut obstacle) = (0, 0, NotNow::NotCaught);
         loop {
             let (now, is_late) = (look(process)?, Instant::now() >= until);
-            let candidates = choose([&before, &lately, &now], is_late, attempts as usize);
-            // Only a late attempt waits long for a thread, as it must on a crowded machine, so one is always made.
-            let is_hopeless = candidates.is_empty() || attempts >= MIN_ATTEMPTS && was_late;
+            let candidates = choose([&before, &lately, &now], is_late, attempts);
+            let is_hopeless = candidates.is_empty() || late_attempts >= LATE_ATTEMPTS;
             ensure!(!(is_late && is_hopeless && !before.is_empty()), NoThread(obstacle));
             for candidate in candidates {
                 // A thread that has not stopped can be let go only by the exit of its tracer.
@@ -105,10 +105,12 @@ impl Lender<'_> {
                 };
                 obstacle = error.downcast()?;
                 tracing::debug!("could not borrow a thread: {obstacle:?}");
-                (attempts, lately) = (attempts + 1, look(process)?);
+                attempts += 1;
+                late_attempts += u32::from(is_late);
+                lately = look(process)?;
             }
             thread::sleep(if before.is_empty() { GLANCE } else { GLANCE * 5 });
-            (before, was_late) = (now, is_late);
+            before = now;
         }
     }
 }
@@ -166,7 +168,7 @@ fn choose([before, lately, now]: [&Look; 3], is_late: bool, turn: usize) -> Vec<
     }
     // Catching a runner is free of races. A sleeper may wake just as it is being stopped.
     let patience = if sleepers.is_empty() && (is_late || runners.len() == 1) {
-        LONG_WAIT / MIN_ATTEMPTS
+        LONG_WAIT / LATE_ATTEMPTS
     } else {
         SHORT_WAIT
     };

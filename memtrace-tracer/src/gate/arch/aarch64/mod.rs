@@ -7,7 +7,7 @@ mod vectors;
 
 use std::fs::File;
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail};
 use libc::user_regs_struct;
 use memtrace_common::address::Address;
 use nix::sys::ptrace;
@@ -18,7 +18,7 @@ use crate::gate::stops::{set_signal_mask, stop_again, wait};
 use crate::model::Pid;
 use crate::target::arch::SVC;
 use crate::target::borrow::NotNow;
-use crate::target::ptrace::{SYSCALL_STOP, resume};
+use crate::target::ptrace::{SYSCALL_STOP, Wait, resume};
 use crate::target::seccomp::SystemCall;
 use crate::target::status::Status;
 
@@ -33,6 +33,11 @@ const RECORDS: usize = 58;
 
 /// These bits of `PSTATE` say that the thread has just taken an indirect branch, and must find a landing pad.
 const BTYPE: u64 = 3 << 10;
+
+const TIMED_CALLS: [libc::c_long; 3] =
+    [libc::SYS_nanosleep, libc::SYS_clock_nanosleep, libc::SYS_futex];
+/// A signal that has no handler leaves the thread where it was, so a flood of them could keep it there.
+const MAX_SIGNALS: usize = 8;
 
 /// A signal frame must be aligned so.
 pub(crate) const DETOUR_ALIGNMENT: u64 = 16;
@@ -59,26 +64,29 @@ pub(crate) struct ThreadState {
 }
 
 impl ThreadState {
+    /// The kernel resumes a call that has a timeout through `restart_syscall`, and puts that number in `x8`
+    /// only as the thread goes on. Without it, the whole timeout would begin again.
     pub(crate) fn of(thread: Pid, memory: &File) -> Result<Self> {
-        let read = || {
-            let general = ptrace::getregs(thread.for_nix())?;
-            let next_call =
-                holds(memory, Address(general.pc), &SVC).then_some(general.regs[8] as _);
-            anyhow::Ok(Self { general, vectors: Vectors::of(thread)?, next_call })
-        };
-        let state = read()?;
-        if !matches!(
-            state.next_call,
-            Some(libc::SYS_nanosleep | libc::SYS_clock_nanosleep | libc::SYS_futex)
-        ) {
-            return Ok(state);
+        for _ in 0..MAX_SIGNALS {
+            let state = Self::read(thread, memory)?;
+            if !state.next_call.is_some_and(|call| TIMED_CALLS.contains(&call)) {
+                return Ok(state);
+            }
+            resume(libc::PTRACE_SYSCALL, thread, 0);
+            // A signal that is due comes before the call. The thread then stops at the start of its handler.
+            let stop = wait(thread)?;
+            stop_again(thread, Wait::Stopped(stop).signal())?;
+            if stop == SYSCALL_STOP {
+                return Self::read(thread, memory);
+            }
         }
-        // The kernel resumes a call that has a timeout through `restart_syscall`, and puts that number in `x8`
-        // only as the thread goes on. Without it, the whole timeout would begin again.
-        resume(libc::PTRACE_SYSCALL, thread, 0);
-        ensure!(wait(thread)? == SYSCALL_STOP, NotNow::Signalled);
-        stop_again(thread, 0)?;
-        read()
+        bail!(NotNow::Signalled)
+    }
+
+    fn read(thread: Pid, memory: &File) -> Result<Self> {
+        let general = ptrace::getregs(thread.for_nix())?;
+        let next_call = holds(memory, Address(general.pc), &SVC).then_some(general.regs[8] as _);
+        Ok(Self { general, vectors: Vectors::of(thread)?, next_call })
     }
 
     pub(crate) fn pc(&self) -> u64 {
