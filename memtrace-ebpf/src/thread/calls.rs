@@ -98,11 +98,11 @@ impl Calls {
                 && (call.slot != slot || call.probe != probe)
         };
         let Self { returning, throwing } = self;
+        // A call that may throw can have done so long ago, so it takes more evidence.
         lies_above(returning)
-            // The other call may have thrown long ago, so it takes more evidence.
             || lies_above(throwing)
                 && size >= throwing.size
                 && (stack.caller_at(registers, throwing.slot) == Some(throwing.return_address)
- || arch::has_saved(registers, throwing.slot, throwing.return_address))
+                    || arch::has_saved(registers, throwing.slot, throwing.return_address))
     }
 }
