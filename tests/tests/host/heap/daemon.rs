@@ -1,9 +1,13 @@
 //! Scans that a daemon makes: with the stacks of its trace, stored, and only for those who may.
 
+use std::fs::File;
+
+use memtrace_tests::arch::libraries_in;
 use memtrace_tests::{
     Browser, Daemon, Engine, Running, Scratch, Source, assert_fails, binary, command, http,
     memtrace, program, quoted, stdout_of, wait_until,
 };
+use nix::sys::fanotify::{EventFFlags, Fanotify, InitFlags, MarkFlags, MaskFlags};
 use serde_json::{Value, json};
 
 use super::{group, holder, items, notices, number};
@@ -152,14 +156,34 @@ fn a_scan_takes_the_right_to_trace_and_a_reader_gets_the_stored_one() {
     assert!(stdout_of(&mut heap("secret")).contains("last stored scan"));
 }
 
+/// Whoever opens this file waits until the result is dropped.
+fn hold_up_readers_of(path: &str) -> Fanotify {
+    let flags = InitFlags::FAN_CLASS_CONTENT | InitFlags::FAN_CLOEXEC;
+    let (hold, file) = (Fanotify::init(flags, EventFFlags::O_RDONLY).unwrap(), File::open(path));
+    hold.mark(MarkFlags::FAN_MARK_ADD, MaskFlags::FAN_OPEN_PERM, file.unwrap(), None::<&str>)
+        .unwrap();
+    hold
+}
+
 #[test]
 fn one_scan_runs_at_a_time_shows_its_progress_and_ends_with_its_client() {
-    let large = Running::target(&[&program("census-glibc"), "full", "384", "24"]);
-    let (small, scratch) = (Running::target(&[&program("lost-glibc")]), Scratch::default());
-    let daemon = Daemon::exact(&small.pid());
+    let (traced, scratch) = (Running::target(&[&program("lost-glibc")]), Scratch::default());
+    let library = scratch.copy(format!("{}/libm.so.6", libraries_in("")), "libm.so.6");
+    let scanned =
+        Running::target(&["env", &format!("LD_PRELOAD={library}"), &program("lost-glibc")]);
+    let daemon = Daemon::exact(&traced.pid());
+    // A scan reads the libraries in its first step, so it lasts for as long as the test needs it.
+    let hold = hold_up_readers_of(&library);
     let (screen, server) = (scratch.path("screen"), daemon.options());
-    let heap =
-        [&*binary("memtrace"), "heap", "--holders", "--pid", &large.pid(), &server[0], &server[1]];
+    let heap = [
+        &*binary("memtrace"),
+        "heap",
+        "--holders",
+        "--pid",
+        &scanned.pid(),
+        &server[0],
+        &server[1],
+    ];
     let mut script = command(&[
         "script",
         "--quiet",
@@ -173,13 +197,14 @@ fn one_scan_runs_at_a_time_shows_its_progress_and_ends_with_its_client() {
     wait_until("progress is shown", || {
         std::fs::read_to_string(&screen).is_ok_and(|it| it.contains("%… "))
     });
-    assert_fails(&mut daemon.ask(&["heap"]), 1, &["another scan"]);
     // This is Ctrl-C.
     terminal.send("\x03");
     terminal.read_to_end();
+    assert_fails(&mut daemon.ask(&["heap"]), 1, &["another scan"]);
+    drop(hold);
     wait_until("the turn is free", || daemon.ask(&["heap"]).output().unwrap().status.success());
     assert_fails(
-        &mut daemon.ask(&["heap", "--at", "0s", "--pid", &large.pid()]),
+        &mut daemon.ask(&["heap", "--at", "0s", "--pid", &scanned.pid()]),
         1,
         &["no stored scan"],
     );
