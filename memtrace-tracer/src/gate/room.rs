@@ -129,7 +129,7 @@ mod tests {
 
     #[test]
     fn a_gate_goes_below_its_library_or_else_above_it_but_never_where_the_stack_may_grow() {
-        let far = if cfg!(target_arch = "x86_64") { 1500 * MIB } else { 94 * MIB };
+        let far = REACH / 4 * 3;
         assert_eq!(place(far, 8 * MIB), Some(LIBC - far - TOTAL_BYTES));
         assert_eq!(place(50 << 30, 8 * MIB), Some(LIBC + 2 * MIB));
         assert_eq!(place(50 << 30, 127 * MIB), None);

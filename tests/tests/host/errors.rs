@@ -11,7 +11,7 @@ use memtrace_tests::{
 
 use crate::daemon::leaking;
 
-fn memtraced(pid: &str, data_dir: &str, socket: &str) -> std::process::Command {
+pub(crate) fn memtraced(pid: &str, data_dir: &str, socket: &str) -> std::process::Command {
     command(&[
         &binary("memtraced"),
         "--pid",
@@ -69,18 +69,6 @@ fn a_kernel_without_btf() {
         command(&["unshare", "--mount", "sh", "-c", hide, "sh"]).args(record),
         1,
         &["Linux 6.1", "BTF"],
-    );
-}
-
-/// Most servers with arm64 cannot run 32-bit code at all.
-#[cfg(target_arch = "x86_64")]
-#[test]
-fn a_32_bit_program() {
-    let (target, scratch) = (Running::target(&[&program("i386")]), Scratch::default());
-    assert_fails(
-        &mut memtraced(&target.pid(), &scratch.path("data"), &scratch.path("socket")),
-        1,
-        &["32-bit", "x86-64"],
     );
 }
 

@@ -1,6 +1,7 @@
 //! Tests that need other programs installed, or that no kernel could change.
 
 mod allocators;
+mod arch;
 mod blind;
 mod bounded;
 mod busy;
