@@ -1,6 +1,6 @@
 # From the repository's root:
 #   docker buildx build --platform linux/amd64,linux/arm64 -f deploy/Dockerfile -t memtrace:0.1.0 .
-FROM rust:1.95-bookworm AS build
+FROM rust:1.100-bookworm AS build
 WORKDIR /source
 COPY . .
 RUN cargo build --release --locked --package memtrace-cli --package memtrace-daemon

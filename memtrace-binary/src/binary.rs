@@ -13,7 +13,7 @@ use memtrace_common::arch::Rule;
 use crate::allocators::{BlindSpot, Declaration, ProbePlan, unnamed_allocator};
 use crate::debug_search::{DebugSearch, Places};
 use crate::eh_frame::UnwindTable;
-use crate::elf::{Elf, Segment};
+use crate::elf::{ANY_FLAGS, Elf, Segment};
 use crate::file::{MappedFile, Stamp};
 use crate::go::{self, GoProgram};
 use crate::linked_files::LinkedFiles;
@@ -172,7 +172,7 @@ impl Binary {
                 .map(|(name, at)| (String::from_utf8_lossy(name).into_owned(), ElfAddress(at)))
                 .collect(),
             segments: elf.code_segments(),
-            all_segments: elf.segments(object::elf::PT_LOAD, 0).collect(),
+            all_segments: elf.segments(object::elf::PT_LOAD, ANY_FLAGS).collect(),
             rows: table.rows,
             plan,
             name,

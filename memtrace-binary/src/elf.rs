@@ -8,6 +8,7 @@ use anyhow::{Context, Result, ensure};
 use memtrace_common::address::FileOffset;
 use memtrace_common::arch::USER_ADDRESS_BITS;
 use memtrace_profile::units;
+use object::elf::{ProgramFlags, ProgramType};
 use object::read::elf::{ElfFile64, ProgramHeader};
 use object::{
     Architecture, CompressedFileRange, CompressionFormat, LittleEndian, Object, ObjectSection,
@@ -16,6 +17,8 @@ use object::{
 
 use crate::machine::Machine;
 
+/// What every segment has, whether it may be written, run or neither.
+pub(crate) const ANY_FLAGS: ProgramFlags = ProgramFlags(0);
 /// No address in a real file comes near this, and sums of those below it cannot overflow.
 pub(crate) const MAX_ADDRESS: u64 = 1 << USER_ADDRESS_BITS;
 
@@ -162,11 +165,15 @@ impl<'a> Elf<'a> {
         units.max()
     }
 
-    pub(crate) fn segments(&self, kind: u32, flags: u32) -> impl Iterator<Item = Segment> {
+    pub(crate) fn segments(
+        &self,
+        kind: ProgramType,
+        flags: ProgramFlags,
+    ) -> impl Iterator<Item = Segment> {
         let headers = self.0.elf_program_headers().iter();
         headers
             .filter(move |header| {
-                header.p_type(LittleEndian) == kind && header.p_flags(LittleEndian) & flags == flags
+                header.p_type(LittleEndian) == kind && header.p_flags(LittleEndian).contains(flags)
             })
             .map(|header| Segment {
                 address: header.p_vaddr(LittleEndian),
@@ -181,7 +188,7 @@ impl<'a> Elf<'a> {
         let headers = self.0.elf_program_headers().iter();
         headers
             .filter(|it| it.p_type(LittleEndian) == elf::PT_LOAD)
-            .filter(|it| it.p_flags(LittleEndian) & elf::PF_W != 0)
+            .filter(|it| it.p_flags(LittleEndian).contains(elf::PF_W))
             .map(|it| (it.p_vaddr(LittleEndian), it.p_memsz(LittleEndian)))
             .filter(|&(address, size)| address.max(size) < MAX_ADDRESS)
             .map(|(address, size)| address..address + size)
@@ -207,7 +214,7 @@ impl<'a> Elf<'a> {
     }
 
     fn segment_at(&self, address: u64) -> Option<Segment> {
-        self.segments(elf::PT_LOAD, 0)
+        self.segments(elf::PT_LOAD, ANY_FLAGS)
             .find(|segment| address.wrapping_sub(segment.address) < segment.size)
     }
 
@@ -238,7 +245,7 @@ impl<'a> Elf<'a> {
     }
 
     /// The addresses at which `bytes` lie in the segments that have these `flags`.
-    pub(crate) fn search(&self, bytes: &[u8], flags: u32) -> impl Iterator<Item = u64> {
+    pub(crate) fn search(&self, bytes: &[u8], flags: ProgramFlags) -> impl Iterator<Item = u64> {
         self.segments(elf::PT_LOAD, flags).take(MAX_SEGMENTS).flat_map(
             move |Segment { address, .. }| {
                 memchr::memmem::find_iter(self.bytes_from(address), bytes)

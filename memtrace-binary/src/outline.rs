@@ -9,7 +9,7 @@ use anyhow::{Context, Result};
 use memtrace_common::address::{Address, Bias, ElfAddress};
 
 use crate::allocators::allocator_names;
-use crate::elf::Elf;
+use crate::elf::{ANY_FLAGS, Elf};
 use crate::file::MappedFile;
 use crate::go;
 use crate::truncation::guarded;
@@ -36,7 +36,8 @@ impl Outline {
         let read = || {
             let elf = Elf::parse(file.bytes())?;
             elf.check_limits()?;
-            let first = elf.segments(object::elf::PT_LOAD, 0).next().context("it loads nothing")?;
+            let first =
+                elf.segments(object::elf::PT_LOAD, ANY_FLAGS).next().context("it loads nothing")?;
             let mut variables = HashMap::new();
             if !variable_prefixes.is_empty() {
                 let is_wanted = |name: &[u8]| {

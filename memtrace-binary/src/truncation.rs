@@ -83,7 +83,7 @@ mod tests {
             },
             ForkResult::Parent { child } => {
                 let status = waitpid(child, None).unwrap();
-                assert!(matches!(status, WaitStatus::Signaled(_, Signal::SIGBUS, _)), "{status:?}");
+                std::assert_matches!(status, WaitStatus::Signaled(_, Signal::SIGBUS, _));
             }
         }
     }

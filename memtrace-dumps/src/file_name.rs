@@ -16,7 +16,7 @@ impl FileName {
     /// Reads jemalloc's `PREFIX.PID.SEQUENCE.i7.heap` and gperftools' `PREFIX.0007.heap`.
     pub(crate) fn of(path: &Path) -> Self {
         let text = path.file_name().unwrap_or_default().to_string_lossy().into_owned();
-        let words: Vec<&str> = text.strip_suffix(".gz").unwrap_or(&text).split('.').collect();
+        let words: Vec<&str> = text.trim_suffix(".gz").split('.').collect();
         let is_cause = |word: &str| {
             word == "f"
                 || word.strip_prefix(['i', 'm', 'u']).is_some_and(|it| it.parse::<u64>().is_ok())

@@ -78,7 +78,7 @@ fn a_dump_that_is_days_old_keeps_its_own_figures() {
         assert_eq!(total(at(At::Time(time(moment)))).unwrap(), bytes);
     }
     assert_eq!(total(at(At::Peak)).unwrap(), 520);
-    assert!(matches!(total(at(At::Time(Time::Ago(31 * DAY * 1000)))), Err(Error::Invalid(_))));
+    std::assert_matches!(total(at(At::Time(Time::Ago(31 * DAY * 1000)))), Err(Error::Invalid(_)));
 
     let since = |metric| Query { metric, since: Some(time(1)), ..Query::default() };
     assert_eq!(total(since(Metric::AllocSpace)).unwrap(), 70);

@@ -42,7 +42,7 @@ fn entry(trace: Trace, clock: Clock, key: &ChangeKey) -> Option<&'static Change>
     if spilled.get() == 0 {
         let few = if clock.side() == 0 { &CHANGES_0 } else { &CHANGES_1 };
         let change = find(few, key).or_else(|| {
-            let _ = few.insert(key, Change::default(), only_new);
+            let _ = few.insert(key, &Change::default(), only_new);
             find(few, key)
         });
         if change.is_some() {
@@ -55,7 +55,7 @@ fn entry(trace: Trace, clock: Clock, key: &ChangeKey) -> Option<&'static Change>
     let find_more = || unsafe { more.get(key) };
     find_more().or_else(|| {
         (trace.state.spills.add(1) < u64::from(MANY_CHANGES) / 4 * 3).then_some(())?;
-        let _ = more.insert(key, Change::default(), only_new);
+        let _ = more.insert(key, &Change::default(), only_new);
         find_more()
     })
 }

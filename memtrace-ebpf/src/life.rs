@@ -28,7 +28,7 @@ fn followed() -> Option<(u32, Followed)> {
 fn report(kind: Kind, slot: Slot, pid: u32, detail: u32) -> Option<()> {
     let (source, trace) = (Task::current_pid().unwrap_or(0), Trace::in_slot(slot));
     let header = Header { kind, trace: trace.map_or(0, |trace| trace.id as u32) };
-    EVENTS.output::<Life>(Life { header, pid, source, detail, _padding: 0 }, WAKE_NOW).err()?;
+    EVENTS.output(&Life { header, pid, source, detail, _padding: 0 }, WAKE_NOW).err()?;
     count_loss(slot);
     if let Some(trace) = trace
         && matches!(kind, Kind::EXEC | Kind::EXIT)
@@ -57,7 +57,7 @@ pub(crate) fn forked(runner: Runner, child: Task) -> Option<()> {
     let shares_memory = (memories[0] == memories[1]).into();
     // From here the child's own children are followed too, even if it is never traced itself.
     let entry = Followed { ancestor, slot: Slot::NONE, shares_memory };
-    if PROCESSES.insert(pid, entry, BPF_ANY.into()).is_err() {
+    if PROCESSES.insert(&pid, &entry, BPF_ANY.into()).is_err() {
         count_loss(slot);
         warn!(&(), "cannot follow pid {}: too many processes are being followed", pid);
         return None;
@@ -69,7 +69,7 @@ pub(crate) fn forked(runner: Runner, child: Task) -> Option<()> {
 pub(crate) fn executed(runner: Runner) -> Option<()> {
     let (pid, entry) = followed().filter(|_| runner.claims(Kind::EXEC))?;
     if entry.shares_memory != 0 {
-        let _ = PROCESSES.insert(pid, Followed { shares_memory: 0, ..entry }, BPF_EXIST.into());
+        let _ = PROCESSES.insert(&pid, &Followed { shares_memory: 0, ..entry }, BPF_EXIST.into());
     }
     report(Kind::EXEC, entry.slot, pid, 0);
     // The probes survive exec, and would go on counting for an image that is gone.
@@ -95,7 +95,7 @@ pub(crate) fn thread_exited() -> Option<()> {
         return None;
     }
     // Two threads may both see that none is left. The one that removes the entry reports.
-    PROCESSES.remove(pid).ok()?;
+    PROCESSES.remove(&pid).ok()?;
     let status: u32 = if is_group_exit {
         field!(signal, signal_exit_code)
     } else {
@@ -117,5 +117,5 @@ pub(crate) fn thread_exited() -> Option<()> {
 #[inline(always)]
 pub(crate) fn announce(task: Task) -> Option<()> {
     let pid = task.id().filter(|_| task.leader().0 == task.0)?;
-    PROCESS_EVENTS.output::<u32>(pid, BPF_RB_NO_WAKEUP.into()).ok()
+    PROCESS_EVENTS.output(&pid, BPF_RB_NO_WAKEUP.into()).ok()
 }

@@ -30,7 +30,7 @@ impl Runner {
     pub(crate) fn claims(self, kind: Kind) -> bool {
         let thread = Thread::id();
         let handled = find(&HANDLED, &thread).or_else(|| {
-            let _ = HANDLED.insert(thread, Shared::new(0), BPF_NOEXIST.into());
+            let _ = HANDLED.insert(&thread, &Shared::new(0), BPF_NOEXIST.into());
             find(&HANDLED, &thread)
         });
         match (self, handled) {
@@ -48,5 +48,5 @@ impl Runner {
 #[inline(always)]
 pub(crate) fn forget_thread() {
     // Most threads have no entry.
-    let _ = HANDLED.remove(Thread::id());
+    let _ = HANDLED.remove(&Thread::id());
 }

@@ -191,6 +191,6 @@ $(filter %-jemalloc-prefixed,$(PROGRAMS)): libjemalloc-prefixed.a
 # Nor has it a static mimalloc, but the Rust crate builds one.
 rust-system: $(wildcard $(addprefix source/rust/,Cargo.* src/*.rs src/bin/*.rs))
 	env -u MAKEFLAGS -u MFLAGS $(if $(filter aarch64,$(ARCH)),JEMALLOC_SYS_WITH_LG_PAGE=16) cargo build --quiet --locked --release --manifest-path source/rust/Cargo.toml --target-dir $(RUST_TARGET)
-	cp $$(ls -t $(RUST)/build/libmimalloc-sys-*/out/libmimalloc.a | head -n 1) .
+	cp $$(ls -t $(RUST)/build/libmimalloc-sys/*/out/libmimalloc.a | head -n 1) .
 	cp $(RUST)/rust-jemalloc $(RUST)/rust-mimalloc $(RUST)/rust-system .
 $(filter %-mimalloc-static,$(PROGRAMS)): rust-system

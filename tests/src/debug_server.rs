@@ -55,7 +55,7 @@ impl DebugServer {
         let lines = BufReader::new(stream).lines().map_while(Result::ok);
         let head: Vec<_> = lines.take_while(|line| !line.is_empty()).collect();
         let path = head.first().and_then(|line| {
-            let id = line.strip_prefix("GET /buildid/")?.strip_suffix("/debuginfo HTTP/1.1")?;
+            let id = line.strip_circumfix("GET /buildid/", "/debuginfo HTTP/1.1")?;
             self.files.get(id)
         });
         let (status, file, sent) = path.map_or((404, Vec::new(), 0), |path| {

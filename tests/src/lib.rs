@@ -36,7 +36,8 @@ pub use tree::{Tree, assert_near};
 /// Cargo's `target/debug`.
 fn profile_dir() -> PathBuf {
     let test = std::env::current_exe().unwrap();
-    test.ancestors().nth(2).unwrap().to_owned()
+    let found = test.ancestors().find(|it| it.ends_with("debug"));
+    found.expect("run the tests with `cargo xtask test`").to_owned()
 }
 
 fn existing(path: PathBuf) -> String {

@@ -16,12 +16,6 @@ pub(crate) enum Arch {
     Arm64,
 }
 
-/// The build scripts of some crates watch `RUSTC_BOOTSTRAP`, so in one directory the builds for the two
-/// processors would keep undoing each other.
-fn cross_dir() -> PathBuf {
-    target_dir().join("cross")
-}
-
 impl Arch {
     pub(crate) const ALL: [Self; 2] = [Self::Amd64, Self::Arm64];
     pub(crate) const HOST: Self =
@@ -74,7 +68,7 @@ impl Arch {
 
     /// Where cargo puts the directories of its profiles.
     pub(crate) fn target_dir(self) -> PathBuf {
-        if self == Self::HOST { target_dir() } else { cross_dir().join(self.rust_target()) }
+        if self == Self::HOST { target_dir() } else { target_dir().join(self.rust_target()) }
     }
 
     /// Installs the compilers for this processor.
@@ -109,29 +103,18 @@ impl Arch {
     pub(crate) fn cargo(self, subcommand: &str) -> Result<Command> {
         let mut command = cargo();
         command.arg(subcommand).envs(self.cargo_variables()?);
-        // A standard library that is built from source counts as a dependency, and so would not be optimized.
-        for library in ["core", "alloc", "std"].into_iter().filter(|_| self != Self::HOST) {
-            for setting in ["opt-level=2", "debug-assertions=false"] {
-                command.arg(format!("--config=profile.dev.package.{library}.{setting}"));
-            }
-        }
         Ok(command)
     }
 
-    /// The variables that make cargo build for this processor. For the other one, it builds the standard
-    /// library from source, since rustup may be unable to fetch that.
+    /// The variables that make cargo build for this processor.
     pub(crate) fn cargo_variables(self) -> Result<Vec<(String, String)>> {
         if self == Self::HOST {
             return Ok(Vec::new());
         }
         self.install_compilers()?;
-        let source = install::rust_library_source()?.to_string_lossy().into_owned();
+        install::rust_component(&format!("rust-std-{}", self.rust_target()))?;
         Ok(vec![
-            ("CARGO_TARGET_DIR".to_owned(), cross_dir().to_string_lossy().into_owned()),
             ("CARGO_BUILD_TARGET".to_owned(), self.rust_target()),
-            ("CARGO_UNSTABLE_BUILD_STD".to_owned(), "std,panic_abort".to_owned()),
-            ("RUSTC_BOOTSTRAP".to_owned(), "1".to_owned()),
-            ("__CARGO_TESTS_ONLY_SRC_ROOT".to_owned(), source),
             (self.cargo_setting("LINKER"), self.tool("gcc")),
         ])
     }

@@ -46,8 +46,7 @@ pub(crate) fn run(options: &Options) -> Result<()> {
         git -c user.name=check -c user.email=check@localhost commit -qm check"#;
     Command::new("sh").args(["-c", copy]).arg(&source).current_dir(root()).run()?;
     // Cargo takes a crate from git to be unchanging, and would reuse what it built of an earlier commit.
-    let built =
-        fs::read_dir(target_dir().join("install/release/.fingerprint")).into_iter().flatten();
+    let built = fs::read_dir(target_dir().join("install/release/build")).into_iter().flatten();
     for entry in
         built.flatten().filter(|it| it.file_name().to_string_lossy().starts_with("memtrace-"))
     {

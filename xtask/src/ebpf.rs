@@ -3,6 +3,7 @@
 #[path = "../../memtrace-tracer/bpf/digest.rs"]
 mod digest;
 
+use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::{env, fs};
@@ -12,11 +13,11 @@ use object::build::elf::{Builder, SectionData};
 
 use crate::arch::Arch;
 use crate::shell::{Run, cargo, root, target_dir};
-use crate::{btf, install};
+use crate::{btf, install, programs};
 
 /// bpf-linker borrows rustc's LLVM, so the two versions go together.
-const RUSTC: &str = "1.95.0";
-const BPF_LINKER: &str = "0.10.4";
+const RUSTC: &str = "1.100.1";
+const BPF_LINKER: &str = "0.13.0";
 
 #[derive(clap::Args)]
 pub(crate) struct Options {
@@ -57,8 +58,10 @@ fn bpf_cargo(subcommand: &str, arch: Arch) -> Result<Command> {
         "the BPF object is built with Rust {RUSTC}, not {}. Run `cargo +{RUSTC} xtask ebpf`",
         version.trim()
     );
-    let linker = install::cargo_tool("bpf-linker", BPF_LINKER)?.join("bpf-linker");
-    let library = install::rust_library_source()?;
+    install::rust_component("rust-src")?;
+    let sysroot = PathBuf::from(Command::new("rustc").args(["--print", "sysroot"]).read()?.trim());
+    let (linker, library) =
+        (install_linker(&sysroot)?, sysroot.join("lib/rustlib/src/rust/library"));
     let cargo_home =
         env::var_os("CARGO_HOME").context("CARGO_HOME is not set: run through cargo")?;
     let mut flags = vec![
@@ -80,9 +83,25 @@ fn bpf_cargo(subcommand: &str, arch: Arch) -> Result<Command> {
         .args(["--target", "bpfel-unknown-none", "-Zbuild-std=core", "--target-dir"])
         .arg(build_dir(arch))
         .env("RUSTC_BOOTSTRAP", "1")
-        .env("CARGO_ENCODED_RUSTFLAGS", flags.join("\x1f"))
-        .env("__CARGO_TESTS_ONLY_SRC_ROOT", library);
+        .env("CARGO_ENCODED_RUSTFLAGS", flags.join("\x1f"));
     Ok(command)
+}
+
+/// Builds bpf-linker against the LLVM in rustc's `sysroot`, which is sure to read what rustc writes.
+fn install_linker(sysroot: &Path) -> Result<PathBuf> {
+    let is_llvm = |name: &OsString| name.as_encoded_bytes().starts_with(b"libLLVM.so.");
+    let name = fs::read_dir(sysroot.join("lib"))?
+        .filter_map(|entry| Some(entry.ok()?.file_name()))
+        .find(is_llvm)
+        .context("this rustc has no LLVM of its own. Install Rust with rustup")?;
+    let prefix = install::cache_dir()?.join("llvm");
+    fs::create_dir_all(prefix.join("lib"))?;
+    // The build looks for the library under its plain name, and the built program under its full one.
+    for link in ["libLLVM.so".as_ref(), &*name] {
+        programs::replace_link(&sysroot.join("lib").join(&name), &prefix.join("lib").join(link))?;
+    }
+    let tools = install::cargo_tool("bpf-linker", BPF_LINKER, &[("LLVM_PREFIX", &prefix)])?;
+    Ok(tools.join("bpf-linker"))
 }
 
 /// Returns the linker's object without what differs between machines or between builds.

@@ -66,7 +66,7 @@ pub(crate) struct Options {
 }
 
 pub(crate) fn run(options: &Options) -> Result<()> {
-    let tool = install::cargo_tool("cargo-fuzz", CARGO_FUZZ)?.join("cargo-fuzz");
+    let tool = install::cargo_tool("cargo-fuzz", CARGO_FUZZ, &[])?.join("cargo-fuzz");
     let (programs, directory) =
         (programs::build(&["first-plugin.so", "tiny-malloc.so"])?, target_dir().join("fuzz"));
     // The parsers are safe Rust, so the checks of a debug build serve in place of a sanitizer.

@@ -46,8 +46,8 @@ pub(crate) fn debian_packages(packages: &[&str]) -> Result<()> {
         .run()
 }
 
-/// Installs one conda-forge package, such as `rust-src=1.95.0`, and returns its prefix.
-pub(crate) fn conda_package(package: &str, options: &[&str]) -> Result<PathBuf> {
+/// Installs one conda-forge package, such as `openjdk=25`, and returns its prefix.
+pub(crate) fn conda_package(package: &str) -> Result<PathBuf> {
     let prefix = cache_dir()?.join(package.replace('=', "-"));
     if !prefix.join("conda-meta/history").exists() {
         let installer = ["micromamba", "mamba", "conda"]
@@ -57,7 +57,6 @@ pub(crate) fn conda_package(package: &str, options: &[&str]) -> Result<PathBuf> 
         Command::new(installer)
             .args(["create", "-y", "-q", "-c", "conda-forge", "-p"])
             .arg(&prefix)
-            .args(options)
             .arg(package)
             .run()?;
     }
@@ -114,28 +113,24 @@ pub(crate) fn unpacked(name: &str, download: impl FnOnce(&Path) -> Result<()>) -
     Ok(prefix)
 }
 
-/// Builds a tool from crates.io, and returns the directory that holds it.
-pub(crate) fn cargo_tool(name: &str, version: &str) -> Result<PathBuf> {
+/// Builds a tool from crates.io with these `variables` set, and returns the directory that holds it.
+pub(crate) fn cargo_tool(
+    name: &str,
+    version: &str,
+    variables: &[(&str, &Path)],
+) -> Result<PathBuf> {
     let prefix = cache_dir()?.join(format!("{name}-{version}"));
     if !prefix.join("bin").join(name).exists() {
-        let package = format!("{name}@{version}");
-        cargo().args(["install", &package, "--locked", "--debug", "--root"]).arg(&prefix).run()?;
+        cargo()
+            .args(["install", &format!("{name}@{version}"), "--locked", "--debug", "--root"])
+            .arg(&prefix)
+            .envs(variables.iter().copied())
+            .run()?;
     }
     Ok(prefix.join("bin"))
 }
 
-/// The source of Rust's standard library, from rustup where it can be had there.
-pub(crate) fn rust_library_source() -> Result<PathBuf> {
-    const LIBRARY: &str = "lib/rustlib/src/rust/library";
-    let sysroot = Command::new("rustc").args(["--print", "sysroot"]).read()?;
-    let installed = Path::new(sysroot.trim()).join(LIBRARY);
-    if !installed.exists() && !has_program("micromamba") {
-        Command::new("rustup").args(["component", "add", "rust-src"]).run()?;
-    }
-    if installed.exists() {
-        return Ok(installed);
-    }
-    let version = Command::new("rustc").arg("--version").read()?;
-    let version = version.split(' ').nth(1).context("rustc gave no version")?;
-    Ok(conda_package(&format!("rust-src={version}"), &["--no-deps"])?.join(LIBRARY))
+/// Adds a component, such as `rust-src`, to the Rust toolchain in use.
+pub(crate) fn rust_component(name: &str) -> Result<()> {
+    Command::new("rustup").args(["--quiet", "component", "add", name]).run()
 }

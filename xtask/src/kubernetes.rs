@@ -17,7 +17,7 @@ pub(crate) fn run() -> Result<()> {
     let programs = programs::build(&["grow-glibc"])?;
     programs::link(&vm::Kernel::new(Arch::HOST, "6.12").files()?)?;
     for package in ["cni-plugins", "kubernetes-node=1.34"] {
-        programs::link(&install::conda_package(package, &[])?)?;
+        programs::link(&install::conda_package(package)?)?;
     }
     let images = programs.join("images");
     fs::create_dir_all(&images)?;

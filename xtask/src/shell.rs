@@ -69,7 +69,7 @@ impl Run for Command {
             .output()
             .with_context(|| format!("cannot run `{}`", describe(self)))?;
         ensure!(output.status.success(), "`{}` failed: {}", describe(self), output.status);
-        Ok(String::from_utf8_lossy(&output.stdout).into_owned())
+        Ok(String::from_utf8_lossy_owned(output.stdout))
     }
 }
 

@@ -273,7 +273,7 @@ pub(crate) fn executables(arch: Arch, options: &[&str]) -> Result<BTreeMap<Strin
 fn install_tool(package: &str) -> Result<()> {
     // conda-forge puts the processor in the names of its builds of glibc.
     let platform = if Arch::HOST == Arch::Amd64 { "64" } else { Arch::HOST.gnu() };
-    let prefix = install::conda_package(&package.replace("PLATFORM", platform), &[])?;
+    let prefix = install::conda_package(&package.replace("PLATFORM", platform))?;
     if package == "python=3.13" {
         programs::link(&install::wheels("site-packages", &prefix.join("bin/python3"), WHEELS)?)?;
     }

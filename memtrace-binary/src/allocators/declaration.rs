@@ -82,7 +82,7 @@ pub(super) fn check_roles(
     if !signatures.clone().any(|signature| signature.role.allocates()) {
         return Err(DeclarationError::NeverAllocates);
     }
-    signatures.any(frees).then_some(()).ok_or(DeclarationError::NeverFrees)
+    signatures.any(frees).ok_or(DeclarationError::NeverFrees)
 }
 
 fn function(text: &str) -> Result<(String, Signature), DeclarationError> {

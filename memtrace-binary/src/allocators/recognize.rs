@@ -50,7 +50,7 @@ impl<'a> Names<'a> {
         let mut by_name: HashMap<_, &FunctionSymbol<'_>> = HashMap::new();
         for function in functions {
             // Link-time optimization gives a static function this suffix, and changes nothing else.
-            let name = function.name.strip_suffix(b".lto_priv.0").unwrap_or(function.name);
+            let name = function.name.trim_suffix(b".lto_priv.0");
             let kept = by_name.entry(name).or_insert(function);
             if function.is_global && !kept.is_global {
                 *kept = function;

@@ -137,5 +137,5 @@ impl Tables {
 /// The bytes are copied before they are checked, since the file could change and spoil a `str`.
 fn text(bytes: &Bytes) -> String {
     let copy = bytes.to_vec();
-    String::from_utf8_lossy(&copy).into_owned()
+    String::from_utf8_lossy_owned(copy)
 }

@@ -1,6 +1,5 @@
 //! The DWARF sections of one file, inflated where they are compressed.
 
-use std::convert::Infallible;
 use std::io::Read;
 use std::ops::{Deref, Range};
 use std::rc::Rc;
@@ -76,14 +75,13 @@ impl Sections {
 
     /// The DWARF of a program, a debug file or a supplement.
     pub(super) fn dwarf(&self) -> gimli::Dwarf<Bytes> {
-        let Ok(dwarf) =
-            gimli::Dwarf::load(|id| Ok::<_, Infallible>(self.load(id, Some(id.name()))));
+        let Ok(dwarf) = gimli::Dwarf::load(|id| Ok::<_, !>(self.load(id, Some(id.name()))));
         dwarf
     }
 
     /// The DWARF of a `.dwo` file.
     pub(super) fn split_dwarf(&self) -> gimli::Dwarf<Bytes> {
-        let Ok(dwarf) = gimli::Dwarf::load(|id| Ok::<_, Infallible>(self.load(id, id.dwo_name())));
+        let Ok(dwarf) = gimli::Dwarf::load(|id| Ok::<_, !>(self.load(id, id.dwo_name())));
         dwarf
     }
 

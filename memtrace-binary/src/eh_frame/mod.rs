@@ -15,7 +15,7 @@ use crate::arch::cfi;
 use crate::arch::fiber::GLIBC_EXIT;
 use crate::arch::frame::MIN_GAP_BYTES;
 use crate::code::derive;
-use crate::elf::{Elf, FunctionSymbol, MAX_ADDRESS};
+use crate::elf::{ANY_FLAGS, Elf, FunctionSymbol, MAX_ADDRESS};
 
 /// A gap longer than this is not worth decoding, and is crossed by frame pointer.
 const MAX_GAP_BYTES: u64 = 16 << 20;
@@ -89,7 +89,7 @@ fn read(elf: &Elf<'_>) -> UnwindTable {
 /// A file stripped of its section headers still has the segment that points here.
 fn locate<'a>(elf: &Elf<'a>) -> Option<(u64, &'a [u8])> {
     elf.section_with_address(".eh_frame").or_else(|| {
-        let header = elf.segments(object::elf::PT_GNU_EH_FRAME, 0).next()?.address;
+        let header = elf.segments(object::elf::PT_GNU_EH_FRAME, ANY_FLAGS).next()?.address;
         let bases = BaseAddresses::default().set_eh_frame_hdr(header);
         let parsed = EhFrameHdr::new(elf.bytes_from(header), LittleEndian).parse(&bases, 8).ok()?;
         let address = parsed.eh_frame_ptr().direct().ok()?;

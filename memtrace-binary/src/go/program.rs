@@ -8,7 +8,7 @@ use memtrace_common::address::ElfAddress;
 
 use super::table::{NAMES, Place, Table, magic};
 use crate::arch::operands;
-use crate::elf::{Elf, MAX_ADDRESS};
+use crate::elf::{ANY_FLAGS, Elf, MAX_ADDRESS};
 use crate::file::MappedFile;
 use crate::truncation::guarded;
 
@@ -66,7 +66,7 @@ impl GoProgram {
     pub(crate) fn find(elf: &Elf<'_>) -> Option<Self> {
         let relocated = elf.relocated_words();
         let magic = magic(elf.machine());
-        let mut headers = elf.search(&magic, 0).take(MAX_CANDIDATES);
+        let mut headers = elf.search(&magic, ANY_FLAGS).take(MAX_CANDIDATES);
         let place = headers.find_map(|header| find_place(elf, &relocated, header))?;
         let table = Table::new(elf.bytes(), place);
         Some(Self {

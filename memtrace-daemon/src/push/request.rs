@@ -95,7 +95,7 @@ pub(super) fn build(
         let query = Query {
             metric: column.metric,
             filter: Filter { trace: Some(trace.id), ..Filter::default() },
-            since: Some(since).filter(|_| !column.metric.is_outstanding()),
+            since: (!column.metric.is_outstanding()).then_some(since),
             at: Some(At::Time(at)),
             ..Query::default()
         };

@@ -69,7 +69,7 @@ impl Rules {
         tracing: &memtrace_setup::TracingOptions,
     ) -> Result<Self> {
         // Any mount of the host may have a name that is not UTF-8.
-        let mounts = String::from_utf8_lossy(&fs::read("/proc/self/mountinfo")?).into_owned();
+        let mounts = String::from_utf8_lossy_owned(fs::read("/proc/self/mountinfo")?);
         let subtrees = |paths: &[PathBuf]| {
             for missing in paths.iter().filter(|path| path.starts_with("/sys") && !path.is_dir()) {
                 tracing::warn!(

@@ -109,7 +109,7 @@ impl Share {
 
     fn take_from_pool(&self, bytes: usize) -> bool {
         let add = |pooled| Some(pooled + bytes).filter(|&sum| sum <= self.limits.pool);
-        self.room.pooled.fetch_update(SeqCst, SeqCst, add).is_ok()
+        self.room.pooled.try_update(SeqCst, SeqCst, add).is_ok()
     }
 }
 

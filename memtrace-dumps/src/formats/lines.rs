@@ -51,7 +51,7 @@ pub(super) fn counts(text: &str) -> Option<(Count, Count)> {
 }
 
 pub(super) fn hexadecimal(word: &str) -> Option<u64> {
-    u64::from_str_radix(word.strip_prefix("0x").unwrap_or(word), 16).ok()
+    u64::from_str_radix(word.trim_prefix("0x"), 16).ok()
 }
 
 /// The stacks of a dump, while it is not yet known which file each address lies in.

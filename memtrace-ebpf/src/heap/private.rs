@@ -22,7 +22,8 @@ pub(super) fn mark(trace: Trace, address: u64) -> HeapId {
     let key = BlockKey { trace: trace.id, address };
     let id = find(&HEAPS, &key).or_else(|| {
         // If another CPU got there first, its number is as good.
-        let _ = HEAPS.insert(key, HeapId(trace.state.last_heap.add(1) as u32), BPF_NOEXIST.into());
+        let _ =
+            HEAPS.insert(&key, &HeapId(trace.state.last_heap.add(1) as u32), BPF_NOEXIST.into());
         find(&HEAPS, &key)
     });
     id.copied().unwrap_or_else(|| {
@@ -46,7 +47,7 @@ pub(super) fn called(trace: Trace, role: Role, address: u64) -> Option<()> {
     }
     let key = BlockKey { trace: trace.id, address };
     let heap = *find(&HEAPS, &key)?;
-    HEAPS.remove(key).ok().filter(|()| is_destroyed)?;
+    HEAPS.remove(&key).ok().filter(|()| is_destroyed)?;
     let (header, clock) = (trace.header(Kind::HEAP_DESTROYED), clock()?);
     account::close_peak(trace, clock);
     let event = HeapDestroyed { header, clock, heap, _padding: 0 };

@@ -13,8 +13,8 @@ use crate::trace::Trace;
 pub(super) fn insert(trace: Trace, address: u64, block: &Block) -> Option<()> {
     let key = BlockKey { trace: trace.id, address };
     let may_fit = trace.state.blocks.get() < FEW_BLOCKS.into();
-    if !may_fit || BLOCKS.insert(key, block, BPF_NOEXIST.into()).is_err() {
-        MORE_BLOCKS.get(0)?.insert(key, block, BPF_NOEXIST.into()).ok()?;
+    if !may_fit || BLOCKS.insert(&key, block, BPF_NOEXIST.into()).is_err() {
+        MORE_BLOCKS.get(0)?.insert(&key, block, BPF_NOEXIST.into()).ok()?;
     }
     FILTER.get(key.filter_index())?.add(1);
     follow_occupancy(trace, trace.state.blocks.add(1));
@@ -27,11 +27,11 @@ pub(super) fn take(trace: Trace, address: u64) -> Option<Block> {
     let key = BlockKey { trace: trace.id, address };
     let class = FILTER.get(key.filter_index()).filter(|class| class.get() != 0)?;
     let (block, removal) = match find(&BLOCKS, &key) {
-        Some(&block) => (block, BLOCKS.remove(key)),
+        Some(&block) => (block, BLOCKS.remove(&key)),
         None => {
             let more = MORE_BLOCKS.get(0)?;
             // SAFETY: the reasons of `find` hold for this map too.
-            (*unsafe { more.get(key) }?, more.remove(key))
+            (*unsafe { more.get(&key) }?, more.remove(&key))
         }
     };
     removal.ok()?;

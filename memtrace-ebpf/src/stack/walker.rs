@@ -144,7 +144,7 @@ impl StackWalker {
             return StackHash::LOST;
         }
         // With no room in the map, the stack is merely reported again next time.
-        if !is_greedy && STACKS.insert(key, Shared::new(0), BPF_NOEXIST.into()).is_ok() {
+        if !is_greedy && STACKS.insert(&key, &Shared::new(0), BPF_NOEXIST.into()).is_ok() {
             trace.state.stacks.add(1);
         }
         key.stack

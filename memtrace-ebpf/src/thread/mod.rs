@@ -44,7 +44,7 @@ impl Thread {
     #[inline(always)]
     pub(crate) unsafe fn current() -> Option<&'static mut Self> {
         // SAFETY: the caller promises that this is the only reference.
-        THREADS.get_ptr_mut(Self::id()).map(|thread| unsafe { &mut *thread })
+        THREADS.get_ptr_mut(&Self::id()).map(|thread| unsafe { &mut *thread })
     }
 
     /// # Safety
@@ -69,12 +69,12 @@ impl Thread {
     #[inline(always)]
     pub(crate) fn last_return() -> Option<(ReturnProbe, bool)> {
         // SAFETY: the pointer is to a live map value.
-        THREADS.get_ptr(Self::id()).map(|it| unsafe { Calls::last_return(&raw const (*it).calls) })
+        THREADS.get_ptr(&Self::id()).map(|it| unsafe { Calls::last_return(&raw const (*it).calls) })
     }
 
     #[inline(always)]
     pub(crate) fn forget() {
         // Most threads have no entry.
-        let _ = THREADS.remove(Self::id());
+        let _ = THREADS.remove(&Self::id());
     }
 }

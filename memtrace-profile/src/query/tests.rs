@@ -22,7 +22,7 @@ struct Allowance(AtomicUsize);
 
 impl Meter for Allowance {
     fn take(&self, bytes: usize) -> Result<()> {
-        let taken = self.0.fetch_update(SeqCst, SeqCst, |left| left.checked_sub(bytes));
+        let taken = self.0.try_update(SeqCst, SeqCst, |left| left.checked_sub(bytes));
         taken.map(drop).map_err(|_| Error::Invalid("too large".to_owned()))
     }
 
@@ -172,6 +172,6 @@ fn every_kind_of_answer_ends_when_the_meter_refuses() {
         reader().timelines(&query).map(drop),
         reader().recording(&query).map(drop),
     ] {
-        assert!(matches!(outcome, Err(Error::Invalid(_))), "{outcome:?}");
+        std::assert_matches!(outcome, Err(Error::Invalid(_)));
     }
 }

@@ -124,7 +124,7 @@ fn an_oom_kill_is_never_hidden_behind_minor_notes_and_json_keeps_its_order() {
     let ended = |reason| Trace { end: Some(End { at_ms: 0, reason }), ..Trace::default() };
     let profile = Profile { traces: reasons.map(ended).into(), ..Profile::default() };
     let sorted = notes::Notes::of(&profile).sorted();
-    assert!(matches!(&sorted.important[..], [note] if note.contains("OOM-killed")));
+    std::assert_matches!(&sorted.important[..], [note] if note.contains("OOM-killed"));
     assert_eq!(sorted.gist, "tracing has ended");
     let sentences = notes::Notes::of(&profile).sentences();
     assert!(sentences[1].contains("called exec") && sentences[3] == "and 1 more like that");

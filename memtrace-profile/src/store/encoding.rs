@@ -182,7 +182,7 @@ mod tests {
         let row = encoded();
         for length in [1, 5, 1000, row.len() - 1] {
             let outcome = decode_changes(of_slice(&row[..length]), Tick::MIN, |_| {});
-            assert!(matches!(outcome, Err(Error::Damaged(_))), "{length}: {outcome:?}");
+            std::assert_matches!(outcome, Err(Error::Damaged(_)), "{length}");
         }
     }
 }

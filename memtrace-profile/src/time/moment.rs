@@ -46,7 +46,7 @@ impl Time {
         if text == "now" {
             return Ok(Self::Ago(0));
         }
-        if let Ok(duration) = parse_duration(text.strip_suffix("ago").unwrap_or(text)) {
+        if let Ok(duration) = parse_duration(text.trim_suffix("ago")) {
             return Ok(Self::Ago(duration.as_millis() as u64));
         }
         let moment = match (absolute(text, now), text.rsplit_once(' ')) {
@@ -75,7 +75,7 @@ impl Time {
 
 /// Reads a Unix time, an RFC 3339 time, or what the local clock showed.
 fn absolute(text: &str, now: &ZonedDateTime) -> Option<Timestamp> {
-    if let Ok(number) = text.strip_prefix('@').unwrap_or(text).parse::<f64>() {
+    if let Ok(number) = text.trim_prefix('@').parse::<f64>() {
         let milliseconds = if number < MIN_UNIX_MILLISECONDS { number * 1000.0 } else { number };
         let milliseconds = milliseconds.is_finite().then(|| milliseconds.round() as i64)?;
         return Timestamp::from_millisecond(milliseconds).ok();

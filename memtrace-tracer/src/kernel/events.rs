@@ -62,7 +62,8 @@ impl Event {
         let event = match kind {
             Kind::STACK | Kind::PYTHON_FRAMES => {
                 let (event::Stack { hash, outcome, .. }, frames) = split(record)?;
-                let frames = frames.chunks_exact(8).map(bytemuck::pod_read_unaligned).collect();
+                let frames =
+                    frames.as_chunks::<8>().0.iter().copied().map(bytemuck::cast).collect();
                 let event =
                     if kind == Kind::STACK { TraceEvent::Stack } else { TraceEvent::PythonFrames };
                 event(hash, RawStack::new(frames, Outcome::from_code(outcome)))

@@ -40,7 +40,9 @@ impl<K: Pod, V: Pod> Map<K, V> {
         let sizes = (info.key_size() as usize, info.value_size() as usize);
         ensure!(sizes == (size_of::<K>(), size_of::<V>()), "it has other types than expected");
         let values_per_key = match map {
-            aya::maps::Map::PerCpuArray(_) => aya::util::nr_cpus().map_err(|(_, error)| error)?,
+            aya::maps::Map::PerCpuArray(_) => {
+                aya::util::nr_cpus().map_err(|(_, error)| error)?.get() as usize
+            }
             _ => 1,
         };
         Ok(Self { fd: data.fd().as_fd().try_clone_to_owned()?, values_per_key, types: PhantomData })

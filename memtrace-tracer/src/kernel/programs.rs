@@ -40,7 +40,6 @@ pub(super) struct Programs {
 impl Programs {
     pub(super) fn new(layout: &Layout) -> Result<Self> {
         let mut ebpf = aya::EbpfLoader::new()
-            .btf(None)
             .override_global("SETTINGS", bytemuck::bytes_of(&settings(layout)?), true)
             .load(BPF_OBJECT)
             .context(
@@ -48,8 +47,9 @@ impl Programs {
                  enough memory is free",
             )?;
         let mut object = Object::parse(BPF_OBJECT)?;
-        let features = aya::features().btf().context("this kernel does not take BTF")?;
-        let btf = object.fixup_and_sanitize_btf(features)?.context("the BPF object has no BTF")?;
+        let is_supported = |feature| aya::sys::is_btf_feature_supported(feature).unwrap_or(false);
+        let btf = object.fixup_and_sanitize_btf(|| Some(is_supported))?;
+        let btf = btf.context("the BPF object has no BTF")?;
         let btf = sys::load_btf(&btf.to_bytes())?;
 
         let definitions = std::mem::take(&mut object.maps);
@@ -196,5 +196,5 @@ fn settings(layout: &Layout) -> Result<Settings> {
 /// The kernel puts a program's random bytes on its first stack, which is at the top of its address space.
 fn address_bits() -> u32 {
     // SAFETY: the call has no preconditions.
-    u64::BITS - unsafe { libc::getauxval(libc::AT_RANDOM) }.leading_zeros()
+    unsafe { libc::getauxval(libc::AT_RANDOM) }.bit_width()
 }

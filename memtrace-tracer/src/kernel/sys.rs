@@ -1,4 +1,4 @@
-//! The raw `bpf(2)` calls. aya has neither multi-uprobe links nor batch operations,
+//! The raw `bpf(2)` calls. aya has neither uprobe sessions nor batch operations,
 //! so the programs are loaded and attached from here.
 
 use std::ffi::CStr;

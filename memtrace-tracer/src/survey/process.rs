@@ -275,7 +275,7 @@ fn file_owner(name: &str) -> Owner {
 /// The owner of a region by what the kernel calls it.
 fn plain_owner(region: &Region) -> Owner {
     let path = region.mapping.path.to_string_lossy();
-    match path.strip_prefix("[anon:").and_then(|name| name.strip_suffix(']')) {
+    match path.strip_circumfix("[anon:", ']') {
         Some(name) => Owner::Within(Kind::Mapped, "named mappings", name.to_owned()),
         None if region.is_anonymous() && ["", "[heap]"].contains(&&*path) => {
             Owner::alone(Kind::Unexplained, "unexplained")

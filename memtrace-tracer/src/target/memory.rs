@@ -101,7 +101,7 @@ impl TargetMemory {
     }
 
     pub(crate) fn text(&self, address: u64, length: usize) -> Option<String> {
-        Some(String::from_utf8_lossy(&self.copy(address, length)?).into_owned())
+        self.copy(address, length).map(String::from_utf8_lossy_owned)
     }
 
     /// The C string that the pointer at `address` leads to.

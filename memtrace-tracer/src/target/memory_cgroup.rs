@@ -63,7 +63,7 @@ impl MemoryCgroup {
 
     /// Its path from the top of the hierarchy.
     pub(crate) fn path(&self) -> String {
-        let path = self.directory.strip_prefix(&self.top).unwrap_or(&self.directory);
+        let path = self.directory.trim_prefix(&self.top);
         Path::new("/").join(path).to_string_lossy().into_owned()
     }
 

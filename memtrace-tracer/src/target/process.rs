@@ -141,7 +141,7 @@ impl Process {
 
     pub fn name(&self) -> io::Result<String> {
         let name = fs::read(format!("/proc/{}/comm", self.pid))?;
-        Ok(String::from_utf8_lossy(name.strip_suffix(b"\n").unwrap_or(&name)).into_owned())
+        Ok(String::from_utf8_lossy(name.trim_suffix(b"\n")).into_owned())
     }
 
     pub fn executable(&self) -> io::Result<PathBuf> {
@@ -151,7 +151,7 @@ impl Process {
     pub(crate) fn is_32_bit(&self) -> bool {
         let mut ident = [0; 5];
         let read = open_regular(&self.path("exe")).and_then(|mut file| file.read_exact(&mut ident));
-        read.is_ok() && ident[4] == object::elf::ELFCLASS32
+        read.is_ok() && ident[4] == object::elf::ELFCLASS32.0
     }
 
     pub(crate) fn threads(&self) -> io::Result<BTreeSet<Pid>> {

@@ -109,7 +109,7 @@ impl SharedFile {
 impl MemoryMounts {
     pub(crate) fn of(process: &Process) -> Self {
         let text = fs::read(process.path("mountinfo")).unwrap_or_default();
-        let mounts = String::from_utf8_lossy(&text).into_owned();
+        let mounts = String::from_utf8_lossy_owned(text);
         let mounts = mounts.lines().filter(|line| line.contains(" - tmpfs ")).filter_map(|line| {
             let mount = MountInfo::from_line(line).ok().filter(|mount| mount.fs_type == "tmpfs")?;
             let (major, minor) = mount.majmin.split_once(':')?;

@@ -28,7 +28,7 @@ pub(crate) struct Library {
 impl Library {
     pub(super) fn new(module: Arc<Module>, file: File, inode: u64, bias: Bias) -> io::Result<Self> {
         let stamp = Stamp::of(&file)?;
-        let allocator_file = Some(file).filter(|_| !module.binary().plan().allocators().is_empty());
+        let allocator_file = (!module.binary().plan().allocators().is_empty()).then_some(file);
         Ok(Self { module, allocator_file, stamp, inode, bias })
     }
 

@@ -39,7 +39,7 @@ fn set_niceness(process: &Running, niceness: i32) {
     for thread in fs::read_dir(format!("/proc/{}/task", process.pid())).unwrap().flatten() {
         let thread = Pid::from_raw(thread.file_name().to_str().unwrap().parse().unwrap());
         let outcome = setpriority_process(thread, niceness);
-        assert!(matches!(outcome, Ok(()) | Err(Errno::SRCH)), "{outcome:?}");
+        std::assert_matches!(outcome, Ok(()) | Err(Errno::SRCH));
     }
 }
 

@@ -66,6 +66,6 @@ pub(super) fn measure(lab: &Lab, words: &[&str], pid: u32) -> Result<[f64; 2]> {
 
 pub(super) fn resident_kibibytes(pid: u32) -> Result<i64> {
     let rollup = fs::read_to_string(format!("/proc/{pid}/smaps_rollup"))?;
-    let figure = rollup.lines().find_map(|line| line.strip_prefix("Rss:")?.strip_suffix("kB"));
+    let figure = rollup.lines().find_map(|line| line.strip_circumfix("Rss:", "kB"));
     Ok(figure.context("the target has gone")?.trim().parse()?)
 }

@@ -60,7 +60,7 @@ pub(super) fn prepare() -> Result<()> {
     install::debian_packages(&["libnetty-java", "openjdk-17-jdk", "python3-pip"])?;
     programs::build(&["java/libleak.so"])?;
     programs::link(&install::wheels("bench-packages", Path::new(PYTHON), WHEELS)?)?;
-    let mut go = Command::new(install::conda_package("go-nocgo", &[])?.join("bin/go"));
+    let mut go = Command::new(install::conda_package("go-nocgo")?.join("bin/go"));
     go.args(["build", "-ldflags=-s -w", "-o", "busy-go", "source/go/busy.go"]);
     go.env("CGO_ENABLED", "0").env("GOTOOLCHAIN", "local").env("HOME", target_dir().join("go"));
     go.current_dir(target_dir().join("programs")).run()

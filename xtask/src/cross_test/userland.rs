@@ -59,7 +59,7 @@ impl Release {
 }
 
 pub(super) fn tests_in_guest(name: &str) -> PathBuf {
-    Path::new(BINARIES).join("deps").join(name)
+    Path::new(BINARIES).join("tests").join(name)
 }
 
 pub(super) struct Userland {
@@ -92,7 +92,7 @@ impl Userland {
     /// Returns the root of a guest that has the packages, the programs, memtrace, and these named `tests`.
     pub(super) fn lay_out(&self, tests: &[(&str, &Path)]) -> Result<TempDir> {
         let (programs, guest) = (self.build_programs()?, tempfile::tempdir_in(target_dir())?);
-        let inside = |path: &Path| guest.path().join(path.strip_prefix("/").unwrap_or(path));
+        let inside = |path: &Path| guest.path().join(path.trim_prefix("/"));
         let copy = |from: &Path, to: &Path| Command::new("cp").arg("-aT").args([from, to]).run();
         copy(&self.root, guest.path())?;
         Command::new("sh").args(["-c", NOT_IN_GUEST]).current_dir(&guest).run()?;
@@ -145,7 +145,7 @@ impl Userland {
             make.args(SHORT_PROGRAMS);
         } else {
             install::debian_packages(programs::PACKAGES)?;
-            let go = install::conda_package("go-nocgo", &[])?.join("bin/go");
+            let go = install::conda_package("go-nocgo")?.join("bin/go");
             make.envs(arch.cargo_variables()?).env("GO", go).env("GOARCH", arch.debian());
             make.args(["all", "go-plain"]);
         }

@@ -19,7 +19,7 @@ fn a_query_covers_the_live_traces_unless_it_asks_otherwise() {
 
     let notices =
         reader.profile(&Query { since: at(START + 15), ..Query::default() }).unwrap().notices;
-    assert!(matches!(&notices[..], [notice] if notice.contains("--trace 2")), "{notices:?}");
+    std::assert_matches!(&notices[..], [notice] if notice.contains("--trace 2"));
 }
 
 #[test]

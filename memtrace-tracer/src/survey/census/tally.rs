@@ -63,7 +63,7 @@ impl Census {
         }
         self.arenas[arena].add(sums);
         if let Some(size) = size {
-            self.sizes[(u64::BITS - size.saturating_sub(1).leading_zeros()) as usize].add(sums);
+            self.sizes[size.saturating_sub(1).bit_width() as usize].add(sums);
         }
     }
 

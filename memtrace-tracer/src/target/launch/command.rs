@@ -87,7 +87,7 @@ impl Command {
         }
     }
 
-    fn exec(&self) -> nix::Result<std::convert::Infallible> {
+    fn exec(&self) -> nix::Result<!> {
         // SAFETY: the default action is no handler of ours. Rust's runtime had set this to ignore.
         unsafe { signal(Signal::SIGPIPE, SigHandler::SigDfl)? };
         if let Some((user, group, groups)) = &self.identity {
