@@ -175,7 +175,10 @@ fn one_scan_runs_at_a_time_shows_its_progress_and_ends_with_its_client() {
     // A scan reads the libraries in its first step, so it lasts for as long as the test needs it.
     let hold = hold_up_readers_of(&library);
     let (screen, server) = (scratch.path("screen"), daemon.options());
+    // A shell has its background jobs ignore SIGINT, and these tests may be one.
     let heap = [
+        "env",
+        "--default-signal=INT",
         &*binary("memtrace"),
         "heap",
         "--holders",
