@@ -26,7 +26,12 @@ pub(super) trait Runtime: Send {
     /// Says what the runtime is and how its frames are got, or what would help.
     fn describe(&self) -> String;
 
-    /// Says why frames are missing. `lacks_perf_map` tells that there are frames which only one could name.
+    /// Whether the runtime's functions have no names without a perf map, even where no stack has JIT code.
+    fn needs_perf_map(&self) -> bool {
+        false
+    }
+
+    /// Says why frames are missing. `lacks_perf_map` tells that one was looked for and not found.
     fn notice(&self, _lacks_perf_map: bool) -> Option<Notice> {
         None
     }

@@ -29,6 +29,11 @@ impl Runtime for Node {
         "Node.js".to_owned()
     }
 
+    /// Without the options that write a map, all interpreted functions share one frame of V8's own.
+    fn needs_perf_map(&self) -> bool {
+        true
+    }
+
     fn notice(&self, lacks_perf_map: bool) -> Option<Notice> {
         lacks_perf_map.then_some(Notice::NodeWithoutPerfMap)
     }

@@ -27,6 +27,8 @@ pub(crate) struct Runtimes {
     /// The process's memory is opened when the first runtime is found that is read from it.
     memory: Option<TargetMemory>,
     perf_map: PerfMap,
+    /// The perf map has been looked for, and not found.
+    lacks_perf_map: bool,
     numbering: Numbering,
     /// The frame that stands for each address that the perf map does not name yet.
     unnamed: HashMap<Address, Frame>,
@@ -86,8 +88,7 @@ impl Runtimes {
 
     /// What reports must say of the runtimes, as things stand now.
     pub(crate) fn notices(&self) -> Vec<Notice> {
-        let lacks_perf_map = self.perf_map.path().is_none() && !self.unnamed.is_empty();
-        self.found.values().filter_map(|runtime| runtime.notice(lacks_perf_map)).collect()
+        self.found.values().filter_map(|runtime| runtime.notice(self.lacks_perf_map)).collect()
     }
 
     /// A stack of one frame, which stands for memory that has no stack to blame.
@@ -129,10 +130,13 @@ impl Runtimes {
         self.found.values_mut().for_each(|runtime| runtime.on_turn());
         let frames = stacks.flat_map(|stack| &mut stack.frames);
         let frames: Vec<_> = frames.filter(|frame| frame.module() == ModuleId::NONE).collect();
-        if frames.is_empty() && self.unnamed.is_empty() {
+        let is_awaited = self.perf_map.path().is_none()
+            && self.found.values().any(|runtime| runtime.needs_perf_map());
+        if frames.is_empty() && self.unnamed.is_empty() && !is_awaited {
             return None;
         }
         let has_changed = self.perf_map.refresh(process, root);
+        self.lacks_perf_map = self.perf_map.path().is_none();
         // A process has one perf map, and nothing in it says which runtime wrote a line.
         let function = |address| {
             let name = self.perf_map.name(address)?;

@@ -70,7 +70,8 @@ fn node_without_a_map_is_told_how_to_write_one_and_then_has_one_suspect_for_one_
         !suspects.is_empty()
     });
     let map = std::fs::read_to_string(format!("/proc/{pid}/root/tmp/perf-1.map")).unwrap();
-    assert!(map.contains("~leakSlowly") && map.contains("*leakSlowly"));
+    let has_tier = |tier| map.contains(&format!("JS:{tier}leakSlowly"));
+    assert!(has_tier("~") && (has_tier("*") || has_tier("*'")), "{map}");
     assert!(suspects.len() == 1 && suspects[0]["function"] == "leakSlowly", "{suspects:#?}");
     let report = daemon.report(&[]);
     assert!(report.under("leakSlowly") > report.total / 10 * 9, "{:#?}", report.samples);
