@@ -2,6 +2,7 @@
 
 use bytemuck::{Pod, Zeroable};
 use memtrace_common::address::{Address, Bias};
+use memtrace_common::arch::Rule;
 
 use crate::arch::stub;
 use crate::layout::{ALLOCATOR_CODE, FILE_BYTES, MANIFEST, STUBS};
@@ -41,6 +42,14 @@ pub(crate) struct Jumps {
     pub(crate) in_padding: Option<(Address, Vec<u8>)>,
 }
 
+/// The machine code of one stub.
+pub(crate) struct StubCode {
+    pub(crate) bytes: Vec<u8>,
+    pub(crate) entry: u64,
+    /// The unwind rules, each by the offset in `bytes` from which it holds.
+    pub(crate) rules: Vec<(u64, Rule)>,
+}
+
 /// A gate as it is to lie in one process.
 #[derive(Default)]
 pub struct GateImage {
@@ -53,6 +62,8 @@ pub struct GateImage {
     pub redirects: Vec<Redirect>,
     /// What each function must begin with, once its patch is undone.
     pub prologues: Vec<(Address, Vec<u8>)>,
+    /// The unwind rules of the stubs, by offset in the file.
+    pub(crate) rules: Vec<(u64, Rule)>,
 }
 
 impl GateImage {
@@ -66,7 +77,8 @@ impl GateImage {
             _ => 2,
         });
         for function in functions {
-            image.patch(&function.prologue, bias, add_stub(&mut stubs, function, bias, gate)?)?;
+            let stub = image.add_stub(&mut stubs, function, bias, gate)?;
+            image.patch(&function.prologue, bias, stub)?;
         }
         let moved = plan
             .allocator_code
@@ -84,10 +96,26 @@ impl GateImage {
     ) -> Option<Self> {
         let (mut image, mut stubs) = (Self::default(), Vec::new());
         for (redirect, function) in redirect::plan(tables, largest) {
-            let stub = Address(add_stub(&mut stubs, &function, 0, gate)?);
+            let stub = Address(image.add_stub(&mut stubs, &function, 0, gate)?);
             image.redirects.push(Redirect { stub, ..redirect });
         }
         image.write_file(Vec::new(), &stubs, gate).map(|()| image)
+    }
+
+    /// Returns the address at which the new stub is entered.
+    fn add_stub(
+        &mut self,
+        stubs: &mut Vec<u8>,
+        function: &GatedFunction,
+        bias: u64,
+        gate: u64,
+    ) -> Option<u64> {
+        let start = STUBS.start + stubs.len() as u64;
+        let StubCode { bytes, entry, rules } = stub::assemble(function, bias, gate, gate + start)?;
+        self.rules.extend(rules.into_iter().map(|(offset, rule)| (start + offset, rule)));
+        stubs.extend(bytes);
+        stubs.resize(stubs.len().next_multiple_of(64), stub::TRAP);
+        Some(entry)
     }
 
     fn write_file(&mut self, mut code: Vec<[u64; 2]>, stubs: &[u8], gate: u64) -> Option<()> {
@@ -126,15 +154,6 @@ impl GateImage {
         self.prologues.push((Address(prologue.entry.wrapping_add(bias)), prologue.bytes.clone()));
         Some(())
     }
-}
-
-/// Returns the address at which the new stub is entered.
-fn add_stub(stubs: &mut Vec<u8>, function: &GatedFunction, bias: u64, gate: u64) -> Option<u64> {
-    let (code, entry) =
-        stub::assemble(function, bias, gate, gate + STUBS.start + stubs.len() as u64)?;
-    stubs.extend(code);
-    stubs.resize(stubs.len().next_multiple_of(64), stub::TRAP);
-    Some(entry)
 }
 
 /// A count, and then the items.

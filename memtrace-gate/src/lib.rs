@@ -15,6 +15,8 @@ mod plan;
 mod redirect;
 #[cfg(feature = "image")]
 pub mod runtime;
+#[cfg(feature = "image")]
+mod unwind;
 
 pub use self::arch::{Prologue, REACH};
 pub use self::plan::{GatePlan, GatedFunction, Operation};
@@ -22,4 +24,5 @@ pub use self::plan::{GatePlan, GatedFunction, Operation};
 pub use self::{
     image::{GateImage, Patch, patches_in, redirects_in},
     redirect::{AllocatorTable, Redirect},
+    unwind::unwind_rules,
 };

@@ -72,6 +72,11 @@ fn read_file(process: &Process, mapping: &Mapping) -> Result<(File, Vec<u8>)> {
     Ok((readable, contents))
 }
 
+/// An address in the code of the allocator that the gate in `mapping` was made for. CPython's gate has none.
+pub(crate) fn allocator_of(process: &Process, mapping: &Mapping) -> Option<Address> {
+    Some(patches_in(&read_file(process, mapping).ok()?.1).first()?.address)
+}
+
 /// Whether any gate's patches lie in `code`, for a process whose memory may not be opened.
 pub(super) fn peek_for_patches(process: &Process, code: &Range<Address>) -> Result<bool> {
     for mapping in gate_mappings(process)? {

@@ -17,6 +17,8 @@ mod tables;
 pub use self::detach::AbandonedGate;
 pub(crate) use self::detach::{PATIENCE, detach, is_patched, remove, remove_all};
 pub(crate) use self::install::{Placement, Plan};
-pub(crate) use self::installed::{Gate, holds, is_gate, open_memory, open_memory_through};
+pub(crate) use self::installed::{
+    Gate, allocator_of, holds, is_gate, open_memory, open_memory_through,
+};
 pub(crate) use self::rewrite::Edit;
 pub(crate) use self::tables::object_tables;

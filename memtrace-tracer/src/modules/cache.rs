@@ -6,9 +6,8 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, anyhow, ensure};
 use memtrace_binary::{Binary, Contents, Inspection, Interests};
-use memtrace_common::arch::Rule;
 use memtrace_common::frame::ModuleId;
-use memtrace_gate::layout::STUBS;
+use memtrace_gate::unwind_rules;
 
 use super::module::{FreeIds, Module};
 use crate::kernel::{Pages, Table};
@@ -66,9 +65,7 @@ pub(crate) struct ModuleCache {
 
 impl ModuleCache {
     pub(crate) fn new(pages: Arc<Pages>, interests: Interests) -> Result<Self> {
-        // The gate's slow paths keep a frame pointer, and its stubs mostly have no frame.
-        let rows = [(0, Rule::FRAMED), (STUBS.start, Rule::NO_FRAME)];
-        let rows = rows.into_iter().map(|(offset, rule)| (offset, rule.to_bits()));
+        let rows = unwind_rules(None).into_iter().map(|(offset, rule)| (offset, rule.to_bits()));
         Ok(Self {
             _gate_table: pages.store(Some(ModuleId::GATE.into()), rows)?,
             pages,

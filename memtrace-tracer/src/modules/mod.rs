@@ -2,6 +2,7 @@
 //! stays in the kernel while a process uses it.
 
 mod cache;
+pub(crate) mod gate_rules;
 mod loader;
 mod module;
 

@@ -7,6 +7,7 @@ use anyhow::{Context, Result};
 use memtrace_binary::Binary;
 use memtrace_common::frame::ModuleId;
 
+use super::gate_rules;
 use crate::kernel::{Pages, Table};
 
 /// The IDs that no module has. The one that has been free the longest is used first, so that no walk
@@ -55,7 +56,7 @@ impl Module {
     ) -> Result<Self> {
         let id = free.lock().pop_front().context("too many libraries are loaded")?;
         let id = TakenId { id, free: Arc::clone(free) };
-        let rows = binary.rules().map(|(address, rule)| (address.0, rule.to_bits()));
+        let rows = gate_rules::with_own(&binary).map(|(address, rule)| (address, rule.to_bits()));
         let table =
             pages.store(Some(id.id.into()), rows).context("no room for its unwind table")?;
         Ok(Self { binary, table, id })

@@ -8,7 +8,7 @@ use std::time::Instant;
 
 use anyhow::Result;
 use memtrace_binary::Binary;
-use memtrace_common::address::{Address, Bias, ElfAddress};
+use memtrace_common::address::{Address, ElfAddress};
 use memtrace_common::arch::{Rule, syscall};
 use memtrace_common::event::Mapping as Call;
 use memtrace_common::frame::{CodeRange, Frame, ModuleId};
@@ -17,16 +17,17 @@ use memtrace_common::walk::RuntimeWalker;
 use super::code_table::CodeTable;
 use super::library::Library;
 use super::moved_code;
-use crate::gate::is_gate;
+use crate::gate::{allocator_of, is_gate};
 use crate::model::{Mapping, Notice, RangeMap, RawStack};
-use crate::modules::{Loader, Module};
+use crate::modules::{Loader, Module, gate_rules};
 use crate::runtime::Runtimes;
 use crate::target::{Process, Root};
 
 #[derive(Clone)]
 enum Code {
     Library(Arc<Library>),
-    Gate,
+    /// A gate comes with an address in its allocator, if that is known.
+    Gate(Option<Address>),
     /// The file is no ELF file, as a JIT's shared memory is not.
     Opaque,
     Unreadable,
@@ -40,12 +41,15 @@ impl Code {
             Self::Library(library) => {
                 library.allocator_file().is_none() && library.binary().is_intact()
             }
-            Self::Gate | Self::Opaque => true,
+            Self::Gate(_) | Self::Opaque => true,
             // The failure may have passed. If the file itself is at fault, the cache remembers that.
             Self::Unreadable => false,
         }
     }
 }
+
+/// A piece of code comes with the mapping that it was found in.
+type Piece = (Arc<Mapping>, Code);
 
 /// What a module ID has stood for in this trace.
 struct Meaning {
@@ -57,8 +61,7 @@ struct Meaning {
 pub(super) struct CodeMap {
     loader: Loader,
     table: CodeTable,
-    /// Each piece of code comes with the mapping that it was found in.
-    ranges: RangeMap<(Arc<Mapping>, Code)>,
+    ranges: RangeMap<Piece>,
     meanings: HashMap<ModuleId, Meaning>,
     /// Counts the IDs that have changed their meaning. It salts the hashes of stacks, so that a stack
     /// through a new library cannot pass for one through the old.
@@ -212,7 +215,7 @@ impl CodeMap {
         runtimes: &mut Runtimes,
     ) -> Result<Code> {
         if is_gate(mapping) {
-            return Ok(Code::Gate);
+            return Ok(Code::Gate(allocator_of(process, mapping)));
         }
         let Some((file, module)) = self.load(mapping, process)? else { return Ok(Code::Opaque) };
         match module.binary().bias(&mapping.range, mapping.offset) {
@@ -263,15 +266,14 @@ impl CodeMap {
         if !std::mem::take(&mut self.has_changed) && self.table.walkers() == walkers {
             return Ok(false);
         }
-        let ranges =
-            self.ranges.iter().map(|(range, (mapping, code))| (range, code_range(mapping, code)));
+        let ranges = self.ranges.iter().map(|(range, it)| (range, code_range(it, &self.ranges)));
         self.table.publish(ranges, walkers, self.redefinitions).map(|()| true)
     }
 
     pub(super) fn libraries(&self) -> impl Iterator<Item = &Arc<Library>> {
         self.ranges.iter().filter_map(|(_, (_, code))| match code {
             Code::Library(library) => Some(library),
-            Code::Gate | Code::Opaque | Code::Unreadable => None,
+            Code::Gate(_) | Code::Opaque | Code::Unreadable => None,
         })
     }
 
@@ -294,7 +296,7 @@ impl CodeMap {
 
     /// Whether any of an allocator's probes would lie in a copy of its code, where no uprobe reaches.
     pub(super) fn is_out_of_reach(&self, library: &Library) -> bool {
-        let is_copy = |(mapping, code): &(Arc<Mapping>, Code)| matches!(code, Code::Library(it) if it.inode() != mapping.inode);
+        let is_copy = |(mapping, code): &Piece| matches!(code, Code::Library(it) if it.inode() != mapping.inode);
         self.ranges.iter().any(|(_, piece)| is_copy(piece))
             && library.entry_points().any(|address| self.ranges.get(address).is_some_and(is_copy))
     }
@@ -306,13 +308,12 @@ impl CodeMap {
     /// The frame at an address and its rule, as the kernel would find them.
     pub(super) fn locate(&self, pc: Address) -> (Frame, Rule) {
         let piece = self.ranges.get(pc);
-        let frame =
-            piece.map_or(CodeRange::NONE, |(mapping, code)| code_range(mapping, code)).frame(pc.0);
+        let frame = piece.map_or(CodeRange::NONE, |it| code_range(it, &self.ranges)).frame(pc.0);
         match piece {
             Some((_, Code::Library(library))) => {
                 (frame, library.binary().rule(ElfAddress(frame.address())))
             }
-            Some((_, Code::Gate | Code::Opaque | Code::Unreadable)) | None => {
+            Some((_, Code::Gate(_) | Code::Opaque | Code::Unreadable)) | None => {
                 (frame, Rule::UNKNOWN)
             }
         }
@@ -320,6 +321,7 @@ impl CodeMap {
 
     /// Gives a stack the binaries that its frames lie in.
     pub(super) fn attach_binaries(&self, stack: &mut RawStack) {
+        stack.frames.iter_mut().for_each(gate_rules::restore);
         for frame in stack.frames.iter().filter(|frame| frame.module().is_file()) {
             if stack.binary_of(*frame).is_none() {
                 let binary = || self.meanings.get(&frame.module())?.binary.as_ref()?.upgrade();
@@ -342,10 +344,16 @@ impl CodeMap {
     }
 }
 
-fn code_range(mapping: &Mapping, code: &Code) -> CodeRange {
+fn code_range((mapping, code): &Piece, all: &RangeMap<Piece>) -> CodeRange {
     match code {
         Code::Library(library) => CodeRange::new(library.module().id(), library.bias()),
-        Code::Gate => CodeRange::new(ModuleId::GATE, Bias(mapping.range.start.0)),
+        Code::Gate(allocator) => {
+            let module = match allocator.and_then(|address| all.get(address)) {
+                Some((_, Code::Library(library))) => Some(library.module().id()),
+                Some((_, Code::Gate(_) | Code::Opaque | Code::Unreadable)) | None => None,
+            };
+            gate_rules::code_range(mapping.range.start, module)
+        }
         Code::Opaque | Code::Unreadable => CodeRange::NONE,
     }
 }

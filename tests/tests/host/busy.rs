@@ -122,6 +122,16 @@ fn cpu_samples_that_cost_too_much_get_fewer_and_still_add_up() {
 }
 
 #[test]
+fn time_in_the_gate_goes_to_the_code_that_allocates() {
+    let mut target = Running::target(&[&program("spin-glibc"), "2"]);
+    let options = ["--gate", "--sample", "1MiB", "--cpu-hz", "2000", "--max-overhead", "none"];
+    let daemon = Daemon::start(&target.pid(), &options);
+    target.step();
+    let report = daemon.report(&["--metric", "cpu", "--focus", "memtrace gate"]);
+    assert!(report.under("on_new_thread") > report.total / 100 * 98, "{:#?}", report.samples);
+}
+
+#[test]
 fn cpu_samples_stop_while_their_timers_cost_too_much_and_then_come_back() {
     let mut target = Running::target(&[&program("spin-glibc"), "restless", "1000"]);
     let mut daemon = Daemon::start(&target.pid(), &["--max-overhead", "5"]);

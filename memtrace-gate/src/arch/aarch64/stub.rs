@@ -23,11 +23,12 @@
 //! The gate's own code is written to its file before that is mapped, and `__sync_icache_dcache` maintains
 //! the caches as each page is first mapped for running.
 
+use memtrace_common::arch::Rule;
 use memtrace_common::probe::Role;
 
 use super::assembler::{Assembler, Condition, X};
 use super::prologue::Prologue;
-use crate::image::Jumps;
+use crate::image::{Jumps, StubCode};
 use crate::layout::{COUNTDOWNS, CallFlags, FILTER};
 use crate::plan::{GatedFunction, Operation};
 use crate::runtime::{between, label, offset, routines};
@@ -53,14 +54,18 @@ macro_rules! piece {
     };
 }
 
+/// The unwind rules of `gate.s`, by offset. Each routine that a stub leads to makes a frame.
+pub(crate) fn rules_of_routines() -> Vec<(u64, Rule)> {
+    vec![(0, Rule::FRAMED)]
+}
+
 /// Writes the stub at `address` for a function that has been moved by `bias`, in the gate at `gate`.
-/// Returns its code and its entry.
 pub(crate) fn assemble(
     function: &GatedFunction,
     bias: u64,
     gate: u64,
     address: u64,
-) -> Option<(Vec<u8>, u64)> {
+) -> Option<StubCode> {
     let mut stub = Stub { code: Assembler::at(address), function, bias, gate, resume: address };
     stub.resume_function()?;
     let entry = match function.operation {
@@ -68,7 +73,7 @@ pub(crate) fn assemble(
         Operation::OnHeap(role) => stub.on_heap(role),
         _ => stub.allocate(),
     }?;
-    Some((stub.code.finish(), entry))
+    Some(StubCode { bytes: stub.code.finish(), entry, rules: vec![(0, Rule::NO_FRAME)] })
 }
 
 /// `None` if the `stub` is out of reach.

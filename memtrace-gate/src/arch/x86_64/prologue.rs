@@ -10,6 +10,8 @@ use iced_x86::{
     Code, Decoder, DecoderOptions, FlowControl, Instruction, InstructionInfoFactory, Mnemonic,
     OpAccess, OpKind, Register, RflagsBits,
 };
+#[cfg(feature = "image")]
+use memtrace_common::arch::{Cfa, Rule, Saved};
 
 pub(crate) const LONG_JUMP: usize = 5;
 pub(crate) const SHORT_JUMP: usize = 2;
@@ -98,6 +100,21 @@ impl Prologue {
             LONG_JUMP.. => Some(prologue),
             _ => Some(Self { pad: Some(pad_near(prologue.site + SHORT_JUMP as u64)?), ..prologue }),
         })
+    }
+
+    /// The unwind rule that holds once the first `length` bytes have run.
+    #[cfg(feature = "image")]
+    pub(crate) fn rule_after(&self, length: usize) -> Rule {
+        let mut effects = Effects::default();
+        for instruction in Decoder::new(64, &self.bytes[..length], DecoderOptions::NONE) {
+            effects.add(&instruction);
+        }
+        let Undo { depth, registers } = effects.undo;
+        let [bp, bx] = [Register::RBP, Register::RBX].map(|wanted| {
+            let changed = registers.iter().find(|(register, _)| *register == wanted);
+            changed.map_or(Saved::UNCHANGED, |&(_, depth)| Saved::at(-8 - i64::from(depth)))
+        });
+        Rule { bp, bx, ..Rule::new(Cfa::SP, 8 + depth) }
     }
 }
 

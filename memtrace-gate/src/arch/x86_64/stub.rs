@@ -1,16 +1,22 @@
 //! The fast path, written for each function: a few instructions that need only the registers that no
 //! function expects anything in, `rax`, `r10` and `r11`.
 
+use std::collections::BTreeMap;
+
 use iced_x86::code_asm::{
     AsmRegister64, CodeAssembler, byte_ptr, dword_ptr, eax, edi, esi, esp, get_gpr64, qword_ptr,
     r9, r10, r11, r11d, rax, rdi, rsi, rsp,
 };
-use iced_x86::{Code, Decoder, DecoderOptions, IcedError, Instruction, MemoryOperand, Register};
+use iced_x86::{
+    BlockEncoderOptions, Code, Decoder, DecoderOptions, IcedError, Instruction, MemoryOperand,
+    Register,
+};
 use memtrace_common::address::Address;
+use memtrace_common::arch::Rule;
 use memtrace_common::probe::Role;
 
 use super::prologue::{ARGUMENTS, LONG_JUMP, Prologue, SHORT_JUMP};
-use crate::image::Jumps;
+use crate::image::{Jumps, StubCode};
 use crate::layout::{COUNTDOWN_BITS, COUNTDOWNS, FILTER, FILTER_BITS, FILTER_FACTOR, HASH_FACTOR};
 use crate::plan::{GatedFunction, Operation};
 use crate::runtime::{probe_offsets, routines};
@@ -22,22 +28,33 @@ pub(crate) const TRAP: u8 = 0xcc;
 /// How far the `nop` of each place that reports lies after its jump.
 pub const NOP_AFTER_JUMP: u64 = 2;
 
+/// The unwind rules of `gate.s`, by offset. Only the two routines that call the allocator make a frame.
+pub(crate) fn rules_of_routines() -> Vec<(u64, Rule)> {
+    let routines = routines();
+    vec![
+        (routines.allocate, Rule::FRAMED),
+        (probe_offsets().sample.0, Rule::NO_FRAME),
+        (routines.wrap, Rule::FRAMED),
+        (routines.free, Rule::NO_FRAME),
+    ]
+}
+
 /// Writes the stub at `address` for a function that has been moved by `bias`, in the gate at `gate`.
-/// Returns its code and its entry.
 pub(crate) fn assemble(
     function: &GatedFunction,
     bias: u64,
     gate: u64,
     address: u64,
-) -> Option<(Vec<u8>, u64)> {
+) -> Option<StubCode> {
     let code = CodeAssembler::new(64).ok()?;
-    let mut stub = Stub { code, prologue: &function.prologue, bias, gate };
+    let mut stub = Stub { code, rules: BTreeMap::new(), prologue: &function.prologue, bias, gate };
+    stub.mark_as_site();
     let written = match function.operation {
         Operation::Free => stub.free(function.is_in_heap),
         Operation::OnHeap(role) => stub.on_heap(role),
         _ => stub.allocate(function),
     };
-    Some((written.and_then(|()| stub.code.assemble(address)).ok()?, address))
+    written.and_then(|()| stub.finish(address)).ok()
 }
 
 /// `None` if the `stub` is out of reach.
@@ -57,6 +74,8 @@ pub(crate) fn jumps(prologue: &Prologue, bias: u64, stub: u64) -> Option<Jumps> 
 
 struct Stub<'a> {
     code: CodeAssembler,
+    /// The unwind rules, each by the index of the instruction from which it holds.
+    rules: BTreeMap<usize, Rule>,
     prologue: &'a Prologue,
     bias: u64,
     gate: u64,
@@ -67,6 +86,27 @@ fn general(register: Register) -> AsmRegister64 {
 }
 
 impl Stub<'_> {
+    fn finish(mut self, address: u64) -> Result<StubCode> {
+        let options = BlockEncoderOptions::RETURN_NEW_INSTRUCTION_OFFSETS;
+        let block = self.code.assemble_options(address, options)?.inner;
+        let rules = self.rules.into_iter().filter_map(|(index, rule)| {
+            // The assembler gives no offset for a branch that it has replaced with several instructions.
+            let offset = block.new_instruction_offsets.get(index).filter(|&&it| it != u32::MAX)?;
+            Some((u64::from(*offset), rule))
+        });
+        Ok(StubCode { rules: rules.collect(), bytes: block.code_buffer, entry: address })
+    }
+
+    /// Has this rule hold from the next instruction on.
+    fn mark(&mut self, rule: Rule) {
+        self.rules.insert(self.code.instructions().len(), rule);
+    }
+
+    /// The next instruction finds the stack as the function has left it at its patch.
+    fn mark_as_site(&mut self) {
+        self.mark(self.prologue.rule_after((self.prologue.site - self.prologue.entry) as usize));
+    }
+
     fn free(&mut self, is_in_heap: bool) -> Result {
         let (mut slow, mut resume) = (self.code.create_label(), self.code.create_label());
         self.undo_prologue()?;
@@ -144,6 +184,9 @@ impl Stub<'_> {
         self.code.set_label(&mut resume)?;
         self.resume_function(self.prologue.entry)?;
 
+        if undoes_late {
+            self.mark_as_site();
+        }
         self.code.set_label(&mut unsampled)?;
         self.code.xor(eax, eax)?;
         self.code.jmp(slow)?;
@@ -217,27 +260,34 @@ impl Stub<'_> {
         for &(register, depth) in &undo.registers {
             self.code.mov(general(register), qword_ptr(rsp + (undo.depth - depth)))?;
         }
-        if undo.depth != 0 { self.code.add(rsp, undo.depth) } else { Ok(()) }
+        if undo.depth != 0 {
+            self.code.add(rsp, undo.depth)?;
+        }
+        self.mark(Rule::NO_FRAME);
+        Ok(())
     }
 
     /// Runs the prologue from `start`, the replaced instruction with it, and jumps to what follows.
     fn resume_function(&mut self, start: u64) -> Result {
-        let (bytes, start) = (
-            &self.prologue.bytes[(start - self.prologue.entry) as usize..],
-            start.wrapping_add(self.bias),
-        );
+        let mut length = (start - self.prologue.entry) as usize;
+        let (bytes, start) = (&self.prologue.bytes[length..], start.wrapping_add(self.bias));
         for mut instruction in Decoder::with_ip(64, bytes, start, DecoderOptions::NONE) {
             if instruction.is_call_near() {
                 // With a return address in here, no unwinder could go on.
                 self.load_address(r11, instruction.next_ip())?;
                 self.code.push(r11)?;
+                self.mark(Rule::NO_FRAME);
                 return self.code.jmp(instruction.near_branch64());
             }
             // The assembler would take an address for a label.
             instruction.set_ip(0);
             self.code.add_instruction(instruction)?;
+            length += instruction.len();
+            self.mark(self.prologue.rule_after(length));
         }
-        self.code.jmp(start + bytes.len() as u64)
+        self.code.jmp(start + bytes.len() as u64)?;
+        self.mark(Rule::NO_FRAME);
+        Ok(())
     }
 
     fn load_address(&mut self, register: AsmRegister64, address: u64) -> Result {
