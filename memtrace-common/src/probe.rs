@@ -78,6 +78,8 @@ bitflags! {
         const PYTHON_OBJECTS = 16;
         /// The kernel has the probed instruction make a system call, which costs less than a trap.
         const CALLED = 32;
+        /// The size is a number of words, of eight bytes each.
+        const IN_WORDS = 64;
     }
 }
 

@@ -36,6 +36,8 @@ pub struct GatedFunction {
     /// The positions of the arguments whose product is the size.
     pub size: usize,
     pub count: Option<usize>,
+    /// The size is a number of words, of eight bytes each. There is no count then.
+    pub is_in_words: bool,
     /// The first argument is a private heap, and any block or string is the second.
     pub is_in_heap: bool,
     /// The function may hand the call to another gated function by a jump, which leaves no sign on the stack.

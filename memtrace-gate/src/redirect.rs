@@ -46,6 +46,7 @@ pub(crate) fn plan(
                 count,
                 is_in_heap: true,
                 jumps_to_another: false,
+                is_in_words: false,
                 largest,
             };
             (

@@ -16,6 +16,7 @@ static long rounds = 1;
 #define N(number) ((size_t)number)
 #define OLD mi_malloc(N(10))
 #define OLD_IN_HEAP mi_heap_malloc(heap, N(10))
+#define OLD_IN_THEAP mi_theap_malloc(theap, N(10))
 
 /* Each row has a function, the bytes that one call of it keeps, and the arguments. */
 #define ALLOCATING(F) \
@@ -39,8 +40,20 @@ static long rounds = 1;
     F(new_realloc, 1000, OLD, N(1000)) F(new_reallocn, 1000, OLD, N(10), N(100)) \
     F(umalloc, 1000, N(1000), &usable) F(umalloc_small, 1000, N(1000), &usable) F(uzalloc_small, 1000, N(1000), &usable) \
     F(ucalloc, 1000, N(10), N(100), &usable) F(urealloc, 1000, OLD, N(1000), &usable, &usable) \
-    F(umalloc_aligned, 1000, N(1000), N(256), &usable) F(uzalloc_aligned, 1000, N(1000), N(256), &usable)
+    F(umalloc_aligned, 1000, N(1000), N(256), &usable) F(uzalloc_aligned, 1000, N(1000), N(256), &usable) \
+    F(wmalloc_small, 1000, N(125)) F(wzalloc_small, 1000, N(125)) \
+    F(malloc_reserve, 1000, N(1000), N(4000)) F(zalloc_reserve, 1000, N(1000), N(4000)) \
+    F(urealloc_aligned, 1000, OLD, N(1000), N(256), &usable, &usable) F(rezalloc_sized, 1000, OLD, N(10), N(1000)) \
+    F(rezalloc_aligned_sized, 1000, OLD, N(10), N(1000), N(256)) F(rezalloc_aligned_at_sized, 1000, OLD, N(10), N(1000), N(256), N(8)) \
+    F(recalloc_sized, 1000, OLD, N(1), N(100), N(10)) F(recalloc_aligned_sized, 1000, OLD, N(1), N(100), N(10), N(256)) \
+    F(recalloc_aligned_at_sized, 1000, OLD, N(1), N(100), N(10), N(256), N(8))
 #define IN_HEAP(F) \
+    F(heap_malloc_reserve, 1000, heap, N(1000), N(4000)) F(heap_zalloc_reserve, 1000, heap, N(1000), N(4000)) \
+    F(heap_rezalloc_sized, 1000, heap, OLD_IN_HEAP, N(10), N(1000)) \
+    F(heap_rezalloc_aligned_sized, 1000, heap, OLD_IN_HEAP, N(10), N(1000), N(256)) \
+    F(heap_rezalloc_aligned_at_sized, 1000, heap, OLD_IN_HEAP, N(10), N(1000), N(256), N(8)) \
+    F(heap_recalloc_sized, 1000, heap, OLD_IN_HEAP, N(1), N(100), N(10)) \
+    F(heap_recalloc_aligned_sized, 1000, heap, OLD_IN_HEAP, N(1), N(100), N(10), N(256)) \
     F(heap_malloc, 1000, heap, N(1000)) F(heap_zalloc, 1000, heap, N(1000)) \
     F(heap_malloc_small, 1000, heap, N(1000)) F(heap_zalloc_small, 1000, heap, N(1000)) \
     F(heap_calloc, 1000, heap, N(10), N(100)) F(heap_mallocn, 1000, heap, N(10), N(100)) \
@@ -59,10 +72,17 @@ static long rounds = 1;
 #define IN_THEAP(F) \
     F(theap_malloc, 1000, theap, N(1000)) F(theap_zalloc, 1000, theap, N(1000)) F(theap_calloc, 1000, theap, N(10), N(100)) \
     F(theap_malloc_small, 1000, theap, N(1000)) F(theap_zalloc_small, 1000, theap, N(1000)) \
-    F(theap_malloc_aligned, 1000, theap, N(1000), N(256)) F(theap_realloc, 1000, theap, OLD, N(1000))
+    F(theap_malloc_aligned, 1000, theap, N(1000), N(256)) F(theap_zalloc_aligned, 1000, theap, N(1000), N(256)) \
+    F(theap_wmalloc_small, 1000, theap, N(125)) F(theap_wzalloc_small, 1000, theap, N(125)) \
+    F(theap_realloc, 1000, theap, OLD_IN_THEAP, N(1000)) F(theap_realloc_aligned, 1000, theap, OLD_IN_THEAP, N(1000), N(256)) \
+    F(theap_rezalloc_sized, 1000, theap, OLD_IN_THEAP, N(10), N(1000)) \
+    F(theap_rezalloc_aligned_sized, 1000, theap, OLD_IN_THEAP, N(10), N(1000), N(256)) \
+    F(theap_alloc_new, 1000, theap, N(1000)) F(theap_alloc_new_nothrow, 1000, theap, N(1000)) \
+    F(theap_alloc_new_n, 1000, theap, N(10), N(100))
 #define FREEING(F) \
     F(free, 0, OLD) F(cfree, 0, OLD) F(free_small, 0, OLD) F(ufree, 0, OLD, &usable) F(free_size, 0, OLD, N(10)) \
-    F(free_aligned, 0, OLD, N(8)) F(free_size_aligned, 0, OLD, N(10), N(8))
+    F(free_aligned, 0, OLD, N(8)) F(free_size_aligned, 0, OLD, N(10), N(8)) F(free_sized_aligned, 0, OLD, N(10), N(8)) \
+    F(free_small_nonnull, 0, OLD) F(free_small_local, 0, OLD) F(free_small_local_nonnull, 0, OLD)
 
 #define DEFINE(name, bytes, ...) \
     WEAK(name); \

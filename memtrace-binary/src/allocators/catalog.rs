@@ -1,8 +1,9 @@
 //! The allocators that memtrace knows, as data. To add one, add a row.
 
 use super::signature::{
-    CALLOC, DELETE_HEAP, DESTROY_HEAP, FREE, MALLOC, MEMALIGN, NEW, NEW_ALIGNED, POSIX_MEMALIGN,
-    REALLOC, REALLOCARRAY, REALLOCF, REALPATH, SHARE_HEAP, STRDUP, STRNDUP, Signature, XALLOCX,
+    CALLOC, DELETE_HEAP, DESTROY_HEAP, FREE, MALLOC, MALLOC_WORDS, MEMALIGN, NEW, NEW_ALIGNED,
+    POSIX_MEMALIGN, REALLOC, REALLOC_SIZED, REALLOCARR, REALLOCARRAY, REALLOCF, REALPATH,
+    RECALLOC_SIZED, SHARE_HEAP, STRDUP, STRNDUP, Signature, XALLOCX,
 };
 
 /// Signatures, each with the names of its functions.
@@ -97,11 +98,15 @@ const GOOGLE_OPERATORS: Functions = &[
 const MIMALLOC: Functions = &[
     (MALLOC, "zalloc malloc_small zalloc_small umalloc umalloc_small uzalloc uzalloc_small"),
     (MALLOC, "malloc_aligned malloc_aligned_at zalloc_aligned zalloc_aligned_at"),
-    (MALLOC, "umalloc_aligned uzalloc_aligned"),
+    (MALLOC, "umalloc_aligned uzalloc_aligned malloc_reserve zalloc_reserve"),
+    (MALLOC_WORDS, "wmalloc_small wzalloc_small"),
     (CALLOC, "mallocn ucalloc calloc_aligned calloc_aligned_at"),
-    (REALLOC, "urealloc realloc_aligned realloc_aligned_at"),
+    (REALLOC, "urealloc urealloc_aligned realloc_aligned realloc_aligned_at"),
     (REALLOC, "rezalloc rezalloc_aligned rezalloc_aligned_at"),
+    (REALLOC_SIZED, "rezalloc_sized rezalloc_aligned_sized rezalloc_aligned_at_sized"),
+    (RECALLOC_SIZED, "recalloc_sized recalloc_aligned_sized recalloc_aligned_at_sized"),
     (REALLOCF, "reallocf"),
+    (REALLOCARR, "reallocarr"),
     (REALLOCARRAY, "reallocn recalloc recalloc_aligned recalloc_aligned_at"),
     (REALLOCARRAY, "aligned_recalloc aligned_offset_recalloc"),
     (STRDUP, "strdup mbsdup"),
@@ -112,15 +117,21 @@ const MIMALLOC: Functions = &[
     (CALLOC.throwing(), "new_n"),
     (REALLOC.throwing(), "new_realloc"),
     (REALLOCARRAY.throwing(), "new_reallocn"),
-    (FREE, "ufree free_small free_size free_aligned free_size_aligned"),
+    (FREE, "ufree free_small free_size free_aligned free_size_aligned free_sized_aligned"),
+    (FREE, "free_small_nonnull free_small_local free_small_local_nonnull"),
 ];
 
 const MIMALLOC_HEAPS: Functions = &[
     (MALLOC.in_heap(), "heap_malloc heap_malloc_small heap_malloc_aligned heap_malloc_aligned_at"),
     (MALLOC.in_heap(), "heap_zalloc heap_zalloc_small heap_zalloc_aligned heap_zalloc_aligned_at"),
+    (MALLOC.in_heap(), "heap_malloc_reserve heap_zalloc_reserve"),
     (CALLOC.in_heap(), "heap_mallocn heap_calloc heap_calloc_aligned heap_calloc_aligned_at"),
     (REALLOC.in_heap(), "heap_realloc heap_reallocf heap_realloc_aligned heap_realloc_aligned_at"),
     (REALLOC.in_heap(), "heap_rezalloc heap_rezalloc_aligned heap_rezalloc_aligned_at"),
+    (REALLOC_SIZED.in_heap(), "heap_rezalloc_sized heap_rezalloc_aligned_sized"),
+    (REALLOC_SIZED.in_heap(), "heap_rezalloc_aligned_at_sized"),
+    // The form with `_at` has a seventh argument, which a gate would not pass on.
+    (RECALLOC_SIZED.in_heap(), "heap_recalloc_sized heap_recalloc_aligned_sized"),
     (REALLOCARRAY.in_heap(), "heap_reallocn heap_recalloc"),
     (REALLOCARRAY.in_heap(), "heap_recalloc_aligned heap_recalloc_aligned_at"),
     (STRDUP.in_heap(), "heap_strdup"),
@@ -130,11 +141,15 @@ const MIMALLOC_HEAPS: Functions = &[
     (CALLOC.throwing().in_heap(), "heap_alloc_new_n"),
     (DESTROY_HEAP, "heap_destroy"),
     (DELETE_HEAP, "heap_delete"),
-    (SHARE_HEAP, "heap_set_default heap_theap"),
+    (SHARE_HEAP, "heap_set_default heap_theap heap_get_theap"),
     (MALLOC.in_theap(), "theap_malloc theap_malloc_small theap_malloc_aligned"),
-    (MALLOC.in_theap(), "theap_umalloc theap_zalloc theap_zalloc_small"),
+    (MALLOC.in_theap(), "theap_umalloc theap_zalloc theap_zalloc_small theap_zalloc_aligned"),
+    (MALLOC_WORDS.in_theap(), "theap_wmalloc_small theap_wzalloc_small"),
     (CALLOC.in_theap(), "theap_calloc"),
-    (REALLOC.in_theap(), "theap_realloc"),
+    (REALLOC.in_theap(), "theap_realloc theap_realloc_aligned"),
+    (REALLOC_SIZED.in_theap(), "theap_rezalloc_sized theap_rezalloc_aligned_sized"),
+    (NEW.in_theap(), "theap_alloc_new theap_alloc_new_nothrow"),
+    (CALLOC.throwing().in_theap(), "theap_alloc_new_n"),
 ];
 
 /// What the names of an allocator's own functions begin with.

@@ -18,6 +18,9 @@ pub(super) struct Entry {
     /// It has no other way to return than through such a function.
     pub(super) always_jumps: bool,
     pub(super) calls_another: bool,
+    /// It jumps to a function that resizes. One that jumps to `malloc` only for a null block does not.
+    jumps_to_resize: bool,
+    calls_resize: bool,
     /// The code of the internal functions through which it may call another.
     pub(super) helpers: Vec<Range<u64>>,
 }
@@ -29,6 +32,7 @@ pub(super) fn explore(
     is_internal: impl Fn(u64) -> bool,
 ) -> Vec<Entry> {
     let allocates = |to: &u64| functions.get(to).is_some_and(|it| it.signature.role.allocates());
+    let resizes = |to: &u64| functions.get(to).is_some_and(|it| it.signature.resizes());
     // A function that only jumps to another like it is one more alias.
     let is_alias = |address: u64, function: &AllocatorFunction| {
         let target = explorer.forwards_to(address).filter(|&to| to != address);
@@ -57,13 +61,21 @@ pub(super) fn explore(
         let others =
             Vec::from_iter(body.jump_targets.iter().filter(|&to| *to != address && allocates(to)));
         let their_rets = || others.iter().flat_map(|&&to| explorer.body(to).rets).collect();
-        let jumps_to_another = allocates_itself && !others.is_empty();
+        let jumps = allocates_itself && !others.is_empty();
+        let always_jumps = jumps && body.rets.is_subset(&their_rets());
+        // In mimalloc 3.7, a heap's `new` jumps to a theap's only at a thread's first use of that heap. A gate
+        // could not wrap a call that throws, and may well give that one call two chances to be sampled.
+        let jumps_only_at_first = function.signature.may_throw
+            && function.signature.needs_mark
+            && others.iter().all(|to| functions[to].signature.is_in_theap());
         Entry {
             address,
             function: function.clone(),
-            jumps_to_another,
-            always_jumps: jumps_to_another && body.rets.is_subset(&their_rets()),
+            jumps_to_another: always_jumps || jumps && !jumps_only_at_first,
+            always_jumps,
             calls_another: body.call_targets.iter().any(allocates),
+            jumps_to_resize: others.iter().copied().any(resizes),
+            calls_resize: body.call_targets.iter().any(resizes),
             helpers: if allocates_itself { helpers_of(&body) } else { Vec::new() },
             body,
         }
@@ -76,8 +88,8 @@ impl Entry {
     /// probe less shortens a detach, whose time in the kernel grows with the number of traced processes.
     fn only_passes_on(&self) -> bool {
         let signature = self.function.signature;
-        signature.is_reallocarray() && (self.jumps_to_another || self.body.escapes)
-            || signature.is_wrapper && (self.jumps_to_another || self.calls_another)
+        signature.is_reallocarray() && (self.jumps_to_resize || self.body.escapes)
+            || signature.is_wrapper && (self.jumps_to_resize || self.calls_resize)
     }
 
     /// Whether a call of it may reach another function that allocates.

@@ -82,6 +82,7 @@ pub(super) fn plan_gate(
             operation,
             size: size.unwrap_or(0),
             count,
+            is_in_words: signature.is_in_words,
             is_in_heap,
             jumps_to_another,
             largest: None,

@@ -58,6 +58,7 @@ impl EntryPoint {
             probe.flags.set(Flags::STEPPED, choice.is_stepped);
             probe.flags.set(Flags::LEAF, is_known && signature.is_plain() && !entry.nests());
             probe.flags.set(Flags::IN_HEAP, needs_mark);
+            probe.flags.set(Flags::IN_WORDS, signature.is_in_words);
             [probe.pointer, probe.size, probe.count] = choice.arguments;
             probe.pushed = choice.pushed;
             Some(Site { offset: elf.file_offset(choice.address)?, probe })

@@ -9,6 +9,8 @@ pub(super) struct Signature {
     pub(super) pointer: Option<usize>,
     pub(super) size: Option<usize>,
     pub(super) count: Option<usize>,
+    /// The size is a number of words, of eight bytes each.
+    pub(super) is_in_words: bool,
     pub(super) may_throw: bool,
     /// The function is a form of `new` whose second argument is an alignment.
     pub(super) is_aligned: bool,
@@ -25,17 +27,25 @@ pub(super) const MALLOC: Signature = Signature {
     pointer: None,
     size: Some(0),
     count: None,
+    is_in_words: false,
     may_throw: false,
     is_aligned: false,
     is_in_heap: false,
     needs_mark: false,
     is_wrapper: false,
 };
+pub(super) const MALLOC_WORDS: Signature = Signature { is_in_words: true, ..MALLOC };
 pub(super) const CALLOC: Signature = Signature { size: Some(1), count: Some(0), ..MALLOC };
 pub(super) const MEMALIGN: Signature = Signature { size: Some(1), ..MALLOC };
 pub(super) const REALLOC: Signature = Signature { pointer: Some(0), size: Some(1), ..MALLOC };
 pub(super) const REALLOCF: Signature = Signature { is_wrapper: true, ..REALLOC };
 pub(super) const REALLOCARRAY: Signature = Signature { size: Some(2), count: Some(1), ..REALLOC };
+/// These two are told the old size, or the old count, before the new one.
+pub(super) const REALLOC_SIZED: Signature = Signature { size: Some(2), ..REALLOC };
+pub(super) const RECALLOC_SIZED: Signature = Signature { size: Some(3), count: Some(2), ..REALLOC };
+/// NetBSD's `reallocarr` stores its result. The block that it replaces is seen when it is freed.
+pub(super) const REALLOCARR: Signature =
+    Signature { count: Some(1), is_wrapper: true, ..POSIX_MEMALIGN };
 pub(super) const POSIX_MEMALIGN: Signature =
     Signature { role: Role::ALLOCATE_INTO, size: Some(2), ..REALLOC };
 pub(super) const XALLOCX: Signature =
@@ -74,9 +84,18 @@ impl Signature {
         Self { needs_mark: false, ..self.in_heap() }
     }
 
+    pub(super) fn is_in_theap(self) -> bool {
+        self.is_in_heap && !self.needs_mark
+    }
+
     /// Whether it takes a size and nothing else of interest, as the functions that matter for speed do.
     pub(super) fn is_plain(self) -> bool {
-        self == MALLOC
+        self == MALLOC || self == MALLOC_WORDS
+    }
+
+    /// Whether it takes a block, and returns the one that replaces it.
+    pub(super) fn resizes(self) -> bool {
+        self.role == Role::ALLOCATE && self.pointer.is_some()
     }
 
     pub(super) fn is_reallocarray(self) -> bool {
@@ -89,6 +108,8 @@ impl Signature {
             (_, None) if self.pointer.is_some() => &["realloc"],
             (_, Some(_)) if self.pointer.is_some() => &["reallocn"],
             _ if self.is_aligned => &["memalign", "aligned_alloc"],
+            (true, None) if self.is_in_theap() => &["theap_malloc"],
+            (true, Some(_)) if self.is_in_theap() => &["theap_calloc"],
             (false, None) => &["malloc"],
             (false, Some(_)) => &["mallocn"],
             (true, None) => &["heap_malloc"],

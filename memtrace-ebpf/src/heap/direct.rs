@@ -54,7 +54,8 @@ pub(super) fn enter(
         probe.flags.set(Flags::ENDS_AT_RET, signal_stack::check(trace, registers).is_some());
     }
     let ends_at_ret = probe.flags.contains(Flags::ENDS_AT_RET);
-    let mut size = argument(registers, probe.size);
+    let unit = if probe.flags.contains(Flags::IN_WORDS) { 8 } else { 1 };
+    let mut size = argument(registers, probe.size).wrapping_mul(unit);
     // The hot path ends here: an unsampled call of a leaf touches no hash map.
     let interval = if probe.flags.contains(Flags::LEAF) { draw(trace, size, hits)? } else { 0 };
 

@@ -163,7 +163,7 @@ impl Stub<'_> {
 
     /// Puts the size of the request in its register.
     fn measure(&mut self) -> Option<()> {
-        let GatedFunction { operation, size, count, .. } = *self.function;
+        let GatedFunction { operation, size, count, is_in_words, .. } = *self.function;
         let is_string = matches!(operation, Operation::Duplicate | Operation::Resolve);
         match count.map(X) {
             Some(buffer) if operation == Operation::Resolve => {
@@ -172,6 +172,7 @@ impl Stub<'_> {
             }
             Some(count) => self.code.mov(OPERAND, count),
             None if is_string => self.code.mov_all_ones(OPERAND),
+            None if is_in_words => self.code.mov_constant(OPERAND, 8),
             None => {}
         }
         if is_string {
@@ -179,7 +180,9 @@ impl Stub<'_> {
             self.code.copy(piece!("measure_string".."multiply"));
         } else {
             self.code.mov(SIZE, X(size));
-            self.code.copy(count.map_or(&[], |_| piece!("multiply".."compare_size")));
+            if count.is_some() || is_in_words {
+                self.code.copy(piece!("multiply".."compare_size"));
+            }
         }
         Some(())
     }

@@ -15,8 +15,8 @@ use memtrace_common::arch::{Cfa, Rule, Saved};
 
 pub(crate) const LONG_JUMP: usize = 5;
 pub(crate) const SHORT_JUMP: usize = 2;
-pub(crate) const ARGUMENTS: [Register; 4] =
-    [Register::RDI, Register::RSI, Register::RDX, Register::RCX];
+pub(crate) const ARGUMENTS: [Register; 5] =
+    [Register::RDI, Register::RSI, Register::RDX, Register::RCX, Register::R8];
 const CALLEE_SAVED: [Register; 6] =
     [Register::RBX, Register::RBP, Register::R12, Register::R13, Register::R14, Register::R15];
 const SCRATCH: [Register; 3] = [Register::RAX, Register::R10, Register::R11];

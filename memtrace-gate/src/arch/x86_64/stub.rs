@@ -208,6 +208,9 @@ impl Stub<'_> {
     /// Returns the register that holds the size. A product that overflows becomes too much to get.
     fn size(&mut self, function: &GatedFunction) -> Result<AsmRegister64> {
         let size = general(ARGUMENTS[function.size]);
+        if function.is_in_words {
+            return self.code.imul_3(r10, size, 8).map(|()| r10);
+        }
         let Some(count) = function.count else {
             return Ok(size);
         };

@@ -27,7 +27,8 @@ fn box_aligned() -> usize {
 #[inline(never)]
 fn zero_and_drop() -> usize {
     drop(black_box(vec![0_u8; 9000]));
-    black_box(vec![0_u8; 777]).leak().len()
+    // The mimalloc crate asks for small blocks in whole words, so this size is one that it does not round.
+    black_box(vec![0_u8; 776]).leak().len()
 }
 
 pub fn run() {
