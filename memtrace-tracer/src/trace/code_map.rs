@@ -62,6 +62,9 @@ pub(super) struct CodeMap {
     loader: Loader,
     table: CodeTable,
     ranges: RangeMap<Piece>,
+    /// `/proc` is ahead of the reports. These libraries were gone when it was read at this instant, but
+    /// snapshots from before they went may still be on their way.
+    departed: (RangeMap<Piece>, Instant),
     meanings: HashMap<ModuleId, Meaning>,
     /// Counts the IDs that have changed their meaning. It salts the hashes of stacks, so that a stack
     /// through a new library cannot pass for one through the old.
@@ -82,6 +85,7 @@ impl CodeMap {
             loader,
             table,
             ranges: RangeMap::default(),
+            departed: (RangeMap::default(), Instant::now()),
             meanings: HashMap::new(),
             redefinitions: 0,
             has_changed: true,
@@ -103,6 +107,7 @@ impl CodeMap {
         process: &Process,
         runtimes: &mut Runtimes,
     ) {
+        self.departed.0.take(mapping.range.clone());
         // Memory that is no library, in the place of one, is most likely about to get a copy of it.
         match (self.open(&mapping, process, runtimes), self.is_library_code(&mapping.range)) {
             (Ok(Code::Opaque) | Err(_), true) => {
@@ -125,6 +130,7 @@ impl CodeMap {
             _ => false,
         };
         for range in gone {
+            self.departed.0.take(range.clone());
             let was_code = self.is_library_code(&range);
             self.is_in_doubt |= was_code;
             if was_code && is_overlay {
@@ -179,9 +185,24 @@ impl CodeMap {
             };
             self.add(mappings[index].clone(), found, known.unwrap_or(Code::Unreadable));
         }
+        // If a report is missing, the old code may have given way to other code long ago.
+        if self.has_all_up_to(serial) {
+            self.note_departures(&old);
+        }
         (self.has_changed, self.is_in_doubt) = (true, false);
         self.table.count_events_up_to(serial);
         Some(mappings)
+    }
+
+    fn note_departures(&mut self, old: &RangeMap<Piece>) {
+        let (departed, read_at) = &mut self.departed;
+        for (range, piece @ (mapping, code)) in old.iter() {
+            let stays = self.ranges.get(range.start).is_some_and(|(now, _)| is_same(now, mapping));
+            if matches!(code, Code::Library(_)) && !stays && departed.get(range.start).is_none() {
+                departed.insert(range, piece.clone());
+                *read_at = Instant::now();
+            }
+        }
     }
 
     /// The mapping is taken for `otherwise` if its file could not be read.
@@ -307,7 +328,7 @@ impl CodeMap {
 
     /// The frame at an address and its rule, as the kernel would find them.
     pub(super) fn locate(&self, pc: Address) -> (Frame, Rule) {
-        let piece = self.ranges.get(pc);
+        let piece = self.departed.0.get(pc).or_else(|| self.ranges.get(pc));
         let frame = piece.map_or(CodeRange::NONE, |it| code_range(it, &self.ranges)).frame(pc.0);
         match piece {
             Some((_, Code::Library(library))) => {
@@ -333,6 +354,9 @@ impl CodeMap {
     /// Lets go of what was needed only until the turn that began at this instant.
     pub(super) fn on_turn(&mut self, began: Instant) {
         self.table.drop_retired(began);
+        if self.departed.1 < began {
+            self.departed.0 = RangeMap::default();
+        }
         self.loader.forget_recent();
         for meaning in self.meanings.values_mut() {
             meaning.binary.take_if(|binary| binary.strong_count() == 0);
