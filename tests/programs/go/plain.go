@@ -47,7 +47,7 @@ func callC() {
 //
 //go:noinline
 func mix(seed int) int {
-	for round := 0; round < 100_000; round++ {
+	for round := 0; round < 300_000; round++ {
 		seed = seed*31 + round
 	}
 	return seed
@@ -55,7 +55,7 @@ func mix(seed int) int {
 
 //go:noinline
 func spin() {
-	for round := 0; round < 3000; round++ {
+	for round := 0; round < 1500; round++ {
 		scratch = make([]byte, 100_000+mix(round)&1)
 	}
 }
