@@ -42,12 +42,13 @@ fn a_busy_process_is_patched_unasked_only_on_x86_64() {
 
 #[test]
 fn more_blocks_than_a_gate_can_adopt_are_sampled_again() {
-    let (_target, daemon, truth) = surge("surge-jemalloc", 9000);
+    let (_target, mut daemon, truth) = surge("surge-jemalloc", 9000);
     let report = daemon.report(&[]);
     assert!(
         report.notices.iter().any(|it| it.contains("blocks from before the gate")),
-        "{:?}",
-        report.notices
+        "{}{}",
+        daemon.status(),
+        daemon.stop()
     );
     assert_eq!((report.under("cached"), report.under("in_table")), (0, truth.0["in_table"]));
     assert!(!report.exact && report.losses.is_empty());
