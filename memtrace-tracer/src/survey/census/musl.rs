@@ -1,5 +1,6 @@
 //! musl's malloc, from 1.2.1 on. It keeps a `struct meta` for each group of slots, in pages of their own.
 
+use std::collections::BTreeSet;
 use std::ops::Range;
 
 use super::{Census, Heap, Search};
@@ -12,7 +13,7 @@ const CLASSES: [u64; 48] = [
     3276, 4095, 4680, 5460, 6552, 8191,
 ];
 const UNIT: u64 = 16;
-/// The size of a page of records, and the unit of a group's `maplen`.
+/// The size of an *area*, which is a page of records, and the unit of a group's `maplen`.
 const AREA_BYTES: u64 = 4096;
 const RECORD_WORDS: usize = 5;
 /// In the allocator's context, the link to the first page of records lies this many words after the secret.
@@ -22,14 +23,14 @@ pub(super) fn read(search: &mut Search<'_, '_>, data: Range<u64>) {
     let pages = search.pages;
     let Some((mut area, secret)) = first_area(pages, data) else { return };
     let ((owner, tables_owner), mut census) = (search.next_owners(), Census::default());
-    // A page that has been claimed already closes a loop.
+    // Several areas share a page of 16 or 64 KiB, so none is claimed until all have been read.
+    let mut areas = BTreeSet::new();
     while search.claims.unclaimed_from(area).is_some() && pages.fuel().spend(1) {
         let words: [u64; AREA_BYTES as usize / 8] = pages.fresh(area);
         let [check, next, _, records @ ..] = &words;
-        if *check != secret {
+        if *check != secret || !areas.insert(area) {
             break;
         }
-        search.claims.claim(area..area + AREA_BYTES, &tables_owner);
         for &[_, _, group, masks, bits] in records.as_chunks::<RECORD_WORDS>().0 {
             let (slots, index, mapped) =
                 ((bits & 31) + 1, bits >> 6 & 63, (bits >> 12) * AREA_BYTES);
@@ -59,6 +60,7 @@ pub(super) fn read(search: &mut Search<'_, '_>, data: Range<u64>) {
         }
         area = *next;
     }
+    areas.into_iter().for_each(|area| search.claims.claim(area..area + AREA_BYTES, &tables_owner));
     search.add(Heap { allocator: "musl", arenas: None, census: Some(Ok(census)) });
 }
 
