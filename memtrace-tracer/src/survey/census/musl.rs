@@ -1,4 +1,4 @@
-//! musl's malloc, from 1.2.1 on. It keeps a `struct meta` for each group of slots, in pages of their own.
+//! musl's malloc, from 1.2.1 on. It keeps a `struct meta` for each group of slots, in areas of their own.
 
 use std::collections::BTreeSet;
 use std::ops::Range;
@@ -13,10 +13,10 @@ const CLASSES: [u64; 48] = [
     3276, 4095, 4680, 5460, 6552, 8191,
 ];
 const UNIT: u64 = 16;
-/// The size of an *area*, which is a page of records, and the unit of a group's `maplen`.
+/// An *area* of records has this size whatever the size of a page. It is also the unit of a group's `maplen`.
 const AREA_BYTES: u64 = 4096;
 const RECORD_WORDS: usize = 5;
-/// In the allocator's context, the link to the first page of records lies this many words after the secret.
+/// In the allocator's context, the link to the first area lies this many words after the secret.
 const LINK_DISTANCES: [u64; 2] = [7, 8];
 
 pub(super) fn read(search: &mut Search<'_, '_>, data: Range<u64>) {
@@ -70,7 +70,7 @@ fn enclosing_slot(group_bytes: u64) -> u64 {
     sizes.find(|&size| size >= group_bytes).unwrap_or(group_bytes)
 }
 
-/// The context begins with a random secret, which each page of records repeats.
+/// The context begins with a random secret, which each area repeats.
 fn first_area(pages: &Pages, data: Range<u64>) -> Option<(u64, u64)> {
     let mut links = pages.each_word(data).filter(|(_, word)| word.is_multiple_of(AREA_BYTES));
     links.find_map(|(place, area)| {
